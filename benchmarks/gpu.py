@@ -23,10 +23,12 @@ from kvbaton.model.loading import Model, load_model
 from kvbaton.model.sizing import ModelOptions, fit
 from kvbaton.protocol.record import Sampling, blocks_for
 from kvbaton_cli.bench.load import Load
-from kvbaton_cli.bench.workloads import FIXED
+from kvbaton_cli.bench.workloads import FIXED, batch
 
 _POOL_TOKENS = 80_000
 _STEPS = 24
+_STRINGS = {"json": {"type": "array", "items": {"type": "string"}, "minItems": 200}}
+_SERVED = FIXED | {"schema": partial(batch, ignore_eos=False, structured_outputs=_STRINGS)}
 
 
 class Case(NamedTuple):
@@ -42,14 +44,17 @@ class Case(NamedTuple):
 
     def bytes_moved(self, shape: Shape) -> int:
         unread = 0 if shape.tie_word_embeddings else shape.vocab_size * shape.hidden_size
+        if experts := shape.experts:  # as if tokens chose them evenly
+            idle = (1 - experts.chosen / experts.count) ** (self.sequences * self.tokens)
+            each = 3 * experts.intermediate_size * shape.hidden_size
+            unread += round(idle * experts.count * len(experts.layers) * each)
         kv = self.sequences * (self.context + self.tokens) * shape.kv_values_per_token
         return 2 * (shape.parameters - unread + kv)
 
     def operations(self, shape: Shape) -> float:
         table = shape.vocab_size * shape.hidden_size
-        layers = shape.parameters - table * (1 if shape.tie_word_embeddings else 2)
         heads = shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
-        per_token = layers + 2 * heads * (self.context + self.tokens / 2)
+        per_token = shape.products_per_token + 2 * heads * (self.context + self.tokens / 2)
         return 2 * self.sequences * (self.tokens * per_token + table)
 
 
@@ -154,7 +159,7 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
 def measure_served(folder: Path) -> None:
     with Server(folder, "--device=cuda", "--mixed=1") as server:
         load = Load(server.client)
-        rates = {name: [run(load).figure for _ in range(3)] for name, run in FIXED.items()}
+        rates = {name: [run(load).figure for _ in range(3)] for name, run in _SERVED.items()}
     each = ", ".join(f"{name} {statistics.median(rate):,.0f}" for name, rate in rates.items())
     print(f"served over HTTP, tokens/s: {each}")
     print(f"ready in {server.ready_s:.0f} s, with the kernels already compiled\n", flush=True)
@@ -167,7 +172,7 @@ def _free_memory() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the random checkpoints, 18 GB")
+    parser.add_argument("folder", type=Path, help="for the random checkpoints, 29 GB")
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     arguments = parser.parse_args()
     bandwidth, arithmetic = limits()

@@ -1,11 +1,13 @@
 """Checkpoints in the shapes of well-known models, with random weights: nothing to download."""
 
+import itertools
 import json
+import string
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SHAPES: dict[str, dict[str, Any]] = {
     "Llama-3.1-8B": {
@@ -40,6 +42,22 @@ SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
+    "Qwen3-30B-A3B-8-layers": {  # of 48, which would take minutes to write
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    },
 }
 # For benchmarks in which only the requests matter.
 _TINY: dict[str, Any] = {
@@ -67,6 +85,18 @@ def checkpoint(name: str, parent: Path, device: str = "cuda") -> Path:
         del model
         torch.cuda.empty_cache()
         (folder / "tokenizer_config.json").write_text(json.dumps({}))
-        words = {f"w{token}": token for token in range(shape["vocab_size"])}
-        Tokenizer(models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+        _tokenizer(shape["vocab_size"]).save(str(folder / "tokenizer.json"))
     return folder
+
+
+def _tokenizer(size: int) -> Tokenizer:
+    """Every byte, so that a grammar can use it, and then short words."""
+    words = (
+        "".join(w) for n in (2, 3, 4) for w in itertools.product(string.ascii_lowercase, repeat=n)
+    )
+    vocab = itertools.chain(["</s>"], sorted(pre_tokenizers.ByteLevel.alphabet()), words)
+    tokenizer = Tokenizer(models.BPE(dict(zip(vocab, range(size), strict=False)), []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>"])
+    return tokenizer

@@ -19,6 +19,15 @@ from kvbaton_cli.completions import Completion, CompletionsClient
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KVBATON = (sys.executable, "-m", "kvbaton_cli")
+ON_GPU = os.environ.get("SERVE_ON") == "cuda"
+# Unless a flag says otherwise. Most runs are about the handoff.
+_DEFAULTS = {"KVBATON_DEVICE": "cpu", "KVBATON_PLACEMENT": "split"}
+if ON_GPU:  # with a CPU's sizes, so that many workers fit on one card
+    _DEFAULTS |= {
+        "KVBATON_DEVICE": "cuda",
+        "KVBATON_KV_CACHE_TOKENS": "32768",
+        "KVBATON_MAX_BATCH_TOKENS": "512",
+    }
 
 Found = TypeVar("Found")
 
@@ -63,9 +72,7 @@ class Process:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("KVBATON_")}
-        inherited["KVBATON_DEVICE"] = "cpu"  # unless a flag asks for a GPU
-        inherited["KVBATON_PLACEMENT"] = "split"  # likewise; most runs are about the handoff
-        inherited |= {"XDG_STATE_HOME": self._folder.name, **environment}
+        inherited |= {**_DEFAULTS, "XDG_STATE_HOME": self._folder.name, **environment}
         self._log.touch()
         self.popen = self._start([str(word) for word in command], inherited, self._log)
 

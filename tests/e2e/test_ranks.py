@@ -1,4 +1,4 @@
-"""Workers of several ranks: real processes, gloo and NIXL."""
+"""Workers of several ranks: real processes, gloo or NCCL, and NIXL."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.server import Server, has_ended, wait_for
+from benchmarks.server import ON_GPU, Server, has_ended, wait_for
 from kvbaton.kernels.interface import Batch
 from kvbaton.net.stream import Stream as ControlStream
 from kvbaton.worker.group import Group
@@ -75,7 +75,8 @@ def test_kv_goes_from_shard_to_shard_and_never_into_a_control_message(pods, asse
         assert growth["kv_read_bytes"] == growth["kv_transfer_bytes"], "a head was read twice"
     assert control[1] - control[0] < 12 * 198 * B < growth["kv_transfer_bytes"] / 30
     source, routes = router.workers("prefill")[0]["id"], router.workers("decode")[0]["transports"]
-    assert routes == {source: "tcp", f"{source}.1 to rank 1": "tcp"}
+    transport = "staged_tcp" if ON_GPU else "tcp"
+    assert routes == {source: transport, f"{source}.1 to rank 1": transport}
     with pytest.raises(TypeError):
         ControlStream(None, None).send([Step(Batch(torch.zeros(1), [], []))])
 
@@ -195,6 +196,7 @@ def test_cancels_and_reads_that_fail_on_one_rank_leave_both_in_step(pods, assert
     assert first == second != ""
 
 
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="two ranks need two GPUs")
 def test_serve_shares_out_ranks_restarts_a_group_and_leaves_nothing(tiny, assert_exact):
     with Server(tiny, "--decode-tp=2") as server:
         (first,) = server.workers("decode")

@@ -5,6 +5,7 @@ CRASH ends the process, and one that holds CRAWL takes CRAWL_S while its kernels
 
 For workers with several ranks: RAISE raises on rank 1, where one in FAILING_READS reads fails too.
 Each rank lists its batches in BATCH_LOGS, and after loading keeps to COLLECTIVE_TIMEOUT_S.
+Ranks may share a GPU.
 """
 
 import itertools
@@ -66,6 +67,21 @@ def install_on_agents():
     rank._start_agent = start_faulty_agent
 
 
+def let_ranks_share_a_gpu():
+    import torch
+
+    from kvbaton.worker import loading
+
+    choose_gpu = loading.choose_gpu
+
+    def choose_any(device, kernels, seat, ranks):
+        if device == "cuda" and ranks > torch.cuda.device_count():
+            os.environ["NCCL_HOSTID"] = str(os.getpid())  # it allows that only to two hosts
+        return choose_gpu(device, kernels, seat)
+
+    loading.choose_gpu = choose_any
+
+
 if __name__ == "__main__":
     from kvbaton_cli import ranks
     from kvbaton_cli.main import main
@@ -73,4 +89,5 @@ if __name__ == "__main__":
     ranks.COMMAND = (sys.executable, "-m", "tests.support.faulty_worker", "rank")
     install()
     install_on_agents()
+    let_ranks_share_a_gpu()
     main()

@@ -1,20 +1,25 @@
 """Routers and workers started one by one, as pods are."""
 
 import itertools
+import os
 import secrets
 import signal
 import sys
 
 import psutil
 
-from benchmarks.server import KVBATON, Front, Process, wait_for
+from benchmarks.server import KVBATON, ON_GPU, Front, Process, wait_for
 from kvbaton_cli.admin_client import scrape
 from tests.support.forking import Forked
 
 FAULTY = (sys.executable, "-m", "tests.support.faulty_worker")
 HOST_A, HOST_B = "10.77.0.1", "10.77.0.2"  # see tests/rigs/isolate.sh
 
-_ports = itertools.count(21000, 2)  # below the range that the kernel hands out
+BY_TCP = "tcp,cuda_copy" if ON_GPU else "tcp"
+
+# Below the range that the kernel hands out, and apart for jobs that have to share a network.
+_JOB = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.count(11000 + _JOB % 16 * 1300, 2)
 
 
 class Pod:
@@ -66,7 +71,7 @@ class Pods:
     def worker(self, role, *flags, host="127.0.0.1", model=None, step_s=0.004, **environment):
         """KV goes by TCP, where a read needs its source's help and can hang. Steps are slowed."""
         command = ["prefill"] if role == "prefill" else ["decode", f"--role={role}"]
-        environment |= {"UCX_TLS": "tcp", "STEP_DELAY_S": str(step_s)}
+        environment |= {"UCX_TLS": BY_TCP, "STEP_DELAY_S": str(step_s)}
         command = [*FAULTY, *command, model or self.model, "--threads=1", *flags]
         return self._add(Pod, command, host, environment)
 

@@ -17,7 +17,7 @@ _MAX_OPEN = 4096
 Body = dict[str, Any]
 
 
-def request(prompt_tokens: int, output_tokens: int, **sampling: float) -> Body:
+def request(prompt_tokens: int, output_tokens: int, **sampling: object) -> Body:
     return {
         "prompt": random.choices(TOKEN_IDS, k=prompt_tokens),
         "max_tokens": output_tokens,

@@ -41,7 +41,7 @@ def prefill(load: Load) -> Result:
     return Result(1024 / run.outcomes[0].first_token_s, "prompt tokens/s", run)
 
 
-def batch(load: Load, **sampling: float) -> Result:
+def batch(load: Load, **sampling: object) -> Result:
     run = complete(load.closed([request(128, 128, **sampling) for _ in range(32)], 16))
     return Result(run.total("output_tokens") / run.took_s, "output tokens/s", run)
 

@@ -28,10 +28,8 @@ from kvbaton.model.weights import WeightLoader
 CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10)}  # A100, L40S and H100
 MODELS = {
     "Llama-3.1-8B": SHAPES["Llama-3.1-8B"],
-    "Qwen3-30B-A3B": SHAPES["Qwen3-0.6B"]
-    | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32}
-    | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
-    | {"moe_intermediate_size": 768, "use_sliding_window": True, "sliding_window": 4096},
+    "Qwen3-30B-A3B": SHAPES["Qwen3-30B-A3B-8-layers"]
+    | {"use_sliding_window": True, "sliding_window": 4096},
 }
 
 
