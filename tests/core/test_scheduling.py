@@ -148,7 +148,7 @@ def test_a_sequence_that_stops_with_a_step_in_flight_keeps_its_blocks_until_that
     second = router.submit(prompt(30), max_tokens=9)
     engine = world.workers[1].engine
     world.run_until(lambda: any(seq.closed for step in engine.scheduler.steps for seq, _ in step))
-    assert engine.scheduler.arriving
+    assert engine.scheduler.incoming
     assert engine.pool.used
     assert not engine.destination.reading
     world.finish()

@@ -12,7 +12,7 @@ from kvbaton_cli.flags import RouterFlags
 from kvbaton_cli.settings import traces_url
 from kvbaton_router.telemetry import observer as module
 from kvbaton_router.telemetry.phases import phases
-from kvbaton_router.telemetry.timeline import Exchange, Verdict
+from kvbaton_router.telemetry.timeline import ObservedRequest, Verdict
 from tests.sim.scenes import prompt
 from tests.sim.world import World
 
@@ -31,18 +31,18 @@ class Watched:
         self.router.on_actions = self.observer.on_actions
 
     def submit(self, length, max_tokens):
-        exchange = Exchange("id", "/", {}, self.world.now)
+        observed = ObservedRequest("id", "/", {}, self.world.now)
         seq = self.router.submit(prompt(length, len(self.router.submitted)), max_tokens=max_tokens)
-        self.observer.follow(exchange, [seq])
-        return exchange, seq
+        self.observer.follow(observed, [seq])
+        return observed, seq
 
-    def verdict(self, exchange, ending):
+    def verdict(self, observed, ending):
         def counts():
             name = "kvbaton_request_targets_total"
             return {v: self.registry.get_sample_value(name, {"verdict": v}) for v in Verdict}
 
         before = counts()
-        self.observer.end(exchange, ending)
+        self.observer.end(observed, ending)
         return next((v for v, count in counts().items() if count > before[v]), None)
 
 
@@ -55,16 +55,16 @@ def test_under_any_faults_phases_follow_one_another_and_hold_every_token(monkeyp
         fault = choose.choice([worker.kill, worker.drain, worker.freeze])
         world.after(choose.uniform(0, 2), fault)
     world.run_until(lambda: not watched.router.supervisor.sequences)
-    for exchange, seq in requests:
-        found = phases(exchange.timelines[0], world.now)
-        assert all(exchange.arrived_at <= each.start <= each.end <= world.now for each in found)
+    for observed, seq in requests:
+        found = phases(observed.timelines[0], world.now)
+        assert all(observed.arrived_at <= each.start <= each.end <= world.now for each in found)
         in_turn = [each for each in found if each.name != "transfer"]
         assert all(a.end <= b.start for a, b in pairwise(in_turn))
         assert sum(each.tokens for each in in_turn) == len(seq.output)
         assert all(each.name == "decode" or each.tokens <= 1 for each in in_turn)
         transfers = [each for each in found if each.name == "transfer"]
         assert all(each.result and each.source not in (None, each.worker) for each in transfers)
-        watched.observer.end(exchange, "ok")
+        watched.observer.end(observed, "ok")
     assert not watched.observer._timelines
 
 
@@ -82,13 +82,13 @@ def test_under_any_faults_phases_follow_one_another_and_hold_every_token(monkeyp
 )
 def test_a_client_that_gives_up_waiting_is_a_miss(monkeypatch, frozen_at, wait_s, ending, verdict):
     watched = Watched(monkeypatch)
-    exchange, seq = watched.submit(20, 200)
+    observed, seq = watched.submit(20, 200)
     if frozen_at is not None:
         watched.world.run_until(lambda: len(seq.output) >= frozen_at)
         for worker in watched.workers:
             worker.freeze()
     watched.world.run_for(wait_s)
-    assert watched.verdict(exchange, ending) == verdict
+    assert watched.verdict(observed, ending) == verdict
 
 
 def test_traces_are_off_unless_an_endpoint_is_set(monkeypatch):

@@ -12,7 +12,7 @@ def check_worker(worker):
     assert owners == pool.holders, "a held block has no owner, or the reverse"
     states = [*pool.free, *pool.cached, *pool.holders, *(pool.quarantined - pool.holders.keys())]
     assert sorted(states) == list(range(pool.size)), "a block is in two states, or in none"
-    queued = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.arriving)
+    queued = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.incoming)
     assert queued == len(engine.sequences), "a sequence is in two queues, or in none"
 
     written = set()

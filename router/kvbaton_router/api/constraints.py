@@ -80,8 +80,8 @@ def _answer(request: ChoicesRequest) -> tuple[str, str | None]:
 
 def _formats(request: ChoicesRequest) -> Iterator[tuple[str, Any, Callable[[Any], str]]]:
     any_object, outputs = {"type": "object"}, request.structured_outputs
-    if (form := request.response_format) and form.type != "text":
-        named = form.json_schema if form.type == "json_schema" else None
+    if (text_format := request.response_format) and text_format.type != "text":
+        named = text_format.json_schema if text_format.type == "json_schema" else None
         write = partial(grammars.json_value, lenient=not (named is None or named.strict))
         yield "response_format", named.schema_ if named else any_object, write
     yield "structured_outputs.json", outputs.json_, _schema

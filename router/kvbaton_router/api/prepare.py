@@ -7,8 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvbaton.protocol.record import Age, Record, Sampling
-from kvbaton_router.api import constraints, conversation
-from kvbaton_router.api.constraints import Constraints
+from kvbaton_router.api import conversation
+from kvbaton_router.api.constraints import Constraints, for_chat, for_completion
 from kvbaton_router.api.errors import ApiError, bad_request, too_long
 from kvbaton_router.schema.chat import ChatRequest
 from kvbaton_router.schema.common import (
@@ -52,11 +52,11 @@ def prepare(
     request = given.as_chat() if isinstance(given, ResponsesRequest) else given
     if isinstance(request, ChatRequest):
         text = conversation.render(request, model)
-        param, form = "messages", constraints.for_chat(request, model, text)
+        param, constraints = "messages", for_chat(request, model, text)
         inputs: list[str | list[int]] = [text]
     else:
         assert isinstance(request, CompletionRequest)
-        param, form, inputs = "prompt", constraints.for_completion(request), _inputs(request)
+        param, constraints, inputs = "prompt", for_completion(request), _inputs(request)
     special, echo = (
         request.add_special_tokens,
         isinstance(request, CompletionRequest) and request.echo,
@@ -64,9 +64,9 @@ def prepare(
     prompts = [_encode(param, p, model, special) if isinstance(p, str) else p for p in inputs]
     scored = echo and request.alternatives is not None
     _check_prompts(request, param, prompts, model, scored=scored)
-    shared = _sampling(request, model, form)
-    if len(form.grammar.encode()) * len(prompts) * request.n > _MAX_REQUEST_GRAMMAR_BYTES:
-        raise bad_request("n", f"{form.param} times the number of choices exceeds 16 MiB")
+    shared = _sampling(request, model, constraints)
+    if len(constraints.grammar.encode()) * len(prompts) * request.n > _MAX_REQUEST_GRAMMAR_BYTES:
+        raise bad_request("n", f"{constraints.param} times the number of choices exceeds 16 MiB")
 
     records: list[Record] = []
     for prompt in prompts:
@@ -83,7 +83,7 @@ def prepare(
         for prompt, each in zip(prompts, inputs, strict=True)
         if echo
     ]
-    return Prepared(given, request, records, form, echoes)
+    return Prepared(given, request, records, constraints, echoes)
 
 
 def _inputs(request: CompletionRequest) -> list[str | list[int]]:
@@ -158,7 +158,7 @@ def _too_long(param: str, size: str, limit: int, context: int) -> ApiError:
     return too_long(param, f"{size}, but {bound} holds {limit} tokens")
 
 
-def _sampling(request: ChoicesRequest, model: ServedModel, form: Constraints) -> Sampling:
+def _sampling(request: ChoicesRequest, model: ServedModel, constraints: Constraints) -> Sampling:
     if isinstance(request, ChatRequest) and request.top_logprobs and not request.logprobs:
         raise bad_request("top_logprobs", "top_logprobs needs logprobs to be true")
     if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in request.logit_bias):
@@ -170,15 +170,15 @@ def _sampling(request: ChoicesRequest, model: ServedModel, form: Constraints) ->
     fields = model.sampling_defaults | given
     fields["top_k"] = min(max(fields.get("top_k", 0), 0), model.vocab_size)
     eos_ids = frozenset() if request.ignore_eos else model.eos_ids
-    if form.grammar and not (eos_ids or request.stop_token_ids):
-        param = "ignore_eos" if request.ignore_eos else form.param
-        raise bad_request(param, f"{form.param} needs an EOS token to end with")
+    if constraints.grammar and not (eos_ids or request.stop_token_ids):
+        param = "ignore_eos" if request.ignore_eos else constraints.param
+        raise bad_request(param, f"{constraints.param} needs an EOS token to end with")
     return Sampling(
         max_tokens=1,
         stop_token_ids=eos_ids.union(request.stop_token_ids),
         logit_bias=tuple(bias.items()),
         logprobs=request.alternatives,
-        grammar=form.grammar,
+        grammar=constraints.grammar,
         **fields,
     )
 

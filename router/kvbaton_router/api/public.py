@@ -30,7 +30,7 @@ from kvbaton_router.schema.responses import OWN_NAMES, ResponsesRequest
 from kvbaton_router.schema.tokens import DetokenizeRequest, TokenizeRequest
 from kvbaton_router.served import ServedModel
 from kvbaton_router.telemetry.observer import Observer
-from kvbaton_router.telemetry.timeline import Exchange
+from kvbaton_router.telemetry.timeline import ObservedRequest
 from kvbaton_router.text.checker import GrammarChecker
 
 Result = TypeVar("Result")
@@ -123,10 +123,11 @@ class PublicApi:
         return probe_response(passed=reason is None, status=reason or "ready")
 
     async def _generate(
-        self, http: Request, kind: type[GenerationRequest], shape: type[Format]
+        self, http: Request, kind: type[GenerationRequest], reply_format: type[Format]
     ) -> Response:
         route = http.scope["route"].path
-        exchange, ticket = Exchange(REQUEST_ID.get(), route, http.headers, time.monotonic()), None
+        observed = ObservedRequest(REQUEST_ID.get(), route, http.headers, time.monotonic())
+        ticket = None
         try:
             require_bearer(http, self._api_keys, "API key")
             ticket = self._admission.enter()
@@ -134,12 +135,12 @@ class PublicApi:
             self._admission.make_room(len(prepared.records))
         except BaseException as error:
             known = isinstance(error, ApiError) and _ENDINGS.get(error.status, "invalid")
-            self._end(exchange, ticket, known or "internal")
+            self._end(observed, ticket, known or "internal")
             raise
         generation = Generation(prepared, self._model.tokenizer, self._dispatcher)
-        self._observer.follow(exchange, generation.sequences)
-        on_end = partial(self._end, exchange, ticket)
-        return Reply(generation, shape(prepared, self._model, generation), on_end)
+        self._observer.follow(observed, generation.sequences)
+        on_end = partial(self._end, observed, ticket)
+        return Reply(generation, reply_format(prepared, self._model, generation), on_end)
 
     async def _prepare(
         self, http: Request, ticket: Ticket, kind: type[GenerationRequest]
@@ -151,10 +152,10 @@ class PublicApi:
             return prepare(parse(body, kind), self._model, worker_limits, age)
 
         prepared = await self._with_body(http, ticket, work)
-        form = prepared.constraints
+        grammar, param = prepared.constraints.grammar, prepared.constraints.param
         try:
-            if form.grammar and (fault := await self._checker.fault_in(form.grammar)):
-                raise bad_request(form.param, f"{form.param} cannot be enforced: {fault}")
+            if grammar and (fault := await self._checker.fault_in(grammar)):
+                raise bad_request(param, f"{param} cannot be enforced: {fault}")
         except TimeoutError:
             raise overloaded("too many schemas wait to be compiled") from None
         return prepared
@@ -183,7 +184,7 @@ class PublicApi:
         threads = self._large_bodies if len(body) > _LARGE_BODY_BYTES else self._bodies
         return await asyncio.get_running_loop().run_in_executor(threads, work, body)
 
-    def _end(self, exchange: Exchange, ticket: Ticket | None, ending: str) -> None:
+    def _end(self, observed: ObservedRequest, ticket: Ticket | None, ending: str) -> None:
         if ticket:
             ticket.leave()
-        self._observer.end(exchange, ending)
+        self._observer.end(observed, ending)

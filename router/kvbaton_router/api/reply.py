@@ -21,25 +21,25 @@ _SEND_TIMEOUT_S = 300
 
 class Reply(Response):
     def __init__(
-        self, generation: Generation, shape: Format, on_end: Callable[[str], None]
+        self, generation: Generation, reply_format: Format, on_end: Callable[[str], None]
     ) -> None:
         """`on_end` is given "ok", "cancelled" or the code of an error."""
         super().__init__()
         self._generation = generation
-        self._shape = shape
+        self._format = reply_format
         self._on_end = on_end
         self._ending = "cancelled"
         self._writes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        write = self._stream(send) if self._shape.streams else self._whole(scope, receive, send)
+        write = self._stream(send) if self._format.streams else self._whole(scope, receive, send)
         # The body has been read, so all that can still be received is the disconnection.
         writing, leaving = asyncio.ensure_future(write), asyncio.ensure_future(receive())
         try:
             # Even a quiet stream writes pings, so one with no writes has a client that never reads.
             seen = -1
             while not (writing.done() or leaving.done() or self._writes == seen):
-                seen = self._writes if self._shape.streams else -1
+                seen = self._writes if self._format.streams else -1
                 await asyncio.wait(
                     [writing, leaving], timeout=_SEND_TIMEOUT_S, return_when="FIRST_COMPLETED"
                 )
@@ -56,8 +56,8 @@ class Reply(Response):
         try:
             async for new in self._generation.pieces():
                 for index, piece in new:
-                    self._shape.add(index, piece)
-            response = Response(encode(self._shape.whole()), media_type="application/json")
+                    self._format.add(index, piece)
+            response = Response(encode(self._format.whole()), media_type="application/json")
             self._ending = "ok"
         except ApiError as error:
             response, self._ending = error.response(), error.code or "internal"
@@ -70,11 +70,11 @@ class Reply(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            if opening := self._shape.opening():
+            if opening := self._format.opening():
                 await write(opening)
             async for new in self._generation.pieces():
-                await write(b"".join(starmap(self._shape.add, new)) or b": ping\n\n")
-            last, self._ending = self._shape.closing(), "ok"
+                await write(b"".join(starmap(self._format.add, new)) or b": ping\n\n")
+            last, self._ending = self._format.closing(), "ok"
         except ApiError as error:
-            last, self._ending = self._shape.failure(error), error.code or "internal"
+            last, self._ending = self._format.failure(error), error.code or "internal"
         await write(last, more=False)

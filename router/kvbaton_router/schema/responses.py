@@ -139,7 +139,7 @@ class ResponsesRequest(GenerationRequest):
 
     def as_chat(self) -> chat.ChatRequest:
         shared = {name: getattr(self, name) for name in GenerationRequest.model_fields}
-        form = self.text.format
+        text_format = self.text.format
         functions = [
             tool.model_dump(include=set(chat.Function.model_fields)) for tool in self.tools
         ]
@@ -149,7 +149,10 @@ class ResponsesRequest(GenerationRequest):
             "tools": [{"type": "function", "function": function} for function in functions],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "response_format": {"type": form.type, "json_schema": form.model_dump(by_alias=True)},
+            "response_format": {
+                "type": text_format.type,
+                "json_schema": text_format.model_dump(by_alias=True),
+            },
             "reasoning_effort": self.reasoning.effort,
             "logprobs": "message.output_text.logprobs" in self.include or self.top_logprobs > 0,
             "top_logprobs": self.top_logprobs,

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter
 
 from kvbaton.net.metrics import histogram
-from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, Exchange, Verdict
+from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, ObservedRequest, Verdict
 
 
 class RequestMetrics:
@@ -28,7 +28,7 @@ class RequestMetrics:
         )
         self._duration = histogram(registry, "request_seconds", "Of requests that ended well.")
 
-    def count(self, request: Exchange, verdict: Verdict | None) -> None:
+    def count(self, request: ObservedRequest, verdict: Verdict | None) -> None:
         self._requests.labels(ENDINGS[request.ending]).inc()
         if request.ending == "ok":
             self._duration.observe(request.ended_at - request.arrived_at)

@@ -11,7 +11,7 @@ from kvbaton_router.supervision.state import Change, Event, Sequence
 from kvbaton_router.supervision.supervisor import Actions
 from kvbaton_router.telemetry.activity import Activity, Move
 from kvbaton_router.telemetry.metrics import RequestMetrics
-from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, Exchange, Timeline, Verdict
+from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, ObservedRequest, Timeline, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +22,11 @@ class Observer:
     def __init__(self, registry: CollectorRegistry, targets: Targets) -> None:
         self.activity = Activity()
         self.targets = targets
-        self.on_end: Callable[[Exchange], None] = lambda _: None
+        self.on_end: Callable[[ObservedRequest], None] = lambda _: None
         self._metrics = RequestMetrics(registry)
         self._timelines: dict[Sequence, Timeline] = {}
 
-    def follow(self, request: Exchange, sequences: Iterable[Sequence]) -> None:
+    def follow(self, request: ObservedRequest, sequences: Iterable[Sequence]) -> None:
         request.timelines = [Timeline(request, seq) for seq in sequences]
         self._timelines |= {each.sequence: each for each in request.timelines}
 
@@ -39,7 +39,7 @@ class Observer:
             if (timeline := self._timelines.get(seq)) and timeline.tokens < len(seq.output):
                 self._on_tokens(timeline, len(seq.output) - timeline.tokens, now)
 
-    def end(self, request: Exchange, ending: str) -> None:
+    def end(self, request: ObservedRequest, ending: str) -> None:
         request.ending = ending if ending in ENDINGS else "worker_error"  # of a later release
         request.ended_at = time.monotonic()
         for timeline in request.timelines:
@@ -99,7 +99,7 @@ def _describe(timeline: Timeline, event: Event) -> Move:
     return Move(time.time(), event.change, timeline.request.id, source, destination, tokens)
 
 
-def _log_end(request: Exchange) -> None:
+def _log_end(request: ObservedRequest) -> None:
     lines, took_s = request.timelines, request.ended_at - request.arrived_at
     fields = {
         "request_id": request.id,

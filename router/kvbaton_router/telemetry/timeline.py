@@ -40,7 +40,7 @@ class Mark(NamedTuple):
 class Timeline:
     """Of one choice."""
 
-    request: "Exchange"
+    request: "ObservedRequest"
     sequence: Sequence
     marks: list[Mark] = field(default_factory=list)
     worker: Hello | None = None  # whose tokens count
@@ -61,7 +61,7 @@ class Timeline:
 
 
 @dataclass(eq=False, slots=True)
-class Exchange:
+class ObservedRequest:
     """One request for a generation."""
 
     id: str

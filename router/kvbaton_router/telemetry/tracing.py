@@ -19,7 +19,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from kvbaton import __version__
 from kvbaton_router.supervision.state import Change
 from kvbaton_router.telemetry.phases import Phase, phases
-from kvbaton_router.telemetry.timeline import ENDINGS, Exchange
+from kvbaton_router.telemetry.timeline import ENDINGS, ObservedRequest
 
 _MOST_CHOICES = 16
 _FLUSH_S = 3
@@ -37,7 +37,7 @@ class Tracing:
         self._model = model
         logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it quotes bad headers
 
-    def export(self, request: Exchange) -> None:
+    def export(self, request: ObservedRequest) -> None:
         offset_s = time.time() - time.monotonic()
 
         def stamp(at: float) -> int:
@@ -71,7 +71,7 @@ class Tracing:
         flushing.start()
         flushing.join(_FLUSH_S)
 
-    def _describe(self, request: Exchange) -> dict[str, Any]:
+    def _describe(self, request: ObservedRequest) -> dict[str, Any]:
         prompts = {line.sequence.siblings[0] for line in request.timelines}
         return {
             "http.request.method": "POST",

@@ -11,8 +11,8 @@ class DecodePolicy:
     token_gap_s: float
     mixed: bool = False  # streams seldom come to it from other workers
 
-    def step_s(self, *, decoding: bool, arriving: bool) -> float | None:
+    def step_s(self, *, decoding: bool, incoming: bool) -> float | None:
         # A stream that arrives waits for the step that runs, and then for its own.
-        if arriving:
+        if incoming:
             return STEP_SHARE_OF_GAP * self.token_gap_s / 2
         return STEP_SHARE_OF_GAP * self.token_gap_s if decoding or not self.mixed else None

@@ -10,6 +10,6 @@ class PrefillPolicy:
     max_batch_tokens: int
     token_gap_s: float
 
-    def step_s(self, *, decoding: bool, arriving: bool) -> float | None:
+    def step_s(self, *, decoding: bool, incoming: bool) -> float | None:
         # It keeps streams when decode workers are busy or gone.
         return STEP_SHARE_OF_GAP * self.token_gap_s if decoding else None

@@ -23,7 +23,7 @@ class Policy(Protocol):
     @property
     def token_gap_s(self) -> float: ...
 
-    def step_s(self, *, decoding: bool, arriving: bool) -> float | None:
+    def step_s(self, *, decoding: bool, incoming: bool) -> float | None:
         """How long a step with a prompt may take, by the streams that are here or on their way."""
 
 
@@ -42,20 +42,20 @@ class Budget:
         self._counters = counters
         self._speculative_tokens = speculative_tokens
 
-    def share(self, runnable: list[Sequence], *, arriving: bool) -> list[tuple[Sequence, Chunk]]:
-        """`arriving`: a stream is on its way here."""
-        granted = list(self._grant(runnable, arriving))
+    def share(self, runnable: list[Sequence], *, incoming: bool) -> list[tuple[Sequence, Chunk]]:
+        """`incoming`: a stream is on its way here."""
+        granted = list(self._grant(runnable, incoming))
         if self._speculative_tokens:
             self._add_drafts(granted)
         return granted
 
-    def _grant(self, runnable: list[Sequence], arriving: bool) -> Iterator[tuple[Sequence, Chunk]]:
+    def _grant(self, runnable: list[Sequence], incoming: bool) -> Iterator[tuple[Sequence, Chunk]]:
         owing = [(seq, owed) for seq in runnable if (owed := seq.owed)]
         decoding = sum(owed == 1 for _, owed in owing)
         budget = self.policy.max_batch_tokens
         prompt_budget, work = (
             max(1, budget - decoding),
-            self._prompt_work(owing, decoding, arriving),
+            self._prompt_work(owing, decoding, incoming),
         )
         spare_logits, least = MAX_RUNNING - len(owing), MIN_CHUNK
         for seq, owed in owing:
@@ -80,12 +80,12 @@ class Budget:
             yield seq, chunk
 
     def _prompt_work(
-        self, owing: list[tuple[Sequence, int]], decoding: int, arriving: bool
+        self, owing: list[tuple[Sequence, int]], decoding: int, incoming: bool
     ) -> float | None:
         """How much a step may take on beside its streams. None for no limit."""
         if decoding == len(owing):
             return None
-        if (step_s := self.policy.step_s(decoding=decoding > 0, arriving=arriving)) is None:
+        if (step_s := self.policy.step_s(decoding=decoding > 0, incoming=incoming)) is None:
             return None
         streams = sum(self._pace.work(seq.scheduled, 1) for seq, owed in owing if owed == 1)
         return max(0, self._pace.work_within(step_s, self.policy.token_gap_s) - streams)

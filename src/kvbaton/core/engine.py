@@ -172,7 +172,7 @@ class Engine:
         starved = (
             self.pool.quarantined
             and not (scheduler.steps or self.destination.reading)
-            and (scheduler.waiting or scheduler.arriving or any(s.owed for s in scheduler.running))
+            and (scheduler.waiting or scheduler.incoming or any(s.owed for s in scheduler.running))
         )
         if not starved:
             self._unstarved_at = now

@@ -33,7 +33,7 @@ class Scheduler:
     ) -> None:
         self.running: list[Sequence] = []  # these lists are oldest first
         self.waiting: list[Sequence] = []
-        self.arriving: list[Sequence] = []  # destinations: they wait for room, not for compute
+        self.incoming: list[Sequence] = []  # destinations: they wait for room, not for compute
         self.steps: deque[list[tuple[Sequence, Chunk]]] = deque()  # in flight
         self._retiring = 0  # closed sequences whose blocks a step can still write to
         self._releases: list[int] = []
@@ -64,7 +64,7 @@ class Scheduler:
     def resume(self, seq: Sequence, computed: int) -> None:
         """Lets a destination run, from the `computed` positions that it holds."""
         if not seq.blocks:
-            self.arriving.remove(seq)
+            self.incoming.remove(seq)
         seq.incoming, seq.may_preempt, seq.expected = False, True, 0
         seq.horizon = seq.record.max_len
         if seq.blocks:
@@ -76,7 +76,7 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """Plans the next step, which may queue behind one in flight."""
         runnable = self._find_runnable()
-        granted = self._budget.share(runnable, arriving=any(seq.incoming for seq in self.running))
+        granted = self._budget.share(runnable, incoming=any(seq.incoming for seq in self.running))
         if not granted and not self._releases:
             return None
         joins = [self._join(seq) for seq, _ in granted if not seq.joined]
@@ -165,7 +165,7 @@ class Scheduler:
         return True
 
     def _next_in_line(self) -> Sequence | None:
-        heads = self.arriving[:1]
+        heads = self.incoming[:1]
         first = next((seq for seq in self.waiting if not seq.compiling), None)
         if first and self._has_compute_for(first):
             heads.append(first)
@@ -202,7 +202,7 @@ class Scheduler:
         return True
 
     def _queue_of(self, seq: Sequence) -> list[Sequence]:
-        return self.arriving if seq.incoming else self.waiting
+        return self.incoming if seq.incoming else self.waiting
 
     def _prove(self, seq: Sequence, computed: int) -> None:
         for index in range(seq.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):

@@ -165,14 +165,22 @@ class ResponsesFormat(Format):
 
 
 def _settings(request: ResponsesRequest, prepared: Prepared) -> Json:
-    sampling, choice, form = prepared.records[0].sampling, request.tool_choice, request.text.format
+    sampling, choice, text_format = (
+        prepared.records[0].sampling,
+        request.tool_choice,
+        request.text.format,
+    )
     named = choice.type in ("function", "allowed_tools")
-    schema = {"name": form.name, "schema": form.schema_} if form.type == "json_schema" else {}
+    schema = (
+        {"name": text_format.name, "schema": text_format.schema_}
+        if text_format.type == "json_schema"
+        else {}
+    )
     return request.model_dump(
         include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tools"}
     ) | {
         "tool_choice": choice.model_dump(exclude_unset=True) if named else choice.type,
-        "text": {"format": {"type": form.type} | schema},
+        "text": {"format": {"type": text_format.type} | schema},
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "store": False,
