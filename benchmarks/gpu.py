@@ -28,7 +28,7 @@ from kvbaton_cli.bench.workloads import FIXED, batch
 _POOL_TOKENS = 80_000
 _STEPS = 24
 _STRINGS = {"json": {"type": "array", "items": {"type": "string"}, "minItems": 200}}
-_SERVED = FIXED | {"schema": partial(batch, ignore_eos=False, structured_outputs=_STRINGS)}
+SERVED = FIXED | {"schema": partial(batch, ignore_eos=False, structured_outputs=_STRINGS)}
 
 
 class Case(NamedTuple):
@@ -159,7 +159,7 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
 def measure_served(folder: Path) -> None:
     with Server(folder, "--device=cuda", "--mixed=1") as server:
         load = Load(server.client)
-        rates = {name: [run(load).figure for _ in range(3)] for name, run in _SERVED.items()}
+        rates = {name: [run(load).figure for _ in range(3)] for name, run in SERVED.items()}
     each = ", ".join(f"{name} {statistics.median(rate):,.0f}" for name, rate in rates.items())
     print(f"served over HTTP, tokens/s: {each}")
     print(f"ready in {server.ready_s:.0f} s, with the kernels already compiled\n", flush=True)

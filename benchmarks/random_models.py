@@ -79,7 +79,7 @@ def checkpoint(name: str, parent: Path, device: str = "cuda") -> Path:
     if not (folder / "tokenizer.json").exists():
         torch.manual_seed(0)
         with torch.device(device):
-            config = AutoConfig.for_model(**shape)
+            config = AutoConfig.for_model(**shape, eos_token_id=0)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
         model.save_pretrained(folder, max_shard_size="2GB")
         del model
