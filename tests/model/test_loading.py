@@ -145,3 +145,19 @@ def test_the_pool_fits_the_memory_or_the_message_says_why_not():
         fit(config, ModelOptions(kv_cache_tokens=1_000_000), 8 << 30)
     with pytest.raises(SetupError, match="--max-model-len 9000 exceeds the model's 8192"):
         fit(config, ModelOptions(max_model_len=9000), 8 << 30)
+
+
+@pytest.mark.parametrize(
+    ("options", "gpu", "cause"),
+    [
+        ({"quantization": "int8"}, True, "int8 runs only on a CPU"),
+        ({"dtype": "float32"}, True, "a GPU computes in 16 bits"),
+        ({"kv_dtype": "float32"}, True, "a GPU computes in 16 bits"),
+        ({"activation_dtype": "bfloat16", "quantization": "int8"}, False, "needs bfloat16 weights"),
+        ({"activation_dtype": "bfloat16", "dtype": "float16"}, False, "needs bfloat16 weights"),
+    ],
+)
+def test_a_format_that_the_device_cannot_compute_is_refused(options, gpu, cause):
+    config = ModelConfig.read(Checkpoint.find(REAL_MODEL))
+    with pytest.raises(SetupError, match=cause):
+        fit(config, ModelOptions(**options), 80 << 30, gpu=gpu)
