@@ -119,6 +119,7 @@ BAD_BODIES = [
         "not supported",
     ),
     (RESPONSES, {"input": [{"type": "function_call"}]}, 400, "input[0]", "needs call_id"),
+    (RESPONSES, {"input": [{"type": "reasoning"}]}, 400, "input", "only reasoning without text"),
     (
         RESPONSES,
         {"input": "a", "tools": [{"type": "web_search"}]},

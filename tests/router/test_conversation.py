@@ -1,8 +1,11 @@
+import contextlib
+import itertools
 import json
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from kvbaton_router.api.body import parse
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.prepare import prepare
 from kvbaton_router.schema.chat import ChatRequest
@@ -91,6 +94,21 @@ def test_reasoning_items_join_their_turn(model):
         [thought("A"), answer, thought("B"), thought()],
     ):
         assert ids(model, ResponsesRequest, input=[question, *turn, question]) == expected
+
+
+def test_any_run_of_items_makes_a_prompt_or_a_clear_error(model):
+    items = [{"type": "function_call", "call_id": "", "name": "", "arguments": ""}]
+    for text in ("", [], "A"):
+        items += [{"role": role, "content": text} for role in ("system", "user", "assistant")]
+        items.append({"type": "reasoning", "content": text})
+        items.append({"type": "function_call_output", "call_id": "", "output": text})
+    prompts = []
+    for run in [*zip(items), *itertools.product(items, repeat=2)]:
+        with contextlib.suppress(ApiError):
+            request = parse(json.dumps({"input": run}).encode(), ResponsesRequest)
+            prompts.append(prepare(request, model, [8192], (0.0, "")).records[0].tokens)
+    assert len(prompts) > len(items)
+    assert all(prompts)
 
 
 def test_a_refusal_is_what_the_assistant_said(model):

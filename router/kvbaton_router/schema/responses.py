@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from kvbaton_router.schema import chat
 from kvbaton_router.schema.common import (
@@ -112,6 +112,12 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
+def _with_a_turn(items: list[Item]) -> list[Item]:
+    if all(item.type == "reasoning" and not chat.text_of(item.content) for item in items):
+        raise ValueError("it holds only reasoning without text")
+    return items
+
+
 _Items = Annotated[Many[Item], Field(min_length=1, max_length=chat.MAX_MESSAGES - 1)]
 
 
@@ -122,7 +128,7 @@ class ResponsesRequest(GenerationRequest):
         "return_token_ids": (False,),
     }
 
-    input: Annotated[_Items, BeforeValidator(_as_items, _Items | str)]
+    input: Annotated[_Items, BeforeValidator(_as_items, _Items | str), AfterValidator(_with_a_turn)]
     instructions: str | None = None
     max_output_tokens: Limit | None = None
     tools: Annotated[Many[FlatTool], Field(max_length=chat.MAX_TOOLS)] = Field(default_factory=list)
