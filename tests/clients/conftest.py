@@ -17,6 +17,8 @@ QUIET = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
 }
+# guidellm drops its last result if a poll times out just as that arrives.
+PATIENT = {"GUIDELLM__MP_POLL_INTERVAL": "2"}
 
 
 @pytest.fixture(scope="package")
@@ -30,7 +32,7 @@ def run(server, tmp_path):
     if "ISOLATED" not in os.environ:
         pytest.fail("these clients contact their makers, so they need a network namespace")
     api = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "key", "MODEL": REAL_MODEL}
-    environment = os.environ | QUIET | api | {"HF_DATASETS_CACHE": str(tmp_path)}
+    environment = os.environ | QUIET | PATIENT | api | {"HF_DATASETS_CACHE": str(tmp_path)}
 
     def run_client(program, *arguments, folder=tmp_path):
         command = [Path(os.environ["CLIENTS"]) / program, *map(str, arguments)]

@@ -23,6 +23,7 @@ def test_a_program_written_for_openai_works(run, server, client):
 
 
 def test_guidellm_measures_every_request(run, server, tmp_path):
+    growth = Growth(server)
     run(
         "guidellm",
         "run",
@@ -33,6 +34,7 @@ def test_guidellm_measures_every_request(run, server, tmp_path):
         "--data=kind=synthetic_text,prompt_tokens=32,output_tokens=8",
         "--disable-progress",
     )
+    growth.assert_moved(4)
     (result,) = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
     assert result["requests"]["errored"] == []
     assert [each["output_tokens"] for each in result["requests"]["successful"]] == [8] * 4
