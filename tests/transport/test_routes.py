@@ -3,6 +3,7 @@
 To record another, run `kvbaton doctor --log-level debug`.
 """
 
+import re
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,20 @@ def test_the_order_of_a_peers_addresses_does_not_change_its_lanes():
     moved = [line.replace("addr[1]", "addr[7]") for line in lines]
     assert moved != lines
     assert parse_lanes(moved) == parse_lanes(lines) != parse_lanes(recorded("cma_again"))
+
+
+def test_a_connection_that_another_opens_meanwhile_is_passed_over():
+    def opened(name, endpoint, cause):
+        lines = [re.sub(r"ep 0x\w+", f"ep {endpoint}", line) for line in recorded(name)]
+        return [f"UCX  DEBUG created ep {endpoint} to <no debug data> {cause}", *lines]
+
+    book = RouteBook()
+    identify(book, recorded("cma"))
+    identify(book, recorded("verbs_copy_out"))
+    own = opened("cma_again", "0xa", "from api call")
+    other = opened("verbs_again", "0xb", "remote-request")
+    assert identify(book, own + other) == identify(book, other[1:] + own) == "same_host"
+    assert identify(book, other) == "unknown"
 
 
 def test_what_cannot_be_told_is_unknown():

@@ -45,7 +45,8 @@ _STAGED = {
 _TITLE = re.compile(r"remote memory read by ucp_get\S* into (\w+).* from (\w+)")
 _RANGE = re.compile(r"(\d+[KMGT]?)(?:\.\.(\d+[KMGT]?|inf))?")
 _CARRIER = re.compile(r"(?:^|\s)(\w+)/")
-_LANE = re.compile(r"\bep 0x[0-9a-f]+: (lane\[.*|am_lane .*|err mode .*)")
+_CREATED = re.compile(r"created ep (0x[0-9a-f]+) to .* (from api call|remote-request)")
+_LANE = re.compile(r"\bep (0x[0-9a-f]+): (lane\[.*|am_lane .*|err mode .*)")
 
 
 def parse_routes(lines: Sequence[str], message_bytes: int) -> list[Route]:
@@ -65,7 +66,11 @@ def parse_routes(lines: Sequence[str], message_bytes: int) -> list[Route]:
 
 def parse_lanes(lines: Sequence[str]) -> str:
     """From the debug log of a new connection: a text that peers set up alike share."""
-    found = {match[1] for line in lines if (match := _LANE.search(line))}
+    # A peer may open a connection at the same moment, and UCX describes that one too.
+    causes = {match[1]: match[2] for line in lines if (match := _CREATED.search(line))}
+    own = "from api call" if "from api call" in causes.values() else None
+    described = (match for line in lines if (match := _LANE.search(line)))
+    found = {match[2] for match in described if causes.get(match[1]) == own}
     # An index into the peer's list of addresses is no part of the set-up.
     return "\n".join(sorted(re.sub(r"addr\[\d+\]", "", lane) for lane in found))
 
