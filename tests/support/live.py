@@ -1,5 +1,6 @@
 """Helpers for tests against real processes."""
 
+import contextlib
 import json
 import random
 import socket
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from benchmarks.server import wait_for
 from kvbaton_cli.admin_client import scrape
 
+SILENCE_S = 120
 HELD = (
     "kv_blocks_used",
     "runner_sequences",
@@ -65,7 +67,13 @@ class Stream:
         return self
 
     def result(self):
-        return self._done.result(timeout=120)
+        """Only silence is a hang. How long a whole stream takes depends on the host."""
+        seen = None
+        while seen != self.tokens:
+            seen = self.tokens
+            with contextlib.suppress(TimeoutError):
+                return self._done.result(timeout=SILENCE_S)
+        raise TimeoutError(f"after {seen} tokens, none came for {SILENCE_S} s")
 
 
 def assert_same(result, expected):
