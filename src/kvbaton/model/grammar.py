@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -53,7 +53,7 @@ class Guide:
     def __init__(self, compiler: Compiler, sampling: Sampling, vocab_size: int) -> None:
         self._compiler = compiler
         self._sampling = sampling
-        self._mask_bytes = -(-vocab_size // 32) * 4
+        self._nothing = bytes(-(-vocab_size // 32) * 4)  # the mask that allows no token
         self._matcher: LLMatcher | None = None
         self._length = -1  # of the output that `_mask` follows
         self._mask: Future[bytes | None] | None = None
@@ -90,19 +90,26 @@ class Guide:
         self._matcher = matcher
         if tokens:
             matcher.consume_tokens(tokens)
-        bits = int.from_bytes(matcher.compute_bitmask(), "little")
+        mask = matcher.compute_bitmask()[: len(self._nothing)].ljust(len(self._nothing), b"\0")
         if matcher.is_error():
             return None
-        bits &= ~(1 << self._compiler.tokenizer.eos_token) & ((1 << 8 * self._mask_bytes) - 1)
+        stops = self._sampling.stop_token_ids
+        mask = _with_tokens(mask, [self._compiler.tokenizer.eos_token], allowed=False)
         if matcher.is_accepting():
-            bits |= self._stops
+            mask = _with_tokens(mask, stops, allowed=True)
         if length < self._sampling.min_tokens:
-            bits = bits & ~self._stops or bits  # the grammar prevails
-        return bits.to_bytes(self._mask_bytes, "little") if bits else None
+            going_on = _with_tokens(mask, stops, allowed=False)
+            mask = mask if going_on == self._nothing else going_on  # the grammar prevails
+        return None if mask == self._nothing else mask
 
-    @functools.cached_property
-    def _stops(self) -> int:
-        return sum(1 << token for token in self._sampling.stop_token_ids)
+
+def _with_tokens(mask: bytes, tokens: Iterable[int], *, allowed: bool) -> bytes:
+    """Byte by byte: one large integer would cost more than the mask does, and hold the GIL."""
+    edited = bytearray(mask)
+    for place, bit in (divmod(token, 8) for token in tokens):
+        if place < len(edited):
+            edited[place] = edited[place] & ~(1 << bit) | allowed << bit
+    return bytes(edited)
 
 
 class Guides:
