@@ -41,6 +41,18 @@ def test_a_later_turn_reuses_the_kv_that_decode_made():
     assert_moved(world, 1)
 
 
+def test_a_later_turn_stays_on_a_decode_worker_that_has_timed_only_short_prompts():
+    """As on a GPU, a step's time hardly grows with its tokens, so that worker looks slow."""
+    world, router = adaptive("prefill", "decode", step_s=lambda _: 0.005, budget=512)
+    for length in (16, 400):
+        first = router.submit(prompt(length), max_tokens=100)
+        world.finish()
+    second = router.submit(first.record.tokens + prompt(2), max_tokens=5)
+    world.finish()
+    assert second.cached_tokens == 496
+    assert_moved(world, 1)
+
+
 def test_an_idle_decode_worker_takes_a_prompt_that_would_have_to_queue():
     world, router = adaptive("prefill", "decode")
     sequences = [router.submit(prompt(300, i), max_tokens=2) for i in range(2)]

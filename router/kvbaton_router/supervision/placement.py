@@ -92,7 +92,9 @@ class Placer:
         here, there = match.uncached(decode), match.uncached(prefill)
         wait_here, wait_there = self._wait(decode, here), self._wait(prefill, there)
         if prefill.status.prompt_token_s and decode.status.prompt_token_s:
-            wait_here *= decode.status.prompt_token_s / prefill.status.prompt_token_s
+            # A short prompt takes one step anywhere, and may be all that decode has ever timed.
+            slowness = decode.status.prompt_token_s / prefill.status.prompt_token_s
+            wait_here += max(0, wait_here - _SHORT_TOKENS) * (slowness - 1)
         busy = self._share_of_streams(decode) >= _BUSY and prefill.load < decode.load
         busy = busy and there <= here + _SHORT_TOKENS  # or decode's cache is worth more
         lent = (busy or _is_full(decode, seq)) and _can_spare(prefill, seq)
