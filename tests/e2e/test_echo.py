@@ -4,24 +4,32 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.server import ON_GPU
 from tests.support.live import Growth, Stream, assert_clean, request
 
 
+def logprobs_by_transformers(model, dtype, prompt):
+    """Of each token after the first, and then of the best one at each position."""
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    with torch.no_grad():
+        rows = oracle(torch.tensor([prompt])).logits[0].float().log_softmax(1)
+    return torch.cat([rows[range(len(prompt) - 1), prompt[1:]], rows[-1:].amax(1), rows.amax(1)])
+
+
 def test_prompt_logprobs_agree_with_transformers_cold_and_cached(http, tiny):
-    oracle = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
     prompts = [request(length, 1)["prompt"] for length in (1, 2, 17, 300)]
     body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
     cold, warm = (http.post("/v1/completions", json=body).json()["choices"] for _ in range(2))
     assert cold == warm
     for prompt, choice in zip(prompts, cold, strict=True):
-        with torch.no_grad():
-            rows = oracle(torch.tensor([prompt])).logits[0].log_softmax(1)
-        expected = [rows[i, token].item() for i, token in enumerate(prompt[1:])]
+        expected, tolerance = logprobs_by_transformers(tiny, torch.float32, prompt), 0.05
+        if ON_GPU:  # whose operands are bfloat16
+            theirs = logprobs_by_transformers(tiny, torch.bfloat16, prompt)
+            tolerance = max(tolerance, (theirs - expected).abs().max().item())
         first, *got = choice["logprobs"]["token_logprobs"]
         assert (first, choice["logprobs"]["top_logprobs"][0]) == (None, None)
-        assert got == pytest.approx([*expected, rows[-1].max().item()], abs=0.05)
         best = [max(top.values()) for top in choice["logprobs"]["top_logprobs"][1:]]
-        assert best == pytest.approx(rows.max(1).values.tolist(), abs=0.05)
+        assert got + best == pytest.approx(expected.tolist(), abs=tolerance)
 
 
 def test_an_echo_of_a_reply_has_the_very_logprobs_of_that_reply(split, plain, assert_exact):

@@ -20,7 +20,7 @@ B = 16
 STEPS = [
     ("source", "Run", {}),
     ("source", "Started", {}),
-    ("destination", "Lease", {"tokens": 2 * B}),
+    ("destination", "Lease", {"tokens": range(2 * B, 5 * B)}),  # two steps may end in one lease
     ("source", "Token", {}),
     ("destination", "Lease", {"final": True}),
     ("destination", "Fetched", {"final": True}),
@@ -198,7 +198,8 @@ def test_workers_that_differ_are_never_paired_and_the_log_names_the_field(pods, 
     (tiny_copy / "tokenizer.json").write_text(
         (tiny_copy / "tokenizer.json").read_text().replace("</s>", "</t>")
     )
-    workers = [pods.worker("prefill"), pods.worker("decode", "--kv-dtype=bfloat16")]
+    kinds = {"prefill": "float16", "decode": "bfloat16"}
+    workers = [pods.worker(role, f"--kv-dtype={kind}") for role, kind in kinds.items()]
     router = pods.router([*workers, pods.worker("decode", model=tiny_copy)], expect=2)
     router.process.expect(r"will not be paired: kv_dtype \(b?float16 against b?float16\)")
     router.process.expect("differs from this router in its tokenizer")

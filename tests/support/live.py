@@ -13,6 +13,7 @@ from kvbaton_cli.admin_client import scrape
 SILENCE_S = 120
 HELD = (
     "kv_blocks_used",
+    "kv_blocks_quarantined",
     "runner_sequences",
     "grammars",
     "kv_leases",

@@ -21,7 +21,10 @@ class Tap:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def on(self, action, kind, **fields):
-        """Calls `action` once, just before the next such message is passed on, either way."""
+        """Calls `action` once, just before the next such message is passed on, either way.
+
+        Each field is a value, or a range of them.
+        """
         sprung = threading.Event()
         self._trap = ({"type": kind, **fields}, action, sprung)
         return sprung
@@ -69,7 +72,14 @@ class Tap:
     def _inspect(self, frame):
         if self._trap and isinstance(frame, list):
             pattern, action, sprung = self._trap
-            if any(pattern.items() <= message.items() for message in frame):
+            if any(_fits(message, pattern) for message in frame):
                 self._trap = None
                 action()
                 sprung.set()
+
+
+def _fits(message, pattern):
+    return all(
+        message.get(name) in (wanted if isinstance(wanted, range) else [wanted])
+        for name, wanted in pattern.items()
+    )
