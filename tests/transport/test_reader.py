@@ -1,3 +1,4 @@
+import itertools
 import queue
 import threading
 import time
@@ -46,3 +47,14 @@ def test_an_unreachable_peer_is_tried_ever_more_seldom_and_used_once_it_is_back(
     assert sum(at < 3600 for at in tries) < 120
     assert not any(results[:3600])
     assert all(results[3660:])
+
+
+def test_a_read_is_polled_even_if_its_pause_is_over_before_it_begins(monkeypatch):
+    """As when the thread loses its core just then."""
+    monkeypatch.setattr(reader, "_POLL_MAX_S", 1e-9)
+    ended, polls = queue.Queue(), itertools.cycle([Outcome.PENDING, Outcome.DONE])
+    agent = SimpleNamespace(heads=range(1), start_read=lambda *_: 1, poll=lambda _: next(polls))
+    reads = reader.Reader(agent, lambda number, _: ended.put(number), print)
+    for number in range(20_000):
+        reads.read(Read(number, Endpoint("peer", b"", 0, 1), [0], [0]))
+        assert ended.get(timeout=10) == number

@@ -51,7 +51,7 @@ class Reader:
         self._agent = agent
         self._on_end = on_end
         self._on_crash = on_crash
-        self._orders: queue.SimpleQueue[Read | str] = queue.SimpleQueue()  # bounded by the pool
+        self._orders: queue.Queue[Read | str] = queue.Queue()  # bounded by the pool
         self._pending: list[_Transfer] = []
         self._sources: dict[str, Endpoint] = {}  # by peer
         self._forget_at: dict[str, float] = {}  # by peer

@@ -27,8 +27,8 @@ class StepLoop(Generic[Work]):
         self._progress = progress
         self._on_end = on_end
         self._on_crash = on_crash
-        self._plans: queue.SimpleQueue[Work] = queue.SimpleQueue()  # the engine submits two at most
-        self._started: queue.SimpleQueue[tuple[float, Finish]] = queue.SimpleQueue()
+        self._plans: queue.Queue[Work] = queue.Queue()  # the engine submits two at most
+        self._started: queue.Queue[tuple[float, Finish]] = queue.Queue()
         self._submitted = self._ended = 0
         self._ended_at = 0.0
         self._seen = (0, 0)
