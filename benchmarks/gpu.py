@@ -104,12 +104,13 @@ def step_s(model: Model, case: Case) -> float:
     length, ids = case.context + case.tokens, range(case.sequences)
     size = blocks_for(length + steps)
     pool = random.sample(range(model.sizes.blocks), size * case.sequences)
+    tables = [pool[i * size : (i + 1) * size] for i in ids]
     sampling = Sampling(steps, temperature=case.temperature, top_p=0.95)
     joins = [Join(i, random.choices(range(30000), k=length), length, sampling) for i in ids]
     finish, ends = model.runner.start(Plan([], joins, [])), []
     for step in range(steps):
         start = case.context + step if case.tokens == 1 else 0
-        chunks = [Chunk(i, start, case.tokens, pool[i * size :][:size], True) for i in ids]
+        chunks = [Chunk(i, start, case.tokens, tables[i], True) for i in ids]
         finish, earlier = model.runner.start(Plan([], [], chunks)), finish
         earlier()
         ends.append(time.perf_counter())
