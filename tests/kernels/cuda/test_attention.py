@@ -99,17 +99,15 @@ def test_attention_matches_the_reference_and_has_the_same_bits_in_any_pieces(nam
         assert_same_bits(other_cache, cache)
 
 
-@pytest.mark.parametrize(
-    "limits", [{"MAX_PIECES": 2}, {"MAX_PIECES": 1}, {"MAX_PARTS": 3}], ids=str
-)
-def test_a_lone_token_has_the_same_bits_however_its_keys_are_shared_out(limits, monkeypatch):
+def test_a_lone_token_has_the_same_bits_however_its_keys_are_shared_out(monkeypatch):
     case, kernels = {"shape": (1, 1, 16), "dtype": F16}, new_kernels()
     sequences = sequences_for(case["shape"], [2 * S + 3, S + 1])
     expected, _ = attend(kernels, sequences, at_once(sequences), **case)
-    for name, value in limits.items():
-        monkeypatch.setattr(work, name, value)
-    got, _ = attend(kernels, sequences, [{0: 2 * S + 2, 1: S}, {0: 1, 1: 1}], **case)
-    assert_same_bits(got, expected)
+    for limit in [("MAX_PIECES", 2), ("MAX_PIECES", 1), ("MAX_PARTS", 3)]:
+        with monkeypatch.context() as patch:
+            patch.setattr(work, *limit)
+            got, _ = attend(kernels, sequences, [{0: 2 * S + 2, 1: S}, {0: 1, 1: 1}], **case)
+        assert_same_bits(got, expected)
 
 
 @pytest.mark.parametrize("columns", [slice(16, 32), slice(32, 48)], ids=["key", "value"])

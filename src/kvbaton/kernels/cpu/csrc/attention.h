@@ -128,6 +128,14 @@ void add_values(const Head<T>& head, const float* weights, size_t stride, int fr
     value_tile<T, Rows, kVectors>(head, weights, stride, from, to, d, out);
   }
   for (; d + kLanes <= head.dim; d += kLanes) value_tile<T, Rows, 1>(head, weights, stride, from, to, d, out);
+  if (const int last = head.dim - kLanes; d < head.dim && last > 0) {
+    // The tail's vector reaches back over finished sums, which are then put back.
+    Vec finished[Rows];
+    for (int r = 0; r < Rows; ++r) finished[r] = load(out + r * head.dim + last);
+    value_tile<T, Rows, 1>(head, weights, stride, from, to, last, out);
+    for (int r = 0; r < Rows; ++r) store_some(out + r * head.dim + last, d - last, finished[r]);
+    return;
+  }
   for (; d < head.dim; ++d) {
     for (int r = 0; r < Rows; ++r) {
       float& sum = out[r * head.dim + d];
