@@ -14,6 +14,14 @@ def is_in_order(steps, *wanted):
     return all(step in remaining for step in wanted)
 
 
+def assert_told(release, pod, *steps):
+    """`Stopped` may come a pass of the controller after the pod has gone."""
+    with contextlib.suppress(AssertionError):  # the assertion below shows what was told
+        until(lambda: is_in_order(release.steps(pod), *steps), 10)
+    told = release.steps(pod)
+    assert is_in_order(told, *steps), told
+
+
 def has_stopped(admin, pod):
     return not any(worker["address"].startswith(f"{pod.ip}:") for worker in admin.workers())
 
@@ -33,7 +41,7 @@ def assert_drained(release, load, victim, *steps):
     load.assert_unchanged()
     load.assert_kv_moved()
     assert (load.growth["migrations"] > 0, load.growth["failovers"]) == (True, 0)
-    assert is_in_order(release.steps(victim), *steps), release.steps(victim)
+    assert_told(release, victim, *steps)
 
 
 @pytest.mark.core
@@ -104,7 +112,7 @@ def test_a_wedged_worker_is_replaced(release, load):
     load.assert_unchanged()
     load.assert_kv_moved(recomputed=True)
     assert load.growth["failovers"] > 0
-    assert is_in_order(release.steps(victim), "Wedged", "Stopped")
+    assert_told(release, victim, "Wedged", "Stopped")
 
 
 def test_a_scale_down_takes_the_idle_pod_though_the_busy_one_is_newer(release):
@@ -198,7 +206,7 @@ def test_a_pod_with_two_ranks_drains_and_each_rank_confirms(release):
         assert_same(stream.result(), release.client.complete(body))
         assert "rank 1 has stopped cleanly" in log
         sharded.wait_until_gone(victim)
-        until(lambda: is_in_order(sharded.steps(victim), "Draining", "Stopped"), 10)
+        assert_told(sharded, victim, "Draining", "Stopped")
         events = sharded.kubectl("events", f"--for=pod/{victim.name}")
         assert "rank 0 is draining, rank 1 is draining" in events
     finally:
