@@ -114,3 +114,16 @@ def test_a_template_cannot_reach_python_and_a_broken_one_names_its_line():
         ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render([], {})
     with pytest.raises(SetupError, match="line 2"):
         ChatTemplate("a\n{% if %}", {})
+
+
+def test_the_flag_takes_a_template_itself_or_its_path(tiny, tmp_path):
+    def render(override):
+        return ChatTemplate.load(Checkpoint(tiny), override).render([], {"x": "a"})
+
+    assert render("{{ x }}//./b/") == "a//./b/"
+    assert render("{% if x %}" + "b" * 10_000 + "{% endif %}") == "b" * 10_000
+    (tmp_path / "{mine}").write_text("{{ x }}!")
+    assert render(str(tmp_path / "{mine}")) == "a!"
+    for mistyped in ("/no/template.jinja", "/no/{model}.jinja", "chatml", "x" * 10_000):
+        with pytest.raises(SetupError, match="cannot read "):
+            render(mistyped)

@@ -55,6 +55,30 @@ def _join(pieces: Iterable[str]) -> str:
     return text.getvalue()
 
 
+def _read_override(override: str | Path) -> str:
+    if isinstance(override, str) and ("{{" in override or "{%" in override):
+        return override
+    source = read_text(Path(override))
+    if not source.strip():
+        raise SetupError(f"the chat template {override} is empty")
+    return source
+
+
+def _read_own(checkpoint: Checkpoint) -> tuple[str | None, str | None]:
+    """The model's template, and the one for requests with tools if it has a second."""
+    if (path := checkpoint.folder / "chat_template.jinja").exists():
+        second = checkpoint.folder / TOOL_TEMPLATE
+        return read_text(path), read_text(second) if second.exists() else None
+    source = checkpoint.json("tokenizer_config.json").get("chat_template")
+    for_tools = None
+    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
+        named = {str(entry.get("name")): entry.get("template") for entry in source}
+        source, for_tools = named.get("default"), named.get("tool_use")
+    if not all(isinstance(each, str | None) for each in (source, for_tools)):
+        raise SetupError("chat_template in tokenizer_config.json must be a text")
+    return source, for_tools
+
+
 class _GenerationTag(jinja2.ext.Extension):
     """Marks the assistant's text for training, and means nothing here."""
 
@@ -86,21 +110,9 @@ class ChatTemplate:
         self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **tokens}
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, override: Path | None) -> "ChatTemplate | None":
-        path = override or checkpoint.folder / "chat_template.jinja"
-        source = checkpoint.json("tokenizer_config.json").get("chat_template")
-        for_tools = None
-        if override or path.exists():
-            source = read_text(path)
-            if not override and (other := checkpoint.folder / TOOL_TEMPLATE).exists():
-                for_tools = read_text(other)
-        elif isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-            named = {str(entry.get("name")): entry.get("template") for entry in source}
-            source, for_tools = named.get("default"), named.get("tool_use")
-        if not all(isinstance(each, str | None) for each in (source, for_tools)):
-            raise SetupError("chat_template in tokenizer_config.json must be a text")
-        if override and not (source and source.strip()):
-            raise SetupError(f"the chat template {override} is empty")
+    def load(cls, checkpoint: Checkpoint, override: str | Path | None) -> "ChatTemplate | None":
+        """`override` is a template, or a file that holds one, and replaces the model's own."""
+        source, for_tools = (_read_override(override), None) if override else _read_own(checkpoint)
         return cls(source, special_tokens(checkpoint), for_tools) if source else None
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
