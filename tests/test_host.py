@@ -1,6 +1,7 @@
 import pytest
 
 from kvbaton import host
+from kvbaton.errors import SetupError
 
 
 @pytest.mark.parametrize(
@@ -31,3 +32,12 @@ def test_a_containers_limits_count(monkeypatch, tmp_path, membership, files, cor
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
     assert host.cores() == cores
     assert host.memory_bytes() == memory if memory else host.memory_bytes() > 1 << 20
+
+
+def test_a_pods_request_is_a_number_of_bytes(monkeypatch):
+    for value, expected in (("1610612736", 1536 << 20), ("0", None), ("", None)):
+        monkeypatch.setenv("KVBATON_MEMORY_REQUEST", value)
+        assert host.requested_memory_bytes() == expected
+    monkeypatch.setenv("KVBATON_MEMORY_REQUEST", "2Gi")
+    with pytest.raises(SetupError, match="must be a number of bytes, not '2Gi'"):
+        host.requested_memory_bytes()

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from kvbaton.errors import SetupError
+
+_MEMORY_REQUEST = "KVBATON_MEMORY_REQUEST"
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -29,6 +32,14 @@ def memory_bytes() -> int:
         words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
+
+
+def requested_memory_bytes() -> int | None:
+    """What this pod requests, if it has no limit. No control group shows that, so it is told."""
+    value = os.environ.get(_MEMORY_REQUEST) or "0"
+    if not value.isdecimal():
+        raise SetupError(f"{_MEMORY_REQUEST} must be a number of bytes, not {value!r}")
+    return int(value) or None
 
 
 def allow_many_sockets() -> None:

@@ -1,5 +1,6 @@
 """Fits a model and its KV pool into the memory at hand, before anything is loaded."""
 
+import logging
 from dataclasses import dataclass
 
 from kvbaton.core.budget import MAX_RUNNING
@@ -9,7 +10,11 @@ from kvbaton.model.config import DTYPE_BYTES, ModelConfig, Shape
 from kvbaton.model.shard import Shard
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
-_OVERHEAD_BYTES = 500 << 20  # the interpreter, torch, NIXL and the kernels' scratch space
+log = logging.getLogger(__name__)
+
+_OVERHEAD_BYTES = 500 << 20  # the interpreter, torch, NIXL and the kernels' small scratch space
+# A CPU thread scores a key against 48 queries in float32, in a buffer with a quarter to spare.
+_SCORE_BYTES_PER_KEY = 48 * 4 * 5 // 4
 _GPU_OVERHEAD_BYTES = 1536 << 20  # the CUDA context, graphs and the kernels' scratch space
 _DEFAULT_POOL_TOKENS = 32768
 _MAX_GPU_BLOCKS = 1 << 18  # for a small model, more would only slow the pool's bookkeeping
@@ -46,6 +51,26 @@ class Sizes:
     costs: Costs
 
 
+@dataclass(frozen=True)
+class _Needs:
+    """One rank's memory, as a function of its pool's size."""
+
+    fixed_bytes: int
+    block_bytes: int
+    score_bytes_per_key: int  # attention's scratch space, over all threads
+    max_keys: int  # that a query sees, by the context or a sliding window
+
+    def bytes_for(self, blocks: int) -> int:
+        keys = min(self.max_keys, blocks * BLOCK_TOKENS)
+        return self.fixed_bytes + blocks * self.block_bytes + keys * self.score_bytes_per_key
+
+    def blocks_within(self, memory_bytes: int) -> int:
+        spare = memory_bytes - self.fixed_bytes
+        short_pool = spare // (self.block_bytes + BLOCK_TOKENS * self.score_bytes_per_key)
+        long_pool = (spare - self.max_keys * self.score_bytes_per_key) // self.block_bytes
+        return max(short_pool, long_pool)
+
+
 def fit(
     config: ModelConfig,
     options: ModelOptions,
@@ -54,8 +79,16 @@ def fit(
     widened: bool = False,
     gpu: bool = False,
     ranks: int = 1,
+    threads: int = 1,
+    requested_bytes: int | None = None,
 ) -> Sizes:
-    """`memory_bytes` is one rank's. `widened`: the back end keeps all weights as float32."""
+    """Plans a worker's memory, or raises a SetupError that says how much it needs.
+
+    `memory_bytes` is the most that one rank can have, and `threads` are one rank's too.
+    `requested_bytes` is its part of what a pod with no limit requests: on a CPU the default pool
+    keeps within that, since other pods count on the rest of the node's free memory.
+    `widened` says that the back end keeps all weights as float32.
+    """
     shape, context = config.shape, config.max_len(options.max_model_len)
     Shard(0, ranks).check(shape)
     dtype, kv_dtype = _dtypes(config, options, gpu=gpu)
@@ -75,22 +108,40 @@ def fit(
     own_weights, own_block = _largest_share(shape, ranks, weight_bytes, block_bytes)
     if ranks > 1:  # each rank's columns, and the buffers of a gather
         row_bytes += row_bytes + 4 * ranks * shape.hidden_size
-    fixed_bytes = own_weights + overhead + rows * row_bytes
-    room = (memory_bytes - fixed_bytes) // own_block
+    needs = _Needs(
+        fixed_bytes=own_weights + overhead + rows * row_bytes,
+        block_bytes=own_block,
+        score_bytes_per_key=0 if gpu else threads * _SCORE_BYTES_PER_KEY,
+        max_keys=max(min(window or context, context) for window in shape.windows),
+    )
+    room = needs.blocks_within(memory_bytes)
     if options.kv_cache_tokens:
         blocks = blocks_for(options.kv_cache_tokens)
     else:
         on_cpu = min(blocks_for(max(context, _DEFAULT_POOL_TOKENS)), room * 3 // 4)
+        if requested_bytes:
+            # A request is not a limit, so one that is too small still leaves a useful context.
+            useful = blocks_for(options.max_model_len or min(context, _DEFAULT_POOL_TOKENS))
+            on_cpu = min(on_cpu, max(needs.blocks_within(requested_bytes), useful))
         blocks = min(room, _MAX_GPU_BLOCKS) if gpu else on_cpu
         blocks = max(blocks, blocks_for(min(context, 1024)))
+    total_bytes, pool_bytes = needs.bytes_for(blocks), blocks * own_block
+    plan = (
+        f"a {'rank' if ranks > 1 else 'worker'} needs {_mib(total_bytes)} "
+        f"({_mib(own_weights)} of weights, {_mib(pool_bytes)} for {blocks * BLOCK_TOKENS:,} "
+        f"tokens of KV and {_mib(total_bytes - own_weights - pool_bytes)} to run)"
+    )
     if blocks > room:
         raise SetupError(
-            f"not enough {'GPU ' * gpu}memory: a {'rank' if ranks > 1 else 'worker'} needs "
-            f"{_mib(fixed_bytes + blocks * own_block)} "
-            f"({_mib(own_weights)} of weights, {_mib(blocks * own_block)} for "
-            f"{blocks * BLOCK_TOKENS:,} tokens of KV and {_mib(fixed_bytes - own_weights)} to "
-            f"run) and has {_mib(memory_bytes)}. Lower --kv-cache-tokens or --max-batch-tokens, "
+            f"not enough {'GPU ' * gpu}memory: {plan} and has {_mib(memory_bytes)}. "
+            f"Lower --kv-cache-tokens{'' if gpu else ', --threads'} or --max-batch-tokens, "
             "run fewer workers, share each among more devices, or choose a smaller model"
+        )
+    if requested_bytes and not gpu and total_bytes > requested_bytes:
+        log.warning(
+            "%s, but the pod requests %s for it and may be evicted: raise its memory request",
+            plan,
+            _mib(requested_bytes),
         )
     max_len = min(context, blocks * BLOCK_TOKENS)
     weights = "int8" if quantized else dtype
