@@ -7,6 +7,12 @@ from msgspec import Struct
 
 
 class Fingerprint(Struct, frozen=True, cache_hash=True):
+    """What must be equal for two workers to continue one another's sequences.
+
+    Never add a field: a router of an earlier release drops it when it passes a fingerprint on.
+    Fold new identity into one of these strings, as `kvbaton.model.fingerprint` does.
+    """
+
     weights: str
     config: str
     tokenizer: str
@@ -15,7 +21,7 @@ class Fingerprint(Struct, frozen=True, cache_hash=True):
     kv_dtype: str
     block_layout: str
     kernels: str
-    probe: str  # a hash of the logits for a fixed input
+    probe: str  # a hash of the results for fixed inputs
 
     @property
     def short(self) -> str:
