@@ -7,6 +7,7 @@ from kvbaton_router.text.tool_formats import HERMES, LLAMA3, MISTRAL
 
 F, G = '{"name": "f", "arguments": {"k":[1]}}', '{"name": "g", "arguments": {}}'
 BOTH = [("call", "f"), ("arguments", '{"k":[1]}'), ("call", "g"), ("arguments", "{}")]
+UNKNOWN = '{"name": "h", "arguments": {}}'
 TRICKY = '{"s": "}\\"</tool_call>\\\\"}'
 
 
@@ -70,6 +71,27 @@ CASES = [
         f"<think>{hermes(F)}</think>{hermes(G)}",
         [("reasoning", hermes(F)), *BOTH[2:]],
     ),
+    (layout(HERMES), f"<think>a\n{hermes(F, G)}\n", [("reasoning", "a"), *BOTH]),
+    (layout(HERMES, thinking="begun"), f"a{hermes(G)} b", [("reasoning", "a b"), *BOTH[2:]]),
+    (
+        layout(HERMES),
+        f"<think>{hermes(G)}{hermes(F)[:-18]}",
+        [("reasoning", hermes(F)[:-18]), *BOTH[2:]],
+    ),
+    (
+        layout(HERMES),
+        f"<think><tool_call> a {hermes(G)}",
+        [("reasoning", "<tool_call> a "), *BOTH[2:]],
+    ),
+    (layout(HERMES), f"<think><tool_call>{G}", BOTH[2:]),
+    (
+        layout(HERMES),
+        "<think><tool_call>\n</think>a",
+        [("reasoning", "<tool_call>"), ("content", "a")],
+    ),
+    (layout(HERMES), f"<think>{hermes(UNKNOWN)}\n", [("reasoning", f"{hermes(UNKNOWN)}\n")]),
+    (layout(MISTRAL), f"<think>a[TOOL_CALLS] [{F}, {G}]", [("reasoning", "a"), *BOTH]),
+    (layout(LLAMA3), f"<think>{UNKNOWN}\n{F}\n{G}", [("reasoning", UNKNOWN), *BOTH]),
     *((form, text, [("content", text)]) for form, text in UNCHANGED),
 ]
 
@@ -104,3 +126,8 @@ def test_text_and_arguments_go_out_as_they_come():
     assert sections.feed("Hi <to", final=False) == [("content", "Hi")]
     deltas = sections.feed('ol_call>{"name": "f", "arguments": {"k', final=False)
     assert deltas == [("call", "f"), ("arguments", '{"k')]
+
+
+def test_reasoning_that_only_mentions_a_marker_goes_out_as_it_comes():
+    sections = Sections(layout(HERMES, thinking="begun"))
+    assert sections.feed("a <tool_call> b", final=False) == [("reasoning", "a <tool_call> b")]

@@ -133,6 +133,7 @@ class Conversation(Fields):
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes them itself
     chat_template_kwargs: Json = Field(default_factory=dict)
@@ -143,6 +144,7 @@ class ChatRequest(ChoicesRequest, Conversation):
         default_factory=lambda: ToolChoice(type="auto")
     )
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 

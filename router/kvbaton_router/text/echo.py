@@ -15,7 +15,8 @@ class Echo:
     ) -> None:
         """`text` is the prompt if it was given as one."""
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        spelled = [utf8.decode(tokenizer.bytes_of(token)) for token in ids]
+        spelled = [utf8.decode(tokenizer.first_bytes_of(ids[0]))]
+        spelled += [utf8.decode(tokenizer.bytes_of(token)) for token in ids[1:]]
         spelled[-1] += utf8.decode(b"", final=True)
         self.text = "".join(spelled) if text is None else text
         # What encoding adds, a BOS or a space, is at the start.

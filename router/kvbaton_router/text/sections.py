@@ -1,13 +1,14 @@
 """Splits a reply into reasoning, content and tool calls, however its text is cut into pieces."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from kvbaton_router.text.tool_formats import ToolFormat
+from kvbaton_router.text.tool_formats import ToolFormat, decode_json, parse_call, separate_calls
 
 THINK, END_THINK = "<think>", "</think>"
 _BLANKS = " \t\r\n"
@@ -34,12 +35,21 @@ class Layout:
     names: frozenset[str] = frozenset()
     parallel: bool = True
     mixed: bool = True  # calls may follow text
+    blanks_before_thinking: bool = True  # reasoning may open after blanks
+    drops_first_space: bool = False  # the reply starts a text, for a decoder that drops it there
 
 
 class Sections:
+    """Reads a reply as its reasoning, if it has any, and then its answer of content and calls.
+
+    Text goes out as soon as its section is certain. A call inside the reasoning is a draft if the
+    reasoning closes after it, and otherwise the reply's call.
+    """
+
     def __init__(self, layout: Layout) -> None:
         self.calls = 0
         self.calling = False
+        self.answering = layout.thinking == "never"  # no more reasoning can come
         self.reasoning_pieces = 0
         self._layout = layout
         self._thinking = self._only_content = False
@@ -51,36 +61,81 @@ class Sections:
     def feed(self, text: str, *, final: bool) -> list[Delta]:
         if self._only_content:
             return [Delta("content", text)] if text else []
+        if not self.answering:
+            deltas, answer = self.feed_reasoning(text, final=final)
+            return deltas + self.feed(answer, final=final) if self.answering else deltas
+        self._text += text
+        self._final = final
+        next(self._reading)
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def feed_reasoning(self, text: str, *, final: bool) -> tuple[list[Delta], str]:
+        """Like `feed` until `answering`, but it returns the start of the answer unread."""
         self._text += text
         self._final, was_thinking = final, self._thinking
         next(self._reading)
         self.reasoning_pieces += was_thinking or self._thinking
         deltas, self._deltas = self._deltas, []
-        return deltas
+        return deltas, self._take(len(self._text)) if self.answering else ""
 
     def _reply(self) -> Reading[None]:
-        thinking = self._layout.thinking
-        if thinking == "begun" or (thinking == "maybe" and (yield from self._opens(THINK))):
-            self._thinking = True
-            yield from self._skip("\n")
-            if (yield from self._copy_until("reasoning", END_THINK, "\n")):
-                self._thinking = False
-            yield from self._skip("\n")
+        if not self.answering:
+            if (yield from self._opens_reasoning()):
+                self._thinking = True
+                yield from self._skip("\n")
+                if (yield from self._reasoning()):
+                    self._thinking = False
+                yield from self._skip("\n")
+            self.answering = True
+            yield
         if tools := self._layout.tools:
             yield from self._text_and_calls(tools)
         self._emit("content", self._take(len(self._text)))
         self._only_content = True
         yield
 
+    def _opens_reasoning(self) -> Reading[bool]:
+        if self._layout.thinking == "begun":
+            return True
+        if not (self._layout.blanks_before_thinking or (yield from self._sees(THINK))):
+            return False
+        return bool((yield from self._opens(THINK)))
+
+    def _reasoning(self) -> Reading[bool]:
+        """Returns whether it was closed."""
+        emit, tools = partial(self._emit, "reasoning"), self._layout.tools
+        if tools is None:
+            return bool((yield from self._copy_until(emit, [END_THINK], "\n")))
+        while lead := (yield from self._copy_until(emit, [END_THINK, tools.sign], "\n")):
+            if lead.endswith(END_THINK):
+                return True
+            if not tools.opening or (yield from self._sees_object()):
+                return (yield from self._reasoning_from_call(tools, lead))
+            emit(lead)  # it only mentions the marker
+        return False
+
+    def _reasoning_from_call(self, tools: ToolFormat, lead: str) -> Reading[bool]:
+        """Holds the rest of the reasoning back, since only its end tells a draft from a call."""
+        held = [lead]
+        if (yield from self._copy_until(held.append, [END_THINK], "\n")):
+            self._emit("reasoning", "".join(held))
+            return True
+        reasoning, self._text = separate_calls("".join(held), tools, self._layout.names)
+        self._emit("reasoning", reasoning)
+        yield from self._text_and_calls(tools)
+        return False
+
     def _text_and_calls(self, tools: ToolFormat) -> Reading[None]:
+        emit = partial(self._emit, "content")
         if not tools.opening:
-            self._emit("content", (yield from self._calls(tools, "")))
+            emit((yield from self._calls(tools, "")))
         elif self._layout.mixed:
-            while lead := (yield from self._copy_until("content", tools.opening, _BLANKS)):
-                self._emit("content", (yield from self._calls(tools, lead)))
+            while lead := (yield from self._copy_until(emit, [tools.opening], _BLANKS)):
+                emit((yield from self._calls(tools, lead)))
         else:
             while lead := (yield from self._opens(tools.opening)):
-                self._emit("content", (yield from self._calls(tools, lead)))
+                emit((yield from self._calls(tools, lead)))
 
     def _calls(self, tools: ToolFormat, lead: str) -> Reading[str]:
         """Returns the text that it has read if that turns out not to be a call."""
@@ -117,23 +172,19 @@ class Sections:
             else:
                 quoted, depth = char == '"', depth + (char in "{[") - (char in "}]")
                 if char == "{" and not named and (head := _CALL_HEAD.fullmatch(text)):
-                    named = streaming = self._begin_call(tools, _decode(head[1]))
+                    named = streaming = self._begin_call(tools, decode_json(head[1]))
             if streaming:
                 self._emit("arguments", char)
                 streaming = depth > 1
             if not depth:
                 break
-        return "" if named or self._whole_call(tools, _decode(text)) else text
+        return "" if named or self._whole_call(tools, decode_json(text)) else text
 
     def _whole_call(self, tools: ToolFormat, call: object) -> bool:
-        if not isinstance(call, dict):
+        parts = parse_call(call, tools)
+        if not (parts and self._begin_call(tools, parts[0])):
             return False
-        # Without a marker, only the arguments tell a call from an answer in JSON.
-        arguments = call.get("arguments", call.get("parameters", {} if tools.opening else None))
-        arguments = _decode(arguments) if isinstance(arguments, str) else arguments
-        if not (isinstance(arguments, dict) and self._begin_call(tools, call.get("name"))):
-            return False
-        self._emit("arguments", msgspec.json.encode(arguments).decode())
+        self._emit("arguments", msgspec.json.encode(parts[1]).decode())
         return True
 
     def _begin_call(self, tools: ToolFormat, name: object) -> bool:
@@ -181,21 +232,27 @@ class Sections:
         self._text = blanks + self._text
         return ""
 
-    def _copy_until(self, kind: Kind, marker: str, blanks: str) -> Reading[str]:
-        """Returns the marker with the `blanks` before it, or nothing if the reply ends first."""
-        while (at := self._text.find(marker)) < 0:
+    def _sees_object(self) -> Reading[bool]:
+        """Whether a JSON object, or a list of them, comes next. It takes nothing."""
+        skipped = yield from self._skip(_BLANKS + "[")
+        found = self._text.startswith("{")
+        self._text = skipped + self._text
+        return found
+
+    def _copy_until(
+        self, emit: Callable[[str], None], markers: Sequence[str], blanks: str
+    ) -> Reading[str]:
+        """Returns the first marker with the `blanks` before it, or nothing if the reply ends."""
+        whole = re.compile("|".join(map(re.escape, markers)))
+        starts = tuple(marker[:size] for marker in markers for size in range(1, len(marker)))
+        while not (match := whole.search(text := self._text)):
             if self._final:
-                self._emit(kind, self._take(len(self._text)))
+                emit(self._take(len(text)))
                 return ""
-            begun = next(n for n in range(len(marker), -1, -1) if self._text.endswith(marker[:n]))
-            self._emit(kind, self._take(len(self._text[: len(self._text) - begun].rstrip(blanks))))
+            if text.endswith(starts):
+                text = text[: -max(len(start) for start in starts if text.endswith(start))]
+            emit(self._take(len(text.rstrip(blanks))))
             yield
-        self._emit(kind, self._take(before := len(self._text[:at].rstrip(blanks))))
-        return self._take(at - before + len(marker))
-
-
-def _decode(text: str) -> object:
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        return None
+        before = len(text[: match.start()].rstrip(blanks))
+        emit(self._take(before))
+        return self._take(match.end() - before)

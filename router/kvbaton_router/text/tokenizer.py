@@ -42,6 +42,9 @@ class Tokenizer:
         self._bytes = {i: token.content.encode() for i, token in added.items()}
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in decoders else None
         self._byte_fallback = "ByteFallback" in decoders
+        # SentencePiece spells a text's first word with a space too, which its decoder takes off.
+        decoder = self._inner.decoder
+        self.drops_first_space = decoder is not None and decoder.decode(["▁a"]) == "a"
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch call releases the GIL.
@@ -73,6 +76,13 @@ class Tokenizer:
         if (known := self._bytes.get(token_id)) is None:
             known = self._bytes[token_id] = self._spell(token_id)
         return known
+
+    def first_bytes_of(self, token_id: int) -> bytes:
+        """What the token gives at the start of a text."""
+        data = self.bytes_of(token_id)
+        if self.drops_first_space and data.startswith(b" "):
+            return self.decode([token_id]).encode()
+        return data
 
     def _spell(self, token_id: int) -> bytes:
         token: str | None = self._inner.id_to_token(token_id)

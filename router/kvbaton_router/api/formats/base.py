@@ -1,5 +1,6 @@
 """What every route's reply is made of."""
 
+import functools
 import hashlib
 import struct
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ import msgspec
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.generation import Generation
 from kvbaton_router.api.prepare import Prepared
+from kvbaton_router.schema.chat import ChatRequest
 from kvbaton_router.schema.common import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
@@ -25,6 +27,8 @@ class Format(ABC):
         self._prepared = prepared
         self._model = model
         self._source = source
+        request = prepared.request
+        self._hides_reasoning = isinstance(request, ChatRequest) and not request.include_reasoning
 
     def opening(self) -> bytes:
         return b""
@@ -60,8 +64,14 @@ class Format(ABC):
         return msgspec.Raw(encode(own | {"top_logprobs": top}))
 
     def _call_id(self, index: int, number: int) -> str:
-        """From the record, so that a seed fixes the whole reply and each turn has its own ids."""
-        record = self._prepared.records[index]
-        key = struct.pack("<4Q", record.sampling.seed % 2**64, index, number, record.prompt_len)
+        """From the record, so that a seed fixes the whole reply and each prompt has its own ids."""
+        key = struct.pack("<2Q", index, number) + self._digest_of_request
         digest, tools = hashlib.sha256(key).hexdigest(), self._model.tool_format
         return digest[:9] if tools and tools.short_ids else f"call_{digest[:24]}"
+
+    @functools.cached_property
+    def _digest_of_request(self) -> bytes:
+        """The choices of a conversation share its prompt and its seed."""
+        record = self._prepared.records[0]
+        seed_and_prompt = [record.sampling.seed % 2**64, record.tokens[: record.prompt_len]]
+        return hashlib.sha256(encode(seed_and_prompt)).digest()

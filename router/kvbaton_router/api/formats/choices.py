@@ -179,7 +179,7 @@ class ChatFormat(ChoicesFormat):
                 if not choice.calls:  # it began in an earlier chunk
                     choice.calls.append({"index": number - 1, "function": {"arguments": ""}})
                 choice.calls[-1]["function"]["arguments"] += text
-            else:
+            elif kind == "content" or not self._hides_reasoning:
                 choice.texts[kind].write(text)
         if self._calls[index] and piece.finish_reason == "stop":
             choice.finish_reason = "tool_calls"

@@ -116,6 +116,9 @@ class ResponsesFormat(Format):
         if kind == "call":
             self._open("arguments", {"call_id": self._call_id(0, len(self._items)), "name": text})
             return
+        if kind == "reasoning" and self._hides_reasoning:
+            self._logprobs = []  # or they would join the message
+            return
         if not self._items or self._items[-1].kind != kind:
             self._open(kind, {})
         item, logprobs, self._logprobs = self._items[-1], self._logprobs, []
