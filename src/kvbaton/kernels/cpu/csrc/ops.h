@@ -42,7 +42,7 @@ class Scratch {
     const size_t lines = count / 16 + 1;
     if (lines > lines_.size()) {
       const size_t grown = lines + lines / 4;
-      lines_ = {};
+      lines_ = std::vector<Line>();  // frees the old memory first, which `= {}` would keep
       lines_.resize(grown);
     }
     return lines_.data()->values;
