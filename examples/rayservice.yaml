@@ -1,6 +1,6 @@
 # A 70B model on KubeRay, with decode workers that span two hosts of four GPUs. See docs/sharding.md.
-# It needs an image built with DEVICE=cuda, and a Secret `kvbaton` with the keys
-# KVBATON_CLUSTER_TOKEN and HF_TOKEN.
+# It needs KubeRay 1.6 or newer, an image built with DEVICE=cuda, NVIDIA's driver 580 or newer, and
+# a Secret `kvbaton` with the keys KVBATON_CLUSTER_TOKEN and HF_TOKEN.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -21,6 +21,8 @@ spec:
           - {name: Decode, num_replicas: 1}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    # Ray does not start without a token. With this, KubeRay makes one and gives it to every pod.
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:

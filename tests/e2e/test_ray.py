@@ -1,5 +1,6 @@
 """Ranks as Ray's actors on two hosts, and the Ray Serve application."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -138,6 +139,12 @@ def test_the_example_holds_a_valid_serve_config():
     for args, cause in (({"decode_tp": 0}, "decode-tp"), ({"colour": 1}, "colour")):
         with pytest.raises(SetupError, match=cause):
             app(application.args | args)
+
+
+def test_the_example_has_kuberay_give_ray_the_token_that_it_cannot_start_without():
+    ray_cluster = yaml.safe_load(EXAMPLE.read_text())["spec"]["rayClusterConfig"]
+    assert ray_cluster["authOptions"] == {"mode": "token"}
+    assert ray_cluster["rayVersion"] == importlib.metadata.version("ray")
 
 
 @pytest.mark.skipif("RAYSERVICE_CRD" not in os.environ, reason="set RAYSERVICE_CRD to its file")
