@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from kvbaton.errors import SetupError
-from kvbaton.kernels.select import load_kernels
+from kvbaton.kernels.select import choose_gpu, load_kernels
 
 
 def test_the_fast_kernels_are_the_default(caplog):
@@ -23,3 +23,11 @@ def test_without_the_extension_plain_torch_serves_and_says_so(monkeypatch, caplo
 def test_a_missing_instruction_set_is_named():
     with pytest.raises(SetupError, match=r"cannot run --kernels neon; it can run .*portable"):
         load_kernels("neon", 1)
+
+
+@pytest.mark.parametrize(("cuda", "driver"), [("13.0", 580), ("12.6", 525)])
+def test_when_torch_finds_no_gpu_the_driver_that_it_needs_is_named(monkeypatch, cuda, driver):
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(SetupError, match=f"CUDA {cuda}.* driver {driver} or newer.*LD_LIBRARY"):
+        choose_gpu("cuda", "auto", (0, 1))

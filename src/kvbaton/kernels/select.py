@@ -12,6 +12,8 @@ from kvbaton.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
+_OLDEST_DRIVERS = {"12": "525", "13": "580"}  # by CUDA's major version
+
 
 class Gpu(NamedTuple):
     number: int
@@ -49,7 +51,13 @@ def _find_obstacle(seat: int) -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA"
     if not torch.cuda.is_available():
-        return "torch finds no GPU; check the driver and CUDA_VISIBLE_DEVICES"
+        major = torch.version.cuda.partition(".")[0]
+        driver = _OLDEST_DRIVERS.get(major, f"for CUDA {major}")
+        return (
+            f"torch finds no GPU. It was built for CUDA {torch.version.cuda}, which needs NVIDIA's "
+            f"driver {driver} or newer. Check that with nvidia-smi, that the loader finds "
+            "libcuda.so.1 (LD_LIBRARY_PATH), and CUDA_VISIBLE_DEVICES"
+        )
     number = seat % torch.cuda.device_count()
     if torch.cuda.get_device_capability(number) < (8, 0):
         name = torch.cuda.get_device_name(number)
