@@ -24,6 +24,8 @@ apiKey:
   existingSecret: ""
   key: key
 
+allowedOrigins: []
+
 clusterToken:
   existingSecret: ""
   key: token

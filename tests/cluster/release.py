@@ -9,6 +9,8 @@ import subprocess
 import time
 from pathlib import Path
 
+import yaml
+
 from kvbaton_cli.admin_client import AdminClient, scrape
 from kvbaton_cli.completions import CompletionsClient
 
@@ -33,6 +35,17 @@ def run(*command, stdin=None):
     result = subprocess.run(words, input=text, capture_output=True, text=True)
     assert result.returncode == 0, f"{' '.join(words)}: {result.stdout}{result.stderr}"
     return result.stdout
+
+
+def render(values=None, *flags, name="demo"):
+    text = run("helm", "template", name, CHART, "--values=-", *flags, stdin=values or {})
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each
+    }
+
+
+def pod_of(objects, role):
+    return objects["Deployment", f"demo-kvbaton-{role}"]["spec"]["template"]["spec"]
 
 
 def until(find, within_s=240):

@@ -6,21 +6,10 @@ import re
 import pytest
 import yaml
 
-from tests.cluster.release import CHART, run
+from tests.cluster.release import CHART, pod_of, render, run
 from tests.support.prometheus import dashboards
 
 pytestmark = pytest.mark.core
-
-
-def render(values=None, *flags, name="demo"):
-    text = run("helm", "template", name, CHART, "--values=-", *flags, stdin=values or {})
-    return {
-        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each
-    }
-
-
-def pod_of(objects, role):
-    return objects["Deployment", f"demo-kvbaton-{role}"]["spec"]["template"]["spec"]
 
 
 def accepted_by_the_api_server(objects):
@@ -49,6 +38,10 @@ def test_the_defaults_need_no_right_beyond_the_namespace():
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"ranks": 0}}, "ranks"),
         ({"router": {"ranks": 2}}, "ranks"),
+        ({"decode": {"keepAliveSeconds": 620}}, "keepAliveSeconds"),
+        ({"router": {"keepAliveSeconds": 0}}, "keepAliveSeconds"),
+        ({"allowedOrigins": "*"}, "allowedOrigins"),
+        ({"model": {"servedName": ["a\nb"]}}, "servedName"),
         ({"router": {"autoscaling": {"minReplicas": 1, "maxReplicas": 1}}}, "autoscaling"),
         ({"decode": {"autoscaling": {"minReplicas": 9}}}, "exceeds maxReplicas"),
         ({"decode": {"autoscaling": {"enabled": True}}, "controller": {"enabled": False}}, "needs"),
@@ -129,7 +122,12 @@ def test_dashboards_and_alerts_are_shipped_whole():
     shipped = objects["ConfigMap", "demo-kvbaton-dashboards"]
     assert shipped["metadata"]["labels"]["grafana_dashboard"] == "1"
     files = {name: json.loads(text) for name, text in shipped["data"].items()}
-    assert files == {f"kvbaton-{name}.json": board for name, board in dashboards().items()}
+    assert len(files) == len(dashboards())
+    for name, board in dashboards().items():
+        (own,) = [each for file, each in files.items() if file.endswith(f".demo.{name}.json")]
+        for variable in own["templating"]["list"]:
+            variable.pop("current", None)
+        assert own == board | {key: own[key] for key in ("uid", "title", "tags", "links")}
     rules = objects["PrometheusRule", "demo-kvbaton"]
     assert rules["metadata"]["labels"]["team"] == "a"
     expressions = [rule["expr"] for rule in rules["spec"]["groups"][0]["rules"]]

@@ -34,6 +34,16 @@ def test_the_controller_can_read_no_secret_and_the_other_pods_have_no_credential
     )
 
 
+@pytest.mark.core
+def test_a_worker_knows_its_memory_request_and_has_shared_memory(release):
+    (prefill,) = release.pods("prefill")
+    script = "echo $KVBATON_MEMORY_REQUEST $LD_LIBRARY_PATH; stat --file-system -c '%b %S' /dev/shm"
+    printed = release.kubectl("exec", prefill.name, "--", "sh", "-c", script)
+    request, libraries, blocks, block_bytes = printed.split()
+    assert (int(request), libraries) == (1536 << 20, "/usr/local/nvidia/lib64")
+    assert int(blocks) * int(block_bytes) >= 1 << 30
+
+
 class EmptyMirror(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         gated = "gated" in self.path

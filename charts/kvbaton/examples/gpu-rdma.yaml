@@ -1,5 +1,6 @@
 # One GPU and one RDMA device for each worker. It needs an image built with DEVICE=cuda, NVIDIA's
-# device plugin, an RDMA device plugin, and Multus with a network named `rdma`.
+# driver 580 or newer and its device plugin, an RDMA device plugin, and Multus with a network
+# named `rdma`.
 # IPC_LOCK is beyond the `restricted` and `baseline` Pod Security profiles.
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
@@ -28,10 +29,6 @@ prefill: &worker
   securityContext:
     capabilities:
       add: [IPC_LOCK]
-  volumes:
-    - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
-  volumeMounts:
-    - {name: shm, mountPath: /dev/shm}
   # A surge pod would wait for ever for a spare GPU.
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
 

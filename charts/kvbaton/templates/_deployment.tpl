@@ -1,6 +1,7 @@
 {{/*
 A role's Deployment and disruption budget. Takes the root context as `root`, the `role`, and as
-`own` the YAML of what only that role has: `container`, `env`, `volumes`, `volumeMounts` and `pod`.
+`own` the YAML of what only that role has: `container`, `env`, `volumes`, `volumeMounts`, `pod`,
+and `sharedMemory`, the size of its /dev/shm.
 */}}
 {{- define "kvbaton.deployment" -}}
 {{- $ := .root }}
@@ -10,6 +11,12 @@ A role's Deployment and disruption budget. Takes the root context as `root`, the
 {{- with $own.Error }}{{ fail . }}{{ end }}
 {{- $labels := include "kvbaton.selector" $ | fromYaml | merge (dict "app.kubernetes.io/component" $role) }}
 {{- $common := include "kvbaton.common" $ | fromYaml }}
+{{- $mounts := concat $common.volumeMounts ($own.volumeMounts | default list) }}
+{{- $volumes := concat $common.volumes ($own.volumes | default list) }}
+{{- with $own.sharedMemory }}
+{{- $mounts = append $mounts (dict "name" "kvbaton-shm" "mountPath" "/dev/shm") }}
+{{- $volumes = append $volumes (dict "name" "kvbaton-shm" "emptyDir" (dict "medium" "Memory" "sizeLimit" .)) }}
+{{- end }}
 {{- /* Later variables replace earlier ones: the API server refuses a name that comes twice. */}}
 {{- $replaced := list }}
 {{- range $values.env }}{{ $replaced = append $replaced .name }}{{ end }}
@@ -69,9 +76,9 @@ spec:
           resources: {{ $values.resources | default dict | toJson }}
           securityContext: {{ mergeOverwrite (deepCopy ($.Values.securityContext | default dict)) ($values.securityContext | default dict) | toJson }}
           volumeMounts:
-            {{- concat $common.volumeMounts ($own.volumeMounts | default list) ($values.volumeMounts | default list) | toYaml | nindent 12 }}
+            {{- concat $mounts ($values.volumeMounts | default list) | toYaml | nindent 12 }}
       volumes:
-        {{- concat $common.volumes ($own.volumes | default list) ($values.volumes | default list) | toYaml | nindent 8 }}
+        {{- concat $volumes ($values.volumes | default list) | toYaml | nindent 8 }}
 {{- include "kvbaton.budget" (list $ $role $values.disruptionBudget $labels) }}
 {{- end }}
 

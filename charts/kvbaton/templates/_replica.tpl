@@ -25,11 +25,15 @@ env:
   {{- with $model.revision }}
   - {name: KVBATON_REVISION, value: {{ quote . }}}
   {{- end }}
+  {{- with $model.servedName }}
+  - {name: KVBATON_SERVED_MODEL_NAME, value: {{ kindIs "string" . | ternary (list .) . | join "\n" | quote }}}
+  {{- end }}
   {{- with $model.maxLen }}
   - {name: KVBATON_MAX_MODEL_LEN, value: "{{ int . }}"}
   {{- end }}
   - {name: HF_HOME, value: /cache}
-  - {name: TRITON_CACHE_DIR, value: /cache/triton}
+  # Not in /cache, which may be read-only, or shared by pods whose compiles would collide.
+  - {name: TRITON_CACHE_DIR, value: /tmp/triton}
   - {name: HF_HUB_DISABLE_TELEMETRY, value: "1"}
   {{- with $model.hub.endpoint }}
   - {name: HF_ENDPOINT, value: {{ quote . }}}

@@ -1,3 +1,24 @@
+{{/*
+Takes the root context and a dashboard's path. Grafana's sidecar writes every release's files into
+one folder, and Grafana stops updating a folder in which a uid or a title comes twice.
+*/}}
+{{- define "kvbaton.dashboard" -}}
+{{- $ := first . }}
+{{- $board := $.Files.Get (last .) | fromJson }}
+{{- $release := printf "%s/%s" $.Release.Namespace $.Release.Name }}
+{{- $hash := sha256sum $release | trunc 12 }}
+{{- $tag := printf "kvbaton-%s" $hash }}
+{{- $_ := set $board "uid" (printf "%s-%s" $board.uid $hash) }}
+{{- $_ := set $board "title" (printf "%s (%s)" $board.title $release) }}
+{{- $_ := set $board "tags" (append $board.tags $tag) }}
+{{- range $board.links }}{{ $_ := set . "tags" (list $tag) }}{{ end }}
+{{- $opensOn := dict "namespace" $.Release.Namespace "release" $.Release.Name }}
+{{- range $variable := $board.templating.list }}
+{{- with get $opensOn $variable.name }}{{ $_ := set $variable "current" (dict "text" . "value" .) }}{{ end }}
+{{- end }}
+{{- toJson $board }}
+{{- end }}
+
 {{- with .Values.monitoring }}
 {{- if .dashboards.enabled }}
 apiVersion: v1
@@ -7,7 +28,7 @@ metadata:
   annotations: {{ .dashboards.annotations | default dict | toJson }}
 data:
   {{- range $path, $_ := $.Files.Glob "dashboards/*.json" }}
-  kvbaton-{{ base $path }}: {{ $.Files.Get $path | fromJson | toJson | quote }}
+  kvbaton-{{ $.Release.Namespace }}.{{ $.Release.Name }}.{{ base $path }}: {{ include "kvbaton.dashboard" (list $ $path) | quote }}
   {{- end }}
 {{- end }}
 {{- if .podMonitor.enabled }}

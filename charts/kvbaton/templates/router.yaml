@@ -12,8 +12,11 @@ container:
   lifecycle:
     preStop: {exec: {command: [sleep, "{{ int .Values.drain.routerDelaySeconds }}"]}}
 {{ include "kvbaton.replica" . }}
-  {{- with .Values.model.servedName }}
-  - {name: KVBATON_SERVED_MODEL_NAME, value: {{ quote . }}}
+  {{- with .Values.allowedOrigins }}
+  - {name: KVBATON_ALLOWED_ORIGINS, value: {{ join "\n" . | quote }}}
+  {{- end }}
+  {{- with .Values.router.keepAliveSeconds }}
+  - {name: KVBATON_TIMEOUT_KEEP_ALIVE, value: "{{ int . }}"}
   {{- end }}
   {{- with .Values.monitoring.otlpEndpoint }}
   - {name: KVBATON_OTLP_ENDPOINT, value: {{ quote . }}}

@@ -1,6 +1,12 @@
 {{- define "kvbaton.worker" -}}
 {{- $ := .root }}
-{{- $resources := (get $.Values .role).resources | default dict -}}
+{{- $resources := (get $.Values .role).resources | default dict }}
+{{- $mounted := list }}
+{{- range (get $.Values .role).volumeMounts }}{{ $mounted = append $mounted (toString .mountPath | clean) }}{{ end }}
+{{- if not (has "/dev/shm" $mounted) }}
+# NCCL needs 1 GiB between ranks, and a container gets 64 MiB. Only what is used takes memory.
+sharedMemory: 2Gi
+{{- end }}
 labels: {kvbaton.io/worker: "true"}
 args: {{ concat (list .role (printf "--host=%s" $.Values.listenAddress) "--port=8010" "--admin-port=8011" (printf "--%s-tp=%d" .role (int (get $.Values .role).ranks))) ($.Values.workers.args | default list) | toJson }}
 container:
@@ -13,6 +19,11 @@ container:
   # With no limit to go by, each worker would start a thread for every core of the node.
   - name: KVBATON_CORES
     valueFrom: {resourceFieldRef: {resource: requests.cpu, divisor: "1"}}
+  {{- end }}
+  {{- if and (dig "requests" "memory" "" $resources) (not (dig "limits" "memory" "" $resources)) }}
+  # Likewise, each would size its KV pool by all of the node's free memory.
+  - name: KVBATON_MEMORY_REQUEST
+    valueFrom: {resourceFieldRef: {resource: requests.memory, divisor: "1"}}
   {{- end }}
 {{- end }}
 

@@ -30,8 +30,11 @@ spec:
           import os, sys
           from kvbaton_cli.completions import CompletionsClient
 
-          key = os.environ.get("KVBATON_API_KEY")
+          lines = os.environ.get("KVBATON_API_KEY", "").strip().splitlines()
+          key = lines[0].strip() if lines else None
           client = CompletionsClient("{{ include "kvbaton.name" . }}", {{ .Values.service.port }}, key)
           result = client.complete({"prompt": "Once upon a time", "max_tokens": 8, "ignore_eos": True})
           print(result.choices[0].text)
+          if result.error and key:  # an error can quote the header
+              result.error = result.error.replace(key, "[the API key]")
           sys.exit(result.error or len(result.choices[0].tokens) != 8)

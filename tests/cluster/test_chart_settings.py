@@ -1,0 +1,146 @@
+"""What the chart tells its pods. These only render it."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.cluster.release import pod_of, render
+
+pytestmark = pytest.mark.core
+
+WORKERS = ("prefill", "decode")
+
+
+def environment(objects, role):
+    (container,) = pod_of(objects, role)["containers"]
+    return {each["name"]: each.get("value") or each["valueFrom"] for each in container["env"]}
+
+
+def volumes_at(objects, role, path):
+    pod = pod_of(objects, role)
+    mounts = pod["containers"][0]["volumeMounts"]
+    names = [each["name"] for each in mounts if each["mountPath"].rstrip("/") == path]
+    assert len({each["name"] for each in pod["volumes"]}) == len(pod["volumes"])
+    return [each for each in pod["volumes"] if each["name"] in names]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [("a: b", "a: b"), (["llama", "gpt 4"], "llama\ngpt 4"), ("", None), ([], None)],
+)
+def test_routers_and_workers_get_the_same_served_names(names, expected):
+    objects = render({"model": {"servedName": names}})
+    for role in ("router", *WORKERS):
+        assert environment(objects, role).get("KVBATON_SERVED_MODEL_NAME") == expected
+
+
+def test_origins_and_keep_alive_reach_the_routers_only_when_set():
+    origins = ["https://a.example", "*"]
+    env = environment(
+        render({"allowedOrigins": origins, "router": {"keepAliveSeconds": 1_000_000}}), "router"
+    )
+    assert env["KVBATON_ALLOWED_ORIGINS"] == "https://a.example\n*"
+    assert env["KVBATON_TIMEOUT_KEEP_ALIVE"] == "1000000"
+    # With --reuse-values, the values of an older chart lack the newer ones.
+    for unset in ({}, {"allowedOrigins": None}):
+        names = environment(render(unset), "router").keys()
+        assert not names & {"KVBATON_ALLOWED_ORIGINS", "KVBATON_TIMEOUT_KEEP_ALIVE"}
+
+
+def test_a_worker_with_no_memory_limit_is_told_its_request():
+    objects = render({"decode": {"resources": {"limits": {"memory": "8Gi"}}}})
+    told = environment(objects, "prefill")["KVBATON_MEMORY_REQUEST"]
+    assert told == {"resourceFieldRef": {"resource": "requests.memory", "divisor": "1"}}
+    assert "KVBATON_MEMORY_REQUEST" not in environment(objects, "decode")
+    bare = render({"decode": {"resources": None}})
+    assert "KVBATON_MEMORY_REQUEST" not in environment(bare, "decode")
+
+
+def test_triton_compiles_into_a_volume_of_the_pods_own():
+    objects = render({"model": {"cache": {"persistentVolumeClaim": {"claimName": "shared"}}}})
+    for role in WORKERS:
+        folder = environment(objects, role)["TRITON_CACHE_DIR"]
+        (volume,) = volumes_at(objects, role, folder.rpartition("/")[0])
+        assert "emptyDir" in volume
+
+
+@pytest.mark.parametrize("path", ["/dev/shm", "/dev/shm/"])
+def test_workers_get_shared_memory_unless_the_operator_mounts_some(path):
+    own = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "9Gi"}}
+    decode = {"ranks": 4, "volumes": [own], "volumeMounts": [{"name": "shm", "mountPath": path}]}
+    objects = render({"prefill": {"ranks": 2}, "decode": decode})
+    (given,) = volumes_at(objects, "prefill", "/dev/shm")
+    assert given["emptyDir"] == {"medium": "Memory", "sizeLimit": "2Gi"}
+    assert volumes_at(objects, "decode", "/dev/shm") == [own]
+
+
+def test_no_two_releases_share_a_dashboards_file_uid_or_title():
+    names, boards = [], []
+    for namespace, release in (("a", "b-c"), ("a-b", "c"), ("a", "c"), ("n" * 63, "r" * 53)):
+        objects = render({}, f"--namespace={namespace}", name=release)
+        (files,) = [each["data"] for (kind, _), each in objects.items() if kind == "ConfigMap"]
+        names += files
+        for board in map(json.loads, files.values()):
+            boards.append(board)
+            opens_on = {v["name"]: v.get("current") for v in board["templating"]["list"]}
+            assert opens_on["namespace"]["value"] == namespace
+            assert opens_on["release"]["value"] == release
+    uids, titles = ({board[key] for board in boards} for key in ("uid", "title"))
+    assert len(set(names)) == len(uids) == len(titles) == 12
+    assert max(map(len, uids)) <= 40  # Grafana's limit
+    for board in boards:
+        (link,) = board["links"]
+        assert sum(set(link["tags"]) <= set(other["tags"]) for other in boards) == 3
+
+
+class KeyedApi(BaseHTTPRequestHandler):
+    """Takes one key. Like some proxies, it quotes a header that it refuses."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        given = self.headers.get("Authorization", "")
+        chunk = {"choices": [{"index": 0, "text": "there was", "token_ids": [1] * 8}]}
+        stream = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+        known = given in ("", "Bearer secret-one")
+        self.send_response(200 if known else 401)
+        self.end_headers()
+        self.wfile.write((stream if known else f"refused: {given}").encode())
+
+
+@pytest.fixture(scope="module")
+def helm_test():
+    """Runs the program of the chart's test pod, with the given content of the key's Secret."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), KeyedApi) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        pod = render({"service": {"port": server.server_port}})["Pod", "demo-kvbaton-test"]
+        program = pod["spec"]["containers"][0]["command"][-1].replace("demo-kvbaton", "127.0.0.1")
+        yield lambda keys: subprocess.run(
+            [sys.executable, "-c", program],
+            env=os.environ | {"KVBATON_API_KEY": keys},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("keys", "status"),
+    [
+        ("", 0),
+        ("secret-one", 0),
+        ("secret-one\n", 0),
+        ("\r\n secret-one\r\nsecret-two\r\n", 0),
+        ("secret-old\nsecret-two\n", 1),
+    ],
+)
+def test_helm_test_sends_the_first_key_and_prints_none(helm_test, keys, status):
+    done = helm_test(keys)
+    assert done.returncode == status, done.stdout
+    assert ("status 401" if status else "there was") in done.stdout
+    assert "secret-" not in done.stdout
