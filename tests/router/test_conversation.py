@@ -8,8 +8,10 @@ from transformers import PreTrainedTokenizerFast
 from kvbaton_router.api.body import parse
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.prepare import prepare
+from kvbaton_router.api.tokens import tokenize
 from kvbaton_router.schema.chat import ChatRequest
 from kvbaton_router.schema.responses import ResponsesRequest
+from kvbaton_router.schema.tokens import TokenizeRequest
 from kvbaton_router.text.tool_formats import HERMES, LLAMA3, MISTRAL
 from tests.support.dialects import DIALECTS, HELLO, TOOLS, WEATHER, in_dialect, served
 
@@ -41,12 +43,14 @@ def model(request, tiny, tmp_path):
 def test_prompt_ids_are_those_of_apply_chat_template(model):
     oracle = PreTrainedTokenizerFast.from_pretrained(model.folder)
     reordered = [{"function": dict(reversed(WEATHER.items())), "type": "function"}]
+    # A template that knows no tools would drop the call and so gets only the other turns.
+    turns = range(6) if model.template.takes_tools else (0, 1, 4, 5)
+    theirs, ours = (
+        [history(each)[i] for i in turns] for each in (ARGUMENTS, json.dumps(ARGUMENTS))
+    )
     for tools in (None, TOOLS, reordered) if model.template.takes_tools else (None,):
-        expected = oracle.apply_chat_template(history(ARGUMENTS), tools, add_generation_prompt=True)
-        assert (
-            ids(model, messages=history(json.dumps(ARGUMENTS)), tools=tools)
-            == expected["input_ids"]
-        )
+        expected = oracle.apply_chat_template(theirs, tools, add_generation_prompt=True)
+        assert ids(model, messages=ours, tools=tools) == expected["input_ids"]
 
 
 def test_parts_nulls_and_absent_content_give_the_same_prompt(model):
@@ -140,3 +144,15 @@ def test_the_template_tells_the_format_and_an_unknown_one_is_refused(tiny, tmp_p
     with pytest.raises(ApiError, match="--tool-call-parser"):
         ids(served(tiny, chat_template=other), messages=HELLO, tools=TOOLS)
     assert served(tiny, chat_template=other, tool_call_parser="mistral").tool_format == MISTRAL
+
+
+def test_enable_thinking_reaches_the_template(tiny, tmp_path):
+    model = served(in_dialect(tiny, tmp_path / "model", "hermes"))
+    on = ids(model, messages=HELLO)
+    off = ids(model, messages=HELLO, chat_template_kwargs={"enable_thinking": False})
+    assert on != off
+    assert ids(model, messages=HELLO, enable_thinking=False) == off
+    assert ids(model, messages=HELLO, enable_thinking=True, reasoning_effort="none") == on
+    overruled = {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}
+    assert ids(model, messages=HELLO, **overruled) == on
+    assert tokenize(TokenizeRequest(messages=HELLO, enable_thinking=False), model)["tokens"] == off

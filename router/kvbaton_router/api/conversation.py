@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 
 import msgspec
 
@@ -10,17 +9,8 @@ from kvbaton_router.api.errors import bad_request, too_long
 from kvbaton_router.schema.chat import Conversation, Message, ToolCall, text_of
 from kvbaton_router.schema.common import Json
 from kvbaton_router.served import ServedModel
+from kvbaton_router.text.history import fit_to_template
 from kvbaton_router.text.template import MAX_CHARACTERS, PromptTooLong
-from kvbaton_router.text.tool_formats import HERMES
-
-_TOOLS_NOTE = """You can call these functions:
-<tools>
-{tools}
-</tools>
-To call one, write:
-<tool_call>
-{{"name": <its name>, "arguments": <a JSON object>}}
-</tool_call>"""
 
 
 def render(request: Conversation, model: ServedModel) -> str:
@@ -34,10 +24,11 @@ def render(request: Conversation, model: ServedModel) -> str:
     variables: Json = {"add_generation_prompt": request.add_generation_prompt}
     if effort := request.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    if request.enable_thinking is not None:
+        variables["enable_thinking"] = request.enable_thinking
     if tools := [tool.given for tool in request.tools]:
         variables["tools"] = tools
-        if not template.takes_tools:
-            messages = _spell_out_tools(messages, tools)
+    messages = fit_to_template(messages, tools, template)
     try:
         text = template.render(messages, variables | request.chat_template_kwargs)
         text.encode()  # a template can write half of a surrogate pair
@@ -74,26 +65,3 @@ def _call(call: ToolCall, short_ids: bool) -> Json:
 
 def _call_id(given: str, short: bool) -> str:
     return hashlib.sha256(given.encode()).hexdigest()[:9] if short and len(given) != 9 else given
-
-
-def _spell_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """For a template that knows no tools: the Hermes format, as the text of ordinary turns."""
-    turns: list[tuple[Json, list[str]]] = []
-    for message in messages:
-        lines = [message["content"]] if message["content"] else []
-        for call in message.pop("tool_calls", []):
-            lines += [HERMES.opening, _dumps(call["function"]), HERMES.closing]
-        if message["role"] == "tool":
-            lines = ["<tool_response>", *lines, "</tool_response>"]
-            if turns and turns[-1][0]["role"] == "user":
-                turns[-1][1].extend(lines)
-                continue
-            message = {"role": "user"}
-        turns.append((message, lines))
-    # Within the first turn, since some templates refuse a system message.
-    turns[0][1].insert(0, _TOOLS_NOTE.format(tools="\n".join(map(_dumps, tools))) + "\n")
-    return [message | {"content": "\n".join(lines)} for message, lines in turns]
-
-
-def _dumps(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False)

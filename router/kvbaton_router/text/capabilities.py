@@ -1,0 +1,85 @@
+"""Which shapes of conversation a chat template renders in full, found by trying each."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from kvbaton_router.text.template import ChatTemplate
+
+Turn = dict[str, Any]
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+_FUNCTION = {"name": "look_up", "description": "Looks a key up", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Each is false if the template refuses that shape, or leaves a part of it out."""
+
+    system: bool = True
+    system_after_reply: bool = True  # a system turn, though the last turn is not the user's
+    several_systems: bool = True  # at the start
+    later_systems: bool = True
+    repeated_roles: bool = True
+    empty_replies: bool = True
+    calls: bool = True  # with their results
+    parallel_calls: bool = True
+    unparsed_arguments: bool = True  # a text, as a call has that was cut short
+    user_after_result: bool = True
+
+
+@functools.lru_cache(16)
+def capabilities_of(template: ChatTemplate, *, with_tools: bool) -> Capabilities:
+    """A template may take another path, or be another one, for a request with tools."""
+    variables = {"tools": _TOOLS} if with_tools else {}
+
+    def renders(*kinds: str) -> bool:
+        turns, texts = _conversation(kinds)
+        try:
+            prompt = template.render(turns, variables)
+        except Exception:  # a template is a program
+            return False
+        return all(text in prompt for text in texts)
+
+    if not renders("user", "assistant", "user"):
+        return Capabilities()  # the trials would tell nothing, so it gets what the client sends
+    return Capabilities(
+        system=renders("system", "user"),
+        system_after_reply=renders("system", "user", "assistant"),
+        several_systems=renders("system", "system", "user"),
+        later_systems=renders("system", "user", "assistant", "system", "user"),
+        repeated_roles=renders("user", "user", "assistant", "assistant", "user"),
+        empty_replies=renders("user", "empty", "user"),
+        calls=renders("user", "call"),
+        parallel_calls=renders("user", "calls"),
+        unparsed_arguments=renders("user", "cut call"),
+        user_after_result=renders("user", "call", "user"),
+    )
+
+
+def _conversation(kinds: tuple[str, ...]) -> tuple[list[Turn], list[str]]:
+    """The turns, and the texts in them that a prompt must show. Calls come with their results."""
+    turns: list[Turn] = []
+    texts: list[str] = []
+
+    def new_text() -> str:
+        texts.append(f"Trial{len(texts):04}")  # nine characters, as Mistral's call ids have
+        return texts[-1]
+
+    def new_call(*, cut: bool) -> Turn:
+        text = new_text()
+        function = {"name": "look_up", "arguments": text if cut else {"key": text}}
+        return {"id": text.replace("Trial", "trial"), "type": "function", "function": function}
+
+    for kind in kinds:
+        if kind in ("call", "calls", "cut call"):
+            calls = [new_call(cut=kind == "cut call") for _ in range(2 if kind == "calls" else 1)]
+            turns.append({"role": "assistant", "content": "", "tool_calls": calls})
+            for call in calls:
+                turns.append({"role": "tool", "content": new_text(), "tool_call_id": call["id"]})
+        elif kind == "empty":
+            turns.append({"role": "assistant", "content": ""})
+        else:
+            turns.append({"role": kind, "content": new_text()})
+    return turns, texts
