@@ -4,6 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from kvbaton_router.schema import places
+
 MAX_CHOICES = 1024  # of one request: prompts times n
 
 Json = dict[str, Any]
@@ -52,6 +54,20 @@ class Fields(BaseModel):
         return data
 
 
+class ConstraintFields(Fields):
+    """Fields among which clients put schemas. One in an unknown field is refused, not ignored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_stray_constraint(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            unknown = {name: value for name, value in data.items() if name not in known}
+            if path := places.stray_constraint(unknown):
+                raise UnsupportedField(path)
+        return data
+
+
 class SamplingFields(Fields):
     """Those that pass into the record under their own names."""
 
@@ -76,6 +92,11 @@ class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _find_schema(cls, data: Any) -> Any:
+        return places.with_schema_in_place(without_nulls(data)) if isinstance(data, dict) else data
+
     @model_validator(mode="after")
     def _needs_schema(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
@@ -86,7 +107,7 @@ class ResponseFormat(Fields):
 Options = Annotated[Many[str], Field(min_length=1)]
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(ConstraintFields):
     unsupported = {"grammar": (), "structural_tag": (), "whitespace_pattern": ()}
 
     json_: Json | str | None = Field(default=None, alias="json")
@@ -94,8 +115,15 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     choice: Options | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_bare_schema(cls, data: Any) -> Any:
+        if places.is_schema(data) and data.keys().isdisjoint(["json", "regex", "choice"]):
+            raise ValueError("a schema must be in its field json")
+        return data
 
-class GenerationRequest(SamplingFields):
+
+class GenerationRequest(SamplingFields, ConstraintFields):
     unsupported = {
         "allowed_token_ids": (),
         "audio": (),

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kvbaton_router.schema import chat
+from kvbaton_router.schema import chat, places
 from kvbaton_router.schema.common import (
     Alternatives,
+    ConstraintFields,
     Fields,
     GenerationRequest,
     Json,
@@ -15,6 +16,7 @@ from kvbaton_router.schema.common import (
     Many,
     NamedSchema,
     UnsupportedField,
+    without_nulls,
 )
 
 # The chat request's fields, as a client of this route knows them.
@@ -64,6 +66,13 @@ class FlatTool(Fields):
     parameters: Json | None = None
     strict: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _find_schema(cls, data: Any) -> Any:
+        if isinstance(data, dict) and not data.get("parameters"):
+            return data | {"parameters": places.tool_schema(data) or data.get("parameters")}
+        return data
+
 
 class FlatName(chat.Named):
     type: Literal["function"] = "function"
@@ -93,6 +102,16 @@ class FlatChoice(Fields):
 class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _find_schema(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        placed = places.with_schema_in_place(without_nulls(data))
+        if placed.get("type") != "json_schema" or data.get("type") == "json_schema":
+            return data
+        return {"type": "json_schema"} | placed["json_schema"]
+
     @model_validator(mode="after")
     def _needs_schema(self) -> Self:
         if self.type == "json_schema" and "schema_" not in self.model_fields_set:
@@ -100,7 +119,7 @@ class TextFormat(NamedSchema):
         return self
 
 
-class Text(Fields):
+class Text(ConstraintFields):
     format: TextFormat = Field(default_factory=lambda: TextFormat(type="text"))
 
 
@@ -149,16 +168,14 @@ class ResponsesRequest(GenerationRequest):
         functions = [
             tool.model_dump(include=set(chat.Function.model_fields)) for tool in self.tools
         ]
+        named = text_format.model_dump(by_alias=True) if text_format.type == "json_schema" else None
         own = {
             "messages": self._messages(),
             "max_completion_tokens": self.max_output_tokens,
             "tools": [{"type": "function", "function": function} for function in functions],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "response_format": {
-                "type": text_format.type,
-                "json_schema": text_format.model_dump(by_alias=True),
-            },
+            "response_format": {"type": text_format.type, "json_schema": named},
             "reasoning_effort": self.reasoning.effort,
             "logprobs": "message.output_text.logprobs" in self.include or self.top_logprobs > 0,
             "top_logprobs": self.top_logprobs,

@@ -10,18 +10,41 @@ from llguidance import regex_to_lark
 from kvbaton_router.text.sections import END_THINK, THINK, Layout
 from kvbaton_router.text.tool_formats import ToolFormat
 
+MAX_BYTES = 512 << 10  # of a whole grammar
+
 # Given unbounded whitespace, small models use up their token limit on it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Forcing would tokenise all the text that must follow at every step, however long it is.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _ANY = "/(?s:.*)/"
+_JSON = "%json "
+_LAST_JSON_VALUE = re.compile(r'%json \{".*')  # within a literal, the quote would be escaped
 
 
 def json_value(schema: dict[str, Any], *, lenient: bool = False) -> str:
     """`lenient` passes over the keywords that llguidance cannot enforce."""
     schema = _without_look_around(schema) if lenient else schema
-    return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
+    return _JSON + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
+
+
+def is_json_value(expression: str) -> bool:
+    return expression.startswith(_JSON)
+
+
+def schema_of(expression: str) -> tuple[dict[str, Any], bool]:
+    """The schema that `json_value` wrote, and whether it is lenient."""
+    schema = json.loads(expression.removeprefix(_JSON))
+    return schema, schema.pop("x-guidance")["lenient"]
+
+
+def substitute(grammar: str, expressions: Mapping[str, str]) -> str:
+    """Replaces expressions of `json_value` by others. Each of them ends a line of the grammar."""
+    lines = grammar.split("\n")
+    for number, line in enumerate(lines):
+        if found := _LAST_JSON_VALUE.search(line):
+            lines[number] = line[: found.start()] + expressions.get(found[0], found[0])
+    return "\n".join(lines)
 
 
 def _without_look_around(value: Any) -> Any:
