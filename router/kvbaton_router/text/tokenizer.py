@@ -1,13 +1,14 @@
 """The checkpoint's tokenizer, with the exact bytes of every token."""
 
+import json
 import re
 from typing import Any
 
 import tokenizers
 
 from kvbaton.errors import SetupError
+from kvbaton.model.added_tokens import tokenizer_description
 from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.text_files import read_text
 
 _SLICE = 1 << 16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -29,9 +30,10 @@ def _kinds(decoder: dict[str, Any] | None) -> set[str]:
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         path = checkpoint.folder / "tokenizer.json"
-        decoders = _kinds(checkpoint.json(path.name, required=True).get("decoder"))
+        described = tokenizer_description(checkpoint)
+        decoders = _kinds(described.get("decoder"))
         try:
-            self._inner = tokenizers.Tokenizer.from_str(read_text(path))
+            self._inner = tokenizers.Tokenizer.from_str(json.dumps(described))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{path} is not a tokenizer: {error}") from error
         self._inner.no_truncation()

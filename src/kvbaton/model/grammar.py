@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from kvbaton.model.added_tokens import tokenizer_description
 from kvbaton.model.checkpoint import Checkpoint
 from kvbaton.protocol.record import Sampling
 
@@ -20,10 +21,10 @@ class Compiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Holds the GIL for up to seconds, so make it before serving."""
         self._unusable = ""
-        described = checkpoint.json("tokenizer.json", required=True)
+        described = tokenizer_description(checkpoint)
         # llguidance wants one EOS token, and left to guess, it may take a letter. Any special one
         # will do, since each mask gets the record's own in its place.
-        special = [each["id"] for each in described.get("added_tokens", []) if each.get("special")]
+        special = [each["id"] for each in described["added_tokens"] if each.get("special")]
         try:
             self.tokenizer = LLTokenizer(
                 json.dumps(described), eos_token=min(special, default=None)
