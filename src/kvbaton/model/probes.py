@@ -54,6 +54,7 @@ _GRAMMARS = {
     f"start: %json {json.dumps(_SCHEMA)}": (
         r'{"name": "é\n","count":-4,"share":1.25,"kind":"2024-02-29","tags":["a1"],"x":[1e5,{}]}'
     ),
+    'start: %json {"type": "array", "items": {"type": "integer", "multipleOf": 7}}': "[49, -700,0]",
     r'start: /\d{1,3}(\.\w)?/ ("ab" | "abc")+ <[256]>? /[^a]\s/': "12.xababc- ",
     'start: text "!"\ntext[lazy]: /[a-c]*/ "ab"': "cbaab!",
     'start: TEXT "é"\nTEXT: /[a-c]{2,6}/ & ~/.*bc.*/': "acbabé",
