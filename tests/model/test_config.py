@@ -67,6 +67,14 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
         )
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sizes_that_are_left_out_are_those_of_transformers(tmp_path, family):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    shape = ModelConfig.read(Checkpoint(tmp_path)).shape
+    expected = AutoConfig.from_pretrained(tmp_path)
+    assert [getattr(shape, name) for name in REQUIRED] == [getattr(expected, n) for n in REQUIRED]
+
+
 @pytest.mark.parametrize(
     "rope",
     [

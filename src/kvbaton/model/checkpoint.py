@@ -1,16 +1,22 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from kvbaton.errors import SetupError
+from kvbaton.model import hub
 from kvbaton.protocol.fingerprint import digest
 from kvbaton.text_files import read_text
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_ADAPTER = "adapter_config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SMALL_FILES = [
     "config.json",
@@ -21,6 +27,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     TOOL_TEMPLATE,
     _INDEX,
+    _ADAPTER,
 ]
 
 
@@ -34,10 +41,20 @@ class Checkpoint:
         """Gets all but the weights, so that an unsupported model fails before a long download."""
         path = Path(model).expanduser()
         if path.is_dir():
-            return cls(path)
-        if path.exists() or model.startswith((".", "/", "~")):
+            found = cls(path)
+        elif path.exists() or model.startswith((".", "/", "~")):
             raise SetupError(f"the model {model} is not a folder")
-        return cls(_download(model, revision, _SMALL_FILES), model)
+        else:
+            found = cls(hub.fetch_small_files(model, revision, _SMALL_FILES), model)
+        if (found.folder / _ADAPTER).exists():  # transformers would apply it
+            raise SetupError(
+                f"the model {model} holds a peft adapter ({_ADAPTER}), which kvbaton does not "
+                "apply. Move the adapter_* files to a folder of their own, merge them with "
+                "PeftModel.from_pretrained(base_model, ADAPTER).merge_and_unload(), and save the "
+                "result with the tokenizer. If the weights are merged already, serve a copy "
+                f"without {_ADAPTER}"
+            )
+        return found
 
     def json(self, name: str, *, required: bool = False) -> dict[str, Any]:
         path = self.folder / name
@@ -60,39 +77,33 @@ class Checkpoint:
         shards = self.json(_INDEX).get("weight_map", {})
         if not isinstance(shards, dict):
             raise SetupError(f"weight_map in {self.folder / _INDEX} must be an object")
-        names = sorted({str(name) for name in shards.values()}) or [_SINGLE]
+        paths = self._fetch(sorted({str(name) for name in shards.values()}) or [_SINGLE])
+        missing = [path for path in paths if not path.is_file()]
+        if not missing:
+            return paths
+        if shards and self._single_file_holds(set(shards)):  # saving again left the old index
+            return [self.folder / _SINGLE]
+        raise SetupError(f"{missing[0]} is missing; kvbaton loads safetensors weights only")
+
+    def _single_file_holds(self, tensor_names: set[str]) -> bool:
+        (path,) = self._fetch([_SINGLE])
+        if not path.is_file():
+            return False
+        with open_weights(path, "numpy") as file:
+            return tensor_names <= set(file.keys())
+
+    def _fetch(self, names: list[str]) -> list[Path]:
         paths = [self.folder / name for name in names]
         if self.repository and not all(path.exists() for path in paths):
             # The folder is named after the commit, so the weights match the config just read.
-            _download(self.repository, self.folder.name, names, show_progress=True)
-        for path in paths:
-            if not path.is_file():
-                raise SetupError(f"{path} is missing; kvbaton loads safetensors weights only")
+            hub.download(self.repository, self.folder.name, names, show_progress=True)
         return paths
 
 
-def _download(
-    repository: str, revision: str | None, names: list[str], *, show_progress: bool = False
-) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-
-    enable_progress_bars() if show_progress else disable_progress_bars()
+@contextmanager
+def open_weights(path: Path, framework: str) -> Iterator[Any]:
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=names))
-    except errors.GatedRepoError as error:
-        cause = "it is gated; accept its terms on the hub and set HF_TOKEN"
-        raise SetupError(f"cannot get the model {repository}: {cause}") from error
-    except errors.RevisionNotFoundError as error:
-        raise SetupError(f"the model {repository} has no revision {revision}") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise SetupError(
-            f"unknown model {repository}: it is neither a folder nor a repository on the hub "
-            "(a private one needs HF_TOKEN)"
-        ) from error
-    except Exception as error:  # the hub client's network errors share no base class
-        cause = " ".join(str(error).split())
-        raise SetupError(
-            f"cannot get the model {repository}: it is not a folder, not in the local cache, "
-            f"and the hub did not deliver it ({cause})"
-        ) from error
+        with safe_open(path, framework) as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"cannot read the weights in {path}: {error}") from error

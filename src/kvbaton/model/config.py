@@ -27,6 +27,14 @@ _FIXED = {
 }
 # For these null means "none" or "derive it", which need not be the family's default.
 _NULLABLE = ("sliding_window", "num_key_value_heads")
+# For these null is a mistake, which the family's default would hide.
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
 
 
 class Experts(Struct, frozen=True):
@@ -118,7 +126,12 @@ class ModelConfig(Struct, frozen=True):
 
 
 def _with_defaults(stored: Settings, family: Family) -> Settings:
-    given = without_nulls(stored) | {name: stored[name] for name in _NULLABLE if name in stored}
+    given = without_nulls(stored)
+    given |= {name: stored[name] for name in (*_NULLABLE, *_SIZES) if name in stored}
+    for name in family.ignored:
+        given.pop(name, None)
+    if given.get("hidden_act") == "swish":  # another name for the same function
+        given["hidden_act"] = "silu"
     if "num_experts" in given:
         count = given["num_experts"]
         if given.setdefault("num_local_experts", count) != count:

@@ -12,6 +12,9 @@ from kvbaton.model.families import MlpNames
 from kvbaton.model.spread import Spread, Spreader
 from kvbaton.model.weights import Rows, WeightLoader
 
+_EMBEDDINGS = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+
 
 class Decoder:
     def __init__(
@@ -33,7 +36,9 @@ class Decoder:
         self._kernels = kernels
 
         tokens = _rows_for(logits)
-        embeddings = weights.matrix({"model.embed_tokens.weight": tokens}, width)
+        if shape.tie_word_embeddings:
+            weights.tie(_HEAD, _EMBEDDINGS)
+        embeddings = weights.matrix({_EMBEDDINGS: tokens}, width)
         frequencies = torch.tensor(rope.frequencies(shape.head_dim), dtype=torch.float32)
         self.ops = [
             *spreader.embed(embeddings, tokens.own.start, layers.hidden),
@@ -45,10 +50,10 @@ class Decoder:
             self.ops += layers.mixture(layer, experts) if experts else layers.mlp(layer)
 
         if shape.tie_word_embeddings:
-            weights.skip_copy("lm_head.weight", "model.embed_tokens.weight", tokens, width)
+            weights.skip_copy(_HEAD, _EMBEDDINGS, tokens, width)
             head = embeddings
         else:
-            head = weights.matrix({"lm_head.weight": tokens}, width)
+            head = weights.matrix({_HEAD: tokens}, width)
         norm = layers.norm("model.norm", width)
         self.ops += [
             kernels.linear(layers.hidden.whole, head, logits.own, norm=norm, picked=True),

@@ -1,5 +1,6 @@
 """Rotary position embeddings: their settings in every spelling, and the frequencies they give."""
 
+import logging
 import math
 from array import array
 from typing import Annotated
@@ -10,15 +11,19 @@ from msgspec import Meta, Struct
 from kvbaton.model.fields import Positive, Settings, Size, field, refuse_other_values, without_nulls
 from kvbaton.protocol.fingerprint import digest
 
+log = logging.getLogger(__name__)
+
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON = {"rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL}
 _SETTINGS = {
     "default": set(),
     "linear": {"factor"},
+    "dynamic": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "beta_fast", "beta_slow", "truncate"}
     | {"attention_factor", "mscale", "mscale_all_dim"},
 }
+_UNSUPPORTED = {"llama_4_scaling_beta"}  # a model that has it was trained with other arithmetic
 
 
 class Rope(Struct, frozen=True):
@@ -86,19 +91,16 @@ class Rope(Struct, frozen=True):
 
 
 def read_rope(raw: Settings, declared_context: int) -> Rope:
-    # transformers 4 has rope_theta beside rope_scaling; 5 has both in rope_parameters.
-    given = {"rope_type": "default", "rope_theta": raw.get("rope_theta", 10000.0)}
-    for name in ("rope_parameters", "rope_scaling"):
-        part = without_nulls(field(raw, name, Settings, {}))
-        if "type" in part:
-            part.setdefault("rope_type", part.pop("type"))
-        given |= part
+    given = _gather(raw)
     kind = field(given, "rope_type", str)
     if kind not in _SETTINGS:
         raise ValueError(f"the rope type {kind!r} is not supported")
-    if unknown := sorted(given.keys() - _COMMON - _SETTINGS[kind]):
-        raise ValueError(f"{', '.join(unknown)} is not supported with the rope type {kind!r}")
     refuse_other_values(given, {"partial_rotary_factor": 1.0})
+    for name in sorted(given.keys() - _COMMON - _SETTINGS[kind]):
+        if name in _UNSUPPORTED or isinstance(given[name], dict):  # settings per layer type
+            raise ValueError(f"{name} is not supported with the rope type {kind!r}")
+        log.warning("ignoring %s with the rope type %r, as transformers does", name, kind)
+        del given[name]
 
     if _ORIGINAL in raw:
         given[_ORIGINAL] = raw[_ORIGINAL]
@@ -106,9 +108,33 @@ def read_rope(raw: Settings, declared_context: int) -> Rope:
         given.setdefault("factor", declared_context / field(given, _ORIGINAL, Size))
     if kind != "default" and "factor" not in given:
         raise ValueError(f"the rope type {kind!r} needs a factor")
-    rope = msgspec.convert({_ORIGINAL: declared_context} | given, Rope)
+    if kind == "dynamic":  # it stretches only past max_position_embeddings, where the context ends
+        given |= {"rope_type": "default", "factor": 1.0}
+    rope = msgspec.convert({_ORIGINAL: declared_context} | given, Rope, strict=False)
     if rope.high_freq_factor <= rope.low_freq_factor:
         raise ValueError("high_freq_factor must exceed low_freq_factor")
     if rope.beta_fast < rope.beta_slow:
         raise ValueError("beta_fast must be at least beta_slow")
     return rope
+
+
+def _gather(raw: Settings) -> Settings:
+    """transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters."""
+    given = {"rope_theta": raw.get("rope_theta", 10000.0)}
+    for name in ("rope_parameters", "rope_scaling"):
+        part = without_nulls(field(raw, name, Settings, {}))
+        if "type" in part:
+            part.setdefault("rope_type", part.pop("type"))
+        if "rope_type" not in part and given.get("rope_type", "default") == "default":
+            _refuse_factor_without_type(part)
+        given |= part
+    for name in ("beta_fast", "beta_slow"):
+        if given.get(name) == 0:  # stands for the default
+            del given[name]
+    return {"rope_type": "default"} | given
+
+
+def _refuse_factor_without_type(part: Settings) -> None:
+    """Its author meant to stretch the context, and no type would do it."""
+    if part.get("factor", 1) != 1:
+        raise ValueError("factor is not supported with the rope type 'default'; add a rope_type")

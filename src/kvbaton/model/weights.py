@@ -2,31 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvbaton.errors import SetupError
 from kvbaton.kernels.interface import Kernels, Matrix
+from kvbaton.model.tensors import StoredTensors
 
 _SLICE_VALUES = 8 << 20
 _HASH_LIMIT = 1 << 63
-_FLOATS = {"BF16", "F16", "F32"}
-_REDUNDANT = "rotary_emb.inv_freq"  # old checkpoints store rope's frequencies
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"cannot read the weights in {path}: {error}") from error
 
 
 class Rows(NamedTuple):
@@ -62,30 +50,31 @@ class WeightLoader(Generic[Matrix]):
         # A sum over rows is the same however ranks share them.
         self.row_hashes = 0
         self._common_hash = xxhash.xxh3_64()  # of what every rank reads
-        self._files: dict[str, Path] = {}
-        self._loaded: set[str] = set()
-        for path in files:
-            with _open(path) as file:
-                self._files |= dict.fromkeys(file.keys(), path)
+        self._tensors = StoredTensors(files)
 
     def digest(self, row_hashes: list[int]) -> str:
         """Of the values loaded so far, given every rank's `row_hashes`."""
         return f"{sum(row_hashes) % _HASH_LIMIT:016x}{self._common_hash.hexdigest()}"
 
     def refuse_leftovers(self) -> None:
-        """A tensor that nothing read means that the checkpoint is not the model that would run."""
-        for name in sorted(self._files.keys() - self._loaded):
-            if not name.endswith(_REDUNDANT):
-                raise SetupError(f"the checkpoint has the tensor {name}, unlike its config.json")
+        self._tensors.refuse_leftovers()
+
+    def tie(self, name: str, original: str) -> None:
+        """A tied matrix may be stored under either of its names. It is then read as `original`."""
+        if name in self._tensors and original not in self._tensors:
+            self._tensors.rename(name, original)
 
     def skip_copy(self, name: str, original: str, rows: Rows, inputs: int) -> None:
         """Some checkpoints store a tied matrix twice. If the two differ, it is not really tied."""
-        if name not in self._files:
+        if name not in self._tensors:
             return
         for span in rows.slices(inputs):
             a, b = (self._read(each, [rows.total, inputs], *span) for each in (name, original))
             if not torch.equal(a, b):
-                raise SetupError(f"{name} differs from {original}, despite tie_word_embeddings")
+                raise SetupError(
+                    f"{name} differs from {original}, despite tie_word_embeddings; "
+                    "set that to false in config.json to use both"
+                )
 
     def vector(self, name: str, size: int) -> Tensor:
         self._hash_common(values := self._read(name, [size], 0, size))
@@ -131,16 +120,4 @@ class WeightLoader(Generic[Matrix]):
         self.row_hashes = (self.row_hashes + sum(hashes)) % _HASH_LIMIT
 
     def _read(self, name: str, shape: list[int], first: int, end: int) -> Tensor:
-        if name not in self._files:
-            raise SetupError(f"the checkpoint has no tensor {name}, which its config.json implies")
-        # Opened for each slice: the pages of a file that stayed mapped would be a second copy.
-        with _open(self._files[name]) as file:
-            stored = file.get_slice(name)
-            if stored.get_shape() != shape:
-                found = stored.get_shape()
-                raise SetupError(f"the tensor {name} is {found}, but config.json implies {shape}")
-            if stored.get_dtype() not in _FLOATS:
-                raise SetupError(f"the tensor {name} has the unsupported type {stored.get_dtype()}")
-            values: Tensor = stored[first:end].contiguous()
-        self._loaded.add(name)
-        return values
+        return self._tensors.read(name, shape, first, end)

@@ -1,0 +1,127 @@
+"""A model that is saved in another form, which transformers reads as the same, is the same here."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from kvbaton.errors import SetupError
+from tests.support.tiny_model import edit_json, load, save_model
+from tests.support.variants import LLAMA3, MIXTRAL, QWEN3_MOE, YARN
+
+EMBEDDINGS = "model.embed_tokens.weight"
+DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+LINEAR = DEFAULT_ROPE | {"rope_type": "linear", "factor": 2.0}
+TIED = {"tie_word_embeddings": True}
+
+
+def config(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
+
+
+def tensors(change):
+    def rewrite(folder):
+        path = folder / "model.safetensors"
+        stored = {name: values.clone() for name, values in load_file(path).items()}
+        save_file(change(stored), path, {"format": "pt"})
+
+    return rewrite
+
+
+def renamed(old, new):
+    return tensors(lambda stored: {name.replace(old, new): v for name, v in stored.items()})
+
+
+def extra(*names):
+    return tensors(lambda stored: stored | {name: torch.ones(1, 72) for name in names})
+
+
+def fuse_experts(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(folder / "fused", save_original_format=False)
+    (folder / "fused/model.safetensors").replace(folder / "model.safetensors")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(folder / "model.safetensors")
+
+
+def leave_an_index_of_deleted_shards(folder):
+    shards = dict.fromkeys(load_file(folder / "model.safetensors"), "model-1-of-2.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+
+
+FORMS = {
+    "tied, stored as the head": (TIED, renamed(EMBEDDINGS, "lm_head.weight")),
+    "no model. prefix": (TIED, renamed("model.", "")),
+    "a value head and draft layers": ({}, extra("v_head.summary.weight", "model.mtp.0.fc.weight")),
+    "rope's tables": ({}, extra("model.layers.1.self_attn.rotary_emb.cos_cached")),
+    "fused experts, mixtral": (MIXTRAL, fuse_experts),
+    "fused experts, qwen3": (QWEN3_MOE, fuse_experts),
+    "mixtral's experts under mlp": (MIXTRAL, renamed("block_sparse_moe", "mlp")),
+    "a stale index": ({}, leave_an_index_of_deleted_shards),
+    "yarn, foreign settings": (
+        {"family": "qwen3", "rope_parameters": YARN},
+        config(rope_parameters=YARN | {"attn_factor": 0.87, "finetuned": True, "beta_fast": 0}),
+    ),
+    "another type's settings": (
+        {"rope_parameters": LINEAR},
+        config(rope_parameters=LINEAR | {"low_freq_factor": 9.0, "attention_factor": 2.0}),
+    ),
+    "a context written as a float": (
+        {"rope_parameters": LLAMA3},
+        config(rope_parameters=LLAMA3 | {"original_max_position_embeddings": 64.0}),
+    ),
+    "default rope with a factor": ({}, config(rope_parameters=DEFAULT_ROPE | {"factor": 4.0})),
+    "dynamic rope": ({}, config(rope_parameters=LINEAR | {"rope_type": "dynamic"})),
+    "swish": ({}, config(hidden_act="swish")),
+    "llama's first spelling": ({}, config(architectures=["LLaMAForCausalLM"])),
+    "a relative's architecture": ({}, config(architectures=["MistralForCausalLM"])),
+    "qwen's switch in mistral": (
+        {"family": "mistral", "sliding_window": 5},
+        config(use_sliding_window=False),
+    ),
+}
+
+
+@torch.no_grad()
+def logits_of_transformers(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.arange(20)[None]).logits
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_form_changes_nothing(tmp_path, form):
+    settings, rewrite = FORMS[form]
+    original = save_model(tmp_path / "original", **copy.deepcopy(settings))
+    rewrite(other := shutil.copytree(original, tmp_path / "other"))
+    assert torch.equal(logits_of_transformers(other), logits_of_transformers(original))
+    assert load(other).fingerprint == load(original).fingerprint
+
+
+def test_what_is_ignored_is_named(tiny_copy, caplog):
+    extra("score.weight")(tiny_copy)
+    config(rope_parameters=YARN | {"attn_factor": 0.87})(tiny_copy)
+    load(tiny_copy)
+    assert "ignoring the tensor score.weight" in caplog.text
+    assert "ignoring attn_factor" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "rewrites", "cause"),
+    [
+        ({}, [tensors(lambda s: {n: s[n] for n in s if n != EMBEDDINGS})], "no tensor model.embed"),
+        ({}, [extra("norm.weight")], "has both model.norm.weight and norm.weight"),
+        ({}, [extra("lm_head.bias")], "has the tensor lm_head.bias"),
+        ({}, [extra("model.layers.0.mlp.up_proj.lora_A.weight")], "has the tensor .*lora_A"),
+        (TIED, [renamed("model.", ""), config(num_hidden_layers=1)], "has the tensor .*layers.1"),
+        (MIXTRAL, [fuse_experts, config(intermediate_size=50)], r"is \[100, 72\].*\[50, 72\]"),
+    ],
+)
+def test_no_form_hides_a_tensor_that_is_wrong(tmp_path, settings, rewrites, cause):
+    save_model(tmp_path, **settings)
+    for rewrite in rewrites:
+        rewrite(tmp_path)
+    with pytest.raises(SetupError, match=cause):
+        load(tmp_path)
