@@ -35,10 +35,45 @@ def test_a_trace_is_scaled_and_filtered(tmp_path, encoding, caplog):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        AZURE.replace(",", ";").replace(".", ","),
+        AZURE.replace(",", "\t"),
+        AZURE.lower(),
+        AZURE.replace("Tokens", " tokens").replace(",", " | "),
+        "Conversations, November\nTimestamp:,UTC\n\n" + AZURE,
+        "sep=;\n" + AZURE.upper().replace(",", ";").replace("\n\n", "\n;;\n"),
+        AZURE.replace("ContextTokens", '"context_tokens"').replace("\n", ",\n"),
+        AZURE.replace("47.0000000", "47Z").replace("48.5000000", "48.5+00:00"),
+    ],
+    ids=["semicolons", "tabs", "lower case", "bars", "title", "Excel", "quotes", "time zones"],
+)
+def test_a_trace_that_a_spreadsheet_saved_reads_the_same(tmp_path, text):
+    (path := tmp_path / "trace").write_text(text)
+    assert read_trace(path, 5, 4, 1000) == [Entry(94, 11, 0), Entry(1, 1, 2)]
+
+
+def test_json_lines_may_follow_a_title(tmp_path):
+    (path := tmp_path / "trace").write_text("# Mooncake\n" + MOONCAKE.replace("input", "Input"))
+    assert read_trace(path, 5, 1, 2000) == [
+        Entry(1100, 8, 0, (0, 1, 2), 512),
+        Entry(1500, 8, 1, (0, 1, 3), 512),
+    ]
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "has no request"),
-        (AZURE.replace(",", ";"), "line 2: 'ContextTokens' is missing"),
+        (AZURE.replace("Generated", "Output"), "line 1: the header lacks GeneratedTokens"),
+        (AZURE.partition("\n")[2], "no header with TIMESTAMP, ContextTokens and GeneratedTokens"),
+        (f"[{MOONCAKE.splitlines()[0]}]", "no header .* one JSON object on each line"),
+        (AZURE.replace("374", "n/a"), "line 2: 'n/a' is not a number of tokens in ContextTokens"),
+        (AZURE.replace("374", "1.000"), "line 2: '1.000' .* without thousands separators"),
+        (AZURE.replace("374", "1,374"), "line 2: it has 4 cells, and the header has 3"),
+        (AZURE.replace(",374", ""), "line 2: GeneratedTokens is missing"),
+        (AZURE.replace("2023-11-16", "11/12/2023"), "line 2: '11/12/2023 .* like 2023-11-16"),
+        (MOONCAKE.replace("1500", "null"), "line 2: None is not a number of tokens in input_le"),
         (AZURE.replace("374", "-3"), "line 2: '-3' is not a number of tokens"),
         (MOONCAKE + "[]", "line 3"),
         pytest.param("x" * 200_000, "line 1", id="long header"),
@@ -103,7 +138,8 @@ def test_the_command_reports_what_a_real_server_did(tmp_path):
         return subprocess.run(command, capture_output=True, text=True)
 
     (trace := tmp_path / "trace").write_text(MOONCAKE)
-    outputs = [f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.svg", "--api-key=key"]
+    outputs = [f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.svg"]
+    outputs += ["--api-key=key\nanother\n"]  # as a router's KVBATON_API_KEY may be
     with Server(save_model(tmp_path / "model", vocab_size=30000), "--api-key=key") as server:
         done = bench(
             "single", "prefill", "replay", "poisson", f"--trace={trace}", "--divide=4", *outputs

@@ -100,7 +100,7 @@ def bench(
         raise SetupError("replay needs --trace")
     _check_outputs(json_file, plot)
 
-    client = CompletionsClient.at(url, api_key, served_model_name)
+    client = CompletionsClient.at(url, _first_line(api_key), _first_line(served_model_name))
     workloads.complete(Load(client).closed([request(32, 4)], 1))  # also warms the server up
     results = {name: _run(name, known[name], client) for name in names}
     summaries = {name: report.summarize(result, targets) for name, result in results.items()}
@@ -112,6 +112,12 @@ def bench(
         json_file.write_text(json.dumps(summaries, indent=2) + "\n")
     if plot:
         report.plot(results, plot)
+
+
+def _first_line(text: str | None) -> str | None:
+    """A router's variables, which this command reads too, may hold several keys or names."""
+    lines = (text or "").strip().splitlines()
+    return lines[0].strip() if lines else None
 
 
 def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
