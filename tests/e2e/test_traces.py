@@ -88,6 +88,8 @@ def test_a_request_that_moves_three_times_has_one_whole_trace_and_one_id(pods, c
         ("transfer", visited[1], "migration"),
         ("decode", visited[1], "failover"),
     ]
+    assert attributes(spans[5])["error.type"] == "worker_lost"
+    assert "error.type" not in attributes(root)
     assert [name for name, *_ in told[6:8]] == ["queue", "recompute"]
     assert told[-1][0] == "decode"
     assert sum(attributes(span).get("kvbaton.tokens", 0) for span in spans) == 900

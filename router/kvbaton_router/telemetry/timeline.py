@@ -71,6 +71,7 @@ class ObservedRequest:
     timelines: list[Timeline] = field(default_factory=list)
     ending: str = ""  # a key of ENDINGS
     ended_at: float = 0.0
+    status: int | None = None  # of the response; None if the client left before one began
 
     def first_token_s(self) -> float:
         """Of its slowest choice. One that has had no token has waited until the end."""

@@ -60,9 +60,13 @@ class Tracing:
                 )
                 if phase.result is Change.FAILOVER:
                     span.set_status(trace.StatusCode.ERROR, "the worker was lost")
+                    span.set_attribute("error.type", "worker_lost")
                 span.end(stamp(phase.end))
-        if ENDINGS[request.ending] in ("error", "refused"):
+        if request.status:
+            root.set_attribute("http.response.status_code", request.status)
+        if _server_failed(request):
             root.set_status(trace.StatusCode.ERROR, request.ending)
+            root.set_attribute("error.type", request.ending)
         root.end(stamp(request.ended_at))
 
     def close(self) -> None:
@@ -76,12 +80,20 @@ class Tracing:
         return {
             "http.request.method": "POST",
             "http.route": request.route,
+            "url.path": request.route,
             "gen_ai.request.model": self._model,
             "gen_ai.usage.input_tokens": sum(each.record.prompt_len for each in prompts),
             "gen_ai.usage.output_tokens": sum(line.tokens for line in request.timelines),
             "kvbaton.request_id": request.id,
             "kvbaton.ending": request.ending,
         }
+
+
+def _server_failed(request: ObservedRequest) -> bool:
+    """For OpenTelemetry no 4xx is a server's error, not even 429. A stream can fail after 200."""
+    if request.ending == "overloaded" or 400 <= (request.status or 0) < 500:
+        return False
+    return ENDINGS[request.ending] in ("error", "refused")
 
 
 def _attributes(phase: Phase) -> dict[str, Any]:
