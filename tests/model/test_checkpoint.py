@@ -92,6 +92,15 @@ def test_a_hub_that_stalls_is_named_if_nothing_is_cached(hub, monkeypatch):
         Checkpoint.find(REPOSITORY)
 
 
+def test_added_tokens_are_fetched_but_an_offline_cache_serves_without_them(hub, monkeypatch):
+    hub.files["added_tokens.json"] = b'{"<tool>": 7}'
+    found = Checkpoint.find(REPOSITORY)
+    assert found.json("added_tokens.json") == {"<tool>": 7}
+    (found.folder / "added_tokens.json").unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert Checkpoint.find(REPOSITORY) == found
+
+
 @pytest.mark.parametrize("beside_a_model", [True, False])
 def test_an_adapter_on_the_hub_is_refused(hub, beside_a_model):
     hub.files = hub.files if beside_a_model else {}

@@ -29,6 +29,7 @@ _SMALL_FILES = [
     _INDEX,
     _ADAPTER,
 ]
+_OPTIONAL_FILES = ["added_tokens.json"]  # a cache that an older release filled lacks them
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Checkpoint:
         elif path.exists() or model.startswith((".", "/", "~")):
             raise SetupError(f"the model {model} is not a folder")
         else:
-            found = cls(hub.fetch_small_files(model, revision, _SMALL_FILES), model)
+            found = cls(
+                hub.fetch_small_files(model, revision, _SMALL_FILES, _OPTIONAL_FILES), model
+            )
         if (found.folder / _ADAPTER).exists():  # transformers would apply it
             raise SetupError(
                 f"the model {model} holds a peft adapter ({_ADAPTER}), which kvbaton does not "

@@ -12,11 +12,25 @@ log = logging.getLogger(__name__)
 _UNCACHED_TIMEOUT_S = 300.0
 
 
-def fetch_small_files(repository: str, revision: str | None, names: list[str]) -> Path:
+class _NotDelivered(SetupError):
+    """The hub or the cache failed, as against a refusal of the model's name or revision."""
+
+    def __init__(self, repository: str, cause: str) -> None:
+        super().__init__(
+            f"cannot get the model {repository}: it is not a folder, not in the local cache, "
+            f"and the hub did not deliver it ({cause})"
+        )
+        self.cause = cause
+
+
+def fetch_small_files(
+    repository: str, revision: str | None, names: list[str], optional: list[str]
+) -> Path:
     """Resolves `revision` and returns its commit's folder, within a bounded time.
 
     With a copy in the cache it waits only for the hub client's HF_HUB_ETAG_TIMEOUT, by default
     10 s. The client's own look-ups of a revision and of its files have no timeout.
+    A copy that lacks only files of `optional` still counts.
     """
     from huggingface_hub import constants
 
@@ -26,7 +40,7 @@ def fetch_small_files(repository: str, revision: str | None, names: list[str]) -
 
     def fetch() -> None:
         try:
-            fetched.set_result(download(repository, revision, names))
+            fetched.set_result(download(repository, revision, names + optional))
         except Exception as error:
             fetched.set_exception(error)
 
@@ -35,9 +49,11 @@ def fetch_small_files(repository: str, revision: str | None, names: list[str]) -
         return fetched.result(timeout_s)
     except TimeoutError:
         cause = f"no answer within {timeout_s:g} s"
+    except _NotDelivered as error:
+        cause = error.cause
     if cached is None:
-        raise _not_delivered(repository, cause)
-    log.warning("the hub gave %s; using the cached commit %s of %s", cause, cached.name, repository)
+        raise _NotDelivered(repository, cause)
+    log.warning("using the cached commit %s of %s (%s)", cached.name, repository, cause)
     return cached
 
 
@@ -65,7 +81,7 @@ def download(
             "(a private one needs HF_TOKEN)"
         ) from error
     except Exception as error:  # the hub client's network errors share no base class
-        raise _not_delivered(repository, " ".join(str(error).split())) from error
+        raise _NotDelivered(repository, " ".join(str(error).split())) from error
 
 
 def _find_cached(repository: str, revision: str | None, names: list[str]) -> Path | None:
@@ -78,10 +94,3 @@ def _find_cached(repository: str, revision: str | None, names: list[str]) -> Pat
     except (OSError, ValueError):  # absent or incomplete, or a bad name that the download reports
         return None
     return Path(found)
-
-
-def _not_delivered(repository: str, cause: str) -> SetupError:
-    return SetupError(
-        f"cannot get the model {repository}: it is not a folder, not in the local cache, "
-        f"and the hub did not deliver it ({cause})"
-    )
