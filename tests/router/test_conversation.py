@@ -156,3 +156,4 @@ def test_enable_thinking_reaches_the_template(tiny, tmp_path):
     overruled = {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}
     assert ids(model, messages=HELLO, **overruled) == on
     assert tokenize(TokenizeRequest(messages=HELLO, enable_thinking=False), model)["tokens"] == off
+    assert ids(model, ResponsesRequest, input=HELLO, enable_thinking=False) == off

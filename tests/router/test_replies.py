@@ -124,6 +124,11 @@ def test_a_stop_string_that_names_the_end_of_the_reasoning_stops_there(model):
     assert chat(model, "<think>a</think>b", stop="</think>") == ("a", "", [], "stop")
 
 
+def test_a_model_that_does_not_think_stops_at_its_first_blank(tiny):
+    written = run(served(tiny), "\n\n\n", ChatRequest, messages=HELLO, stop="\n", stream=True)
+    assert [chunk["choices"][0]["finish_reason"] for chunk in written] == ["stop"]
+
+
 def test_a_call_in_reasoning_that_never_closes_is_returned(model):
     written = f"<think>\nI need the time.\n{CALL}\n{CALL}"
     expected = ("I need the time.", "", ["now", "now"], "tool_calls")
@@ -152,3 +157,8 @@ def test_the_reasoning_can_be_left_out(model):
     hidden = chat(model, written, tools=TOOLS, include_reasoning=False)
     assert hidden == ("", "b", ["now"], "tool_calls")
     assert chat(model, "<think>a", include_reasoning=False) == ("", "", [], "stop")
+    fields = {"include_reasoning": False, "top_logprobs": 1}
+    (message,) = respond(model, "<think>a</think>b", **fields)
+    assert message["content"][0]["text"] == "b"
+    shown = respond(model, "<think>a</think>b", top_logprobs=1)[1]
+    assert message["content"] == shown["content"]

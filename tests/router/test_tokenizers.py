@@ -1,5 +1,6 @@
 """Tokenizers of other makes than the tiny model's: the router and the grammars agree with each."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +10,13 @@ from transformers import PreTrainedTokenizerFast
 from kvbaton.errors import SetupError
 from kvbaton.model.checkpoint import Checkpoint
 from kvbaton.model.grammar import Compiler, Guide
+from kvbaton.protocol.messages import Token
 from kvbaton_router.api.prepare import prepare
 from kvbaton_router.schema.chat import ChatRequest
+from kvbaton_router.schema.completions import CompletionRequest
+from kvbaton_router.text.output import TextOutput
 from kvbaton_router.text.tokenizer import Tokenizer
-from tests.support.dialects import DIALECTS, HELLO, TOOLS, served
+from tests.support.dialects import DIALECTS, HELLO, TOOLS, save_sentencepiece, served
 from tests.support.tiny_model import edit_json, save_tokenizer
 
 THREADS = ThreadPoolExecutor(1)
@@ -23,10 +27,21 @@ def listed(content, special=False, **flags):
     return plain | {"content": content, "special": special} | flags
 
 
+def prepared(model, **fields):
+    kind = CompletionRequest if "prompt" in fields else ChatRequest
+    return prepare(kind.model_validate({"messages": HELLO} | fields), model, [8192], (0.0, ""))
+
+
+def text_of(model, ids, **fields):
+    ready = prepared(model, **fields)
+    output = TextOutput(model.tokenizer, ready.records[0].sampling, [], ready.constraints.layout)
+    pieces = output.take([Token(0, 0, each) for each in [*ids, *model.eos_ids]])
+    return "".join(delta.text for piece in pieces for delta in piece.deltas)
+
+
 def allows(model, ids, **fields):
     """Whether a worker's masks let the model write these tokens, and then EOS."""
-    request = ChatRequest.model_validate({"messages": HELLO} | fields)
-    sampling = prepare(request, model, [8192], (0.0, "")).records[0].sampling
+    sampling = prepared(model, **fields).records[0].sampling
     guide = Guide(Compiler(Checkpoint(model.folder)), sampling, model.vocab_size)
     for length, token in enumerate([*ids, *model.eos_ids]):
         if not int.from_bytes(guide.follow(ids[:length], THREADS).result(), "little") >> token & 1:
@@ -83,3 +98,58 @@ def test_a_grammar_takes_markers_that_only_the_tokenizers_config_lists(tiny_copy
     model = served(tiny_copy)
     call = model.tokenizer.encode('\n{"name": "now", "arguments": {}}\n', add_special_tokens=False)
     assert allows(model, [258, *call, 259], tools=TOOLS, tool_choice="required")
+
+
+STRIPPING = ["strip", "metaspace", "metaspace alone"]
+
+
+def runs_of(inner, tokens, longest):
+    ids = [each for each in map(inner.token_to_id, tokens) if each is not None]
+    return [list(run) for n in range(1, longest + 1) for run in itertools.product(ids, repeat=n)]
+
+
+@pytest.mark.parametrize("decoder", [*STRIPPING, "nothing"])
+def test_a_chat_reply_is_as_the_decoder_gives_and_a_completion_goes_on(tiny_copy, decoder):
+    inner = save_sentencepiece(tiny_copy, decoder, added=["▁▁▁"])
+    model, prompt = served(tiny_copy), [inner.token_to_id("▁a")]
+    for ids in runs_of(inner, ["<s>", "▁", "▁▁", "▁▁▁", "a", "▁a", "<0x20>"], 2):
+        assert text_of(model, ids) == inner.decode(ids)
+        (echo,) = prepared(model, prompt=prompt, echo=True).echoes
+        assert echo.text + text_of(model, ids, prompt=prompt) == inner.decode(prompt + ids)
+
+
+@pytest.mark.parametrize("decoder", STRIPPING)
+def test_a_grammar_allows_the_first_token_with_its_space_and_without(tiny_copy, decoder):
+    inner = save_sentencepiece(tiny_copy, decoder)
+    model = served(tiny_copy)
+    any_object = {"response_format": {"type": "json_object"}}
+    for text, fields in [("a a", {"guided_regex": "a a"}), ("{}", any_object)]:
+        spaced = inner.encode(text, add_special_tokens=False).ids
+        for ids in (spaced, [inner.token_to_id(text[0]), *spaced[1:]]):
+            assert allows(model, ids, **fields)
+            assert text_of(model, ids, **fields) == text
+        assert not allows(model, [inner.token_to_id("▁"), *spaced], **fields)
+        assert not allows(model, spaced, prompt="a", **fields)  # a completion keeps its space
+
+
+@pytest.mark.parametrize("decoder", [*STRIPPING, "nothing"])
+def test_a_choice_that_begins_with_a_space_keeps_it(tiny_copy, decoder):
+    inner = save_sentencepiece(tiny_copy, decoder)
+    model, fields = served(tiny_copy), {"guided_choice": [" a", "aa", ""]}
+    runs = [[], *runs_of(inner, ["▁", "▁▁", "a", "▁a", "<0x20>"], 2)]
+    replies = {text_of(model, ids, **fields) for ids in runs if allows(model, ids, **fields)}
+    assert replies == {" a", "aa", ""}
+
+
+def test_a_call_may_begin_with_a_space(tiny_copy):
+    save_tokenizer(tiny_copy, DIALECTS["llama3"]["template"])
+    inner, call = save_sentencepiece(tiny_copy), '{"name": "now", "parameters": {}}'
+    ids = inner.encode(call, add_special_tokens=False).ids
+    for fields in ({"tool_choice": "required"}, {"guided_regex": "a"}):
+        assert allows(served(tiny_copy), ids, tools=TOOLS, **fields)
+        assert text_of(served(tiny_copy), ids, tools=TOOLS, **fields) == "now{}"
+
+
+def test_the_grammar_of_a_byte_level_tokenizer_has_no_space_before_it(tiny):
+    grammar = prepared(served(tiny), guided_regex="a").constraints.grammar
+    assert grammar == '%llguidance {"no_forcing": true}\nstart:  body\nbody: /(?:a)/'

@@ -2,9 +2,11 @@
 
 import shutil
 
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+
 from kvbaton_router.served import ServedModel
 from kvbaton_router.settings import RouterSettings
-from tests.support.tiny_model import TEMPLATE, save_tokenizer
+from tests.support.tiny_model import BOS, TEMPLATE, save_tokenizer
 
 _HERMES = """\
 {% if tools %}[tools]{% for tool in tools %}{{ tool | tojson }}{% endfor %}{% endif %}
@@ -60,6 +62,30 @@ def in_dialect(tiny, folder, dialect):
     shutil.copytree(tiny, folder)
     save_tokenizer(folder, **DIALECTS[dialect])
     return folder
+
+
+def save_sentencepiece(folder, decoder="strip", special=(), added=()):
+    """A tokenizer.json in Llama 2's style. `decoder` says what takes its first space off."""
+    words = ["▁", "a", "{", "▁a", "▁{", "▁▁"]
+    fallback = decoder != "metaspace alone"
+    others = [f"<0x{byte:02X}>" for byte in range(256)] if fallback else [*'b}"']
+    vocab = {token: i for i, token in enumerate(["<s>", "</s>", *others, *words])}
+    merges = [("▁", "a"), ("▁", "{"), ("▁", "▁")]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=fallback))
+    spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(spaces)
+    joined = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = {
+        "strip": decoders.Sequence([*joined, decoders.Strip(" ", 1, 0)]),
+        "metaspace": decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()]),
+        "metaspace alone": decoders.Metaspace(),
+        "nothing": decoders.Sequence(joined),
+    }[decoder]
+    tokenizer.add_special_tokens(["<s>", "</s>", *special])
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
 
 
 def served(folder, **settings):

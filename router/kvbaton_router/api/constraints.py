@@ -53,14 +53,21 @@ def for_chat(request: ChatRequest, model: ServedModel, prompt: str) -> Constrain
     param, answer = _answer(request)
     functions, must_call = _callable(request)
     ending = prompt[-64:].rstrip()
-    layout = Layout("begun" if ending.endswith(THINK) else "maybe")
+    layout = Layout(
+        "begun" if ending.endswith(THINK) else "maybe",
+        # Waiting for reasoning would carry a model that has none past such a stop string.
+        blanks_before_thinking=model.thinks or not any(stop.isspace() for stop in request.stop),
+        drops_first_space=model.tokenizer.drops_first_space,
+    )
     if functions:
         if model.tool_format is None:
             cause = "this model's way of writing tool calls is unknown; see --tool-call-parser"
             raise bad_request("tools", cause, "unsupported_parameter")
         parallel = request.parallel_tool_calls and request.tool_choice.type != "function"
         names = frozenset(function.name for function in functions)
-        layout = Layout(layout.thinking, model.tool_format, names, parallel, answer is None)
+        layout = replace(
+            layout, tools=model.tool_format, names=names, parallel=parallel, mixed=answer is None
+        )
     narrowed = 0 < len(functions) < len(request.tools)
     if answer is None and not (must_call or narrowed or any(each.strict for each in functions)):
         return Constraints(layout)

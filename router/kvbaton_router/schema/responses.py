@@ -160,6 +160,8 @@ class ResponsesRequest(GenerationRequest):
     include: Many[str] = Field(default_factory=list)
     top_logprobs: Alternatives = 0
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] = Field(default_factory=dict)
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def as_chat(self) -> chat.ChatRequest:
@@ -177,6 +179,8 @@ class ResponsesRequest(GenerationRequest):
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": {"type": text_format.type, "json_schema": named},
             "reasoning_effort": self.reasoning.effort,
+            "enable_thinking": self.enable_thinking,
+            "include_reasoning": self.include_reasoning,
             "logprobs": "message.output_text.logprobs" in self.include or self.top_logprobs > 0,
             "top_logprobs": self.top_logprobs,
             "chat_template_kwargs": self.chat_template_kwargs,

@@ -84,27 +84,39 @@ class Grammar:
     def write(self, answer: str | None, functions: Mapping[str, str], *, must_call: bool) -> str:
         """`answer` and each function's arguments are expressions. No answer means any text."""
         tools = self._layout.tools
-        if tools is None:
-            body = answer
-        else:
-            opening, rest = self._calls(tools, functions)
-            if must_call:
-                body = f"{opening} {rest}"
-            elif answer is not None:
-                body = f"{opening} {rest} | {answer}"
-            elif tools.opening:
-                body = f"{self._without(tools.opening)} | {self._through(tools.opening)} {rest}"
+        opening, rest = self._calls(tools, functions) if tools else ("", "")
+        calls = [f"{opening} {rest}"] if tools else []
+        if must_call:
+            return self._reply(calls)
+        if answer is not None:
+            return self._reply(calls, answer)
+        assert tools
+        if tools.opening:
+            text = self._without(tools.opening)
+            return self._reply([text, f"{self._through(tools.opening)} {rest}"])
+        return self._reply([*calls, "/[ \\t\\r\\n]*([^{ \\t\\r\\n](?s:.*))?/"])
+
+    def _reply(self, others: list[str], answer: str | None = None) -> str:
+        """The whole grammar: any reasoning, and then the answer or one of the `others`."""
+        thinking, thought = self._layout.thinking, self._thought()
+        start = f"({thought})? body" if thinking == "maybe" else f"{thought} body"
+        if self._layout.drops_first_space and thinking != "begun":
+            if answer is None or is_json_value(answer):
+                start = f'" "? {start}'
             else:
-                body = f"{opening} {rest} | /[ \\t\\r\\n]*([^{{ \\t\\r\\n](?s:.*))?/"
-        return "\n".join(
-            [_OPTIONS, f"start: {self._thought()} body", f"body: {body}", *self._rules]
-        )
+                # A regex may begin with a space of its own, which must not be the one dropped.
+                self._rules += [f"ANSWER: {answer}", f'UNSPACED: ANSWER & ~(" " {_ANY})']
+                after_thought = [f"{thought} body"] if thought else []
+                start = " | ".join([f'" " {start}', *after_thought, *others, "UNSPACED"])
+                answer = "ANSWER"
+        body = " | ".join(others if answer is None else [*others, answer])
+        return "\n".join([_OPTIONS, f"start: {start}", f"body: {body}", *self._rules])
 
     def _thought(self) -> str:
         if self._layout.thinking == "never":
             return ""
         rest = f'{self._through(END_THINK)} "\\n\\n"'
-        return rest if self._layout.thinking == "begun" else f"({self._marker(THINK)} {rest})?"
+        return rest if self._layout.thinking == "begun" else f"{self._marker(THINK)} {rest}"
 
     def _calls(self, tools: ToolFormat, functions: Mapping[str, str]) -> tuple[str, str]:
         """The opening of the first call, and all that follows it."""

@@ -89,4 +89,6 @@ class TextOutput:
 
     def _first_bytes_of(self, token_id: int) -> bytes:
         self._bytes_of = self._tokenizer.bytes_of
+        if self._sampling.grammar:  # it allows for exactly one space
+            return self._bytes_of(token_id).removeprefix(b" ")
         return self._tokenizer.first_bytes_of(token_id)

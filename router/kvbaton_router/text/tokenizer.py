@@ -41,7 +41,9 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = {i for i, token in added.items() if token.special}
         self.added_ids = {token.content: i for i, token in added.items()}
-        self._bytes = {i: token.content.encode() for i, token in added.items()}
+        # In an ordinary added token, a decoder may still read "▁" as a space.
+        literal = {i: t for i, t in added.items() if t.special or "▁" not in t.content}
+        self._bytes = {i: token.content.encode() for i, token in literal.items()}
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in decoders else None
         self._byte_fallback = "ByteFallback" in decoders
         # SentencePiece spells a text's first word with a space too, which its decoder takes off.

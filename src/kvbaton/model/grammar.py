@@ -5,6 +5,7 @@ import json
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -17,11 +18,24 @@ _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbos
 STACK_BYTES = 16 << 20  # the compiler recurses along a schema's references and properties
 
 
+def _without_metaspace_decoder(described: dict[str, Any]) -> dict[str, Any]:
+    """llguidance learns what stands for a space only from a Replace beside a ByteFallback."""
+    decoder = described.get("decoder") or {}
+    steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+    if "Metaspace" not in steps:
+        return described
+    if "ByteFallback" not in steps and "<0x00>" in described["model"]["vocab"]:
+        return described  # its decoder spells byte tokens out, which llguidance cannot follow
+    pattern = {"String": steps["Metaspace"]["replacement"]}
+    rewritten = [{"type": "Replace", "pattern": pattern, "content": " "}, {"type": "ByteFallback"}]
+    return described | {"decoder": {"type": "Sequence", "decoders": rewritten}}
+
+
 class Compiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Holds the GIL for up to seconds, so make it before serving."""
         self._unusable = ""
-        described = tokenizer_description(checkpoint)
+        described = _without_metaspace_decoder(tokenizer_description(checkpoint))
         # llguidance wants one EOS token, and left to guess, it may take a letter. Any special one
         # will do, since each mask gets the record's own in its place.
         special = [each["id"] for each in described["added_tokens"] if each.get("special")]
