@@ -2,58 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import AsyncIterator, Iterator
+from typing import cast
 
 import uvicorn
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-_HEADER_BYTES = 128 << 10
-_HEADER_S = 60.0
+from kvbaton.net.http_connection import Connection, Port
+from kvbaton.net.http_limits import ConnectionTable, Limits
 
-
-class _BoundedHttp(HttpToolsProtocol):
-    """httptools bounds neither the size of a request's headers nor the wait for them."""
-
-    _beyond_body = 0  # bytes of the current request
-    _header_timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._set_timer(on=True)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._set_timer(on=False)
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        self._beyond_body += len(data)
-        super().data_received(data)
-        if self._beyond_body > _HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are larger than {_HEADER_BYTES >> 10} KiB.")
-
-    def on_message_begin(self) -> None:
-        self._set_timer(on=True)
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._set_timer(on=False)
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._beyond_body -= len(body)
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._beyond_body = 0
-        super().on_message_complete()
-
-    def _set_timer(self, *, on: bool) -> None:
-        if self._header_timer:
-            self._header_timer.cancel()
-        self._header_timer = self.loop.call_later(_HEADER_S, self.transport.close) if on else None
+_DEFAULT_LIMITS = Limits()
 
 
 class _Server(uvicorn.Server):
@@ -62,17 +23,29 @@ class _Server(uvicorn.Server):
         yield  # the service decides when to stop, since it must drain first
 
 
+@functools.cache
+def _process_table() -> ConnectionTable:
+    return ConnectionTable.within_file_limit()
+
+
 @contextlib.asynccontextmanager
-async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(
+    app: ASGIApp,
+    listener: socket.socket,
+    limits: Limits = _DEFAULT_LIMITS,
+    table: ConnectionTable | None = None,
+) -> AsyncIterator[None]:
+    """By default all ports of a process share one table, as they share its limit on files."""
+    port = Port(limits, _process_table() if table is None else table)
     config = uvicorn.Config(
-        app,
-        http=_BoundedHttp,
+        _within_max_replies(app, port),
+        http=cast(type[asyncio.Protocol], functools.partial(Connection, port)),
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         server_header=False,
-        timeout_keep_alive=75,  # above clients' own, so that they close first
+        timeout_keep_alive=0,  # Connection ignores this timer, which could outlive it
         timeout_graceful_shutdown=5,
     )
     server = _Server(config)
@@ -82,6 +55,20 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
     finally:
         server.should_exit = True
         await task
+
+
+def _within_max_replies(app: ASGIApp, port: Port) -> ASGIApp:
+    """Only a POST can take long, so probes are never refused."""
+    message = f"the server is overloaded: it is answering {port.table.max_replies} connections"
+    error = {"message": message, "type": "rate_limit_error", "param": None, "code": "overloaded"}
+    refusal = JSONResponse({"error": error}, 429, {"Retry-After": "1", "Connection": "close"})
+
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        is_full = len(port.replying) > port.table.max_replies
+        respond = refusal if is_full and scope["method"] == "POST" else app
+        await respond(scope, receive, send)
+
+    return limited
 
 
 def probe_response(*, passed: bool, status: str) -> Response:
