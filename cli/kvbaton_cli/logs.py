@@ -1,11 +1,17 @@
-"""The log's format."""
+"""The log's format, and a handler that never makes a service wait for the log's reader."""
 
 import logging
-from typing import NamedTuple
+import os
+import sys
+from typing import NamedTuple, NoReturn
 
 from pythonjsonlogger.msgspec import MsgspecFormatter
 
 from kvbaton.net.request_id import REQUEST_ID
+from kvbaton_cli.outlet import Outlet
+
+_STDERR = 2
+_FLUSH_S = 2.0
 
 
 class Settings(NamedTuple):
@@ -14,13 +20,50 @@ class Settings(NamedTuple):
 
 
 def configure(settings: Settings, service: str) -> None:
-    handler, level = logging.StreamHandler(), settings.level
+    handler, level = _Handler(), settings.level
     handler.addFilter(_add_request_id)
     handler.setFormatter(_json(service) if settings.format == "json" else _Text(service))
     others = logging.WARNING if level in ("debug", "info") else level.upper()
     logging.basicConfig(level=others, handlers=[handler])
+    logging.captureWarnings(True)
     for package in ("kvbaton", "kvbaton_router", "kvbaton_controller", "kvbaton_cli"):
         logging.getLogger(package).setLevel(level.upper())
+
+
+def say(line: str) -> None:
+    """Writes a plain line to standard error, in order with the log and whatever its level."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, _Handler):
+            handler.outlet.put(line)
+            return
+    print(line, file=sys.stderr)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Ends the process with no teardown, once the log is written or two seconds have passed."""
+    logging.shutdown()
+    os._exit(status)
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.outlet = Outlet(_STDERR, self._describe_gap)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.outlet.put(self.format(record))
+        except Exception:
+            self.outlet.put(f"cannot format a log line of {record.pathname}:{record.lineno}")
+
+    def flush(self) -> None:
+        """The logging module calls this at exit."""
+        self.outlet.flush(_FLUSH_S)
+
+    def _describe_gap(self, count: int) -> str:
+        message = f"{count} log lines were dropped, because the log was not read fast enough"
+        record = logging.LogRecord(__name__, logging.WARNING, __file__, 0, message, None, None)
+        return self.format(record)
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import socket
-import sys
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Annotated, Any, Literal
 
@@ -185,9 +183,8 @@ def service(name: str, log_settings: logs.Settings) -> Iterator[Parent | None]:
         elif log_settings.format == "json":
             log.error("%s", error)
         else:
-            print(f"error: {error}", file=sys.stderr)
+            logs.say(f"error: {error}")
     except Exception:
         log.exception("crashed")
     finally:
-        sys.stderr.flush()
-        os._exit(status)
+        logs.exit_now(status)
