@@ -6,8 +6,12 @@ import shlex
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn
 
+from kvbaton_cli import logs
 from kvbaton_cli.children import Child
+from kvbaton_cli.outlet import Outlet
 from kvbaton_cli.parent import Report
+
+_STDOUT = 1
 
 
 class Announcer:
@@ -29,10 +33,10 @@ class Announcer:
             self._progress.update(self._tasks[child], completed=report.loaded)
             if not self._live and self._quarters[child] < (quarter := int(report.loaded * 4)):
                 self._quarters[child] = quarter
-                self._progress.console.print(f"Loading {child.name}: {quarter * 25}%")
+                logs.say(f"Loading {child.name}: {quarter * 25}%")
         if report.ready:
             self.close()
-            print(self._ready_message, flush=True)
+            Outlet(_STDOUT).put(self._ready_message)  # the log may have filled this pipe too
             self._ready_message = None
 
     def close(self) -> None:
@@ -41,14 +45,15 @@ class Announcer:
             self._progress.stop()
 
 
-def ready_message(name: str, api_url: str, admin_url: str, *, chat: bool, keyed: bool) -> str:
+def ready_message(name: str, api_url: str, admin_url: str, *, chat: bool, keys: int) -> str:
     question = "What is the capital of France?"
     prompt = {"messages": [{"role": "user", "content": question}]} if chat else {"prompt": question}
     body = json.dumps({"model": name, **prompt, "max_tokens": 64})
+    key = "$KVBATON_API_KEY" if keys == 1 else "ONE_OF_THE_KEYS"
     lines = [
         f"curl {api_url}/v1/{'chat/' if chat else ''}completions",
         "-H 'Content-Type: application/json'",
-        *(['-H "Authorization: Bearer $KVBATON_API_KEY"'] if keyed else []),
+        *([f'-H "Authorization: Bearer {key}"'] if keys else []),
         f"-d {shlex.quote(body)}",
     ]
     request = " \\\n    ".join(lines)

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -15,6 +16,7 @@ from kvbaton.model.sizing import ModelOptions
 from kvbaton.protocol.targets import Targets
 from kvbaton.worker.settings import WorkerSettings
 from kvbaton_cli import logs
+from kvbaton_cli.rows import MODEL_VARIABLE
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.supervision.placement import Placement
 
@@ -30,8 +32,38 @@ def variable(name: str) -> str:
     return "KVBATON_" + name.upper().replace("-", "_")
 
 
+def _lines(ctx: typer.Context, param: typer.CallbackParam, value: list[str] | None) -> list[str]:
+    """The values of a list flag. A secret made from a file has one on each line."""
+    given = value or []
+    source = ctx.get_parameter_source(str(param.name))
+    if source and source.name == "ENVIRONMENT":  # Typer has split it at spaces too
+        given = [os.environ[str(param.envvar)]]
+    lines = [line.strip() for each in given for line in each.split("\n") if line.strip()]
+    if any(given) and not lines:  # a blank key must not open the API to everyone
+        raise typer.BadParameter("it holds only white space")
+    return list(dict.fromkeys(lines))
+
+
+def _origins(ctx: typer.Context, param: typer.CallbackParam, value: list[str] | None) -> list[str]:
+    """In the form that browsers send, since origins are compared as text."""
+    origins = [line.lower().removesuffix("/") for line in _lines(ctx, param, value)]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*,\s]+", origin):
+            raise typer.BadParameter(f"{origin!r} is neither * nor like https://example.com:8443")
+    return origins
+
+
+def _first_line(value: str | None) -> str | None:
+    return value and value.strip().partition("\n")[0].strip()
+
+
+def client_flag(name: str, description: str, **options: Any) -> Any:
+    """For a client, whose variable may hold the server's several values. It takes the first."""
+    return flag(name, description, callback=_first_line, **options)
+
+
 Model = Annotated[
-    str, typer.Argument(envvar="KVBATON_MODEL", help="A Hugging Face name or a folder.")
+    str, typer.Argument(envvar=MODEL_VARIABLE, help="A Hugging Face name or a folder.")
 ]
 Host = Annotated[str, flag("host", "The address to listen on.")]
 AdminPort = Annotated[int, flag("admin-port", "The port for metrics and admin.", min=0, max=65535)]
@@ -193,16 +225,32 @@ class RouterFlags:
         flag("placement", "split hands every request to decode; adaptive only where it pays."),
     ] = Placement.ADAPTIVE
     served_model_name: Annotated[
-        str | None, flag("served-model-name", "The model's name in the API.", show_default="MODEL")
+        list[str] | None,
+        flag(
+            "served-model-name",
+            "The model's names in the API. Replies carry the first.",
+            show_default="MODEL",
+            callback=_lines,
+        ),
     ] = None
     chat_template: Annotated[
-        Path | None, flag("chat-template", "A Jinja file that replaces the model's template.")
+        str | None, flag("chat-template", "A Jinja template, or its file, in place of the model's.")
     ] = None
     tool_call_parser: Annotated[
         Literal["auto", "hermes", "llama3_json", "mistral"],
         flag("tool-call-parser", "How the model writes tool calls; auto goes by its template."),
     ] = "auto"
-    api_key: Annotated[str | None, flag("api-key", "The bearer token for the API.")] = None
+    api_key: Annotated[
+        list[str] | None, flag("api-key", "The bearer tokens for the API.", callback=_lines)
+    ] = None
+    allowed_origins: Annotated[
+        list[str] | None,
+        flag("allowed-origins", "Origins whose pages may call the API, or *.", callback=_origins),
+    ] = None
+    timeout_keep_alive: Annotated[
+        float,
+        flag("timeout-keep-alive", "Seconds until an idle connection is closed.", min=0, max=10**6),
+    ] = RouterSettings.keep_alive_s
     otlp_endpoint: Annotated[
         str | None, flag("otlp-endpoint", "A collector's OTLP/HTTP address, which turns traces on.")
     ] = None
@@ -244,4 +292,8 @@ def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
 def as_environment(*groups: Any) -> dict[str, str]:
     """How a child gets its flags: unlike its arguments, other users cannot read these."""
     values = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
-    return {variable(name): str(value) for name, value in values.items() if value is not None}
+    return {
+        variable(name): "\n".join(value) if isinstance(value, list) else str(value)
+        for name, value in values.items()
+        if value is not None
+    }

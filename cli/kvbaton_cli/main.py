@@ -10,9 +10,10 @@ import typer
 
 from kvbaton import __version__, host
 from kvbaton.errors import SetupError
-from kvbaton_cli import controller, doctor, drill, ranks, serve, services, tools
+from kvbaton_cli import controller, doctor, drill, logs, ranks, serve, services, tools
 from kvbaton_cli.bench.command import bench
 from kvbaton_cli.flags import with_groups
+from kvbaton_cli.rows import CommandWithRows
 
 _COMMANDS: list[Callable[..., None]] = [
     serve.serve,
@@ -41,7 +42,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(invoke_without_command=True)(_root)
     for command in _COMMANDS:
-        app.command()(with_groups(command))
+        app.command(cls=CommandWithRows)(with_groups(command))
     app.command(hidden=True)(ranks.rank)
     return app
 
@@ -55,4 +56,5 @@ def main() -> None:
     try:
         build_app()(prog_name="kvbaton")
     except SetupError as error:
-        sys.exit(f"error: {error}")
+        logs.say(f"error: {error}")
+        sys.exit(1)

@@ -72,13 +72,14 @@ def serve(
     chat = ChatTemplate.load(checkpoint, router.chat_template) is not None
     checkpoint.weight_files()
 
-    name, folder = router.served_model_name or model, str(checkpoint.folder.absolute())
-    router = dataclasses.replace(router, served_model_name=name)
+    names, folder = router.served_model_name or [model], str(checkpoint.folder.absolute())
+    router = dataclasses.replace(router, served_model_name=names)
     worker = dataclasses.replace(worker, threads=worker.threads_among(local_ranks))
     source = [folder]
     if worker.ray_address and checkpoint.repository:  # other hosts have caches of their own
         source = [checkpoint.repository, f"--revision={checkpoint.folder.name}"]
-    message = ready_message(name, url_of(api), url_of(admin), chat=chat, keyed=bool(router.api_key))
+    keys = len(router.api_key or [])
+    message = ready_message(names[0], url_of(api), url_of(admin), chat=chat, keys=keys)
 
     with cluster_token.published(admin.getsockname()[1]) as token:
         environment = {**os.environ, **as_environment(router, worker, common)}

@@ -29,17 +29,21 @@ def router_settings(
     sockets: Sockets,
     workers: Sequence[WorkerSource],
 ) -> RouterSettings:
+    name, *aliases = own.served_model_name or [model]
     return RouterSettings(
         model=model,
         revision=common.revision,
-        served_model_name=own.served_model_name or model,
+        served_model_name=name,
+        model_aliases=aliases,
         chat_template=own.chat_template,
         tool_call_parser=own.tool_call_parser,
         max_model_len=common.max_model_len,
         workers=workers,
         cluster_tokens=cluster_token.required(),
         pod_uid=os.environ.get(_POD_UID),
-        api_key=own.api_key or None,
+        api_key=own.api_key,
+        allowed_origins=own.allowed_origins or [],
+        keep_alive_s=own.timeout_keep_alive,
         otlp_endpoint=traces_url(own),
         api=sockets[0],
         admin=sockets[1],

@@ -22,7 +22,8 @@ _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_pe
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    name: str  # the one that replies carry
+    names: tuple[str, ...]  # all that requests may use
     folder: Path
     context: int
     vocab_size: int
@@ -42,6 +43,7 @@ class ServedModel:
         template = ChatTemplate.load(checkpoint, settings.chat_template)
         return cls(
             name=settings.served_model_name,
+            names=(settings.served_model_name, *settings.model_aliases),
             folder=checkpoint.folder.absolute(),
             context=config.max_len(settings.max_model_len),
             vocab_size=config.shape.vocab_size,
@@ -76,8 +78,8 @@ def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     given = checkpoint.json("generation_config.json")
     defaults = {name: given[name] for name in _GENERATION_DEFAULTS if given.get(name) is not None}
     try:
-        SamplingFields.model_validate(defaults)
+        checked = SamplingFields.model_validate(defaults)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         raise SetupError(f"{fault['loc'][0]} in generation_config.json: {fault['msg']}") from error
-    return {"temperature": 1.0} | defaults
+    return {"temperature": 1.0} | checked.model_dump(include=set(defaults))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import AsyncIterator, Callable
 
 from kvbaton.net.http import serving
+from kvbaton.net.http_limits import Limits
 from kvbaton.net.orders import Orders
 from kvbaton.protocol.lifecycle import State
 from kvbaton_router.api.admin import AdminApi
@@ -37,16 +38,18 @@ async def run_router(settings: RouterSettings) -> None:
     admin = AdminApi(dispatcher, admission, settings, orders, metrics, observer)
     checker = GrammarChecker(model.folder)
     dispatcher.on_actions = observer.on_actions
-    public = PublicApi(model, dispatcher, admission, checker, settings.api_key, observer)
+    public = PublicApi(model, dispatcher, admission, checker, settings, observer)
     settings.on_app(public.app)
     sys.setswitchinterval(0.001)  # a thread that prepares a large request must not hold up streams
     gc.freeze()  # keeps full collections, which pause every stream, short
+    api_limits = Limits(keep_alive_s=settings.keep_alive_s)
+    admin_limits = Limits(keep_alive_s=min(settings.keep_alive_s, Limits.keep_alive_s))
 
     async with (
         contextlib.aclosing(checker),
         _tracing(settings, observer),
-        serving(admin.app, settings.admin),
-        serving(public.app, settings.api),
+        serving(admin.app, settings.admin, admin_limits),
+        serving(public.app, settings.api, api_limits),
         asyncio.TaskGroup() as tasks,
     ):
         background = [tasks.create_task(dispatcher.run()), tasks.create_task(discovery.run())]

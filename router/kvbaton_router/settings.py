@@ -20,12 +20,16 @@ WorkerSource = Address | Callable[[], Awaitable[set[Address]]]
 class RouterSettings:
     model: str
     revision: str | None
-    served_model_name: str
-    chat_template: Path | None
+    served_model_name: str  # the one that replies carry
+    model_aliases: Sequence[str] = ()  # other names that requests may use
+    chat_template: str | Path | None  # a template, or its file
     max_model_len: int | None
     workers: Sequence[WorkerSource]
     cluster_tokens: Tokens
-    api_key: str | None
+    api_key: list[str] | None  # a request needs any one of them
+    allowed_origins: Sequence[str] = ()
+    # A proxy must be the one to close: Google's load balancer idles for 600 s, and Envoy for 3,600.
+    keep_alive_s: float = 3620.0
     api: socket.socket
     admin: socket.socket
     tool_call_parser: str = "auto"

@@ -1,7 +1,9 @@
 import pytest
+import typer
 
 from kvbaton.errors import SetupError
-from kvbaton_cli.flags import RouterFlags
+from kvbaton_cli.flags import RouterFlags, as_environment
+from kvbaton_cli.main import build_app
 from kvbaton_cli.settings import traces_url
 
 BASE = "OTEL_EXPORTER_OTLP_ENDPOINT"
@@ -24,3 +26,86 @@ def test_variables_meant_for_other_software_stop_no_router(monkeypatch, variable
     assert traces_url(RouterFlags(otlp_endpoint="http://d")) == "http://d/v1/traces"
     with pytest.raises(SetupError, match="HTTP URL"):
         traces_url(RouterFlags(otlp_endpoint="d:4317"))
+
+
+@pytest.fixture(params=["serve", "router"])
+def parse(request, monkeypatch):
+    """What the command would be run with."""
+    command = typer.main.get_command(build_app()).commands[request.param]
+
+    def parsed(*words, **variables):
+        for name, value in (variables | {"WORKERS": "a:1"}).items():
+            monkeypatch.setenv(f"KVBATON_{name}", value)
+        return command.make_context(request.param, list(words)).params
+
+    return parsed
+
+
+@pytest.mark.parametrize(
+    ("line", "keys", "names"),
+    [
+        ("M", [], []),
+        ("M --api-key a b --served-model-name x y --port 1", ["a", "b"], ["x", "y"]),
+        ("M --api-key a --api-key=b --api-key c d a", ["a", "b", "c", "d"], []),
+        ("--api-key a M", ["a"], []),
+        ("--api-key a b M --port 1", ["a", "b"], []),
+        ("--api-key=a M", ["a"], []),
+        ("--api-key -a M", ["-a"], []),
+        ("--api-key a=b M --served-model-name x", ["a=b"], ["x"]),
+        ("--port 1 --served-model-name x y --api-key a M", ["a"], ["x", "y"]),
+        ("--api-key a b --port 1 M", ["a", "b"], []),
+        ("--api-key a b -- M", ["a", "b"], []),
+        ("--revision --api-key M", [], []),
+    ],
+)
+def test_a_flag_takes_a_row_and_the_model_may_follow_it(parse, line, keys, names):
+    found = parse(*line.split())
+    assert found["model"] == "M"
+    assert (found["api_key"], found["served_model_name"]) == (keys, names)
+
+
+def test_only_a_word_that_looks_like_a_model_is_preferred_for_one(parse, tmp_path):
+    for model in (str(tmp_path), "org/name"):
+        found = parse("--api-key", "a", model, "--served-model-name", "x", "y", MODEL="other")
+        assert (found["model"], found["api_key"]) == (model, ["a"])
+    found = parse("--api-key", "a", "b", MODEL="other")
+    assert (found["model"], found["api_key"]) == ("other", ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("a\n", ["a"]),
+        ("a\r\n", ["a"]),
+        (" a \r\n\r\nb\n", ["a", "b"]),
+        ("my model, v2", ["my model, v2"]),
+        ("", []),
+    ],
+)
+def test_values_are_split_only_at_newlines(parse, text, values):
+    for found in (
+        parse("M", "--api-key", text, "--served-model-name", text),
+        parse("M", API_KEY=text, SERVED_MODEL_NAME=text),
+    ):
+        assert found["api_key"] == found["served_model_name"] == values
+    assert parse("M", "--api-key", "flag", API_KEY=text)["api_key"] == ["flag"]
+    handed_down = as_environment(RouterFlags(api_key=values))["KVBATON_API_KEY"]
+    assert parse("M", API_KEY=handed_down)["api_key"] == values
+
+
+def test_a_blank_key_does_not_open_the_api(parse):
+    with pytest.raises(typer.BadParameter, match="white space"):
+        parse("M", API_KEY="\n")
+
+
+def test_origins_take_the_form_that_browsers_send(parse):
+    found = parse("M", "--allowed-origins", "https://A.example/", "http://[::1]:3000", "*")
+    assert found["allowed_origins"] == ["https://a.example", "http://[::1]:3000", "*"]
+    for wrong in ("a.example", "https://a.example/app", "https://*.example", '["*"]'):
+        with pytest.raises(typer.BadParameter, match="neither"):
+            parse("M", "--allowed-origins", wrong)
+
+
+def test_keep_alive_outlasts_the_hour_that_envoy_idles(parse):
+    assert parse("M")["timeout_keep_alive"] > 3600
+    assert parse("M", TIMEOUT_KEEP_ALIVE="5")["timeout_keep_alive"] == 5

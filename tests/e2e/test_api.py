@@ -162,8 +162,30 @@ def test_tokenize_gives_the_ids_of_a_prompt_and_detokenize_the_text(http):
 def test_models_and_probes(sdk, http):
     assert [model.id for model in sdk.models.list()] == ["tiny"]
     assert sdk.models.retrieve("tiny").max_model_len == 8192
+    assert http.get("/v1/models/").json() == http.get("/v1/models").json()
     assert [http.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
     assert [http.get(path).status_code for path in ("/metrics", "/admin/workers")] == [404, 404]
+
+
+def test_head_is_a_get_without_the_body(split):
+    worker_url = split.workers()[0]["metrics_url"].removesuffix("/metrics")
+    paths = {
+        split.url: "/health /ready /openapi.json /v1/models /v1/models/ /v1/models/tiny",
+        split.admin_url: "/metrics /admin/workers /admin/status /admin/activity",
+        worker_url: "/health /ready /metrics",
+    }
+    with httpx.Client(headers={"Authorization": f"Bearer {split.token}"}) as client:
+        for url in (base + path for base, words in paths.items() for path in words.split()):
+            head, get = client.head(url), client.get(url)
+            assert (head.status_code, head.content) == (200, b""), url
+            assert head.headers["content-type"] == get.headers["content-type"]
+
+
+def test_cors_is_off_by_default(http):
+    origin = {"Origin": "https://a.example"}
+    preflight = http.options(CHAT, headers=origin | {"Access-Control-Request-Method": "POST"})
+    for reply in (preflight, http.get("/v1/models", headers=origin)):
+        assert "access-control-allow-origin" not in reply.headers
 
 
 def test_the_admin_routes_need_the_cluster_token(split):

@@ -2,14 +2,14 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
 import pydantic
 from starlette.requests import ClientDisconnect, Request
 
-from kvbaton_router.api.errors import ApiError, bad_request
+from kvbaton_router.api.errors import ApiError, bad_request, client_left
 from kvbaton_router.schema.common import Fields, UnsupportedField
 
 MAX_BODY_BYTES = 8 << 20
@@ -19,6 +19,7 @@ _BODY_TIMEOUT_S = 60
 _TOO_DEEP = f"the body's JSON is nested too deeply: the limit is {MAX_DEPTH} levels"
 
 Parsed = TypeVar("Parsed", bound=Fields)
+Result = TypeVar("Result")
 
 
 async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
@@ -33,9 +34,25 @@ async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
                     raise _too_large()
-    except (TimeoutError, ClientDisconnect):
+    except ClientDisconnect:
+        raise client_left() from None
+    except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
     return bytes(body)
+
+
+async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
+    """Cancels the work if the client leaves first. The body must have been read."""
+    # After the body, all that can still be received is the disconnection.
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when="FIRST_COMPLETED")
+        if not working.done():
+            raise client_left()
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 def _too_large() -> ApiError:

@@ -52,6 +52,11 @@ def overloaded(reason: str) -> ApiError:
     return ApiError(429, f"the server is overloaded: {reason}", code="overloaded")
 
 
+def client_left() -> ApiError:
+    """Nobody reads this reply. The status is the one that nginx logs for it."""
+    return ApiError(499, "the client closed the connection")
+
+
 async def respond_to_error(_: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.response()

@@ -39,7 +39,7 @@ class Prepared:
 
 
 def check_model(name: str | None, model: ServedModel) -> None:
-    if name not in (None, "", model.name):
+    if name not in (None, "", *model.names):
         message = f"the model {str(name)[:200]!r} does not exist; this server has {model.name!r}"
         raise ApiError(404, message, param="model", code="model_not_found")
 

@@ -1,20 +1,21 @@
 """The API port."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from kvbaton.net.http import probe_response
 from kvbaton.net.request_id import REQUEST_ID, with_request_ids
 from kvbaton_router.api import openapi, tokens
 from kvbaton_router.api.admission import Admission, Ticket
 from kvbaton_router.api.auth import require_bearer
-from kvbaton_router.api.body import Parsed, parse, read_body
+from kvbaton_router.api.body import Parsed, parse, read_body, while_connected
+from kvbaton_router.api.body_queue import INLINE_BYTES, BodyQueue
 from kvbaton_router.api.errors import HANDLERS, ApiError, bad_request, overloaded
 from kvbaton_router.api.formats.base import Format, encode
 from kvbaton_router.api.formats.choices import ChatFormat, CompletionFormat
@@ -29,17 +30,15 @@ from kvbaton_router.schema.completions import CompletionRequest
 from kvbaton_router.schema.responses import OWN_NAMES, ResponsesRequest
 from kvbaton_router.schema.tokens import DetokenizeRequest, TokenizeRequest
 from kvbaton_router.served import ServedModel
+from kvbaton_router.settings import RouterSettings
 from kvbaton_router.telemetry.observer import Observer
 from kvbaton_router.telemetry.timeline import ObservedRequest
 from kvbaton_router.text.checker import GrammarChecker
 
 Result = TypeVar("Result")
 
-# A larger body is parsed and tokenised on a thread, so that streams go on meanwhile.
-_INLINE_BODY_BYTES = 1024
-# These queue apart, so that they delay only one another.
-_LARGE_BODY_BYTES = 512 << 10
-_ENDINGS = {401: "unauthorized", 429: "overloaded", 503: "unavailable"}  # by the status
+# How a request that generated nothing is counted, by its status.
+_ENDINGS = {401: "unauthorized", 429: "overloaded", 499: "cancelled", 503: "unavailable"}
 
 
 class PublicApi:
@@ -49,31 +48,32 @@ class PublicApi:
         dispatcher: Dispatcher,
         admission: Admission,
         checker: GrammarChecker,
-        api_key: str | None,
+        settings: RouterSettings,
         observer: Observer,
     ) -> None:
         self._model = model
         self._dispatcher = dispatcher
         self._admission = admission
-        self._api_keys = [api_key] if api_key else []
+        self._api_keys = settings.api_key or []
         self._checker = checker
-        self._bodies = ThreadPoolExecutor(2, "bodies")
-        self._large_bodies = ThreadPoolExecutor(1, "large-bodies")
-        self._description = encode(openapi.describe(needs_key=bool(api_key)))
+        self._bodies = BodyQueue()
+        self._description = encode(openapi.describe(needs_key=bool(self._api_keys)))
         self._observer = observer
 
         app = FastAPI(exception_handlers=HANDLERS, openapi_url=None, redirect_slashes=False)
-        self.app = with_request_ids(app)
+        self.app = with_request_ids(_with_cors(app, settings))
         app.post("/v1/chat/completions")(self.chat_completions)
         app.post("/v1/completions")(self.completions)
         app.post("/v1/responses")(self.responses)
         app.post("/tokenize")(self.tokenize)
         app.post("/detokenize")(self.detokenize)
-        app.get("/openapi.json")(self.description)
-        app.get("/v1/models")(self.models)
-        app.get("/v1/models/{name:path}")(self.model)
-        app.get("/health")(self.health)
-        app.get("/ready")(self.ready)
+        get = partial(app.api_route, methods=["GET", "HEAD"])
+        get("/openapi.json")(self.description)
+        get("/v1/models")(self.models)
+        get("/v1/models/")(self.models)
+        get("/v1/models/{name:path}")(self.model)
+        get("/health")(self.health)
+        get("/ready")(self.ready)
 
     async def chat_completions(self, request: Request) -> Response:
         return await self._generate(request, ChatRequest, ChatFormat)
@@ -102,13 +102,14 @@ class PublicApi:
         return Response(self._description, media_type="application/json")
 
     async def models(self, request: Request) -> dict[str, Any]:
-        return {"object": "list", "data": [await self.model(request, self._model.name)]}
+        cards = [await self.model(request, name) for name in self._model.names]
+        return {"object": "list", "data": cards}
 
     async def model(self, request: Request, name: str) -> dict[str, Any]:
         require_bearer(request, self._api_keys, "API key")
         check_model(name, self._model)
         return {
-            "id": self._model.name,
+            "id": name,
             "object": "model",
             "created": self._model.created,
             "owned_by": "kvbaton",
@@ -127,20 +128,22 @@ class PublicApi:
     ) -> Response:
         route = http.scope["route"].path
         observed = ObservedRequest(REQUEST_ID.get(), route, http.headers, time.monotonic())
-        ticket = None
+        ticket = generation = None
         try:
             require_bearer(http, self._api_keys, "API key")
             ticket = self._admission.enter()
             prepared = await self._prepare(http, ticket, kind)
             self._admission.make_room(len(prepared.records))
+            generation = Generation(prepared, self._model.tokenizer, self._dispatcher)
+            self._observer.follow(observed, generation.sequences)
+            on_end = partial(self._end, observed, ticket)
+            return Reply(generation, reply_format(prepared, self._model, generation), on_end)
         except BaseException as error:
+            if generation:
+                generation.close()
             known = isinstance(error, ApiError) and _ENDINGS.get(error.status, "invalid")
             self._end(observed, ticket, known or "internal")
             raise
-        generation = Generation(prepared, self._model.tokenizer, self._dispatcher)
-        self._observer.follow(observed, generation.sequences)
-        on_end = partial(self._end, observed, ticket)
-        return Reply(generation, reply_format(prepared, self._model, generation), on_end)
 
     async def _prepare(
         self, http: Request, ticket: Ticket, kind: type[GenerationRequest]
@@ -154,7 +157,7 @@ class PublicApi:
         prepared = await self._with_body(http, ticket, work)
         grammar, param = prepared.constraints.grammar, prepared.constraints.param
         try:
-            if grammar and (fault := await self._checker.fault_in(grammar)):
+            if grammar and (fault := await while_connected(http, self._checker.fault_in(grammar))):
                 raise bad_request(param, f"{param} cannot be enforced: {fault}")
         except TimeoutError:
             raise overloaded("too many schemas wait to be compiled") from None
@@ -179,12 +182,24 @@ class PublicApi:
         self, http: Request, ticket: Ticket, work: Callable[[bytes], Result]
     ) -> Result:
         body = await read_body(http, ticket.hold)
-        if len(body) <= _INLINE_BODY_BYTES:
+        if len(body) <= INLINE_BYTES:
             return work(body)
-        threads = self._large_bodies if len(body) > _LARGE_BODY_BYTES else self._bodies
-        return await asyncio.get_running_loop().run_in_executor(threads, work, body)
+        return await while_connected(http, self._bodies.run(work, body))
 
     def _end(self, observed: ObservedRequest, ticket: Ticket | None, ending: str) -> None:
         if ticket:
             ticket.leave()
         self._observer.end(observed, ending)
+
+
+def _with_cors(app: ASGIApp, settings: RouterSettings) -> ASGIApp:
+    """Outside the error handlers, so that a page can read a 500 too."""
+    if not settings.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry"],
+    )

@@ -1,0 +1,158 @@
+"""The API's application by itself, with no server and no worker."""
+
+import asyncio
+import json
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from kvbaton_router.api import body_queue, public, tokens
+from kvbaton_router.api.admission import Ticket
+from kvbaton_router.api.errors import ApiError
+from tests.support.dialects import HELLO, served
+
+LARGE = {"prompt": "a" * 500_000}
+
+
+class Api:
+    def __init__(self, folder):
+        self.admission = mock.Mock(open_requests=0, open_bytes=0)
+        self.admission.worker_limits.return_value = [8192]
+        self.admission.enter.side_effect = lambda *_: Ticket(self.admission)
+        self.admission.enter_without_workers = self.admission.enter
+        self.dispatcher, self.observer, self.checker = mock.Mock(), mock.Mock(), mock.Mock()
+        parts = (served(folder), self.dispatcher, self.admission, self.checker)
+        settings = SimpleNamespace(api_key=None, allowed_origins=[])
+        self._app = public.PublicApi(*parts, settings, self.observer).app
+
+    async def post(self, path, body, leave=None):
+        """Returns the status. The client goes away once `leave` is set."""
+        parts, sent = [{"type": "http.request", "body": json.dumps(body).encode()}], []
+
+        async def receive():
+            if parts:
+                return parts.pop()
+            await (leave or asyncio.Event()).wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message):
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
+        await self._app(scope, receive, send)
+        return sent[0]["status"]
+
+
+@pytest.fixture
+def api(tiny):
+    return Api(tiny)
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds the tokenising of every prompt over 32 KiB until it is opened."""
+    gate = SimpleNamespace(opened=threading.Event(), sizes=[])
+
+    def tokenize(request, _):
+        gate.sizes.append(len(request.prompt))
+        if len(request.prompt) > 32 << 10:
+            gate.opened.wait(20)
+        return {}
+
+    monkeypatch.setattr(tokens, "tokenize", tokenize)
+    yield gate
+    gate.opened.set()
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def queue_up(api, count, path, body, leave=None):
+    before = api.admission.open_requests
+    posts = [asyncio.create_task(api.post(path, body, leave)) for _ in range(count)]
+    await until(lambda: api.admission.open_requests == before + count)
+    await asyncio.sleep(0.01)
+    return posts
+
+
+def test_the_bodies_of_clients_that_left_are_never_tokenised(api, gate, monkeypatch):
+    prepare = mock.Mock()
+    monkeypatch.setattr(public, "prepare", prepare)
+
+    async def run():
+        leave = asyncio.Event()
+        await queue_up(api, 20, "/tokenize", LARGE, leave)
+        await queue_up(api, 3, "/v1/completions", LARGE, leave)
+        leave.set()
+        await until(lambda: api.admission.open_requests == api.admission.open_bytes == 0)
+        gate.opened.set()
+        assert await api.post("/tokenize", LARGE) == 200
+
+    asyncio.run(run())
+    assert len(gate.sizes) == 3  # the two that had begun, and the last
+    prepare.assert_not_called()
+    assert [call.args[1] for call in api.observer.end.call_args_list] == ["cancelled"] * 3
+
+
+def test_smaller_bodies_pass_larger_ones(api, gate):
+    async def run():
+        posts = await queue_up(api, 10, "/tokenize", LARGE)
+        async with asyncio.timeout(10):
+            assert await api.post("/tokenize", {"prompt": "a" * 2000}) == 200
+        posts += await queue_up(api, 1, "/tokenize", {"prompt": "a" * 40_000})
+        gate.opened.set()
+        assert await asyncio.gather(*posts) == [200] * 11
+
+    asyncio.run(run())
+    assert gate.sizes.index(40_000) < len(gate.sizes) - 1
+
+
+def test_the_wait_for_a_thread_has_a_bound(monkeypatch):
+    monkeypatch.setattr(body_queue, "_MAX_WAIT_S", 0.05)
+    opened, body = threading.Event(), b" " * 2000
+
+    async def run():
+        queue = body_queue.BodyQueue()
+        first = asyncio.create_task(queue.run(lambda _: opened.wait(20), body))
+        await asyncio.sleep(0)
+        with pytest.raises(ApiError, match="overloaded"):
+            await queue.run(len, body)
+        opened.set()
+        assert await first
+        assert await queue.run(len, body) == 2000
+
+    asyncio.run(run())
+
+
+def test_a_schema_is_not_waited_for_once_its_client_has_left(api):
+    async def run():
+        leave, checking = asyncio.Event(), asyncio.get_running_loop().create_future()
+        api.checker.fault_in = lambda *_: checking
+        await queue_up(api, 1, "/v1/completions", {"prompt": "a", "guided_regex": "a"}, leave)
+        leave.set()
+        await until(lambda: checking.cancelled() and api.admission.open_requests == 0)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "body"),
+    [
+        ("/v1/chat/completions", "ChatFormat", {"messages": HELLO, "n": 2}),
+        ("/v1/completions", "CompletionFormat", {"prompt": "a", "stream": True}),
+        ("/v1/responses", "ResponsesFormat", {"input": "a"}),
+    ],
+)
+def test_a_format_that_fails_to_start_leaves_nothing_behind(api, monkeypatch, path, name, body):
+    monkeypatch.setattr(public, name, mock.Mock(side_effect=ZeroDivisionError))
+    api.dispatcher.submit.side_effect = lambda record, *_: mock.Mock(record=record)
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(api.post(path, body))
+    assert (api.admission.open_requests, api.admission.open_bytes) == (0, 0)
+    assert api.dispatcher.release.call_count == api.dispatcher.submit.call_count == body.get("n", 1)
+    assert [call.args[1] for call in api.observer.end.call_args_list] == ["internal"]
