@@ -16,11 +16,17 @@ _UNLIMITED = 1 << 20  # the router bounds its own requests, and answers 429
 
 
 def app(args: dict[str, Any]) -> "Application":
-    """`args` are `model` and the flags of routers and workers, without their dashes."""
+    """`args` are `model` and the flags of routers and workers, without their dashes.
+
+    A list stands for a flag that is repeated.
+    """
     require_ray("the Ray Serve application")
     parser = typer.Typer(add_completion=False)
     parser.command()(with_groups(_build))
-    words = [_word(name.replace("_", "-"), value) for name, value in args.items()]
+    words = []
+    for name, given in args.items():
+        values = given if isinstance(given, list) else [given]
+        words += [_word(name.replace("_", "-"), value) for value in values]
     try:
         built: Application = parser(words, prog_name="kvbaton", standalone_mode=False)
     except Exception as error:

@@ -141,6 +141,12 @@ def test_the_example_holds_a_valid_serve_config():
             app(application.args | args)
 
 
+def test_a_list_in_the_applications_args_is_a_repeated_flag():
+    application = app({"model": "m", "api_key": ["a", "b"], "served_model_name": "name"})
+    launch, *_ = application._bound_deployment.init_args
+    assert list(launch.router.api_key) == ["a", "b"]
+
+
 def test_the_example_has_kuberay_give_ray_the_token_that_it_cannot_start_without():
     ray_cluster = yaml.safe_load(EXAMPLE.read_text())["spec"]["rayClusterConfig"]
     assert ray_cluster["authOptions"] == {"mode": "token"}
