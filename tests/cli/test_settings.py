@@ -1,8 +1,10 @@
+from typing import Annotated
+
 import pytest
 import typer
 
 from kvbaton.errors import SetupError
-from kvbaton_cli.flags import RouterFlags, as_environment
+from kvbaton_cli.flags import RouterFlags, as_environment, client_flag
 from kvbaton_cli.main import build_app
 from kvbaton_cli.settings import traces_url
 
@@ -109,3 +111,15 @@ def test_origins_take_the_form_that_browsers_send(parse):
 def test_keep_alive_outlasts_the_hour_that_envoy_idles(parse):
     assert parse("M")["timeout_keep_alive"] > 3600
     assert parse("M", TIMEOUT_KEEP_ALIVE="5")["timeout_keep_alive"] == 5
+
+
+def test_a_client_takes_the_first_of_the_servers_keys(monkeypatch):
+    app = typer.Typer()
+
+    @app.command()
+    def client(api_key: Annotated[str | None, client_flag("api-key", "")] = None):
+        return api_key
+
+    assert app([], standalone_mode=False) is None
+    monkeypatch.setenv("KVBATON_API_KEY", "a\r\nb\n")
+    assert app([], standalone_mode=False) == "a"
