@@ -56,7 +56,7 @@ def rank() -> None:
     invitation, logging, leader = msgspec.json.decode(os.environ.pop(_VARIABLE), type=kind)
     die_with(leader)
     follow(invitation, logging, leader)
-    os._exit(0)
+    logs.exit_now(0)
 
 
 def follow(invitation: Invitation, logging: logs.Settings, leader_pid: int | None) -> None:
@@ -75,5 +75,4 @@ def follow(invitation: Invitation, logging: logs.Settings, leader_pid: int | Non
             os.kill(leader_pid, signal.SIGKILL)
     except Exception:
         log.exception("crashed")
-    sys.stderr.flush()
-    os._exit(1)
+    logs.exit_now(1)

@@ -83,7 +83,7 @@ class _Replica:
             each.close()
         if not self._expected_end:  # Serve starts another replica
             log.warning("this replica ends: %s", service.exception() or "it was drained")
-            os._exit(1)
+            logs.exit_now(1)
 
     async def check_health(self) -> None:
         status, body = await asyncio.to_thread(fetch, self._probes, "GET", "/health")

@@ -19,7 +19,7 @@ from kvbaton_cli.bench.load import Load, request
 from kvbaton_cli.bench.traces import Entry, read_trace
 from kvbaton_cli.bench.workloads import FIXED, Result
 from kvbaton_cli.completions import CompletionsClient
-from kvbaton_cli.flags import FirstTokenTarget, TokenGapTarget, flag
+from kvbaton_cli.flags import FirstTokenTarget, TokenGapTarget, client_flag, flag
 
 _NAMES = ", ".join([*FIXED, "poisson", "replay", "goodput"])
 
@@ -33,9 +33,10 @@ def bench(
         ),
     ] = None,
     url: Annotated[str, flag("url", "The server's base URL.")] = "http://127.0.0.1:8000/v1",
-    api_key: Annotated[str | None, flag("api-key", "The server's API key.")] = None,
+    api_key: Annotated[str | None, client_flag("api-key", "The server's API key.")] = None,
     served_model_name: Annotated[
-        str | None, flag("served-model-name", "The model.", show_default="the server's first")
+        str | None,
+        client_flag("served-model-name", "The model.", show_default="the server's first"),
     ] = None,
     trace: Annotated[
         Path | None, flag("trace", "Azure's CSV or Mooncake's JSON lines, for lengths and times.")
@@ -100,7 +101,7 @@ def bench(
         raise SetupError("replay needs --trace")
     _check_outputs(json_file, plot)
 
-    client = CompletionsClient.at(url, _first_line(api_key), _first_line(served_model_name))
+    client = CompletionsClient.at(url, api_key, served_model_name)
     workloads.complete(Load(client).closed([request(32, 4)], 1))  # also warms the server up
     results = {name: _run(name, known[name], client) for name in names}
     summaries = {name: report.summarize(result, targets) for name, result in results.items()}
@@ -112,12 +113,6 @@ def bench(
         json_file.write_text(json.dumps(summaries, indent=2) + "\n")
     if plot:
         report.plot(results, plot)
-
-
-def _first_line(text: str | None) -> str | None:
-    """A router's variables, which this command reads too, may hold several keys or names."""
-    lines = (text or "").strip().splitlines()
-    return lines[0].strip() if lines else None
 
 
 def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
