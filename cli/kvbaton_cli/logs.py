@@ -1,5 +1,6 @@
 """The log's format, and a handler that never makes a service wait for the log's reader."""
 
+import atexit
 import logging
 import os
 import sys
@@ -32,17 +33,27 @@ def configure(settings: Settings, service: str) -> None:
 
 def say(line: str) -> None:
     """Writes a plain line to standard error, in order with the log and whatever its level."""
-    for handler in logging.getLogger().handlers:
-        if isinstance(handler, _Handler):
-            handler.outlet.put(line)
-            return
-    print(line, file=sys.stderr)
+    if handler := _own_handler():
+        handler.outlet.put(line)
+    else:
+        print(line, file=sys.stderr)
 
 
 def exit_now(status: int) -> NoReturn:
     """Ends the process with no teardown, once the log is written or two seconds have passed."""
-    logging.shutdown()
+    _flush()
     os._exit(status)
+
+
+@atexit.register
+def _flush() -> None:
+    """`logging.shutdown` would not do: it forgets our handler once a library calls dictConfig."""
+    if handler := _own_handler():
+        handler.outlet.flush(_FLUSH_S)
+
+
+def _own_handler() -> "_Handler | None":
+    return next((each for each in logging.root.handlers if isinstance(each, _Handler)), None)
 
 
 class _Handler(logging.Handler):
@@ -55,10 +66,6 @@ class _Handler(logging.Handler):
             self.outlet.put(self.format(record))
         except Exception:
             self.outlet.put(f"cannot format a log line of {record.pathname}:{record.lineno}")
-
-    def flush(self) -> None:
-        """The logging module calls this at exit."""
-        self.outlet.flush(_FLUSH_S)
 
     def _describe_gap(self, count: int) -> str:
         message = f"{count} log lines were dropped, because the log was not read fast enough"

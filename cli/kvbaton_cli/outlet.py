@@ -44,10 +44,10 @@ class Outlet:
             self._num_bytes += len(data)
             self._changed.notify_all()
 
-    def flush(self, timeout_s: float) -> bool:
-        """Returns whether everything was written in that time."""
+    def flush(self, timeout_s: float) -> None:
+        """Waits until everything is written, or that time has passed."""
         with self._changed:
-            return self._changed.wait_for(lambda: not (self._lines or self._writing), timeout_s)
+            self._changed.wait_for(lambda: not (self._lines or self._writing), timeout_s)
 
     def _run(self) -> None:
         while True:

@@ -9,10 +9,11 @@ import pytest
 
 LINES = 6000  # of a kilobyte each: more than the pipe and the queue hold together
 PROGRAM = f"""
-import logging, sys, warnings
+import logging.config, sys, warnings
 from kvbaton_cli import logs, services
 
 with services.service("test", logs.Settings("info", sys.argv[1])):
+    logging.config.dictConfig(dict(version=1, disable_existing_loggers=False))  # as libraries do
     for number in range({LINES}):
         logging.getLogger("kvbaton").info("line %d %s", number, "x" * 1000)
     warnings.warn("a library's warning")
