@@ -122,3 +122,76 @@ def test_a_grammar_that_runs_into_a_dead_end_fails_alone(split, assert_exact):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "guided_json")
     assert_exact(neighbour)
     assert_clean(split)
+
+
+# llguidance refuses each of oneOf, uniqueItems, propertyNames and this format.
+REWRITTEN = {
+    "type": "object",
+    "properties": {
+        "tags": {"type": "array", "items": {"enum": ["x", "y"]}, "uniqueItems": True},
+        "path": {"type": "string", "format": "path", "maxLength": 3},
+    },
+    "oneOf": [{"required": ["tags"]}, {"required": ["path"]}],
+    "propertyNames": {"type": "string"},
+    "additionalProperties": False,
+}
+WORD = {"type": "object", "properties": {"word": {"enum": ["cat"], "pattern": r"\bcat\b"}}}
+
+
+def tool(name, parameters, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def test_a_rewritten_schema_holds_on_every_route_and_through_a_handoff(http, split, assert_exact):
+    bare = {"type": "json_schema", "json_schema": REWRITTEN}
+    stream = Stream(split, GUIDED | {"response_format": bare})
+    texts = [choice.text for choice in stream.result().choices.values()]
+    assert_exact(stream)
+    chat = http.post("/v1/chat/completions", json={"messages": HELLO, "response_format": bare})
+    texts.append(chat.json()["choices"][0]["message"]["content"])
+    body = {"input": "a", "text": {"format": {"type": "json_object", "schema": REWRITTEN}}}
+    texts.append(http.post("/v1/responses", json=body).json()["output"][0]["content"][0]["text"])
+    for text in texts:
+        jsonschema.validate(json.loads(text), REWRITTEN)
+
+
+def test_a_loose_tool_is_not_refused_for_a_keyword_even_beside_a_strict_one(http):
+    loose = tool("loose", WORD | {"required": None})
+    body = {"messages": HELLO, "tools": [loose, tool("strict", REWRITTEN, strict=True)], "seed": 1}
+    assert http.post("/v1/chat/completions", json=body | {"max_tokens": 1}).status_code == 200
+    body |= {"tool_choice": "required", "parallel_tool_calls": False, "n": 12}
+    choices = http.post("/v1/chat/completions", json=body).json()["choices"]
+    calls = [choice["message"]["tool_calls"][0]["function"] for choice in choices]
+    schemas = {"loose": {"enum": [{}, {"word": "cat"}]}, "strict": REWRITTEN}
+    assert {call["name"] for call in calls} == {"loose", "strict"}
+    for call in calls:
+        jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]])
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param", "place"),
+    [
+        ("completions", {"guided_json": WORD}, "guided_json", "json_schema"),
+        (
+            "responses",
+            {"text": {"format": {"type": "json_schema", "schema": WORD}}},
+            "text.format",
+            "",
+        ),
+        (
+            "chat/completions",
+            {
+                "tools": [tool("loose", WORD), tool("odd", WORD, strict=True)],
+                "response_format": JSON_FORMAT,
+            },
+            "tools",
+            "'odd'",
+        ),
+    ],
+)
+def test_a_refusal_names_the_keyword_and_the_way_around_it(http, path, fields, param, place):
+    text = {"completions": {"prompt": "a"}, "responses": {"input": "a"}}.get(path)
+    reply = http.post(f"/v1/{path}", json=(text or {"messages": HELLO}) | fields)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"]) == (400, param)
+    assert all(each in error["message"] for each in ('"pattern"', "strict: false", place))

@@ -16,7 +16,8 @@ from kvbaton_router.api.admission import Admission, Ticket
 from kvbaton_router.api.auth import require_bearer
 from kvbaton_router.api.body import Parsed, parse, read_body, while_connected
 from kvbaton_router.api.body_queue import INLINE_BYTES, BodyQueue
-from kvbaton_router.api.errors import HANDLERS, ApiError, bad_request, overloaded
+from kvbaton_router.api.enforcement import with_checked_grammar
+from kvbaton_router.api.errors import HANDLERS, ApiError, bad_request
 from kvbaton_router.api.formats.base import Format, encode
 from kvbaton_router.api.formats.choices import ChatFormat, CompletionFormat
 from kvbaton_router.api.formats.responses import ResponsesFormat
@@ -155,13 +156,9 @@ class PublicApi:
             return prepare(parse(body, kind), self._model, worker_limits, age)
 
         prepared = await self._with_body(http, ticket, work)
-        grammar, param = prepared.constraints.grammar, prepared.constraints.param
-        try:
-            if grammar and (fault := await while_connected(http, self._checker.fault_in(grammar))):
-                raise bad_request(param, f"{param} cannot be enforced: {fault}")
-        except TimeoutError:
-            raise overloaded("too many schemas wait to be compiled") from None
-        return prepared
+        if not prepared.constraints.grammar:
+            return prepared
+        return await while_connected(http, with_checked_grammar(prepared, self._checker))
 
     async def _convert(
         self, http: Request, kind: type[Parsed], answer: Callable[[Parsed, ServedModel], Json]

@@ -19,7 +19,8 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _ANY = "/(?s:.*)/"
 _JSON = "%json "
-_LAST_JSON_VALUE = re.compile(r'%json \{".*')  # within a literal, the quote would be escaped
+# Each of these ends a line of the grammar. Within a literal, the quote would be escaped.
+_JSON_VALUE = re.compile(r'%json \{".*\}$', re.MULTILINE)
 
 
 def json_value(schema: dict[str, Any], *, lenient: bool = False) -> str:
@@ -38,13 +39,13 @@ def schema_of(expression: str) -> tuple[dict[str, Any], bool]:
     return schema, schema.pop("x-guidance")["lenient"]
 
 
-def substitute(grammar: str, expressions: Mapping[str, str]) -> str:
-    """Replaces expressions of `json_value` by others. Each of them ends a line of the grammar."""
-    lines = grammar.split("\n")
-    for number, line in enumerate(lines):
-        if found := _LAST_JSON_VALUE.search(line):
-            lines[number] = line[: found.start()] + expressions.get(found[0], found[0])
-    return "\n".join(lines)
+def json_values(grammar: str) -> list[str]:
+    return [found[0] for found in _JSON_VALUE.finditer(grammar)]
+
+
+def substitute(grammar: str, replacements: Mapping[str, str]) -> str:
+    """Replaces each of the grammar's `json_values`."""
+    return _JSON_VALUE.sub(lambda found: replacements[found[0]], grammar)
 
 
 def _without_look_around(value: Any) -> Any:

@@ -1,32 +1,90 @@
-"""A process that compiles each grammar on its input, and answers with the fault or "".
+"""A process that answers each `Job` on its input with a `Verdict`, one to a line.
 
 A grammar that takes too much time, memory or stack ends this process instead of a worker.
 """
 
-import json
 import os
+import re
 import resource
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
+from typing import Literal
+
+import msgspec
 
 from kvbaton.model.checkpoint import Checkpoint
 from kvbaton.model.grammar import STACK_BYTES, Compiler
+from kvbaton_router.text import grammars
+from kvbaton_router.text.schemas.rewriting import is_misread, rewrite
+from kvbaton_router.text.schemas.rules import Unenforceable
 
 CPU_SECONDS = 3
 _MEMORY_BYTES = 1 << 30
+TOO_COMPLEX = f"it is too complex to compile in {CPU_SECONDS} s and 1 GiB"
+
+# What is done to the grammar's JSON schemas before it is compiled.
+Treatment = Literal["none", "rewrite", "outline"]
+
+
+class Job(msgspec.Struct, frozen=True):
+    grammar: str
+    treatment: Treatment
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    fault: str = ""  # empty if there is none
+    culprit: int | None = None  # the index among `grammars.json_values`, if one is at fault
+    rewritten: str = ""  # the grammar to use in place of the job's
+
+
+def _fault_in(compiler: Compiler, grammar: str) -> str:
+    """Without the places in our own grammar, which the client has never seen."""
+    try:
+        compiler.compile(grammar)
+    except ValueError as error:
+        fault = str(error)[:2000]
+        if fault.startswith("NoExtension"):
+            return "nothing can match it"
+        cause = re.split(r"\n +\d+ \| |\n<non-verbose", fault)[0]
+        return " ".join(re.sub(r"at \d+\(\d+\): ", "", cause).split())[:500]
+    return ""
+
+
+def judge(compiler: Compiler, job: Job) -> Verdict:
+    fault_in = partial(_fault_in, compiler)
+    expressions = grammars.json_values(job.grammar)
+    if job.treatment == "none":
+        if not (fault := fault_in(job.grammar)) and any(map(is_misread, expressions)):
+            fault = "a schema must be rewritten first"
+        return Verdict(fault)
+    replacements = {}
+    for index, expression in enumerate(expressions):
+        try:
+            if expression not in replacements:
+                outline = job.treatment == "outline"
+                replacements[expression] = rewrite(expression, fault_in, outline=outline)
+        except Unenforceable as error:
+            return Verdict(str(error), culprit=index)
+    grammar = grammars.substitute(job.grammar, replacements)
+    if len(grammar.encode()) > grammars.MAX_BYTES:
+        return Verdict(f"its alternatives take more than {grammars.MAX_BYTES >> 10} KiB")
+    if fault := fault_in(grammar):
+        return Verdict(fault)
+    return Verdict(rewritten=grammar)
 
 
 def _serve(compiler: Compiler) -> None:
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
-            compiler.compile(json.loads(line))
-            fault = ""
-        except ValueError as error:
-            fault = str(error)[:2000]
-        print(json.dumps(fault), flush=True)
+            verdict = judge(compiler, msgspec.json.decode(line, type=Job))
+        except MemoryError:
+            os.abort()  # as llguidance does
+        sys.stdout.buffer.write(msgspec.json.encode(verdict) + b"\n")
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,28 @@
+"""Asks llguidance about small schemas, so that regexes and numbers mean here what they do there."""
+
+import functools
+import json
+from typing import Any, Literal
+
+from llguidance import LLMatcher
+
+Finding = Literal["satisfiable", "empty", "unsupported"]
+
+
+def probe(schema: dict[str, Any]) -> Finding:
+    return _probe(json.dumps(schema))
+
+
+@functools.lru_cache(4096)
+def matches(pattern: str, text: str) -> bool:
+    """The pattern must be one that llguidance supports."""
+    schema = {"type": "object", "patternProperties": {pattern: False}, "required": [text]}
+    return probe(schema) == "empty"
+
+
+@functools.lru_cache(1024)
+def _probe(schema: str) -> Finding:
+    fault = LLMatcher.validate_grammar(f"start: %json {schema}")
+    if not fault:
+        return "satisfiable"
+    return "empty" if "JSON schema: Unsatisfiable schema" in fault[:80] else "unsupported"
