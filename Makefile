@@ -10,13 +10,13 @@ ISOLATE := tests/rigs/isolate.sh
 # An editable install does not notice changes to the C++ sources by itself.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/kvbaton/kernels/cpu/csrc/*)
 
-.PHONY: serve test test-rdma test-gpu test-cluster test-clients lint bench test-model
+.PHONY: serve test test-rdma test-gpu test-cluster test-clients lint bench test-model test-releases
 
 serve: $(VENV)/.installed  ## ARGS are passed on, as in: make serve ARGS="--decode 2"
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
 # Each job has a network of its own, since tests cut cables and take fixed ports.
-test: test-model
+test: test-model test-releases
 	$(BIN)/pytest --tx '$(JOBS)*popen//python=$(ISOLATE) $(BIN)/python' \
 		--dist loadfile --no-loadscope-reorder $(ARGS)
 
@@ -49,6 +49,10 @@ bench: test-model
 # Tests and benchmarks have no network, so the model comes first.
 test-model: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.support.real_model
+
+# So do the earlier releases that upgrades are tested from. Each is built once, from git's history.
+test-releases: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.support.releases
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvbaton needs Python 3.11 or newer; name one with make PYTHON=...")'

@@ -29,7 +29,7 @@ class Pod:
         enter = ["ip", "netns", "exec", "b"] if host == HOST_B else []
         ports = [f"--host={host}", f"--port={self.port}", f"--admin-port={self.port + 1}"]
         self._launch = ([*enter, *command, *ports], environment)
-        self._kind = Process if enter else Forked
+        self._kind = Process if enter or command[0] != sys.executable else Forked
         self.process = self._kind(*self._launch)
 
     def restart(self):
@@ -63,22 +63,24 @@ class RouterPod(Pod, Front):
 
 
 class Pods:
-    def __init__(self, model):
+    def __init__(self, model, *, token=None, router_program=KVBATON, worker_program=FAULTY):
+        """The programs may be those of another release."""
         self.model = model
-        self.token = secrets.token_hex(8)
+        self.token = token or secrets.token_hex(8)
+        self._router_program, self._worker_program = router_program, worker_program
         self._pods = []
 
     def worker(self, role, *flags, host="127.0.0.1", model=None, step_s=0.004, **environment):
         """KV goes by TCP, where a read needs its source's help and can hang. Steps are slowed."""
         command = ["prefill"] if role == "prefill" else ["decode", f"--role={role}"]
         environment |= {"UCX_TLS": BY_TCP, "STEP_DELAY_S": str(step_s)}
-        command = [*FAULTY, *command, model or self.model, "--threads=1", *flags]
+        command = [*self._worker_program, *command, model or self.model, "--threads=1", *flags]
         return self._add(Pod, command, host, environment)
 
     def router(self, workers, *flags, expect=None, more=(), within_s=60):
         """It dials `more` workers too, but nobody waits for those."""
         addresses = ",".join(worker.address for worker in (*workers, *more))
-        command = [*KVBATON, "router", self.model, f"--workers={addresses}", *flags]
+        command = [*self._router_program, "router", self.model, f"--workers={addresses}", *flags]
         pod = self._add(RouterPod, command, "127.0.0.1", {})
         Front.__init__(pod, pod.host, pod.port, pod.port + 1, self.token)
         pod.process.expect("ready at" if expect != 0 else "not using|waiting for")
