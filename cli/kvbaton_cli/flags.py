@@ -88,6 +88,15 @@ Device = Annotated[
 @dataclass(frozen=True)
 class CommonFlags:
     revision: Annotated[str | None, flag("revision", "A branch, tag or commit on the hub.")] = None
+    served_model_name: Annotated[
+        list[str] | None,
+        flag(
+            "served-model-name",
+            "The model's names in the API. Replies carry the first.",
+            show_default="MODEL",
+            callback=_lines,
+        ),
+    ] = None
     max_model_len: Annotated[
         int | None, flag("max-model-len", "Lowers the model's context length.", min=2)
     ] = None
@@ -124,6 +133,9 @@ class WorkerFlags:
             show_default="512; on a GPU 4096",
         ),
     ] = None
+    max_num_seqs: Annotated[
+        int, flag("max-num-seqs", "Sequences that each worker runs at once.", min=1, max=4096)
+    ] = ModelOptions.max_num_seqs
     threads: Annotated[
         int | None,
         flag(
@@ -211,6 +223,7 @@ class WorkerFlags:
             kv_cache_tokens=self.kv_cache_tokens,
             max_model_len=common.max_model_len,
             max_batch_tokens=self.max_batch_tokens,
+            max_num_seqs=self.max_num_seqs,
             kernels=self.kernels,
             device=self.device,
             numerics=self.numerics,
@@ -224,15 +237,6 @@ class RouterFlags:
         Placement,
         flag("placement", "split hands every request to decode; adaptive only where it pays."),
     ] = Placement.ADAPTIVE
-    served_model_name: Annotated[
-        list[str] | None,
-        flag(
-            "served-model-name",
-            "The model's names in the API. Replies carry the first.",
-            show_default="MODEL",
-            callback=_lines,
-        ),
-    ] = None
     chat_template: Annotated[
         str | None, flag("chat-template", "A Jinja template, or its file, in place of the model's.")
     ] = None
@@ -259,7 +263,7 @@ class RouterFlags:
     ] = RouterSettings.max_sequences
     max_queue_wait: Annotated[
         float,
-        flag("max-queue-wait", "Seconds of queueing after which new requests get 429.", min=0),
+        flag("max-queue-wait", "A request that would queue for more seconds gets 429.", min=0),
     ] = RouterSettings.max_queue_wait_s
     worker_timeout: Annotated[
         float, flag("worker-timeout", "Seconds that a stream waits when no worker is left.", min=0)

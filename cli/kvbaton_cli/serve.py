@@ -72,8 +72,8 @@ def serve(
     chat = ChatTemplate.load(checkpoint, router.chat_template) is not None
     checkpoint.weight_files()
 
-    names, folder = router.served_model_name or [model], str(checkpoint.folder.absolute())
-    router = dataclasses.replace(router, served_model_name=names)
+    names, folder = common.served_model_name or [model], str(checkpoint.folder.absolute())
+    common = dataclasses.replace(common, served_model_name=names)
     worker = dataclasses.replace(worker, threads=worker.threads_among(local_ranks))
     source = [folder]
     if worker.ray_address and checkpoint.repository:  # other hosts have caches of their own

@@ -29,7 +29,7 @@ def router_settings(
     sockets: Sockets,
     workers: Sequence[WorkerSource],
 ) -> RouterSettings:
-    name, *aliases = own.served_model_name or [model]
+    name, *aliases = common.served_model_name or [model]
     return RouterSettings(
         model=model,
         revision=common.revision,
@@ -88,6 +88,7 @@ def worker_settings(
     return WorkerSettings(
         model=model,
         revision=common.revision,
+        served_model_names=tuple(common.served_model_name or ()),
         options=own.model_options(common),
         ranks=own.ranks(role),
         launcher=launcher,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from kvbaton.net.auth import Tokens
 from kvbaton.net.sockets import join_address
 from kvbaton.net.stream import HANDSHAKE_TIMEOUT_S, Stream, StreamClosed, StreamError
+from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.messages import Hello
 from kvbaton_router.dispatcher import Dispatcher, Link
 from kvbaton_router.settings import Address, WorkerSource
@@ -76,7 +77,7 @@ class Discovery:
             stream = Stream(*await asyncio.open_connection(*address))
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                await stream.authenticate(self._tokens(), dialled=True)
+                await stream.authenticate(self._tokens(), dialled=True, features=FEATURES)
                 hello: Hello = await stream.read(Hello)
             await self._dispatcher.serve_worker(Link(stream, *address), hello)
         finally:

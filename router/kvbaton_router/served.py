@@ -1,4 +1,4 @@
-"""What the router knows of the model that it serves. It reads no weights."""
+"""What the router knows of the model that it serves. It loads no weights."""
 
 import time
 from dataclasses import dataclass, field
@@ -10,6 +10,10 @@ import pydantic
 from kvbaton.errors import SetupError
 from kvbaton.model.checkpoint import Checkpoint
 from kvbaton.model.config import ModelConfig
+from kvbaton.model.grammar import needs_whole_tokenizer
+from kvbaton.model.identity import identify
+from kvbaton.protocol.features import Feature
+from kvbaton.protocol.messages import ModelIdentity
 from kvbaton_router.schema.common import SamplingFields
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.text import tool_formats
@@ -29,6 +33,8 @@ class ServedModel:
     vocab_size: int
     tokenizer: Tokenizer
     tokenizer_digest: str
+    identity: ModelIdentity
+    grammar_needs: tuple[str, ...]  # the features that a worker needs to follow a grammar
     template: ChatTemplate | None
     tool_format: tool_formats.ToolFormat | None
     thinks: bool  # a grammar must leave it room to
@@ -41,14 +47,18 @@ class ServedModel:
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         config, tokenizer = ModelConfig.read(checkpoint), Tokenizer(checkpoint)
         template = ChatTemplate.load(checkpoint, settings.chat_template)
+        names = (settings.served_model_name, *settings.model_aliases)
+        whole_tokenizer = needs_whole_tokenizer(checkpoint)
         return cls(
             name=settings.served_model_name,
-            names=(settings.served_model_name, *settings.model_aliases),
+            names=names,
             folder=checkpoint.folder.absolute(),
             context=config.max_len(settings.max_model_len),
             vocab_size=config.shape.vocab_size,
             tokenizer=tokenizer,
             tokenizer_digest=checkpoint.tokenizer_digest(),
+            identity=identify(checkpoint, names),
+            grammar_needs=(Feature.WHOLE_TOKENIZER.value,) if whole_tokenizer else (),
             template=template,
             tool_format=_tool_format(template, settings.tool_call_parser),
             thinks=template is not None and END_THINK in template.source,

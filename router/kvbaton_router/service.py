@@ -22,6 +22,7 @@ from kvbaton_router.settings import RouterSettings
 from kvbaton_router.supervision.supervisor import Supervisor
 from kvbaton_router.telemetry.observer import Observer
 from kvbaton_router.text.checker import GrammarChecker
+from kvbaton_router.worker_check import WorkerCheck
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,10 @@ async def run_router(settings: RouterSettings) -> None:
     orders = Orders(settings.cluster_tokens, settings.pod_uid)
     model = ServedModel.load(settings)
     supervisor = Supervisor(settings.placement, settings.worker_timeout_s, settings.targets)
-    dispatcher = Dispatcher(supervisor, model.tokenizer_digest)
+    dispatcher = Dispatcher(supervisor, WorkerCheck(model.tokenizer_digest, model.identity))
     discovery = Discovery(settings.workers, settings.cluster_tokens, dispatcher)
     admission = Admission(supervisor, settings)
-    metrics = router_metrics(supervisor, admission, orders, settings.targets)
+    metrics = router_metrics(dispatcher, admission, orders, settings.targets)
     observer = Observer(metrics.registry, settings.targets)
     admin = AdminApi(dispatcher, admission, settings, orders, metrics, observer)
     checker = GrammarChecker(model.folder)

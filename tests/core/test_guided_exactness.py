@@ -29,7 +29,7 @@ def run(tiny, roles, fault=None, when=None, blocks=64):
     router = world.add_router()
     world.connect()
     if fault:
-        world.ambushes.append((when, lambda worker: getattr(worker, fault)()))
+        world.ambush(when, lambda worker: getattr(worker, fault)(), for_s=600)
     choices = router.submit_choices(PROMPT, 3, scored=True, **SAMPLING)
     world.finish()
     assert not world.ambushes

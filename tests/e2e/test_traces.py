@@ -70,10 +70,12 @@ def test_a_request_that_moves_three_times_has_one_whole_trace_and_one_id(pods, c
 
     (other,) = [span for span in collector.spans if span.trace_id.hex() != TRACE]
     assert attributes(other)["kvbaton.request_id"] == refused.headers["x-request-id"]
+    assert attributes(other)["http.response.status_code"] == refused.status_code == 400
     *spans, root = [span for span in collector.spans if span is not other]
     assert (root.name, root.parent_span_id.hex()) == ("POST /v1/completions", PARENT)
     request_id = reply.headers["x-request-id"]
     assert attributes(root)["kvbaton.request_id"] == request_id
+    assert attributes(root)["http.response.status_code"] == 200
     assert attributes(root)["gen_ai.usage.output_tokens"] == 900
     assert {span.parent_span_id for span in spans} == {root.span_id}
     told = [

@@ -1,11 +1,13 @@
 import asyncio
 import socket
 
+import msgspec
 import pytest
 
 from kvbaton.net import stream as module
 from kvbaton.net.stream import Stream, StreamError
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.features import FEATURES
 
 
 def run(scenario):
@@ -112,3 +114,43 @@ def test_a_peer_that_never_reads_is_cut_off(monkeypatch):
 
     with pytest.raises(StreamError, match="does not read"):
         run(scenario)
+
+
+def test_features_cross_in_the_greeting_and_a_peer_may_state_none():
+    async def scenario(a, b, _):
+        dialling = a.authenticate(["secret"], dialled=True, features=("new", "newer"))
+        await asyncio.gather(dialling, b.authenticate(["secret"], dialled=False))
+        return a.peer_features, b.peer_features
+
+    assert run(scenario) == (set(), {"new", "newer"})
+
+
+def test_the_greeting_with_every_feature_fits_the_first_releases_limit():
+    assert len(msgspec.msgpack.encode(module._Greeting(1, bytes(16), FEATURES))) <= 1024
+
+
+def test_a_message_that_cannot_be_read_spares_the_rest_of_its_frame():
+    async def scenario(a, b, _):
+        await greet(a, b)
+        a.write([m.Cut(1), {"type": "Novelty", "epoch": 2}, {"type": "Lease"}, m.Cut(3)])
+        return await anext(b.frames(m.ToWorker, m.Heartbeat, 5, tolerant=True))
+
+    first, unknown, incomplete, last = run(scenario)
+    assert (first, unknown.epoch, incomplete.epoch, last) == (m.Cut(1), 2, None, m.Cut(3))
+    assert "Novelty" in unknown.reason
+
+
+def test_a_large_frame_that_comes_slowly_is_not_silence(monkeypatch):
+    monkeypatch.setattr(module, "HEARTBEAT_S", 0.01)
+    frame = msgspec.msgpack.encode([m.Forget("x" * (4 << 20))])
+
+    async def scenario(a, b, raw):
+        await greet(a, b)
+        received = asyncio.ensure_future(anext(b.frames(m.ToWorker, m.Heartbeat, 0.2)))
+        raw.write(len(frame).to_bytes(4))
+        for start in range(0, len(frame), 1 << 16):
+            raw.write(frame[start : start + (1 << 16)])
+            await asyncio.sleep(0.01)
+        return await received
+
+    assert len(run(scenario)[0].peer) == 4 << 20

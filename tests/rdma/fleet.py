@@ -20,7 +20,8 @@ from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatcher import Dispatcher
 from kvbaton_router.supervision.placement import Placement
 from kvbaton_router.supervision.supervisor import Supervisor
-from tests.rdma.worker import BLOCKS, FINGERPRINT, run_worker
+from kvbaton_router.worker_check import WorkerCheck
+from tests.rdma.worker import BLOCKS, FINGERPRINT, IDENTITY, run_worker
 from tests.sim.devices import ChecksumDevice, plain_run
 
 PATIENCE_S = 240
@@ -103,7 +104,7 @@ class Router:
     async def _run(self, workers):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         self.supervisor = Supervisor(Placement.SPLIT, PATIENCE_S, Targets())
-        self.dispatcher = Dispatcher(self.supervisor, FINGERPRINT.tokenizer)
+        self.dispatcher = Dispatcher(self.supervisor, WorkerCheck(FINGERPRINT.tokenizer, IDENTITY))
         discovery = Discovery(
             [("127.0.0.1", w.port) for w in workers], lambda: [TOKEN], self.dispatcher
         )

@@ -8,6 +8,7 @@ import uvloop
 from kvbaton.core.pace import Costs
 from kvbaton.net.sockets import listen
 from kvbaton.protocol.fingerprint import Fingerprint
+from kvbaton.protocol.messages import ModelIdentity
 from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton.worker import rank
 from kvbaton.worker.settings import WorkerSettings
@@ -19,6 +20,7 @@ from tests.sim.devices import ChecksumDevice
 
 BLOCKS, BLOCK_BYTES = 128, 256 << 10
 FINGERPRINT = Fingerprint(*["checksum"] * len(Fingerprint.__struct_fields__))
+IDENTITY = ModelIdentity(("checksum",), from_hub=False, weights_sample=None)
 
 
 def load_for(*_):
@@ -29,6 +31,7 @@ def load_for(*_):
         runner=device.runner,
         guides=device.guides,
         fingerprint=FINGERPRINT,
+        identity=IDENTITY,
         cache=SimpleNamespace(
             data_ptr=lambda: pool.ctypes.data,
             device=SimpleNamespace(index=None),
@@ -42,6 +45,7 @@ def load_for(*_):
             block_bytes=BLOCK_BYTES,
             max_len=BLOCKS * BLOCK_TOKENS,
             max_batch_tokens=BLOCKS * BLOCK_TOKENS,
+            max_running=256,
             weight_bytes=0,
             weights="no",
             costs=Costs(),

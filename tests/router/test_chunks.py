@@ -33,7 +33,9 @@ PIECES = [
 )
 def test_the_shortcut_for_mere_text_writes_the_same_bytes(tiny, shape, kind, fields):
     model = served(tiny)
-    source = SimpleNamespace(prompt_ids=lambda _: [1], usage=lambda: {"total_tokens": 2})
+    source = SimpleNamespace(
+        prompt_ids=lambda _: [1], usage=lambda: {"total_tokens": 2}, system_fingerprint=str
+    )
     for ids, usage, continuous in itertools.product((False, True), repeat=3):
         options = {"include_usage": usage, "continuous_usage_stats": continuous}
         request = kind(**fields, n=2, stream=True, return_token_ids=ids, stream_options=options)

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -54,7 +55,7 @@ def walks(model, count=25, **fields):
             hope = hope[1:] if wished else []
         tokens = [Token(0, 0, token) for token in output]
         reply = {"reasoning": "", "content": "", "calls": [], "tokens": len(output)}
-        for piece in TextOutput(model.tokenizer, sampling, [], layout).take(tokens):
+        for piece in TextOutput(model.tokenizer, sampling, [], layout).take(deque(tokens)):
             for kind, text in piece.deltas:
                 if kind == "call":
                     reply["calls"].append([text, ""])

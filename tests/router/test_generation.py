@@ -32,13 +32,14 @@ def test_a_client_that_never_reads_is_dropped_and_a_quiet_stream_is_not(monkeypa
 def test_choices_first_appear_in_order_whichever_is_the_fastest(tiny):
     model, events = served(tiny), []
 
-    def submit(record, siblings, updated):
+    def submit(record, siblings, updated, deferred):
         events.append(updated)
         return Sequence(record, siblings)
 
     async def run():
         prepared = prepare(ChatRequest(messages=HELLO, n=3), model, [8192], (0.0, ""))
-        generation = Generation(prepared, model.tokenizer, SimpleNamespace(submit=submit))
+        dispatcher = SimpleNamespace(submit=submit, num_slots=lambda: 256)
+        generation = Generation(prepared, model.tokenizer, dispatcher, int)
         pieces, seen = generation.pieces(), []
         for index in (2, 0, 1, 2):
             generation.sequences[index].output.append(Token(0, 0, 66))

@@ -1,6 +1,7 @@
 """From a request and the tokens that a model writes for it, to the reply on each route."""
 
 import json
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
@@ -34,11 +35,11 @@ def run(model, written, kind, **fields):
     """The plain reply, or the events of the stream, if the model writes that text and EOS."""
     prepared = prepare(kind.model_validate(fields), model, [8192], (0.0, ""))
     ids = model.tokenizer.encode(written + "</s>", add_special_tokens=False)
-    source = SimpleNamespace(usage=lambda: USAGE, prompt_ids=lambda _: [])
+    source = SimpleNamespace(usage=lambda: USAGE, prompt_ids=lambda _: [], system_fingerprint=str)
     reply = FORMATS.get(kind, ResponsesFormat)(prepared, model, source)
     sampling, layout = prepared.records[0].sampling, prepared.constraints.layout
     output = TextOutput(model.tokenizer, sampling, prepared.request.stop, layout)
-    pieces = output.take([Token(0, 0, each) for each in ids])
+    pieces = output.take(deque(Token(0, 0, each) for each in ids))
     lines = b"".join(reply.add(0, piece) for piece in pieces).splitlines()
     events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
     return events if fields.get("stream") else reply.whole()

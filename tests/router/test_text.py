@@ -1,4 +1,5 @@
 import json
+from collections import deque
 
 import pytest
 import tokenizers
@@ -31,7 +32,9 @@ class Script:
 def output(pieces, stops=(), tools=None, **sampling):
     sampling = Sampling(**{"max_tokens": len(pieces)} | sampling)
     tokens = [Token(0, i, i) for i in range(len(pieces))]
-    taken = list(TextOutput(Script(pieces), sampling, stops, Layout(tools=tools)).take(tokens))
+    taken = list(
+        TextOutput(Script(pieces), sampling, stops, Layout(tools=tools)).take(deque(tokens))
+    )
     return [piece.text for piece in taken], taken[-1].finish_reason
 
 

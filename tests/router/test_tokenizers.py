@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,7 +36,7 @@ def prepared(model, **fields):
 def text_of(model, ids, **fields):
     ready = prepared(model, **fields)
     output = TextOutput(model.tokenizer, ready.records[0].sampling, [], ready.constraints.layout)
-    pieces = output.take([Token(0, 0, each) for each in [*ids, *model.eos_ids]])
+    pieces = output.take(deque(Token(0, 0, each) for each in [*ids, *model.eos_ids]))
     return "".join(delta.text for piece in pieces for delta in piece.deltas)
 
 

@@ -5,7 +5,7 @@ import multiprocessing
 import sys
 from collections import Counter
 
-from tests.sim.chaos import FRAMED, MARKS, run_seed
+from tests.sim.chaos import MARKS, run_seed
 
 
 def attempt(seed):
@@ -34,7 +34,7 @@ def main():
             failed += bool(failure)
             if failure or done % 10_000 == 0:
                 print(failure or f"{done:,} seeds", flush=True)
-    for mark in sorted(MARKS | {FRAMED}, key=lambda mark: (reached[mark], mark)):
+    for mark in sorted(MARKS, key=lambda mark: (reached[mark], mark)):
         print(f"{reached[mark]:>8,} seeds: {mark}")
     print(f"{len(seeds) - failed} passed, {failed} failed")
     return bool(failed)

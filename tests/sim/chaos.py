@@ -1,13 +1,17 @@
 """One seed, one random story: a fleet, requests and faults. `python -m tests.sim` runs many."""
 
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.features import FEATURES
+from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from kvbaton_router.supervision.placement import Placement
 from tests.sim import invariants
-from tests.sim.devices import REPETITIVE, VOCAB, ChecksumDevice, plain_run, plain_scores
+from tests.sim.devices import FATAL, REPETITIVE, ChecksumDevice, plain_run, plain_scores
+from tests.sim.faults import Faults
+from tests.sim.links import GARBLED, Network
+from tests.sim.liveness import Liveness
 from tests.sim.world import World
 
-FATAL = VOCAB - 1  # never sampled; a prompt that holds it crashes the step
 FLEETS = [
     ["prefill", "decode"],
     ["prefill", "decode", "decode"],
@@ -32,8 +36,8 @@ MESSAGES = {
     "a destination recomputed": (m.Resume, {"commit": False}),
     "a full worker refused a sequence": (m.Refused, {}),
     "a suspect ran alone": (m.Run, {"alone": True}),
+    "a message could not be read": (Unreadable, {}),
 }
-FRAMED = "a sound request was failed after three crashes in a row"
 HALF_SCORED = "a prompt moved before it had all its logprobs"
 LENT = "a prefill worker was lent to decode"
 MARKS = {
@@ -46,7 +50,13 @@ MARKS = {
     "a complete read was not committed",
     "an abandoned read landed",
     "a worker drained and stopped",
+    "a record waited for its link",
+    "a worker held back for a slow router",
+    "a running sequence was paused",
+    "a breaker opened",
+    "a request passed a pair whose reads hang",
 }
+_SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S = 0.3, 3
 
 
 def run_seed(seed):
@@ -62,53 +72,82 @@ class Story:
         self.world = world = World(seed)
         self.random = choose = world.random
         world.jitter = choose.choice([0, 0.01, 0.05])
+        if choose.random() < 0.1:
+            world.network = Network(bytes_per_s=choose.choice([30_000, 300_000]))
         self.smallest_pool = choose.choice([3, 4, 6, 8, 16])
         self.stems = [[choose.randrange(FATAL) for _ in range(100)] for _ in range(2)]
         self.two_models = choose.random() < 0.1
-        self.cancelled = set()
-        self.framed = set()
+        self.has_released_workers = choose.random() < 0.1
+        self.faults = Faults(world, self.smallest_pool)
         for role in choose.choice(FLEETS):
             self.start_worker(role, choose.randrange(2) if self.two_models else 0)
         for _ in range(choose.choice([1, 1, 2])):
             world.add_router(choose.choice([Placement.SPLIT] * 2 + [Placement.ADAPTIVE]))
+        Liveness(world, lambda seq: expected_failure(seq) is None)
 
     def run(self):
         world, choose = self.world, self.random
         span_s = choose.choice([0.05, 0.05, 0.5, 2])
         for _ in range(choose.randint(2, 7)):
             world.after(choose.uniform(0, span_s), self.submit)
-        faults = [self.cancel, self.kill, self.kill, self.drain, self.drain, self.drain]
-        faults += [self.freeze, self.reset_link, self.partition, self.hold_reads, self.kill_router]
-        for _ in range(choose.choice([0, 1, 2, 3, 5])):
-            world.after(choose.uniform(0, span_s + 0.5), choose.choice(faults))
-        if choose.random() < 0.3:  # chance alone seldom lands between two steps of a handoff
-            kind = choose.choice([m.Lease, m.Receive, m.Fetched, m.Cut, m.Commit, m.Resume])
-            fault = choose.choice([self.kill, self.drain, self.freeze])
-            world.ambushes.append((lambda message: isinstance(message, kind), fault))
-        if choose.random() < 0.15:
-            world.ambushes.append(
-                (lambda each: isinstance(each, m.Lease) and each.final, self.squeeze)
-            )
+        if world.network:
+            world.after(choose.uniform(0, span_s), self.submit_bulky)
+        self.plan_faults(span_s + 0.5)
+        world.hang_reads = choose.random() < 0.06 and not self.has_released_workers
         world.run_for(span_s + 0.5)
-        world.ambushes.clear()
-        world.run_for(0)
+        if world.hang_reads:
+            self.outlive_hanging_reads()
         world.finish(clean_within_s=30)
-        world.marks[LENT] += sum(seq.lent for router in world.routers for seq in router.submitted)
         for router in world.routers:
             for seq in router.submitted:
-                self.check(seq, complete=router.alive and seq not in self.cancelled)
-        world.marks.update({name: world.total(name) for name in COUNTERS})
-        world.marks[HALF_SCORED] += sum(bool(each.unscored) for each in world.seen(m.Resume))
-        world.marks.update({k: len(world.seen(kind, **f)) for k, (kind, f) in MESSAGES.items()})
-        return +world.marks
+                self.check(seq, complete=router.alive and seq not in self.faults.cancelled)
+        return self.marks()
+
+    def plan_faults(self, span_s):
+        world, choose, faults = self.world, self.random, self.faults
+        kinds = [faults.cancel, faults.slow_client, faults.kill_router, faults.freeze]
+        kinds += [faults.kill] * 2 + [faults.drain] * 3 + [faults.wave, faults.worst_wave]
+        kinds += [faults.reset_link, faults.flaky_relay, faults.partition]
+        kinds += [faults.unknown_message, faults.hold_reads]
+        for _ in range(choose.choice([0, 1, 2, 3, 5])):
+            world.after(choose.uniform(0, span_s), choose.choice(kinds))
+        if choose.random() < 0.3:  # chance alone seldom lands between two steps of a handoff
+            kind = choose.choice([m.Lease, m.Receive, m.Fetched, m.Cut, m.Commit, m.Resume])
+            fault = choose.choice([faults.kill, faults.drain, faults.freeze])
+            world.ambush(lambda message: isinstance(message, kind), fault, span_s)
+        if choose.random() < 0.15:
+            world.ambush(
+                lambda each: isinstance(each, m.Lease) and each.final, faults.squeeze, span_s
+            )
+
+    def outlive_hanging_reads(self):
+        """Once all else has settled, a pair of workers may hold up one request, and no second."""
+        world, router = self.world, self.world.routers[-1]
+        world.run_until(lambda: not any(r.alive and r.supervisor.sequences for r in world.routers))
+        world.jitter = 0
+        world.run_for(20)
+        failed_pairs = set()
+        for number in range(4):
+            seq = router.submit([number] * 5, max_tokens=6)
+            world.run_until(lambda seq=seq: seq.output)
+            first_at, pair = world.now, seq.source and (seq.source.worker, _destination_of(seq))
+            world.run_until(lambda seq=seq: not seq.remaining)
+            if world.now - first_at >= _SHORTEST_READ_DEADLINE_S:
+                assert pair not in failed_pairs, "hanging reads stall one request after another"
+                failed_pairs.add(pair)
+                world.run_for(_LONGEST_READ_DEADLINE_S)
+            elif failed_pairs:
+                world.marks["a request passed a pair whose reads hang"] += 1
+        world.hang_reads = False
+        world.release_reads()
 
     def check(self, seq, complete):
         record, got = seq.record, invariants.output(seq)
         prompt = record.tokens[: record.prompt_len]
-        if FATAL in prompt:
+        if code := expected_failure(seq):
             assert not got
-            assert not complete or seq.failure.code == "worker_crash"
-            self.world.marks["a crashing request was failed"] += complete
+            assert not complete or seq.failure.code == code, seq.failure
+            self.world.marks["a crashing request was failed"] += complete and FATAL in prompt
             return
         weights = int(seq.fingerprint.weights) if seq.fingerprint else 0
         device = ChecksumDevice(blocks_for(record.max_len), weights)
@@ -117,10 +156,17 @@ class Story:
         if any(seq in router.scored for router in self.world.routers):
             scores, wanted = invariants.scores(seq), plain_scores(device, prompt, record.sampling)
             assert scores == wanted[: None if got else len(scores)], "a prompt's logprobs changed"
-        if seq in self.framed and seq.failure and seq.failure.code == "worker_crash":
-            self.world.marks[FRAMED] += 1
-            return
-        assert not complete or (got == expected and not seq.failure), f"lost: {seq.failure}"
+        assert not seq.failure, f"a sound request failed: {seq.failure}"
+        assert not complete or got == expected, "a stream was cut short"
+
+    def marks(self):
+        world, marks = self.world, self.world.marks
+        marks[LENT] += sum(seq.lent for router in world.routers for seq in router.submitted)
+        marks[HALF_SCORED] += sum(bool(each.unscored) for each in world.seen(m.Resume))
+        marks["a breaker opened"] += world.total("transfer_breaker_trips")
+        marks.update({name: world.total(name) for name in COUNTERS})
+        marks.update({k: len(world.seen(kind, **f)) for k, (kind, f) in MESSAGES.items()})
+        return +marks
 
     # The fleet. Every worker that ends is replaced, so the promise always applies.
 
@@ -136,8 +182,10 @@ class Story:
             speculative_tokens=choose.choice([0, 0, 5]),
             gap_s=choose.choice([0.02, 0.25]),
             max_sequences=choose.choice([2, 100, 100, 100]),
+            max_running=choose.choice([1, 3, 100, 100]),
+            features=choose.choice([FEATURES, ()]) if self.has_released_workers else FEATURES,
             lease_timeout_s=choose.choice([0.5, 5]),
-            transfer_timeout_s=choose.choice([0.3, 3]),
+            transfer_timeout_s=choose.choice([_SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S]),
             quarantine_timeout_s=choose.choice([1, 10]),
         )
         worker.on_exit = self.replace
@@ -147,10 +195,7 @@ class Story:
         weights = int(worker.hello.fingerprint.weights)
         self.world.after(self.random.uniform(0, 1), self.start_worker, worker.hello.role, weights)
 
-    def some(self, nodes):
-        return self.random.choice([node for node in nodes if node.alive] or nodes)
-
-    # What happens
+    # Requests
 
     def submit(self):
         choose, limit = self.random, min(self.smallest_pool * BLOCK_TOKENS, 100)
@@ -167,58 +212,23 @@ class Story:
             "repetition_penalty": choose.choice([1.0, 1.2]),
             "grammar": choose.choice(["", "", "", "any"]),
             "scored": choose.random() < 0.2,
+            "cache_salt": GARBLED if choose.random() < 0.02 else "",
         }
-        router = self.some(self.world.routers)
+        router = self.faults.some(self.world.routers)
         router.submit_choices(prompt, choose.choice([1, 1, 1, 3]), **sampling)
 
-    def cancel(self):
-        router = self.some(self.world.routers)
-        if running := list(router.supervisor.sequences):
-            self.cancelled.add(seq := self.random.choice(running))
-            router.cancel(seq)
+    def submit_bulky(self):
+        """Its records together are more than a link's buffer holds."""
+        router, grammar = self.faults.some(self.world.routers), "x" * 4000
+        router.submit_choices(self.stems[0][:9], 8, max_tokens=4, grammar=grammar)
 
-    def squeeze(self, source):
-        """An old request takes a source's whole pool, and the routers hear of it late."""
-        router = self.some(self.world.routers)
-        length, age = self.smallest_pool * BLOCK_TOKENS - 1, (-1.0, "")
-        router.submit(self.random.choices(range(FATAL), k=length), max_tokens=1).record.age = age
-        for link in source.links.values():
-            link.delay(link.router, 0.3)
 
-    def kill(self, worker=None):
-        worker = worker or self.some(self.world.workers)
-        self.note_framed(worker)
-        worker.kill()
+def expected_failure(seq):
+    """The code that a request which is not sound must end with."""
+    if seq.record.cache_salt == GARBLED:
+        return "worker_error"
+    return "worker_crash" if FATAL in seq.record.tokens[: seq.record.prompt_len] else None
 
-    def note_framed(self, worker):
-        """A suspect whose worker dies while it runs alone looks just like a culprit."""
-        for router in self.world.routers:
-            if known := router.supervisor.fleet.workers.get(worker.name):
-                for stay in known.stays.values():
-                    self.framed.update(stay.sequence.siblings if stay.alone else ())
 
-    def drain(self, worker=None):
-        (worker or self.some(self.world.workers)).drain()
-
-    def freeze(self, worker=None):
-        worker = worker or self.some(self.world.workers)
-        worker.freeze()
-        self.world.after(self.random.choice([0.1, 1, 6]), worker.thaw)
-
-    def reset_link(self):
-        if links := list(self.some(self.world.routers).links.values()):
-            link = self.random.choice(links)
-            self.note_framed(link.worker)
-            link.close(self.random.choice([0, 2]))
-
-    def partition(self):
-        if links := list(self.some(self.world.routers).links.values()):
-            self.random.choice(links).partition()
-
-    def hold_reads(self):
-        self.world.hold_reads = True
-        self.world.after(self.random.choice([0.2, 1, 8]), self.world.release_reads)
-
-    def kill_router(self):
-        if all(router.alive for router in self.world.routers) and len(self.world.routers) > 1:
-            self.world.routers[0].kill()
+def _destination_of(seq):
+    return seq.handoff and seq.handoff.destination and seq.handoff.destination.worker

@@ -10,6 +10,7 @@ from kvbaton.model.runner import Runner
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 VOCAB, REPETITIVE = 50, 0.5
+FATAL = VOCAB - 1  # never sampled; on a device that is told so, a prompt that holds it crashes
 POISON = (-1,) * BLOCK_TOKENS
 
 

@@ -15,6 +15,11 @@ def check_worker(worker):
     queued = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.incoming)
     assert queued == len(engine.sequences), "a sequence is in two queues, or in none"
 
+    assert len(scheduler.running) <= engine.config.max_running, "too many sequences hold blocks"
+    assert len(pool.quarantined) <= (pool.size + 1) // 2, "quarantine has over half of the pool"
+    if any(seq.alone for step in scheduler.steps for seq, _ in step):
+        assert sum(map(len, scheduler.steps)) == 1, "a suspect does not run alone"
+
     written = set()
     for plan in worker.plans:
         for chunk in plan.chunks:
@@ -63,7 +68,8 @@ def held(world):
             supervisor = router.supervisor
             found[f"router {index}"] = len(supervisor.sequences) + len(supervisor.unstarted)
             for name, worker in supervisor.fleet.workers.items():
-                found[f"router {index} on {name}"] = len(worker.stays) + worker.queued_tokens
+                queued = worker.queued_tokens + len(worker.queue) + worker.send_queue.num_held
+                found[f"router {index} on {name}"] = len(worker.stays) + queued
     return {name: count for name, count in found.items() if count}
 
 

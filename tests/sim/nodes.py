@@ -1,8 +1,6 @@
-"""The simulated processes and the links between them. They mirror Driver and Dispatcher."""
+"""The simulated processes. They mirror Driver and Dispatcher."""
 
 from collections import deque
-
-import msgspec
 
 from kvbaton.core.engine import Engine, EngineConfig
 from kvbaton.protocol import messages as m
@@ -12,14 +10,13 @@ from kvbaton.protocol.record import BLOCK_TOKENS, Record, Sampling
 from kvbaton.protocol.targets import Targets
 from kvbaton_decode.policy import DecodePolicy
 from kvbaton_prefill.policy import PrefillPolicy
+from kvbaton_router.supervision.send_queue import WINDOW_BYTES
 from kvbaton_router.supervision.supervisor import Supervisor
 from tests.sim import invariants
 from tests.sim.devices import ChecksumDevice, DeviceCrash
+from tests.sim.links import WORKER_SILENCE_S
 
-WORKER_SILENCE_S = 4
 CHECKED = True  # the checks take far longer than the logic
-_TO_WORKER = msgspec.msgpack.Decoder(list[m.ToWorker])
-_TO_ROUTER = msgspec.msgpack.Decoder(list[m.ToRouter])
 
 
 def fingerprint(weights=0):
@@ -38,6 +35,10 @@ class Node:
         self.links = {}
         self.skew_s = world.random.choice([0, 1000, 2000])  # no two clocks may be compared
         self._backlog = []
+
+    @property
+    def clock(self):
+        return self.world.now + self.skew_s
 
     def act(self, event=None, *arguments):
         if self.alive and self.frozen:
@@ -77,7 +78,7 @@ class SimWorker(Node):
         )
         self.hello = m.Hello(
             name, role, "0", [0], 0, config.fingerprint, m.Endpoint(name, b"", 0, blocks),
-            config.max_len, config.max_sequences, 30,
+            config.max_len, config.max_sequences, 30, config.features, config.max_running,
         )  # fmt: skip
         self.plans = deque()
         self.reads = {}  # that may still write
@@ -98,9 +99,15 @@ class SimWorker(Node):
         if self.alive and self.on_exit:
             self.on_exit(self)
         super().kill()
+        for router in self.world.routers:  # a link that it had yet to accept
+            if link := router.links.get(self.name):
+                link.close()
 
     def poll(self):
-        actions = self.engine.poll(self.world.now + self.skew_s)
+        for router, link in self.links.items():
+            self.world.marks["a worker held back for a slow router"] += link.congested
+            self.engine.on_congestion(router, link.congested)
+        actions = self.engine.poll(self.clock)
         for router, messages in actions.messages.items():
             self.links[router].to_router(messages)
         for each in actions.compiles:
@@ -153,13 +160,13 @@ class SimWorker(Node):
         source = next(worker for worker in world.workers if worker.name == read.source.name)
         if not self.alive:
             return
-        if world.hold_reads:
+        if world.hold_reads or world.hang_reads:
             world.held_reads.append(lambda: self._fetch(read))
         elif source.alive and source.frozen:
             world.after(0.5, self._fetch, read)
         else:
             # As with RDMA, memory that the source has reused is read without complaint.
-            ok = source.alive and not world.random.random() < world.jitter
+            ok = source.alive and not world.fail_reads and not world.random.random() < world.jitter
             blocks = read.remote_blocks[: None if ok else len(read.remote_blocks) // 2]
             data = [source.device.read(block) for block in blocks]
             world.after(world.duration(0.02), self.act, self._land, read, data, ok)
@@ -176,16 +183,17 @@ class SimWorker(Node):
 class SimRouter(Node):
     def __init__(self, world, placement, worker_timeout_s):
         super().__init__(world)
-        self.supervisor = Supervisor(placement, worker_timeout_s, Targets())
+        window_bytes = world.network.window_bytes if world.network else WINDOW_BYTES
+        self.supervisor = Supervisor(placement, worker_timeout_s, Targets(), window_bytes)
         self.submitted = []
         self.scored = set()
         self.on_update = self.on_actions = lambda _: None
         self._id = len(world.routers)
 
-    def submit(self, prompt, cache_salt="", siblings=None, scored=False, **sampling):
+    def submit(self, prompt, cache_salt="", siblings=None, scored=False, needs=(), **sampling):
         age = (self.world.now, f"{self._id}-{len(self.submitted):04}")
         sampling = Sampling(**{"logprobs": 0, **sampling})
-        record = Record(age, list(prompt), len(prompt), sampling, cache_salt)
+        record = Record(age, list(prompt), len(prompt), sampling, cache_salt, needs=needs)
         record.unscored = scored * (len(prompt) - 1)
         seq = self.supervisor.submit(record, [] if siblings is None else siblings)
         self.submitted.append(seq)
@@ -204,96 +212,17 @@ class SimRouter(Node):
         self.act(self.supervisor.cancel, seq)
 
     def poll(self):
-        actions = self.supervisor.poll(self.world.now + self.skew_s)
+        actions = self.supervisor.poll(self.clock)
         for name, messages in actions.messages.items():
             self.links[name].to_worker(messages)
+        for name in actions.full_links:
+            self.world.marks["a record waited for its link"] += self._holds_records(name)
+            self.links[name].await_drain()
         for seq in actions.updated:
             self.on_update(seq)
         self.on_actions(actions)
         if CHECKED:
             invariants.check_router(self.supervisor)
 
-
-class Link:
-    """A control stream: ordered, delayed, through the real codec. Each end sees it close alone."""
-
-    def __init__(self, world, router, worker):
-        self.world, self.router, self.worker = world, router, worker
-        self.id = object()
-        self.open = router.alive and worker.alive
-        self.silent = False
-        self.lossy = False  # what is sent now never arrives
-        self._arrival = {router: 0.0, worker: 0.0}
-        if self.open:
-            router.links[worker.name] = worker.links[self.id] = self
-            self._carry(worker, worker.engine.on_router, self.id)
-
-    def to_worker(self, messages):
-        if self.open and not self.lossy:
-            self._carry(self.worker, self._at_worker, msgspec.msgpack.encode(messages))
-
-    def to_router(self, messages):
-        if self.open and not self.lossy:
-            if self.world.random.random() < self.world.jitter:
-                messages = messages + [each for each in messages if isinstance(each, m.Token)]
-            self._carry(self.router, self._at_router, msgspec.msgpack.encode(messages))
-
-    def delay(self, toward, duration_s):
-        self._arrival[toward] = max(self._arrival[toward], self.world.now + duration_s)
-
-    def partition(self):
-        self.lossy = True
-        self.world.after(WORKER_SILENCE_S, self.time_out, 6)
-
-    def time_out(self, worker_notices_s=0):
-        self.silent |= self.open
-        self.close(worker_notices_s)
-
-    def close(self, worker_notices_s=0):
-        if self.open and (self.silent or not self.lossy):  # not even a reset crosses a partition
-            self.open = False
-            self._carry(self.router, self._router_notices)
-            self.world.after(worker_notices_s, self._carry, self.worker, self._worker_notices)
-
-    def _carry(self, node, event, *arguments):
-        world = self.world
-        self._arrival[node] = max(self._arrival[node] + 1e-9, world.now + world.duration(0.001))
-        world.after(self._arrival[node] - world.now, node.act, event, *arguments)
-
-    def _at_worker(self, frame):
-        for message in _TO_WORKER.decode(frame):
-            self.world.record(self.worker, message)
-            if isinstance(message, m.Resume) and not message.commit:
-                engine = self.worker.engine
-                state = engine.destination.imports.get(
-                    engine.sequences.get((self.id, message.epoch))
-                )
-                self.world.marks["a complete read was not committed"] += bool(
-                    state and state.complete
-                )
-            self.worker.engine.on_message(self.id, message)
-
-    def _at_router(self, frame):
-        supervisor, name = self.router.supervisor, self.worker.name
-        for message in _TO_ROUTER.decode(frame):
-            self.world.record(self.worker, message)
-            if name in supervisor.fleet.workers:
-                supervisor.on_message(name, message)
-            else:
-                supervisor.on_worker(self.worker.hello, message)
-
-    def _router_notices(self):
-        del self.router.links[self.worker.name]
-        if self.worker.name in self.router.supervisor.fleet.workers:
-            self.router.supervisor.on_worker_lost(self.worker.name, crashed=not self.silent)
-        self.world.after(0.25, self._redial)
-
-    def _redial(self):
-        if self.worker.alive and self.worker.frozen:
-            self.world.after(0.25, self._redial)
-        else:
-            Link(self.world, self.router, self.worker)
-
-    def _worker_notices(self):
-        self.worker.engine.on_router_lost(self.id)
-        del self.worker.links[self.id]
+    def _holds_records(self, name):
+        return self.supervisor.fleet.workers[name].send_queue.num_held > 0

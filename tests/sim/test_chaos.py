@@ -1,14 +1,19 @@
 """A fixed share of the simulator's seeds, and proof that it notices faults."""
 
+import re
 from collections import Counter
 
 import pytest
 
 from kvbaton.core.destination import Destination
+from kvbaton.core.engine import Engine
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
 from kvbaton.model.runner import Runner
+from kvbaton_router.supervision.blame import Blame
+from kvbaton_router.supervision.breakers import Breakers
+from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.supervisor import Supervisor
 from tests.sim.chaos import MARKS, run_seed
 from tests.support.planting import plant
@@ -40,6 +45,29 @@ FAULTS = {
     "a wrong guess taken for right": (Runner._deliver_all, "!= [pick.guess]", "== []"),
     "blocks freed under a step": (Scheduler.remove, "if seq.steps_in_flight:", "if False:"),
 }
+# Each with what the simulator must say of it.
+FAULTS_OF_LIVENESS = {
+    "no back-pressure": (
+        (SendQueue.put, "elif self.is_full and", "elif False and"),
+        "a sequence stalls|a sound request failed.*no_worker",
+    ),
+    "a broken link taken for a crash": (
+        (Blame.on_worker_back, "if seq.crashes:", "if False:"),
+        "a sound request failed.*worker_crash",
+    ),
+    "no breaker": (
+        (Breakers.trip, "if not self.is_open(source, destination):", "if False:"),
+        "hanging reads stall one request after another",
+    ),
+    "suspects tried in the middle of a wave": (
+        (Blame.verdict, "waited_s = now - seq.crashes[-1].at", "waited_s = 99"),
+        "a sound request failed.*worker_crash",
+    ),
+    "an unreadable message dropped in silence": (
+        (Engine.on_message, "self._outbox.send(router, m.Failed(epoch, fault))", "pass"),
+        "nothing more happens",
+    ),
+}
 
 
 def test_every_seed_passes_and_together_they_reach_every_rare_branch():
@@ -56,3 +84,12 @@ def test_a_planted_fault_is_found_and_its_seed_is_named(monkeypatch, fault):
     plant(monkeypatch, *FAULTS[fault])
     with pytest.raises(AssertionError, match=r"python -m tests.sim --seed \d+"):
         list(map(run_seed, SEEDS))
+
+
+@pytest.mark.parametrize("fault", FAULTS_OF_LIVENESS)
+def test_a_planted_hang_or_false_blame_is_found_for_its_own_reason(monkeypatch, fault):
+    change, reason = FAULTS_OF_LIVENESS[fault]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match="--seed") as failure:
+        list(map(run_seed, SEEDS))
+    assert re.search(reason, str(failure.value.__cause__))

@@ -8,24 +8,28 @@ from collections import Counter
 from kvbaton.protocol.lifecycle import Role
 from kvbaton_router.supervision.placement import Placement
 from tests.sim import invariants
-from tests.sim.nodes import Link, SimRouter, SimWorker
+from tests.sim.links import Link
+from tests.sim.nodes import SimRouter, SimWorker
 
 TICK_S = 0.25
 
 
 class World:
-    def __init__(self, seed=0, *, jitter=0.0, spread=0.5):
+    def __init__(self, seed=0, *, jitter=0.0, spread=0.5, network=None):
         self.random = random.Random(seed)
         self.now = 0.0
         self.jitter = jitter  # the chance that a message, step or read is very slow
         self.spread = spread  # of every duration, either way
+        self.network = network  # None for links of unlimited speed
         self.workers = []
         self.routers = []
         self.marks = Counter()  # rare things that happened
         self.trace = []  # (worker, message), both ways, as they arrive
-        self.ambushes = []  # (test of a message, what to do to its worker), each sprung once
         self.hold_reads = False
+        self.hang_reads = False  # the same, but `release_reads` does not end it
+        self.fail_reads = False
         self.held_reads = []
+        self.ambushes = []  # that have yet to be sprung
         self._events = []
         self._order = itertools.count()
         self.after(TICK_S, self._tick)
@@ -53,11 +57,19 @@ class World:
             usual_s * self.random.uniform(1 - self.spread, 1 + self.spread) * (100 if slow else 1)
         )
 
+    def ambush(self, is_wanted, action, for_s):
+        """Calls `action` with the worker of the first wanted message to arrive within that time."""
+        self.ambushes.append((is_wanted, action, self.now + for_s))
+
     def record(self, worker, message):
         self.trace.append((worker, message))
-        for ambush in [each for each in self.ambushes if each[0](message)]:
-            self.ambushes.remove(ambush)
-            self.after(0, ambush[1], worker)
+        for ambush in list(self.ambushes):
+            is_wanted, action, ends_at = ambush
+            if self.now > ends_at:
+                self.ambushes.remove(ambush)
+            elif is_wanted(message):
+                self.ambushes.remove(ambush)
+                self.after(0, action, worker)
 
     def release_reads(self):
         self.hold_reads = False

@@ -2,6 +2,7 @@
 
 Every step takes STEP_DELAY_S longer. A step that holds the prompt HANG never ends, one that holds
 CRASH ends the process, and one that holds CRAWL takes CRAWL_S while its kernels keep finishing.
+No read of KV ends while the file HANG_READS_WHILE exists.
 
 For workers with several ranks: RAISE raises on rank 1, where one in FAILING_READS reads fails too.
 Each rank lists its batches in BATCH_LOGS, and after loading keeps to COLLECTIVE_TIMEOUT_S.
@@ -51,6 +52,7 @@ def install():
 def install_on_agents():
     from torch.distributed import distributed_c10d
 
+    from kvbaton.transport.agent import Outcome
     from kvbaton.worker import rank
 
     start_agent = rank._start_agent
@@ -62,6 +64,9 @@ def install_on_agents():
         if FOLLOWS and (period := int(os.environ.get("FAILING_READS", 0))):
             start_read = agent.start_read
             agent.start_read = lambda *read: start_read(*read) if next(reads) % period else None
+        if flag := os.environ.get("HANG_READS_WHILE"):
+            poll = agent.poll
+            agent.poll = lambda handle: Outcome.PENDING if Path(flag).exists() else poll(handle)
         return agent
 
     rank._start_agent = start_faulty_agent

@@ -62,6 +62,10 @@ class Stream:
     def _on_chunk(self, _):
         self.tokens += 1
 
+    @property
+    def done(self):
+        return self._done.done()
+
     def reach(self, tokens):
         wait_for(lambda: self.tokens >= tokens or self._done.done())
         assert not self._done.done(), f"it ended too soon: {self._done.result()}"

@@ -15,6 +15,7 @@ class Tap:
         self._listener = socket.create_server((worker.host, 0))
         self.address = f"{worker.host}:{self._listener.getsockname()[1]}"
         self._trap = None
+        self._replacement = (b"", b"")
         self.bytes = 0  # both ways, without heartbeats
         self._router = None
         self._sending = threading.Lock()
@@ -28,6 +29,14 @@ class Tap:
         sprung = threading.Event()
         self._trap = ({"type": kind, **fields}, action, sprung)
         return sprung
+
+    def drop(self):
+        """Ends the connection, as a relay may. It takes the next one as usual."""
+        self._router.shutdown(socket.SHUT_RDWR)
+
+    def replace(self, old, new):
+        """In every frame from now on, with bytes of the same length."""
+        self._replacement = (old, new)
 
     @contextlib.contextmanager
     def feigning_life(self):
@@ -65,7 +74,7 @@ class Tap:
                 self._inspect(msgspec.msgpack.decode(body))
                 self.bytes += len(body) * (b"Heartbeat" not in body)
                 with self._sending if sink is self._router else contextlib.nullcontext():
-                    sink.sendall(header + body)
+                    sink.sendall(header + body.replace(*self._replacement))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
 

@@ -44,6 +44,7 @@ class AdminApi:
             Route("/metrics", metrics.respond),
             Route("/admin/workers", self._workers),
             Route("/admin/workers/{id}/drain", self._drain, methods=["POST"]),
+            Route("/admin/workers/{id}/disconnect", self._disconnect, methods=["POST"]),
             Route("/admin/status", self._page),
             Route("/admin/activity", self._activity),
             orders.route(self._report),
@@ -56,12 +57,22 @@ class AdminApi:
         return JSONResponse({"workers": [self._describe(worker) for worker in workers]})
 
     async def _drain(self, request: Request) -> Response:
-        require_bearer(request, self._tokens(), "cluster token")
-        worker_id = request.path_params["id"]
-        if worker_id not in self._supervisor.fleet.workers:
-            raise ApiError(404, f"there is no worker {worker_id[:200]!r}", code="worker_not_found")
+        worker_id = self._named_worker(request)
         self._dispatcher.drain_worker(worker_id)
         return JSONResponse({"id": worker_id, "state": "draining"})
+
+    async def _disconnect(self, request: Request) -> Response:
+        """Breaks the control link, as a proxy might. The router dials the worker again."""
+        worker_id = self._named_worker(request)
+        self._dispatcher.links[worker_id].stream.abort("an operator broke the link")
+        return JSONResponse({"id": worker_id, "state": "disconnected"})
+
+    def _named_worker(self, request: Request) -> str:
+        require_bearer(request, self._tokens(), "cluster token")
+        worker_id: str = request.path_params["id"]
+        if worker_id not in self._supervisor.fleet.workers:
+            raise ApiError(404, f"there is no worker {worker_id[:200]!r}", code="worker_not_found")
+        return worker_id
 
     async def _page(self, request: Request) -> Response:
         return status_page.respond(authorized=has_bearer(request, self._tokens()))
@@ -87,6 +98,7 @@ class AdminApi:
     def _describe(self, worker: Worker) -> dict[str, Any]:
         """Workers report every change at once, so this is as fresh as the stream is fast."""
         hello, status, link = worker.hello, worker.status, self._dispatcher.links[worker.hello.id]
+        open_pairs = self._supervisor.fleet.breakers.open_pairs
         return {
             "id": hello.id,
             "role": hello.role,
@@ -103,4 +115,7 @@ class AdminApi:
             "version": hello.version,
             "fingerprint": hello.fingerprint.short,
             "transports": link.transports,
+            "unreadable_sources": [source for source, reader in open_pairs if reader == hello.id],
+            "max_running": hello.max_running,
+            "features": hello.features,
         }

@@ -77,6 +77,7 @@ def prepare(
             own_age = (age[0], f"{age[1]}-{len(records):04}")
             record = Record(own_age, list(prompt), len(prompt), sampling, request.cache_salt)
             record.unscored = len(prompt) - 1 if scored else 0
+            record.needs = model.grammar_needs if constraints.grammar else ()
             records.append(record)
     echoes = [
         Echo(model.tokenizer, prompt, each if isinstance(each, str) else None, by_token=scored)

@@ -134,15 +134,19 @@ class PublicApi:
             require_bearer(http, self._api_keys, "API key")
             ticket = self._admission.enter()
             prepared = await self._prepare(http, ticket, kind)
-            self._admission.make_room(len(prepared.records))
-            generation = Generation(prepared, self._model.tokenizer, self._dispatcher)
+            self._admission.admit(ticket, prepared)
+            tokenizer = self._model.tokenizer
+            generation = Generation(prepared, tokenizer, self._dispatcher, ticket.count_tokens)
             self._observer.follow(observed, generation.sequences)
             on_end = partial(self._end, observed, ticket)
-            return Reply(generation, reply_format(prepared, self._model, generation), on_end)
+            formatter = reply_format(prepared, self._model, generation)
+            return Reply(generation, formatter, on_end, observed.set_status)
         except BaseException as error:
             if generation:
                 generation.close()
             known = isinstance(error, ApiError) and _ENDINGS.get(error.status, "invalid")
+            if known != "cancelled":  # a client that has left gets no response
+                observed.set_status(error.status if isinstance(error, ApiError) else 500)
             self._end(observed, ticket, known or "internal")
             raise
 

@@ -21,12 +21,17 @@ _SEND_TIMEOUT_S = 300
 
 class Reply(Response):
     def __init__(
-        self, generation: Generation, reply_format: Format, on_end: Callable[[str], None]
+        self,
+        generation: Generation,
+        reply_format: Format,
+        on_end: Callable[[str], None],
+        on_status: Callable[[int], None] = lambda _: None,
     ) -> None:
         """`on_end` is given "ok", "cancelled" or the code of an error."""
         super().__init__()
         self._generation = generation
         self._format = reply_format
+        self._on_status = on_status
         self._on_end = on_end
         self._ending = "cancelled"
         self._writes = 0
@@ -61,6 +66,7 @@ class Reply(Response):
             self._ending = "ok"
         except ApiError as error:
             response, self._ending = error.response(), error.code or "internal"
+        self._on_status(response.status_code)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -68,6 +74,7 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": body, "more_body": more})
             self._writes += 1
 
+        self._on_status(200)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             if opening := self._format.opening():

@@ -56,6 +56,7 @@ class _Choices(BaseModel):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage
 
 
@@ -161,4 +162,5 @@ class Response(BaseModel):
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
     output: list[OutputItem]
     tools: list[dict[str, Any]]
+    system_fingerprint: str
     usage: ResponseUsage

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import Record
+from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.prefixes import PrefixIndex
-from kvbaton_router.supervision.state import Change, Event, Sequence, Stay, Worker
+from kvbaton_router.supervision.state import Change, Counters, Event, Sequence, Stay, Worker
 
 _SAMPLE = 8
 
@@ -19,13 +20,14 @@ def snapshot(record: Record) -> Record:
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, counters: Counters) -> None:
         self.workers: dict[str, Worker] = {}
         self.prefixes = PrefixIndex()
+        self.breakers = Breakers(counters)
         self.limits: Counter[int] = Counter()  # ready workers, by the longest sequence they take
         self._ready: dict[bool, list[Worker]] = {True: [], False: []}  # by `prefills`
         self._draws = itertools.count()
-        self._outbox: dict[Worker, list[m.ToWorker]] = {}
+        self._with_messages: dict[Worker, None] = {}
         self._epochs = itertools.count()
         self._events: list[Event] = []
 
@@ -36,6 +38,8 @@ class Fleet:
     def remove(self, worker_id: str) -> Worker:
         self._note(worker := self.workers.pop(worker_id), -1)
         self.prefixes.update(worker, [], list(worker.marks))
+        self.breakers.forget(worker_id)
+        self._with_messages.pop(worker, None)
         return worker
 
     def set_status(self, worker: Worker, status: m.Status) -> None:
@@ -44,6 +48,20 @@ class Fleet:
         worker.status = status
         if changed:
             self._note(worker, +1)
+
+    def has_queue_room(self) -> bool:
+        return any(worker.has_queue_room for ready in self._ready.values() for worker in ready)
+
+    def has_worker_for(self, seq: Sequence) -> bool:
+        return any(worker.fits(seq) for worker in self.workers.values())
+
+    def has_features(self, needs: tuple[str, ...]) -> bool:
+        return any(worker.ready and worker.has(needs) for worker in self.workers.values())
+
+    def num_slots(self) -> int:
+        """Counts those of the ready workers that streams run on."""
+        workers = self._ready[False] or self._ready[True]
+        return sum(worker.hello.max_running for worker in workers)
 
     def is_small(self) -> bool:
         """Whether a sample has every ready worker."""
@@ -76,6 +94,7 @@ class Fleet:
     def close(self, stay: Stay) -> None:
         """For a stay that its worker has ended already."""
         self.queue_tokens(stay, 0)
+        stay.worker.queue.discard(stay.epoch)
         del stay.worker.stays[stay.epoch]
 
     def cancel(self, stay: Stay) -> None:
@@ -87,7 +106,13 @@ class Fleet:
         stay.queued_tokens = tokens
 
     def send(self, worker: Worker, message: m.ToWorker) -> None:
-        self._outbox.setdefault(worker, []).append(message)
+        if self.workers.get(worker.hello.id) is worker:
+            worker.send_queue.put(message)
+            self._with_messages[worker] = None
+
+    def on_drained(self, worker: Worker) -> None:
+        worker.send_queue.on_drained()
+        self._with_messages[worker] = None
 
     def tell(self, change: Change, stay: Stay) -> None:
         self._events.append(Event(change, stay.sequence, stay.worker.hello))
@@ -97,5 +122,6 @@ class Fleet:
         return events
 
     def take_messages(self) -> dict[str, list[m.ToWorker]]:
-        outbox, self._outbox = self._outbox, {}
-        return {w.hello.id: sent for w, sent in outbox.items() if self.workers.get(w.hello.id) is w}
+        workers, self._with_messages = self._with_messages, {}
+        taken = {worker.hello.id: worker.send_queue.take() for worker in workers}
+        return {worker_id: messages for worker_id, messages in taken.items() if messages}

@@ -5,6 +5,7 @@ to each other beyond NIXL's, and a destination's failure leaves the lease intact
 """
 
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.features import Feature
 from kvbaton_router.supervision.fleet import Fleet, snapshot
 from kvbaton_router.supervision.placement import Placer
 from kvbaton_router.supervision.state import Change, Counters, Handoff, Sequence, Stay, Worker
@@ -20,14 +21,14 @@ class Coordinator:
         """Takes the next step, if one is due. Calling it again is harmless."""
         chosen = None
         if seq.handoff is None:
-            if not (chosen := self._placer.destination(seq, source.worker)):
+            if not (chosen := self._placer.destination(seq, source.worker, may_probe=True)):
                 return
             seq.handoff = Handoff(after_prompt=False)
             self._fleet.send(source.worker, m.Export(source.epoch))
         handoff = seq.handoff
         if handoff.closing:
             return
-        if handoff.destination and not handoff.destination.worker.ready:
+        if self._should_drop_destination(source, handoff):
             self.drop_destination(seq)
         if handoff.destination is None:
             self._name_destination(seq, source, handoff, chosen)
@@ -64,13 +65,22 @@ class Coordinator:
                 self.drop_destination(seq)
                 seq.handoff, source.started = None, kv_kept
 
-    def on_destination(self, seq: Sequence, handoff: Handoff, message: m.ToRouter) -> None:
+    def on_destination(self, seq: Sequence, destination: Stay, message: m.ToRouter) -> None:
+        assert seq.source
+        assert seq.handoff
+        handoff, hello = seq.handoff, destination.worker.hello
+        pair = (seq.source.worker.hello.id, hello.id)
         match message:
-            case m.Fetched(_, final):
+            case m.Fetched(_, final, has_read):
                 handoff.caught_up, handoff.fetched = True, final
+                if has_read or (final and Feature.READ_REPORTS not in hello.features):
+                    self._fleet.breakers.on_success(*pair)
             case m.FetchFailed():
                 handoff.failed = True
+                self._fleet.breakers.on_failure(*pair)
             case m.Refused() | m.Failed():
+                if isinstance(message, m.Failed):
+                    seq.rejected_by.add(hello.id)
                 self.drop_destination(seq)
 
     def resume(self, seq: Sequence, how: Change) -> bool:
@@ -95,11 +105,15 @@ class Coordinator:
     def _name_destination(
         self, seq: Sequence, source: Stay, handoff: Handoff, chosen: Worker | None
     ) -> None:
-        worker = chosen or self._placer.destination(seq, source.worker)
+        worker = chosen or self._placer.destination(seq, source.worker, may_probe=False)
         if worker is None:
             handoff.closing = True
             self._fleet.send(source.worker, m.Keep(source.epoch))
             return
+        pair = (source.worker.hello.id, worker.hello.id)
+        handoff.is_probe = self._fleet.breakers.is_open(*pair)
+        if handoff.is_probe:
+            self._fleet.breakers.on_probe(*pair)
         handoff.destination = stay = self._fleet.open(worker, seq)
         self._fleet.tell(Change.TRANSFER, stay)
         hello, record = source.worker.hello, snapshot(seq.record)
@@ -108,9 +122,28 @@ class Coordinator:
             lease = m.Lease(stay.epoch, list(handoff.blocks), handoff.tokens, handoff.cut)
             self._fleet.send(worker, lease)
 
+    def _is_blocked(self, source: Stay, handoff: Handoff) -> bool:
+        """Whether a breaker is open between the two, and the source could keep the sequence."""
+        if handoff.destination is None or not source.worker.ready:
+            return False
+        destination = handoff.destination.worker
+        return self._fleet.breakers.is_open(source.worker.hello.id, destination.hello.id)
+
+    def _should_drop_destination(self, source: Stay, handoff: Handoff) -> bool:
+        if handoff.destination and not handoff.destination.worker.ready:
+            return True
+        if not self._is_blocked(source, handoff) or handoff.fetched:
+            return False
+        if handoff.failed:
+            return not handoff.cut  # a stream that has paused already is recomputed
+        return not handoff.is_probe
+
     def _should_cut(self, source: Stay, handoff: Handoff) -> bool:
         if handoff.after_prompt or handoff.cut_ordered:
             return False
+        if handoff.destination and self._is_blocked(source, handoff):
+            # Only a whole handoff can probe a worker that does not say when it has read.
+            return Feature.READ_REPORTS not in handoff.destination.worker.hello.features
         # The stream pauses only for the tail. A prompt stays on prefill, unless that is leaving.
         in_prompt = source.queued_tokens and source.worker.ready
         return (handoff.caught_up or handoff.failed) and not in_prompt

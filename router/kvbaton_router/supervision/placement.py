@@ -1,10 +1,9 @@
 """Chooses workers. It weighs a sample of a large fleet, so its cost does not grow with that."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
-from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.record import blocks_for
 from kvbaton.protocol.targets import Targets
 from kvbaton_router.supervision.fleet import Fleet
@@ -35,6 +34,7 @@ class Start(NamedTuple):
 class Placer:
     def __init__(self, fleet: Fleet, placement: Placement, targets: Targets) -> None:
         self._fleet = fleet
+        self._breakers = fleet.breakers
         self._adaptive = placement is Placement.ADAPTIVE
         self._targets = targets
 
@@ -44,18 +44,23 @@ class Placer:
         # Choices start together: they share their prompt's KV, and if it is fatal, their victims.
         stays = (each.source for each in seq.siblings if each.source and each.source.queued_tokens)
         beside = next((stay.worker for stay in stays), None)
-        usable = self._candidates(seq, seq.fingerprint)
-        usable += _usable([*match.best, *filter(None, [beside])], seq, seq.fingerprint)
+        usable = self._candidates(lambda worker: _can_start(worker, seq), seq)
+        usable += [w for w in (*match.best, beside) if w and _can_start(w, seq)]
+        if len(seq.crashes) > 1:  # a sick host, whose worker dies of any step, must not frame it
+            usable = [worker for worker in usable if worker.has_served] or usable
         decoders = [worker for worker in usable if not worker.prefills]
         # Past this, a popular prefix is worth computing on one more worker.
         crowded = 2 * min((worker.load for worker in decoders), default=0) + _SPARE_STREAMS
 
         def rank(worker: Worker) -> tuple[bool, bool, int]:
-            avoided = not worker.prefills and (worker.load > crowded or _is_full(worker, seq))
+            if worker.prefills:
+                avoided = not worker.has_free_slot
+            else:
+                avoided = worker.load > crowded or _is_full(worker, seq)
+            avoided = avoided or worker.send_queue.num_held > 0
             return worker is not beside, avoided, worker.queued_tokens + _weigh(worker, match)
 
-        partners = {worker.hello.fingerprint for worker in decoders}
-        paired = [w for w in usable if w.prefills and w.hello.fingerprint in partners]
+        paired = [w for w in usable if w.prefills and self._has_partner(w, decoders)]
         if not (direct := min(decoders or usable, key=rank, default=None)):
             return None
         if not (prefill := min(paired, key=rank, default=None)):
@@ -67,25 +72,53 @@ class Placer:
         lent = any(each.lent for each in seq.siblings if each.source)
         return Start(prefill, match.uncached(prefill), not lent and seq.remaining > 1, lent)
 
-    def destination(self, seq: Sequence, source: Worker) -> Worker | None:
-        """Where a sequence should move to, if anywhere."""
+    def destination(self, seq: Sequence, source: Worker, *, may_probe: bool) -> Worker | None:
+        """Where a sequence should move to, if anywhere.
+
+        `may_probe`: the source goes on with the sequence while the destination reads.
+        """
         if seq.remaining <= 1 or (source.ready and (seq.lent or not source.prefills)):
             return None
-        usable = self._candidates(seq, source.hello.fingerprint)
-        if not any(not (source.ready and worker.prefills) for worker in usable):
+
+        def is_open(worker: Worker) -> bool:
+            return self._breakers.is_open(source.hello.id, worker.hello.id)
+
+        def can_receive(worker: Worker) -> bool:
+            if not (_can_start(worker, seq) and worker.has_free_slot):
+                return False
+            if worker.hello.id in seq.rejected_by:
+                return False
+            if worker.hello.fingerprint != source.hello.fingerprint:
+                return False
+            if not source.ready:
+                return True  # even past an open breaker, since recompute ends the drain too
+            if worker.prefills:
+                return False
+            if may_probe:
+                return self._breakers.allows_probe(source.hello.id, worker.hello.id)
+            return not is_open(worker)
+
+        if not (usable := self._candidates(can_receive, seq)):
             return None  # this is asked at every token, so before the costly match
         match = self._fleet.prefixes.match(seq)
-        usable += _usable(match.best, seq, source.hello.fingerprint)
+        usable += filter(can_receive, match.best)
         decoders = [worker for worker in usable if not worker.prefills]
 
         def rank(worker: Worker) -> tuple[bool, bool, float]:
             # During a rollout most workers are leaving, and they must share the new work.
-            avoided = worker.status.leaving and not source.ready
+            avoided = not source.ready and (worker.status.leaving or is_open(worker))
             # What it has cached need not be read, which saves far less than computing it would.
             cost = worker.load + match.uncached(worker) / len(seq.record.tokens)
             return _is_full(worker, seq), avoided, cost
 
         return min(decoders or usable, key=rank)
+
+    def _has_partner(self, prefill: Worker, decoders: list[Worker]) -> bool:
+        return any(
+            decode.hello.fingerprint == prefill.hello.fingerprint
+            and self._breakers.allows_probe(prefill.hello.id, decode.hello.id)
+            for decode in decoders
+        )
 
     def _adapt(self, seq: Sequence, match: Match, decode: Worker, prefill: Worker) -> Start:
         """Each side lends itself to the other's work, as far as that side is the busier."""
@@ -116,28 +149,19 @@ class Placer:
         """Of the target for the gap between tokens."""
         return bool(worker.load) * worker.status.decode_step_s / self._targets.token_gap_s
 
-    def _candidates(self, seq: Sequence, fingerprint: Fingerprint | None) -> list[Worker]:
+    def _candidates(self, is_usable: Callable[[Worker], bool], seq: Sequence) -> list[Worker]:
         found: list[Worker] = []
         for _ in range(1 if self._fleet.is_small() else _MOST_SAMPLES):
-            found += _usable(self._fleet.sample(), seq, fingerprint)
+            found += filter(is_usable, self._fleet.sample())
             if any(not (w.prefills or w.status.leaving or _is_full(w, seq)) for w in found):
                 break
         if any(not worker.prefills for worker in found):
             return found
-        return _usable(self._fleet.workers.values(), seq, fingerprint)
+        return list(filter(is_usable, self._fleet.workers.values()))
 
 
-def _usable(
-    workers: Iterable[Worker], seq: Sequence, fingerprint: Fingerprint | None
-) -> list[Worker]:
-    return [
-        worker
-        for worker in workers
-        if worker.ready
-        and worker.load < worker.hello.max_sequences
-        and seq.record.max_len <= worker.hello.max_len
-        and (fingerprint is None or fingerprint == worker.hello.fingerprint)
-    ]
+def _can_start(worker: Worker, seq: Sequence) -> bool:
+    return worker.has_queue_room and worker.fits(seq)
 
 
 def _weigh(worker: Worker, match: Match) -> int:
@@ -145,11 +169,13 @@ def _weigh(worker: Worker, match: Match) -> int:
 
 
 def _can_spare(prefill: Worker, seq: Sequence) -> bool:
-    """Half of its pool stays for prompts, which cannot preempt the older streams."""
+    """Half of its pool and slots stay for prompts, which cannot preempt the older streams."""
+    if prefill.load >= prefill.hello.max_running // 2:
+        return False
     needed = blocks_for(len(seq.record.tokens) + min(seq.remaining, _USUAL_OUTPUT))
     return prefill.status.kv_blocks_used + needed <= prefill.hello.endpoint.blocks // 2
 
 
 def _is_full(worker: Worker, seq: Sequence) -> bool:
     free = worker.hello.endpoint.blocks - worker.status.kv_blocks_used
-    return free <= blocks_for(len(seq.record.tokens))
+    return free <= blocks_for(len(seq.record.tokens)) or not worker.has_free_slot

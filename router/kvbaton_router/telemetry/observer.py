@@ -36,8 +36,8 @@ class Observer:
             if timeline := self._timelines.get(event.sequence):
                 self._on_event(timeline, event, now)
         for seq in actions.updated:
-            if (timeline := self._timelines.get(seq)) and timeline.tokens < len(seq.output):
-                self._on_tokens(timeline, len(seq.output) - timeline.tokens, now)
+            if (timeline := self._timelines.get(seq)) and timeline.tokens < seq.num_generated:
+                self._on_tokens(timeline, seq.num_generated - timeline.tokens, now)
 
     def end(self, request: ObservedRequest, ending: str) -> None:
         request.ending = ending if ending in ENDINGS else "worker_error"  # of a later release

@@ -14,7 +14,7 @@ MOVES = (Change.HANDOFF, Change.MIGRATION, Change.RECOMPUTE, Change.FAILOVER)
 ENDINGS = {
     "ok": "ok",
     "cancelled": "cancelled",
-    **dict.fromkeys(("invalid", "unauthorized"), "invalid"),
+    **dict.fromkeys(("invalid", "unauthorized", "reply_too_large"), "invalid"),
     **dict.fromkeys(("overloaded", "unavailable"), "refused"),
     **dict.fromkeys(("no_worker", "worker_crash", "worker_error"), "error"),
     **dict.fromkeys(("grammar_failed", "router_stopped", "internal"), "error"),
@@ -72,6 +72,9 @@ class ObservedRequest:
     ending: str = ""  # a key of ENDINGS
     ended_at: float = 0.0
     status: int | None = None  # of the response; None if the client left before one began
+
+    def set_status(self, status: int) -> None:
+        self.status = status
 
     def first_token_s(self) -> float:
         """Of its slowest choice. One that has had no token has waited until the end."""

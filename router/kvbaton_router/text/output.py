@@ -1,6 +1,7 @@
 """One choice's tokens to text. It goes token by token, so timing cannot change the result."""
 
 import codecs
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -53,10 +54,10 @@ class TextOutput:
         self._stops_everywhere = StopStrings(everywhere) if everywhere else None
         self._stops_in_answer = StopStrings(stops) if stops else None
 
-    def take(self, output: Sequence[Token]) -> Iterator[Piece]:
-        """Goes on from where the last call ended."""
-        while self.count < len(output) and not self.finished:
-            yield self._next(output[self.count])
+    def take(self, pending: deque[Token]) -> Iterator[Piece]:
+        """Removes each token as it yields its piece, so that delivered output is not kept."""
+        while pending and not self.finished:
+            yield self._next(pending.popleft())
 
     def _next(self, token: Token) -> Piece:
         self.count += 1

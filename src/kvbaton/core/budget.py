@@ -8,10 +8,15 @@ from kvbaton.core.counters import Counters
 from kvbaton.core.pace import MIN_CHUNK, Pace
 from kvbaton.core.plan import Chunk
 from kvbaton.core.sequence import Sequence
+from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
-MAX_RUNNING = 256  # also the rows of logits that a step can have
 _CHEAP_ROWS = 16  # a step with no more rows waits for its weights, so guesses cost it little
+
+
+def max_logits_rows(max_running: int) -> int:
+    """Prompt logprobs and guesses use the rows that sequences leave, so few slots keep them all."""
+    return max(max_running, DEFAULT_MAX_RUNNING)
 
 
 class Policy(Protocol):
@@ -35,29 +40,35 @@ class Budget:
         pace: Pace,
         counters: Counters,
         speculative_tokens: int,
+        max_running: int,
     ) -> None:
         self.policy = policy
+        self.max_running = max_running
         self._pool = pool
         self._pace = pace
         self._counters = counters
         self._speculative_tokens = speculative_tokens
 
-    def share(self, runnable: list[Sequence], *, incoming: bool) -> list[tuple[Sequence, Chunk]]:
-        """`incoming`: a stream is on its way here."""
-        granted = list(self._grant(runnable, incoming))
+    def share(
+        self, runnable: list[Sequence], *, streams_wait: bool
+    ) -> list[tuple[Sequence, Chunk]]:
+        """`streams_wait`: a stream that is not in this step waits for it to end."""
+        granted = list(self._grant(runnable, streams_wait))
         if self._speculative_tokens:
             self._add_drafts(granted)
         return granted
 
-    def _grant(self, runnable: list[Sequence], incoming: bool) -> Iterator[tuple[Sequence, Chunk]]:
+    def _grant(
+        self, runnable: list[Sequence], streams_wait: bool
+    ) -> Iterator[tuple[Sequence, Chunk]]:
         owing = [(seq, owed) for seq in runnable if (owed := seq.owed)]
         decoding = sum(owed == 1 for _, owed in owing)
         budget = self.policy.max_batch_tokens
         prompt_budget, work = (
             max(1, budget - decoding),
-            self._prompt_work(owing, decoding, incoming),
+            self._prompt_work(owing, decoding, streams_wait),
         )
-        spare_logits, least = MAX_RUNNING - len(owing), MIN_CHUNK
+        spare_logits, least = max_logits_rows(self.max_running) - len(owing), MIN_CHUNK
         for seq, owed in owing:
             length, scores = min(owed, budget, prompt_budget if owed > 1 else 1), 0
             if length > 1 and work is not None:
@@ -80,12 +91,12 @@ class Budget:
             yield seq, chunk
 
     def _prompt_work(
-        self, owing: list[tuple[Sequence, int]], decoding: int, incoming: bool
+        self, owing: list[tuple[Sequence, int]], decoding: int, streams_wait: bool
     ) -> float | None:
         """How much a step may take on beside its streams. None for no limit."""
         if decoding == len(owing):
             return None
-        if (step_s := self.policy.step_s(decoding=decoding > 0, incoming=incoming)) is None:
+        if (step_s := self.policy.step_s(decoding=decoding > 0, incoming=streams_wait)) is None:
             return None
         streams = sum(self._pace.work(seq.scheduled, 1) for seq, owed in owing if owed == 1)
         return max(0, self._pace.work_within(step_s, self.policy.token_gap_s) - streams)

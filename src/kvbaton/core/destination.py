@@ -19,8 +19,8 @@ class _Import:
     final: bool = False
     held: int = 0  # leading blocks that are here, from the cache or from reads
     read: Read | None = None
-    deadline: float = 0.0
-    caught_up: bool = False  # the router has been told so
+    has_read: bool = False
+    reported: Fetched | None = None  # the latest word to the router that it has caught up
     # Reading has ended, well or badly. A commit covers only the reads before it was asked for,
     # so nothing is read after this, even if eviction takes the blocks.
     over: bool = False
@@ -28,6 +28,13 @@ class _Import:
 
 
 class Destination:
+    """Reads the blocks that other workers have leased to this one.
+
+    A read cannot be cancelled, so the blocks of one that is given up stay in quarantine until it
+    ends. Reads in flight and quarantine together never hold more than half of the pool, and a
+    source with a read that hangs is read one block at a time until a read of it succeeds.
+    """
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -40,6 +47,9 @@ class Destination:
         self.imports: dict[Sequence, _Import] = {}
         self.reading: dict[int, Sequence] = {}
         self.abandoned: dict[int, Read] = {}
+        self.hung_sources: set[str] = set()
+        # By read, abandoned or not, until it ends or is overdue.
+        self._deadlines: dict[int, float] = {}
         self._read_ids = itertools.count()
         self._scheduler = scheduler
         self._pool = pool
@@ -54,7 +64,7 @@ class Destination:
     def expects_stream(self) -> bool:
         """Whether a sequence that has output already waits only for its cut-over."""
         return any(
-            state.caught_up and len(seq.record.tokens) > seq.record.prompt_len
+            state.reported and len(seq.record.tokens) > seq.record.prompt_len
             for seq, state in self.imports.items()
         )
 
@@ -66,15 +76,20 @@ class Destination:
 
     def on_read(self, read_id: int, ok: bool) -> None:
         """The read has ended, and will write no more."""
+        self._deadlines.pop(read_id, None)
         if abandoned := self.abandoned.pop(read_id, None):
             self._pool.lift(abandoned.local_blocks)
+            self.hung_sources &= {read.source.name for read in self.abandoned.values()}
             return
         seq = self.reading.pop(read_id)
         state = self.imports[seq]
         assert state.read
         state.held += len(state.read.local_blocks)
         state.read = None
-        if not ok:
+        if ok:
+            state.has_read = True
+            self.hung_sources.discard(state.source.name)
+        else:
             self.fail(seq)
 
     def fail(self, seq: Sequence) -> None:
@@ -119,9 +134,12 @@ class Destination:
         self.imports.pop(seq, None)
 
     def expire(self, now: float) -> None:
-        for seq in [seq for seq in self.reading.values() if now >= self.imports[seq].deadline]:
-            self._scheduler.evict(seq)
-            self.fail(seq)
+        for read_id in [each for each, deadline in self._deadlines.items() if now >= deadline]:
+            del self._deadlines[read_id]
+            if seq := self.reading.get(read_id):
+                self._scheduler.evict(seq)
+                self.fail(seq)
+            self.hung_sources.add(self.abandoned[read_id].source.name)
 
     def fetch(self, running: list[Sequence], now: float) -> None:
         for seq in running if self.imports else ():
@@ -130,14 +148,31 @@ class Destination:
                 continue
             end = min(len(state.leased), len(seq.blocks))
             if state.held < end:
-                span = slice(state.held, end)
-                read = Read(
-                    next(self._read_ids), state.source, state.leased[span], seq.blocks[span]
-                )
-                state.read, state.deadline = read, now + self._timeout_s
-                self.reading[read.id] = seq
-                self._outbox.actions.reads.append(read)
-            elif state.held >= len(state.leased) and (state.final or not state.caught_up):
-                state.caught_up = True
-                state.over = state.complete = state.final
-                self._outbox.reply(seq, Fetched(seq.epoch, state.final))
+                self._start_read(seq, state, state.leased[state.held : end], now)
+            elif state.held >= len(state.leased):
+                self._report_caught_up(seq, state)
+
+    def _start_read(self, seq: Sequence, state: _Import, remote: list[int], now: float) -> None:
+        room = (self._pool.size + 1) // 2 - len(self._pool.quarantined)
+        if room <= 0:
+            self.fail(seq)
+            return
+        in_flight = (self.imports[each].read for each in self.reading.values())
+        room -= sum(len(read.local_blocks) for read in in_flight if read)
+        if state.source.name in self.hung_sources:
+            room = min(room, 1)
+        if room <= 0:
+            return  # a read in flight will end or time out
+        remote = remote[:room]
+        local = seq.blocks[state.held : state.held + len(remote)]
+        state.read = Read(next(self._read_ids), state.source, remote, local)
+        self._deadlines[state.read.id] = now + self._timeout_s
+        self.reading[state.read.id] = seq
+        self._outbox.actions.reads.append(state.read)
+
+    def _report_caught_up(self, seq: Sequence, state: _Import) -> None:
+        report = Fetched(seq.epoch, state.final, state.has_read)
+        if report != state.reported:
+            state.reported = report
+            state.over = state.complete = state.final
+            self._outbox.reply(seq, report)

@@ -11,11 +11,14 @@ from kvbaton.core.destination import Destination
 from kvbaton.core.meter import Meter
 from kvbaton.core.pace import Costs, Pace
 from kvbaton.core.plan import Sampled
+from kvbaton.core.routers import Router, Routers
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.features import FEATURES, Feature
 from kvbaton.protocol.fingerprint import Fingerprint
+from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State, Usage
 from kvbaton.protocol.record import Record
 
@@ -30,7 +33,9 @@ class EngineConfig:
     costs: Costs = field(default_factory=Costs)
     overlap: bool = True
     speculative_tokens: int = 0  # tokens to guess in a step, for each sequence
-    max_sequences: int = 4096
+    max_sequences: int = 4096  # running and waiting together
+    max_running: int = m.DEFAULT_MAX_RUNNING
+    features: tuple[str, ...] = FEATURES
     lease_timeout_s: float = 30.0
     transfer_timeout_s: float = 10.0
     quarantine_timeout_s: float = 30.0
@@ -46,7 +51,14 @@ class Engine:
         self._outbox = Outbox()
         self.pace = Pace(config.costs)
         self._meter = Meter(self.pool, self.pace, self.counters)
-        budget = Budget(self.pool, policy, self.pace, self.counters, config.speculative_tokens)
+        budget = Budget(
+            self.pool,
+            policy,
+            self.pace,
+            self.counters,
+            config.speculative_tokens,
+            config.max_running,
+        )
         self.scheduler = Scheduler(self.pool, budget, self.counters, self)
         self.source = Source(self._outbox, self.counters, config.lease_timeout_s)
         self.destination = Destination(
@@ -58,32 +70,47 @@ class Engine:
             config.transfer_timeout_s,
         )
         self.sequences: dict[tuple[int, int], Sequence] = {}  # by router and epoch
-        self._told: dict[int, m.Status | None] = {}  # each router's latest status
+        self._routers = Routers(self.pool, self._outbox)
         self._compiling: dict[int, Sequence] = {}
         self._ids = itertools.count()
         self._unstarved_at = 0.0
 
     def status(self) -> m.Status:
         running = len(self.scheduler.running)
-        waiting = len(self.sequences) - running
-        # Rounded, or every step would be news.
-        paces = (float(f"{each:.0e}") for each in (self.pace.work_s, self.pace.decode_step_s))
-        return m.Status(self.state, running, waiting, self.pool.used, self.leaving, *paces)
+        return m.Status(
+            state=self.state,
+            running=running,
+            waiting=len(self.sequences) - running,
+            kv_blocks_used=self.pool.used,
+            leaving=self.leaving,
+            # Rounded, or every step would be news.
+            prompt_token_s=float(f"{self.pace.work_s:.0e}"),
+            decode_step_s=float(f"{self.pace.decode_step_s:.0e}"),
+            hung_sources=tuple(sorted(self.destination.hung_sources)),
+        )
 
     def usage(self) -> Usage:
         return self._meter.usage(self.sequences.values())
 
     # Events
 
-    def on_router(self, router: int) -> None:
-        self._told[router] = None
+    def on_router(self, router: int, features: frozenset[str]) -> None:
+        self._routers.connected[router] = Router(features)
+
+    def on_congestion(self, router: int, congested: bool) -> None:
+        """No tokens are computed for a router while it is behind in reading them."""
+        if self._routers.connected[router].congested != congested:
+            self._routers.connected[router].congested = congested
+            for seq in self.sequences.values():
+                if seq.router == router:
+                    seq.throttled = congested
 
     def on_router_lost(self, router: int) -> None:
-        del self._told[router]
+        del self._routers.connected[router]
         for seq in [seq for seq in self.sequences.values() if seq.router == router]:
             self._close(seq)
 
-    def on_message(self, router: int, message: m.ToWorker) -> None:
+    def on_message(self, router: int, message: m.ToWorker | Unreadable) -> None:
         match message:
             case m.Run() | m.Receive():
                 self._accept(router, message)
@@ -93,6 +120,11 @@ class Engine:
                 self._outbox.actions.forget.append(peer)
             case m.Drain():
                 self.drain()
+            case Unreadable(int(epoch), reason):
+                fault = f"the worker cannot read a message about this request: {reason}"
+                self._outbox.send(router, m.Failed(epoch, fault))
+                if seq := self.sequences.get((router, epoch)):
+                    self._close(seq)
 
     def on_step(self, results: list[Sampled], took_s: float) -> None:
         chunks = [chunk for _, chunk in self.scheduler.steps[0]]
@@ -123,7 +155,8 @@ class Engine:
         self._escape_quarantine(now)
         if not self.sequences and not self.scheduler.steps:
             self.state = self.state.toward(State.STOPPED)
-        self._tell_routers()
+        self._routers.report_state(self.status())
+        self._routers.report_steps(self.scheduler.steps)
         return self._outbox.take()
 
     def _may_plan(self) -> bool:
@@ -136,18 +169,6 @@ class Engine:
             return False
         return not self.destination.expects_stream()
 
-    def _tell_routers(self) -> None:
-        status, news, self.pool.news = self.status(), self.pool.news, {}
-        for router, told in self._told.items():
-            if told != status:
-                self._told[router] = status
-                self._outbox.send(router, status)
-            if told is None and self.pool.marks:
-                self._outbox.send(router, m.Cached(list(self.pool.marks.values())))
-            elif told and news:
-                added = [mark for mark, present in news.items() if present]
-                self._outbox.send(router, m.Cached(added, list(news.keys() - added)))
-
     def _on_result(self, seq: Sequence, result: Sampled) -> None:
         token = m.Token(seq.epoch, result.position, result.token, result.logprob, result.top)
         if result.token < 0:
@@ -158,7 +179,7 @@ class Engine:
             self._outbox.reply(seq, m.Failed(seq.epoch, reason, "grammar_failed"))
             self._close(seq)
         elif result.position >= seq.record.prompt_len:
-            seq.alone = False
+            seq.alone, seq.has_output = False, True
             self.scheduler.append(seq, result.token)
             self._outbox.reply(seq, token)
             if seq.record.finish_reason():
@@ -207,10 +228,11 @@ class Engine:
         if fault := self._find_fault(record):
             self._outbox.send(router, m.Failed(epoch, fault))
             return
-        if len(self.sequences) >= self.config.max_sequences:
+        if not self._has_room(router, message):
             self._outbox.send(router, m.Refused(epoch))
             return
         seq = Sequence(next(self._ids), router, epoch, record, horizon=record.max_len)
+        seq.throttled = self._routers.connected[router].congested
         if isinstance(message, m.Receive):
             seq.horizon, seq.incoming, seq.may_preempt = 0, True, False
             self.destination.receive(seq, message.source)
@@ -228,9 +250,18 @@ class Engine:
         self.sequences[router, epoch] = seq
         self.scheduler.add(seq)
 
+    def _has_room(self, router: int, message: m.Run | m.Receive) -> bool:
+        # A stream that moves here must not wait for a slot: its source could go on with it.
+        knows_slots = Feature.SLOTS in self._routers.connected[router].features
+        if isinstance(message, m.Receive) and knows_slots:
+            return len(self.sequences) < min(self.config.max_running, self.config.max_sequences)
+        return len(self.sequences) < self.config.max_sequences
+
     def _find_fault(self, record: Record) -> str | None:
         """The router has checked all this, but a step must never depend on that."""
         sampling = record.sampling
+        if missing := sorted(set(record.needs).difference(self.config.features)):
+            return f"the worker lacks the feature {missing[0][:100]!r}"
         if record.max_len > self.config.max_len:
             return f"{record.max_len} tokens exceed the worker's limit of {self.config.max_len}"
         if record.prompt_len > len(record.tokens) or record.finish_reason():

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Protocol
 
 from kvbaton.core.blocks import BlockPool
-from kvbaton.core.budget import MAX_RUNNING, Budget
+from kvbaton.core.budget import Budget
 from kvbaton.core.counters import Counters
 from kvbaton.core.plan import Chunk, Join, Plan, Sampled
 from kvbaton.core.sequence import Sequence
@@ -37,6 +37,7 @@ class Scheduler:
         self.steps: deque[list[tuple[Sequence, Chunk]]] = deque()  # in flight
         self._retiring = 0  # closed sequences whose blocks a step can still write to
         self._releases: list[int] = []
+        self._isolating = False  # the latest step is a suspect's, and has nothing else
         self._pool = pool
         self._budget = budget
         self._counters = counters
@@ -75,10 +76,17 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """Plans the next step, which may queue behind one in flight."""
+        if self._isolating and self.steps:
+            return None
         runnable = self._find_runnable()
-        granted = self._budget.share(runnable, incoming=any(seq.incoming for seq in self.running))
+        streams_wait = any(seq.incoming for seq in self.running)
+        if any(seq.alone for seq in runnable):
+            streams_wait = streams_wait or any(seq.has_output for seq in runnable)
+            runnable = self._take_turns(runnable)
+        granted = self._budget.share(runnable, streams_wait=streams_wait)
         if not granted and not self._releases:
             return None
+        self._isolating = any(seq.alone for seq, _ in granted)
         joins = [self._join(seq) for seq, _ in granted if not seq.joined]
         self.steps.append(granted)
         releases, self._releases = self._releases, []
@@ -125,8 +133,6 @@ class Scheduler:
 
         A shortage pauses the younger ones, so that the youngest soon has no step in flight.
         """
-        if suspects := [seq for seq in self.running if seq.alone]:
-            return suspects
         starved = next((seq for seq in self.running if not self._grow(seq)), None)
         while head := self._next_in_line():
             # The oldest takes its room. Otherwise two workers could each be full of sequences
@@ -134,16 +140,22 @@ class Scheduler:
             oldest = head.may_preempt and all(_age(head) < _age(seq) for seq in self.running[:1])
             if starved and not oldest:
                 break
-            if head.alone and self.steps:
-                return []
             if self._admit(head):
-                if head.alone:
-                    return [head]
-            elif not (oldest and self.running):
+                continue
+            if not (oldest and self.running):
                 break
-            elif not self._preempt_for(head):
+            if not self._preempt_for(head):
                 return []
         return [seq for seq in self.running if not starved or _age(seq) < _age(starved)]
+
+    def _take_turns(self, runnable: list[Sequence]) -> list[Sequence]:
+        """A suspect's steps alternate with everyone else's, and overlap with none of them."""
+        suspects = [seq for seq in runnable if seq.alone and seq.owed]
+        others = [seq for seq in runnable if not seq.alone]
+        others_are_due = self._isolating and any(seq.owed for seq in others)
+        if others_are_due or not suspects:
+            return others
+        return [] if self.steps else suspects
 
     def _grow(self, seq: Sequence) -> bool:
         missing = blocks_for(max(seq.scheduled + seq.owed, seq.expected)) - len(seq.blocks)
@@ -166,10 +178,16 @@ class Scheduler:
 
     def _next_in_line(self) -> Sequence | None:
         heads = self.incoming[:1]
-        first = next((seq for seq in self.waiting if not seq.compiling), None)
+        first = next(filter(self._may_start, self.waiting), None)
         if first and self._has_compute_for(first):
             heads.append(first)
         return min(heads, key=_age, default=None)
+
+    def _may_start(self, seq: Sequence) -> bool:
+        """One suspect runs at a time, and the others in line do not wait behind the rest."""
+        if seq.compiling:
+            return False
+        return not (seq.alone and any(other.alone for other in self.running))
 
     def _has_compute_for(self, seq: Sequence) -> bool:
         """Admitting a prompt before its turn would only hold blocks and miss cache hits."""
@@ -186,7 +204,7 @@ class Scheduler:
         )
 
     def _admit(self, seq: Sequence) -> bool:
-        if len(self.running) >= MAX_RUNNING:
+        if len(self.running) >= self._budget.max_running:
             return False
         length = max(len(seq.record.tokens), seq.expected)
         needed = min(blocks_for(length) + 1, blocks_for(seq.record.max_len))

@@ -14,7 +14,9 @@ class Sequence:
     epoch: int
     record: Record
     horizon: int  # no step is planned once the sequence has, or is about to have, this many tokens
-    alone: bool = False
+    alone: bool = False  # it may crash the worker, so it shares no step until its next token
+    throttled: bool = False  # its router has fallen behind in reading
+    has_output: bool = False  # this worker has sampled a token for it
     compiling: bool = False  # its grammar is not ready
 
     # A destination only holds room, for `expected` tokens, until the router sends the record.
@@ -36,7 +38,9 @@ class Sequence:
     def owed(self) -> int:
         """Positions to compute before the next token can be sampled."""
         length = len(self.record.tokens) + self.samples_in_flight
-        return length - self.scheduled if length < self.horizon and not self.compiling else 0
+        if length >= self.horizon or self.compiling or self.throttled:
+            return 0
+        return length - self.scheduled
 
     def block_hashes(self, blocks: int) -> list[bytes]:
         """At least that many."""

@@ -31,6 +31,18 @@ def _without_metaspace_decoder(described: dict[str, Any]) -> dict[str, Any]:
     return described | {"decoder": {"type": "Sequence", "decoders": rewritten}}
 
 
+def needs_whole_tokenizer(checkpoint: Checkpoint) -> bool:
+    """Whether a worker that builds its masks from tokenizer.json as it stands gets other ones."""
+
+    def what_masks_see(described: dict[str, Any]) -> tuple[object, object]:
+        added = described.get("added_tokens", [])
+        return {(t["id"], bool(t.get("special"))) for t in added}, described.get("decoder")
+
+    as_stored = checkpoint.json("tokenizer.json", required=True)
+    as_used = _without_metaspace_decoder(tokenizer_description(checkpoint))
+    return what_masks_see(as_stored) != what_masks_see(as_used)
+
+
 class Compiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Holds the GIL for up to seconds, so make it before serving."""

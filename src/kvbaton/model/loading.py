@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvbaton.core.budget import MAX_RUNNING
+from kvbaton.core.budget import max_logits_rows
 from kvbaton.kernels.interface import Kernels, Queueing
 from kvbaton.model.checkpoint import Checkpoint
 from kvbaton.model.collectives import Alone, Collectives, gather_numbers
@@ -15,12 +15,14 @@ from kvbaton.model.config import ModelConfig
 from kvbaton.model.decoder import Decoder
 from kvbaton.model.fingerprint import config_digest, probe_digest, rope_digest
 from kvbaton.model.grammar import Compiler, Guides
+from kvbaton.model.identity import identify
 from kvbaton.model.probes import PROBE_TOKENS
 from kvbaton.model.runner import Runner
 from kvbaton.model.sizing import Sizes
 from kvbaton.model.spread import Spreader
 from kvbaton.model.weights import WeightLoader
 from kvbaton.protocol.fingerprint import Fingerprint
+from kvbaton.protocol.messages import ModelIdentity
 from kvbaton.protocol.record import BLOCK_TOKENS
 
 
@@ -35,6 +37,7 @@ class Model:
     cache: Tensor
     kv_heads: range  # that `cache` holds
     fingerprint: Fingerprint
+    identity: ModelIdentity
 
 
 def load_model(
@@ -63,7 +66,7 @@ def load_model(
         checkpoint.weight_files(), kernels, dtype, on_values, quantize=sizes.weights == "int8"
     )
     max_rows = max(sizes.max_batch_tokens, PROBE_TOKENS)
-    max_spans = min(max_rows, MAX_RUNNING)
+    max_spans = min(max_rows, max_logits_rows(sizes.max_running))
     spreader = Spreader(kernels, collectives)
     decoder = Decoder(config, kernels, weights, spreader, cache, max_rows, max_spans)
     weights.refuse_leftovers()
@@ -83,4 +86,7 @@ def load_model(
     )
     guides = Guides(Compiler(checkpoint), shape.vocab_size)
     runner = Runner(decoder, kernels, guides)
-    return Model(config, sizes, kernels, decoder, guides, runner, cache, heads, fingerprint)
+    identity = identify(checkpoint, served_names=())
+    return Model(
+        config, sizes, kernels, decoder, guides, runner, cache, heads, fingerprint, identity
+    )

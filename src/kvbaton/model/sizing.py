@@ -3,11 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from kvbaton.core.budget import MAX_RUNNING
+from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.pace import Costs
 from kvbaton.errors import SetupError
 from kvbaton.model.config import DTYPE_BYTES, ModelConfig, Shape
 from kvbaton.model.shard import Shard
+from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class ModelOptions:
     kv_cache_tokens: int | None = None
     max_model_len: int | None = None
     max_batch_tokens: int | None = None
+    max_num_seqs: int = DEFAULT_MAX_RUNNING
     kernels: str = "auto"
     device: str = "auto"
     numerics: str = "exact"
@@ -49,6 +51,7 @@ class Sizes:
     max_batch_tokens: int
     weights: str  # how matrices are kept: as `dtype`, or as int8
     costs: Costs
+    max_running: int  # sequences that can hold blocks at once
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,11 @@ def fit(
     row_bytes = 4 * (4 * shape.hidden_size + 2 * shape.intermediate_size)
     if experts := shape.experts:
         row_bytes += 10 * experts.chosen * max(shape.hidden_size, experts.intermediate_size)
-    # On a GPU each sampling row has its logits, an adjusted copy, counts and a list of keys.
-    overhead = _GPU_OVERHEAD_BYTES + 20 * MAX_RUNNING * shape.vocab_size if gpu else _OVERHEAD_BYTES
+    logits_rows = max_logits_rows(options.max_num_seqs)
+    if gpu:  # each sampling row has its logits, an adjusted copy, counts and a list of keys
+        overhead = _GPU_OVERHEAD_BYTES + 20 * logits_rows * shape.vocab_size
+    else:  # the constant covers the default number of rows
+        overhead = _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * shape.vocab_size
     block_bytes = BLOCK_TOKENS * shape.kv_values_per_token * DTYPE_BYTES[kv_dtype]
     own_weights, own_block = _largest_share(shape, ranks, weight_bytes, block_bytes)
     if ranks > 1:  # each rank's columns, and the buffers of a gather
@@ -146,7 +152,16 @@ def fit(
     max_len = min(context, blocks * BLOCK_TOKENS)
     weights = "int8" if quantized else dtype
     return Sizes(
-        dtype, kv_dtype, weight_bytes, blocks, block_bytes, max_len, rows, weights, _costs(shape)
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        weight_bytes=weight_bytes,
+        blocks=blocks,
+        block_bytes=block_bytes,
+        max_len=max_len,
+        max_batch_tokens=rows,
+        weights=weights,
+        costs=_costs(shape),
+        max_running=options.max_num_seqs,
     )
 
 

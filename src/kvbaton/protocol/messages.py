@@ -13,6 +13,7 @@ from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.record import Count, Record, TokenId
 
 VERSION = 1
+DEFAULT_MAX_RUNNING = 256  # also the limit of a worker that states none
 
 
 class Endpoint(Struct, frozen=True):
@@ -34,6 +35,14 @@ class Endpoint(Struct, frozen=True):
                 heads = range(here.stop, heads.stop)
 
 
+class ModelIdentity(Struct, frozen=True):
+    """Which model a process was started with. The fingerprint tells its revisions apart."""
+
+    names: tuple[str, ...]  # its name on the hub or its folder, and the names that it is served by
+    from_hub: bool
+    weights_sample: str | None  # a digest of parts of the weight files, if the process has them
+
+
 class Hello(Struct, frozen=True):
     """A worker's first message: what stays the same for as long as it lives."""
 
@@ -45,8 +54,11 @@ class Hello(Struct, frozen=True):
     fingerprint: Fingerprint
     endpoint: Endpoint
     max_len: int  # of one sequence, by the context or the pool
-    max_sequences: int
+    max_sequences: int  # running and waiting together
     stall_timeout_s: float
+    features: tuple[str, ...] = ()
+    max_running: int = DEFAULT_MAX_RUNNING  # its slots: the sequences that can hold blocks at once
+    model: ModelIdentity | None = None
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -63,6 +75,7 @@ class About(Message):
 class Heartbeat(Message):
     stalled_s: float = 0.0  # from a worker: how long a step has made no progress
     transports: dict[str, str] = {}  # from a worker: how it reads each peer that it is connected to
+    clock: float | None = None  # from a worker: its wall clock, in seconds since 1970
 
 
 class Lease(About):
@@ -138,6 +151,9 @@ class Status(Message):
     leaving: bool = False  # it will be drained soon
     prompt_token_s: float = 0.0  # as measured; 0 until then
     decode_step_s: float = 0.0
+    hung_sources: tuple[
+        str, ...
+    ] = ()  # workers from which a read is overdue, with no success since
 
 
 class Cached(Message):
@@ -145,6 +161,15 @@ class Cached(Message):
 
     added: list[int] = []
     removed: list[int] = []
+
+
+class Computing(Message):
+    """What the steps in flight compute for this router, except the next tokens of running streams.
+
+    Each chunk is an epoch, a first position and an end. A report replaces the one before it.
+    """
+
+    chunks: list[tuple[int, Count, Count]] = []
 
 
 class Started(About):
@@ -164,6 +189,7 @@ class Fetched(About):
     """The destination has caught up with the leases. After a final one it reads no more."""
 
     final: bool = False
+    has_read: bool = False  # some blocks came from the source, and not all from its own cache
 
 
 class FetchFailed(About):
@@ -181,7 +207,7 @@ class Revoked(About):
 
 
 class Refused(About):
-    """The worker's queue is full. Another worker may take the sequence."""
+    """The worker's queue is full, or a destination has no slot. Another worker may take it."""
 
 
 class Failed(About):
@@ -196,4 +222,4 @@ ToWorker = (
 ) | Drain
 ToRouter = (
     Heartbeat | Lease | Status | Started | Token | Fetched | FetchFailed | Committed | Revoked
-) | (Refused | Failed | Cached)
+) | (Refused | Failed | Cached | Computing)

@@ -9,7 +9,7 @@ BLOCK_TOKENS = 16
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 FinishReason = Literal["stop", "length"]
-# The router's arrival time, then an id. The smaller is the older.
+# The arrival time by the workers' clocks, then an id. The smaller is the older.
 Age = tuple[float, str]
 
 
@@ -50,6 +50,8 @@ class Record(Struct, omit_defaults=True):
     computed_before: Count = 0
     # The prompt's last tokens whose logprobs are still wanted. They come as Tokens too.
     unscored: Count = 0
+    # Features without which a worker would ignore a part of this record, and give other tokens.
+    needs: tuple[str, ...] = ()
 
     @property
     def max_len(self) -> int:

@@ -4,11 +4,13 @@ import asyncio
 import functools
 import itertools
 import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvbaton.core.engine import Engine
 from kvbaton.net.stream import Stream
+from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State
 from kvbaton.protocol.messages import Drain, Heartbeat, ToWorker
 from kvbaton.transport.routes import Route
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.25
 # Longer than a router waits for a worker: dropping a router's requests cannot be undone here.
 _ROUTER_SILENCE_S = 10.0
+_CONGESTED_BYTES = 16 << 20  # unsent to one router; its sequences pause until there are fewer
 
 
 class Driver:
@@ -58,10 +61,13 @@ class Driver:
         router = next(self._router_ids)
         self._routers[router] = stream
         stream.send([self._heartbeat()])  # before any status, or a stalled worker would get work
-        self._apply(self.engine.on_router, router)
+        self._apply(self.engine.on_router, router, stream.peer_features)
+        frames = stream.frames(ToWorker, self._heartbeat, _ROUTER_SILENCE_S, tolerant=True)
         try:
-            async for frame in stream.frames(ToWorker, self._heartbeat, _ROUTER_SILENCE_S):
+            async for frame in frames:
                 for message in frame:
+                    if isinstance(message, Unreadable):
+                        log.warning("a router's message cannot be read: %r", message.reason)
                     self._apply(self.engine.on_message, router, message)
         finally:
             del self._routers[router]
@@ -69,7 +75,7 @@ class Driver:
 
     def _heartbeat(self) -> Heartbeat:
         transports = {peer: str(route.transport) for peer, route in self._reported.items()}
-        return Heartbeat(self.steps.stalled_s(), transports)
+        return Heartbeat(self.steps.stalled_s(), transports, time.time())
 
     def _report_routes(self) -> None:
         before, self._reported = self._reported, self.group.peers()
@@ -101,6 +107,8 @@ class Driver:
 
     def _act(self) -> None:
         self._report_routes()
+        for router, link in self._routers.items():
+            self.engine.on_congestion(router, link.unsent_bytes > _CONGESTED_BYTES)
         actions = self.engine.poll(self._loop.time())
         # Messages first: should a step crash the process, the router knows what was in it.
         for router, messages in actions.messages.items():

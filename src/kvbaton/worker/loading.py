@@ -34,5 +34,16 @@ def load_for(
         collectives = Distributed(task.shard, task.host, store or task.store, number)
     least_bytes = min(gather_numbers(collectives, memory_bytes))  # all pools have the same blocks
     widened = kernels.name == "reference"
-    sizes = fit(config, options, least_bytes, widened=widened, gpu=gpu is not None, ranks=ranks)
+    pod_bytes = host.requested_memory_bytes()
+    requested_bytes = pod_bytes // task.neighbours if pod_bytes else least_bytes
+    sizes = fit(
+        config,
+        options,
+        least_bytes,
+        widened=widened,
+        gpu=gpu is not None,
+        ranks=ranks,
+        threads=task.threads,
+        requested_bytes=min(gather_numbers(collectives, requested_bytes)),
+    )
     return load_model(checkpoint, config, sizes, kernels, on_progress, collectives)

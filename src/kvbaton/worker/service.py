@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from kvbaton import __version__
 from kvbaton.core.budget import Policy
 from kvbaton.core.engine import Engine, EngineConfig
@@ -106,6 +108,7 @@ def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
         max_len=model.sizes.max_len,
         vocab_size=model.config.shape.vocab_size,
         costs=model.sizes.costs,
+        max_running=model.sizes.max_running,
         overlap=settings.overlap,
         speculative_tokens=settings.speculative_tokens,
         lease_timeout_s=settings.lease_timeout_s,
@@ -114,6 +117,7 @@ def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
 
 
 def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Group) -> Hello:
+    identity = group.model.identity
     return Hello(
         id=group.endpoint.name,
         role=role,
@@ -125,6 +129,9 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         max_len=config.max_len,
         max_sequences=config.max_sequences,
         stall_timeout_s=settings.stall_timeout_s,
+        features=config.features,
+        max_running=config.max_running,
+        model=replace(identity, names=(*identity.names, *settings.served_model_names)),
     )
 
 

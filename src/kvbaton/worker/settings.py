@@ -14,6 +14,7 @@ from kvbaton.worker.launch import Launcher
 class WorkerSettings:
     model: str
     revision: str | None
+    served_model_names: tuple[str, ...] = ()
     options: ModelOptions
     ranks: int = 1
     launcher: Launcher

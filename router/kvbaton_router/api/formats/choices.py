@@ -43,7 +43,7 @@ class ChoicesFormat(Format):
         super().__init__(prepared, model, source)
         self._begun: set[int] = set()
         self._unsent: dict[int, _Choice] = defaultdict(_Choice)
-        self._head = {
+        self._head: Json = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if self.streams else self.whole_object,
             "created": int(time.time()),
@@ -58,6 +58,8 @@ class ChoicesFormat(Format):
         midway = index in self._begun and not (piece.finish_reason or piece.echoed)
         if self._plain and midway and (text := self._plain_text(piece)):
             return self._plain_chunk(index, text, piece.token.token)
+        if index not in self._begun and index not in self._unsent:
+            self._head["system_fingerprint"] = self._source.system_fingerprint()
         choice = self._unsent[index]
         choice.finish_reason = piece.finish_reason
         if self._request.return_token_ids and not piece.echoed:

@@ -109,7 +109,11 @@ class ResponsesFormat(Format):
             "output_tokens_details": counts["completion_tokens_details"],
             "total_tokens": counts["total_tokens"],
         }
-        return self._response | {"output": [item.json() for item in self._items], "usage": usage}
+        return self._response | {
+            "output": [item.json() for item in self._items],
+            "system_fingerprint": self._source.system_fingerprint(),
+            "usage": usage,
+        }
 
     def _add_delta(self, delta: Delta) -> None:
         kind, text = delta

@@ -1,0 +1,46 @@
+"""Bounds the tokens that a router holds for clients that read more slowly than workers compute."""
+
+from collections.abc import Collection
+
+from kvbaton.protocol.record import Sampling
+from kvbaton_router.supervision.state import Sequence
+from kvbaton_router.supervision.supervisor import Supervisor
+
+MAX_BACKLOG_BYTES = 32 << 20  # over all sequences
+_OWN_BYTES = 16 << 10  # a sequence with no more than this is never paused
+_TOKEN_BYTES, _ALTERNATIVE_BYTES = 160, 112  # as Python objects
+
+
+def token_bytes(sampling: Sampling) -> int:
+    """The memory that one token takes with its logprobs, until its client has it."""
+    return _TOKEN_BYTES + _ALTERNATIVE_BYTES * (sampling.logprobs or 0)
+
+
+class Backlog:
+    """Pauses the sequences whose readers are behind, but only while the router holds too much.
+
+    A paused sequence leaves its worker. It goes on from its record, with the same tokens, once its
+    reader has caught up.
+    """
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._paused: set[Sequence] = set()
+
+    def check(self, sequences: Collection[Sequence]) -> None:
+        """`sequences` are all that have a reader, finished or not."""
+        sizes = {
+            seq: len(seq.output) * token_bytes(seq.record.sampling)
+            for seq in sequences
+            if seq.output
+        }
+        for seq in self._paused - sizes.keys():
+            self._paused.remove(seq)
+            self._supervisor.unpause(seq)
+        if sum(sizes.values()) <= MAX_BACKLOG_BYTES:
+            return
+        for seq, size in sizes.items():
+            # A draining worker may be the last that can finish the sequence.
+            if size > _OWN_BYTES and seq.source and seq.source.worker.ready:
+                self._paused.add(seq)
+                self._supervisor.pause(seq)

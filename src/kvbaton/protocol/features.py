@@ -1,0 +1,24 @@
+"""What a router or a worker can do beyond the first release.
+
+A router states its features in its greeting, and a worker in its Hello. A peer that states none is
+of the first release. Neither side sends a new kind of message to a peer without the feature, and a
+record goes only to workers that have every feature in its `needs`.
+
+Features travel as plain strings, so that a peer can state ones that this release does not know.
+"""
+
+from enum import StrEnum
+
+
+class Feature(StrEnum):
+    # A worker sends Computing, which tells the router what a crash interrupted.
+    STEP_REPORTS = "step-reports"
+    # A worker with no free slot answers Receive with Refused, and the router looks elsewhere.
+    SLOTS = "slots"
+    # Fetched says whether any block was read, and Status from which workers reads hang.
+    READ_REPORTS = "read-reports"
+    # A worker's grammars know the tokens of all tokenizer files, and Metaspace decoders.
+    WHOLE_TOKENIZER = "whole-tokenizer"
+
+
+FEATURES: tuple[str, ...] = tuple(feature.value for feature in Feature)

@@ -1,0 +1,161 @@
+"""Who is blamed when workers die, with real engines on virtual time."""
+
+from itertools import pairwise
+
+import pytest
+
+from kvbaton.protocol import messages as m
+from kvbaton.protocol.record import BLOCK_TOKENS as B
+from kvbaton.protocol.record import Record, Sampling
+from tests.sim.devices import VOCAB
+from tests.sim.scenes import assert_exact, prompt, scene
+
+FATAL = VOCAB - 1
+
+
+def busy_with(world, seq):
+    """Runs until the sequence is in a step and its router could know, and returns that worker."""
+
+    def find():
+        for worker in world.workers:
+            chunks = (each for step in worker.engine.scheduler.steps for each, _ in step)
+            if worker.alive and any(each.record.age == seq.record.age for each in chunks):
+                return worker if seq.source and seq.source.started else None
+        return None
+
+    world.run_until(find, within_s=60)
+    return find()
+
+
+def keep_replacing(world, **options):
+    def replace(_):
+        world.after(0.5, lambda: setattr(world.add_worker("mixed", **options), "on_exit", replace))
+
+    for worker in world.workers:
+        worker.on_exit = replace
+
+
+def deaths(world):
+    return sum(not worker.alive for worker in world.workers)
+
+
+def test_a_link_that_breaks_again_and_again_blames_nobody():
+    world, router = scene("mixed", budget=B)
+    seq = router.submit(prompt(40 * B), max_tokens=5)
+    for _ in range(6):
+        busy_with(world, seq)
+        router.links["mixed-0"].close()
+        world.run_for(0.01)
+    world.finish(within_s=1)
+    assert_exact(seq)
+    assert not world.seen(m.Run, alone=True)
+
+
+@pytest.mark.parametrize("gap_s", [0.02, 0.5, 2])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wave_of_kills_fails_no_stream(seed, gap_s):
+    world, router = scene(*["mixed"] * 6, seed=seed, blocks=600, step_s=lambda _: gap_s * 0.7)
+    sequences = [router.submit(prompt(B, i), max_tokens=8) for i in range(64)]
+    world.run_for(gap_s * 2)
+    for worker in world.workers[:5]:
+        worker.kill()
+        world.run_for(gap_s)
+    world.finish(clean_within_s=5)
+    assert_exact(*sequences)
+
+
+def test_kills_that_fall_on_different_parts_of_a_prompt_blame_nobody():
+    world, router = scene(*["mixed"] * 5, budget=B, step_s=lambda _: 1)
+    seq = router.submit(prompt(40 * B), max_tokens=5)
+    for after_s in (5, 10, 15, 20):
+        worker = busy_with(world, seq)
+        world.run_for(after_s)
+        worker.kill()
+    world.finish(clean_within_s=2)
+    assert_exact(seq)
+
+
+def test_a_destination_that_dies_before_it_has_run_anything_is_no_evidence():
+    world, router = scene("prefill", "decode", "mixed")
+    seq = router.submit(prompt(10 * B), max_tokens=5)
+    world.run_until(lambda: seq.handoff and seq.handoff.destination)
+    destination = seq.handoff.destination.worker.hello
+    destination = next(each for each in world.workers if each.hello is destination)
+    destination.freeze()
+    world.workers[0].kill()
+    world.run_for(0.1)
+    destination.kill()
+    world.finish(within_s=1)
+    assert_exact(seq)
+    assert not world.seen(m.Run, alone=True)
+
+
+def test_suspects_take_turns_with_the_streams_beside_them():
+    world, router = scene("mixed", blocks=400, budget=B)
+    stream, times = router.submit(prompt(5), max_tokens=900), []
+    router.on_update = lambda seq: times.append(world.now) if seq is stream else None
+    world.run_until(lambda: stream.output)
+    link = router.links["mixed-0"]
+    for number in range(12):
+        suspect = Record((-1.0, str(number)), prompt(20 * B, number), 20 * B, Sampling(1))
+        link.to_worker([m.Run(1000 + number, suspect, alone=True)])
+    world.run_until(lambda: len([t for t in world.seen(m.Token) if t.epoch >= 1000]) == 12)
+    assert max(later - earlier for earlier, later in pairwise([*times, world.now])) < 0.1
+    world.finish()
+    assert_exact(stream)
+
+
+@pytest.mark.parametrize("features", [{}, {"features": ()}], ids=["today's", "released"])
+@pytest.mark.parametrize("roles", [["mixed"], ["prefill", "decode", "decode"]], ids="+".join)
+def test_a_request_that_crashes_workers_costs_three_of_them(roles, features):
+    options = {"fatal_token": FATAL, "budget": 2 * B, **features}
+    world, router = scene(*roles, **options)
+    keep_replacing(world, **options)
+    others = [router.submit(prompt(B, i), max_tokens=60) for i in range(6)]
+    fatal = router.submit_choices([*prompt(9 * B), FATAL, *prompt(B)], 3, max_tokens=5)
+    world.finish(within_s=20)
+    assert {seq.failure.code for seq in fatal} == {"worker_crash"}
+    assert deaths(world) == 3
+    assert_exact(*others)
+
+
+def test_a_request_that_crashes_workers_is_contained_while_others_keep_dying():
+    world, router = scene(*["mixed"] * 4, fatal_token=FATAL)
+    keep_replacing(world, fatal_token=FATAL)
+    fatal = router.submit([*prompt(B), FATAL], max_tokens=5)
+    for _ in range(60):
+        world.run_for(2)
+        next(w for w in world.workers if w.alive and not w.engine.sequences).kill()
+    assert fatal.failure.code == "worker_crash"
+    assert world.marks["a request crashed a worker"] == 5
+
+
+def test_a_host_whose_workers_die_of_any_step_frames_nobody():
+    world, router = scene("decode")
+    world.run_until(router.submit(prompt(5), max_tokens=2).record.finish_reason)
+
+    def start_sick(_=None):
+        world.add_worker("prefill", fatal_token=0).on_exit = lambda _: world.after(0, start_sick)
+
+    start_sick()
+    world.connect()
+    seq = router.submit([0] * B, max_tokens=5)
+    world.finish(within_s=10)
+    assert_exact(seq)
+
+
+def test_a_sequence_whose_every_placement_is_lost_ends_with_an_error():
+    """As a worker does that ends its link at a record which it cannot read."""
+    world, router = scene("mixed")
+
+    def end_link(worker):
+        router.links[worker.name].close()
+        world.ambush(lambda message: isinstance(message, m.Run), end_link, for_s=600)
+
+    end_link(world.workers[0])
+    seq = router.submit(prompt(5), max_tokens=5)
+    world.run_for(119)
+    assert not seq.failure
+    world.finish(within_s=3)
+    assert seq.failure.code == "no_worker"
+    assert "none gave a token" in seq.failure.message

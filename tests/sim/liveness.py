@@ -1,0 +1,42 @@
+"""While a worker that fits it is healthy, no sound sequence stalls beyond a bound."""
+
+from collections import Counter
+
+# The longest chain of the stories' deadlines: a link's silence, a lease, and quarantine twice.
+STALL_S = 35
+_PERIOD_S = 0.5
+
+
+class Liveness:
+    """Adds up the time since each sequence's last token, except what it spent behind real work."""
+
+    def __init__(self, world, is_sound):
+        self._world, self._is_sound = world, is_sound
+        self._stalled_s = Counter()  # by sequence and its length
+        world.after(_PERIOD_S, self._check)
+
+    def _check(self):
+        for router in self._world.routers:
+            for seq in router.supervisor.sequences if router.alive else ():
+                if self._is_sound(seq) and not seq.paused and self._could_advance(seq):
+                    key = (seq, len(seq.record.tokens))
+                    self._stalled_s[key] += _PERIOD_S
+                    assert self._stalled_s[key] <= STALL_S, "a sequence stalls beside a worker"
+        self._world.after(_PERIOD_S, self._check)
+
+    def _could_advance(self, seq):
+        fitting = [worker for worker in self._world.workers if _is_healthy_and_fits(worker, seq)]
+        if seq.source is None:
+            return any(not worker.plans for worker in fitting)
+        own = next(each for each in self._world.workers if each.hello is seq.source.worker.hello)
+        return bool(fitting) and not (own.alive and not own.frozen and own.plans)
+
+
+def _is_healthy_and_fits(worker, seq):
+    return (
+        worker.alive
+        and not worker.frozen
+        and worker.engine.state == "ready"
+        and seq.record.max_len <= worker.hello.max_len
+        and seq.fingerprint in (None, worker.hello.fingerprint)
+    )
