@@ -66,6 +66,17 @@ groups:
             pod, and check that workers can reach one another on every port. If leases are being revoked
             instead, the pools are too small: add decode workers or raise --kv-cache-tokens.
 
+      - alert: KvbatonTransfersBlocked
+        expr: max by (namespace, release) (kvbaton_router_transfer_breakers_open{release=~".+"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "KV cannot be read between {{ $value }} pairs of workers, so requests are not split there."
+          runbook: >-
+            A router's /admin/workers lists each worker's unreadable_sources. Run kvbaton doctor between
+            the two pods, and look for a network policy or a firewall that drops their KV ports. A
+            breaker closes when a request has probed it, so it stays open on an idle fleet.
+
       - alert: KvbatonKvOverTcp
         expr: |
           sum without (transport) (rate(kvbaton_kv_read_bytes_total{release=~".+", transport=~"tcp|staged_tcp"}[5m])) > 0

@@ -13,7 +13,7 @@ B = 16
 
 
 def choices(prompts, n, max_tokens):
-    return request(5, max_tokens, logprobs=None) | {"prompt": [[9, 9, 9]] * prompts, "n": n}
+    return request(5, max_tokens, logprobs=None) | {"prompt": [[9] * 20] * prompts, "n": n}
 
 
 def test_a_stream_past_decodes_slots_goes_on_from_prefill(pods, assert_exact):

@@ -58,12 +58,13 @@ def routes(server):
     yield from (("fields /admin/workers", field) for field in server.workers()[0])
     worker_url = server.workers()[0]["metrics_url"].removesuffix("/metrics")
     admin = ["/metrics", "/admin/lifecycle"]
+    of_a_worker = ["/admin/workers/x/drain", "/admin/workers/x/disconnect"]
     for prefix, url, paths in (
         ("", server.url, ["/openapi.json"]),
         (
             "",
             server.admin_url,
-            [*admin, "/admin/workers", "/admin/status", "/admin/workers/x/drain"],
+            [*admin, "/admin/workers", "/admin/status", *of_a_worker],
         ),
         ("worker ", worker_url, [*admin, "/health", "/ready"]),
     ):

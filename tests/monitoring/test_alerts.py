@@ -24,6 +24,7 @@ HEALTHY = {
     TCP: "0x80",
     "kvbaton_rdma_expected": "1x80",
     "kvbaton_kv_blocks_quarantined": "0x10 40 40 0x67",
+    "kvbaton_router_transfer_breakers_open": "0x10 1 1 0x67",
     "kvbaton_drain_seconds": "0x10 20 50 80 0x66",
     "kvbaton_router_fingerprints": "1x10 2x30 1x38",
 }
@@ -39,6 +40,7 @@ FAULTS = {
     "KvbatonWorkerStalled": {"kvbaton_stall_seconds": "0x75 25 stale"},
     "KvbatonPodSilent": {"up": "1x70 0x9"},
     "KvbatonRecomputeReplacesTransfers": {"kvbaton_kv_transfer_failures_total": "0+5x80"},
+    "KvbatonTransfersBlocked": {"kvbaton_router_transfer_breakers_open": "0x60 1x19"},
     "KvbatonKvOverTcp": {TCP: "0x70 0+1000x9"},
     "KvbatonQuarantineGrowing": {"kvbaton_kv_blocks_quarantined": "0x60 5+5x19"},
     "KvbatonDrainStuck": {"kvbaton_drain_seconds": "0x60 0+30x19"},

@@ -31,11 +31,13 @@ def test_records_of_many_buffers_fail_over_once_each():
     world, router = slow_scene("mixed", bytes_per_s=1_000_000, blocks=400)
     sequences = [router.submit(prompt(5, i), max_tokens=99, grammar="x" * 4000) for i in range(40)]
     world.run_until(lambda: all(seq.output for seq in sequences))
+    open_sequences = len(router.supervisor.sequences)
+    assert open_sequences * 4000 > 3 * world.network.buffer_bytes
     world.workers[0].kill()
     world.add_worker("mixed", blocks=400)
     world.finish()
     assert_exact(*sequences)
-    assert world.total("failovers") == 40
+    assert world.total("failovers") == open_sequences
 
 
 def test_small_messages_pass_the_records_that_wait_and_each_epoch_keeps_its_order():

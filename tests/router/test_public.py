@@ -18,11 +18,12 @@ LARGE = {"prompt": "a" * 500_000}
 
 class Api:
     def __init__(self, folder):
-        self.admission = mock.Mock(open_requests=0, open_bytes=0)
+        self.admission = mock.Mock(open_requests=0, open_bytes=0, reply_bytes=0)
         self.admission.worker_limits.return_value = [8192]
         self.admission.enter.side_effect = lambda *_: Ticket(self.admission)
         self.admission.enter_without_workers = self.admission.enter
         self.dispatcher, self.observer, self.checker = mock.Mock(), mock.Mock(), mock.Mock()
+        self.dispatcher.num_slots.return_value = 256
         parts = (served(folder), self.dispatcher, self.admission, self.checker)
         settings = SimpleNamespace(api_key=None, allowed_origins=[])
         self._app = public.PublicApi(*parts, settings, self.observer).app
@@ -150,7 +151,7 @@ def test_a_schema_is_not_waited_for_once_its_client_has_left(api):
 )
 def test_a_format_that_fails_to_start_leaves_nothing_behind(api, monkeypatch, path, name, body):
     monkeypatch.setattr(public, name, mock.Mock(side_effect=ZeroDivisionError))
-    api.dispatcher.submit.side_effect = lambda record, *_: mock.Mock(record=record)
+    api.dispatcher.submit.side_effect = lambda record, *_, **__: mock.Mock(record=record)
     with pytest.raises(ZeroDivisionError):
         asyncio.run(api.post(path, body))
     assert (api.admission.open_requests, api.admission.open_bytes) == (0, 0)
