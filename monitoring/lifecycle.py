@@ -93,12 +93,13 @@ BOARD = Board(
             ),
             Graph(
                 "Transfer faults",
-                "Counts within 5 minutes, and blocks now.",
+                "Counts within 5 minutes; blocks and breakers now.",
                 "short",
                 {
                     "ended in recompute": recent("kv_transfer_failures"),
                     "leases revoked": recent("lease_revocations"),
                     "quarantined blocks": "sum(kvbaton_kv_blocks_quarantined)",
+                    "open breakers": "max(kvbaton_router_transfer_breakers_open)",
                 },
             ),
         ],
