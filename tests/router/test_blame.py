@@ -130,6 +130,27 @@ def test_a_request_that_crashes_workers_is_contained_while_others_keep_dying():
     assert world.marks["a request crashed a worker"] == 5
 
 
+def test_a_grammar_that_crashes_workers_is_contained_and_frames_nobody():
+    world, router = scene("mixed", fatal_grammar="fatal")
+    keep_replacing(world, fatal_grammar="fatal")
+    others = [router.submit(prompt(3 * B, i), max_tokens=9, grammar="any") for i in range(6)]
+    fatal = router.submit(prompt(B), max_tokens=5, grammar="fatal")
+    world.finish(within_s=30)
+    assert fatal.failure.code == "worker_crash"
+    assert deaths(world) == 7  # four make it a suspect, and it is then tried three times
+    assert_exact(*others)
+
+
+def test_broken_links_fail_no_sequence_that_waits_on_a_worker_which_serves_others():
+    world, router = scene("mixed", max_running=1, blocks=200, step_s=lambda _: 0.1)
+    sequences = [router.submit(prompt(5, i), max_tokens=n) for i, n in enumerate([1500, 5])]
+    while router.supervisor.sequences:
+        world.run_for(15)
+        router.links["mixed-0"].close()
+    assert world.now > 135
+    assert_exact(*sequences)
+
+
 def test_a_host_whose_workers_die_of_any_step_frames_nobody():
     world, router = scene("decode")
     world.run_until(router.submit(prompt(5), max_tokens=2).record.finish_reason)

@@ -40,6 +40,30 @@ def test_streams_past_decodes_slots_go_on_where_they_are_and_move_when_one_is_fr
     assert world.total("kv_transfers") == 7 or placement is Placement.ADAPTIVE
 
 
+def test_a_drain_moves_streams_to_a_worker_whose_slots_have_a_queue():
+    world, router = scene("mixed", max_running=4, blocks=400)
+    streams = [router.submit(prompt(B, i), max_tokens=1500) for i in range(2)]
+    world.run_until(lambda: all(seq.output for seq in streams))
+    world.add_worker("mixed", max_running=4, blocks=400)
+    world.connect()
+    world.workers[0].drain()
+    queue = [router.submit(prompt(5, i), max_tokens=30) for i in range(60)]
+    router.links["mixed-0"].delay(router, 0.2)  # so that the queue is there first
+    world.run_until(lambda: not world.workers[0].alive, within_s=3)
+    world.finish()
+    assert_exact(*streams, *queue)
+    assert world.total("migrations") >= 2
+
+
+def test_choices_past_most_of_a_workers_slots_go_to_other_workers():
+    world, router = scene(*["mixed"] * 4, max_running=8)
+    choices = router.submit_choices(prompt(B), 24, max_tokens=20)
+    world.run_for(0.1)
+    assert [len(worker.engine.sequences) for worker in world.workers] == [6] * 4
+    world.finish()
+    assert_exact(*choices)
+
+
 def test_sequences_wait_for_a_full_worker_past_the_worker_timeout():
     world, _ = scene("mixed", max_sequences=2)
     routers = [world.add_router(worker_timeout_s=1) for _ in range(2)]
@@ -88,13 +112,33 @@ def test_a_burst_of_hanging_reads_leaves_decode_half_of_its_pool():
     assert max(map(longest_gap_s, sequences)) < 11
     world.run_for(100)
     assert world.workers[1].engine.state == "ready"
-    assert len(world.workers[1].engine.pool.quarantined) == 32
+    assert 32 <= len(world.workers[1].engine.pool.quarantined) < 40  # a block for each probe
+
+    world.hold_reads = False  # the reads that hang never end, but new ones work
+    world.workers[0].kill()
+    world.add_worker("prefill")
+    world.connect()
+    sequences.append(router.submit(prompt(3 * B, 99), max_tokens=20))
+    world.run_until(sequences[-1].record.finish_reason, within_s=1)
+    assert world.total("kv_transfers") == 1
     assert_exact(*sequences)
+
+
+def test_a_worker_whose_pool_is_mostly_in_quarantine_drains_and_stops():
+    world, router = scene("prefill", ("decode", {"blocks": 16}))
+    world.hold_reads = True
+    sequences = []
+    while world.workers[1].alive:
+        sequences.append(router.submit(prompt(B + 1, len(sequences)), max_tokens=9))
+        world.run_for(10)
+        assert world.now < 600
+    assert len(world.workers[1].engine.pool.quarantined) > 12
+    assert_exact(*sequences[:-1])
 
 
 def test_an_open_breaker_leaves_the_sources_other_pairs_alone():
     world, router = scene("prefill", "decode", "decode")
-    router.supervisor.fleet.breakers.trip("prefill-0", "decode-1")
+    router.supervisor.fleet.breakers.trip("prefill-0", "decode-1", router.clock)
     sequences = [router.submit(prompt(3 * B, i), max_tokens=20) for i in range(4)]
     world.finish()
     assert_exact(*sequences)
@@ -139,6 +183,14 @@ def test_a_burst_that_has_only_just_come_is_no_reason_to_expect_a_long_wait():
     world.run_for(0.3)
     assert len(router.supervisor.unstarted) == 200
     assert expected_wait_s(router) < 4
+
+
+def test_a_queue_behind_one_long_prompt_is_no_reason_to_expect_a_long_wait():
+    world, router = scene("mixed", blocks=1000, budget=B, step_s=lambda _: 0.1)
+    router.submit_choices(prompt(80 * B), 16, max_tokens=1)
+    world.run_for(7)
+    assert len(router.supervisor.unstarted) == 15
+    assert expected_wait_s(router) < 8
 
 
 def test_a_request_that_only_a_dead_worker_fits_makes_nobody_else_wait():

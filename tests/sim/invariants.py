@@ -16,7 +16,8 @@ def check_worker(worker):
     assert queued == len(engine.sequences), "a sequence is in two queues, or in none"
 
     assert len(scheduler.running) <= engine.config.max_running, "too many sequences hold blocks"
-    assert len(pool.quarantined) <= (pool.size + 1) // 2, "quarantine has over half of the pool"
+    reads = (engine.destination.imports[seq].read for seq in engine.destination.reading.values())
+    assert sum(len(read.local_blocks) for read in reads) <= (pool.size + 1) // 2, "too many reads"
     if any(seq.alone for step in scheduler.steps for seq, _ in step):
         assert sum(map(len, scheduler.steps)) == 1, "a suspect does not run alone"
 
@@ -68,7 +69,7 @@ def held(world):
             supervisor = router.supervisor
             found[f"router {index}"] = len(supervisor.sequences) + len(supervisor.unstarted)
             for name, worker in supervisor.fleet.workers.items():
-                queued = worker.queued_tokens + len(worker.queue) + worker.send_queue.num_held
+                queued = worker.queued_tokens + len(worker.start_queue) + worker.send_queue.num_held
                 found[f"router {index} on {name}"] = len(worker.stays) + queued
     return {name: count for name, count in found.items() if count}
 

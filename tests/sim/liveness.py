@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from kvbaton.protocol.record import blocks_for
+
 # The longest chain of the stories' deadlines: a link's silence, a lease, and quarantine twice.
 STALL_S = 35
 _PERIOD_S = 0.5
@@ -29,7 +31,22 @@ class Liveness:
         if seq.source is None:
             return any(not worker.plans for worker in fitting)
         own = next(each for each in self._world.workers if each.hello is seq.source.worker.hello)
-        return bool(fitting) and not (own.alive and not own.frozen and own.plans)
+        return bool(fitting) and not _is_behind_real_work(own, seq)
+
+
+def _is_behind_real_work(worker, seq):
+    """The worker computes this sequence, or is short of slots, blocks or a step's tokens for it."""
+    if not worker.alive or worker.frozen or not worker.plans:
+        return False
+    engine, age = worker.engine, seq.record.age
+    if len(engine.scheduler.running) >= engine.config.max_running:
+        return True
+    if engine.pool.available <= blocks_for(len(seq.record.tokens)):
+        return True
+    step = engine.scheduler.steps[0]
+    if any(other.record.age == age or other.alone or chunk.known > 1 for other, chunk in step):
+        return True
+    return len(step) >= worker.budget
 
 
 def _is_healthy_and_fits(worker, seq):

@@ -67,7 +67,8 @@ class SimWorker(Node):
         self, world, role, name, blocks=64, budget=32, weights=0, device=None, gap_s=0.25, **config
     ):
         super().__init__(world)
-        self.name = name
+        self.name, self.budget = name, budget
+        self.fatal_grammar = config.pop("fatal_grammar", None)
         self.step_s = config.pop("step_s", quick_step_s)
         self.device = device or ChecksumDevice(blocks, weights, config.pop("fatal_token", None))
         limits = (blocks, self.device.block_bytes, blocks * BLOCK_TOKENS, self.device.vocab_size)
@@ -113,7 +114,9 @@ class SimWorker(Node):
         for each in actions.compiles:
             self.compiling.add(each.id)
             self.device.guides.open(each.id, each.sampling, each.output, int)
-            self.world.after(self.world.duration(0.03), self.act, self._compiled, each.id)
+            is_fatal = each.sampling.grammar == self.fatal_grammar
+            ending = (self.kill,) if is_fatal else (self._compiled, each.id)
+            self.world.after(self.world.duration(0.03), self.act, *ending)
         for discarded in actions.discards:
             self.device.guides.close(discarded)
         for plan in actions.plans:

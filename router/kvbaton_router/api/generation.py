@@ -11,6 +11,7 @@ from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.prepare import Prepared
 from kvbaton_router.dispatcher import Dispatcher
 from kvbaton_router.schema.completions import CompletionRequest
+from kvbaton_router.supervision.placement import MOST_OF_SLOTS
 from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.text.echo import Echo
 from kvbaton_router.text.output import Piece, TextOutput
@@ -20,8 +21,6 @@ from kvbaton_router.text.tokenizer import Tokenizer
 _QUIET_S = 15
 # A slow client's backlog is worked off in parts, so that other streams go on meanwhile.
 _TOKENS_AT_ONCE = 256
-# Of the fleet's slots. The choices past that start as the first ones end, behind later requests.
-_MOST_OF_SLOTS = 0.75
 
 
 class _Choice:
@@ -78,7 +77,8 @@ class Generation:
         self._updated = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         by_prompt: list[list[Sequence]] = [[] for _ in records[:: request.n]]
-        at_once = max(1, int(_MOST_OF_SLOTS * dispatcher.num_slots())) if len(records) > 1 else 1
+        # The other choices start as the first ones end, behind the requests that came meanwhile.
+        at_once = max(1, int(MOST_OF_SLOTS * dispatcher.num_slots())) if len(records) > 1 else 1
         self.sequences = [
             dispatcher.submit(
                 record, by_prompt[index // request.n], self._updated, deferred=index >= at_once

@@ -35,7 +35,7 @@ class Blame:
     """
 
     def __init__(self) -> None:
-        # When each worker died that was not in a suspect's step, by id and oldest first.
+        # The times of the deaths that no suspect's step explains, by worker id and oldest first.
         self._unexplained: OrderedDict[str, float] = OrderedDict()
 
     def on_link_broken(self, worker: Worker, now: float) -> None:
@@ -43,13 +43,15 @@ class Blame:
         sources = [stay for stay in worker.stays.values() if stay is stay.sequence.source]
         positions = _positions_in_flight(worker, sources)
         # A draining worker exits by itself once a broken link has taken its sequences.
-        isolated = [stay for stay in positions if stay.alone and worker.ready]
-        if not isolated and (worker.ready or worker.stays):
+        on_trial = [stay for stay in positions if stay.alone and worker.ready]
+        if on_trial:
+            _mark(on_trial, positions, worker, now, isolated=True)
+            return
+        _mark(sources, positions, worker, now, isolated=False)
+        if worker.ready or worker.stays:  # otherwise it has merely finished its drain
             self._unexplained[worker.hello.id] = now
             if len(self._unexplained) > _REMEMBERED_DEATHS:
                 self._unexplained.popitem(last=False)
-        for seq, interrupted in _by_sequence(isolated or sources, positions).items():
-            seq.crashes.append(Crash(worker.hello.id, now, interrupted, bool(isolated)))
 
     def on_worker_back(self, worker_id: str, sequences: Iterable[Sequence]) -> None:
         self._unexplained.pop(worker_id, None)
@@ -83,10 +85,18 @@ class Blame:
         return sum(crash.isolated for crash in crashes) >= _ISOLATED_CRASHES_TO_CONVICT
 
     def _was_quiet_around(self, moment: float) -> bool:
+        """Looks at the latest death that came before the quiet time's end."""
         for died_at in reversed(self._unexplained.values()):
             if died_at < moment + QUIET_S:
                 return died_at <= moment - QUIET_S
         return True
+
+
+def _mark(
+    stays: list[Stay], positions: dict[Stay, range], worker: Worker, now: float, *, isolated: bool
+) -> None:
+    for seq, interrupted in _by_sequence(stays, positions).items():
+        seq.crashes.append(Crash(worker.hello.id, now, interrupted, isolated))
 
 
 def _at_one_position(first: Crash, second: Crash) -> bool:
@@ -105,7 +115,7 @@ def _positions_in_flight(worker: Worker, sources: list[Stay]) -> dict[Stay, rang
         length = len(stay.sequence.record.tokens)
         if stay.has_output:
             positions.setdefault(stay, range(length - 1, length + 1))
-        elif stay.admitted and not reports_steps:
+        elif stay.start_confirmed and not reports_steps:
             positions[stay] = range(length)
     return positions
 

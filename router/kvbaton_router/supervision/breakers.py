@@ -24,7 +24,6 @@ class Breakers:
     """
 
     def __init__(self, counters: Counters) -> None:
-        self.now = 0.0
         self._counters = counters
         self._failures: dict[tuple[str, str], int] = {}
         self._open: dict[tuple[str, str], _Open] = {}
@@ -36,29 +35,29 @@ class Breakers:
     def is_open(self, source: str, destination: str) -> bool:
         return (source, destination) in self._open
 
-    def allows_probe(self, source: str, destination: str) -> bool:
+    def allows_probe(self, source: str, destination: str, now: float) -> bool:
         """A closed breaker allows any transfer, and so a probe too."""
         breaker = self._open.get((source, destination))
-        return breaker is None or self.now >= breaker.probe_at
+        return breaker is None or now >= breaker.probe_at
 
-    def on_probe(self, source: str, destination: str) -> None:
+    def on_probe(self, source: str, destination: str, now: float) -> None:
         breaker = self._open[source, destination]
         breaker.probe_period_s = min(2 * breaker.probe_period_s, _LONGEST_PROBE_S)
-        breaker.probe_at = self.now + breaker.probe_period_s
+        breaker.probe_at = now + breaker.probe_period_s
 
     def on_success(self, source: str, destination: str) -> None:
         self._failures.pop((source, destination), None)
         self._open.pop((source, destination), None)
 
-    def on_failure(self, source: str, destination: str) -> None:
+    def on_failure(self, source: str, destination: str, now: float) -> None:
         pair = (source, destination)
         self._failures[pair] = self._failures.get(pair, 0) + 1
         if self._failures[pair] >= _FAILURES_TO_OPEN:
-            self.trip(*pair)
+            self.trip(*pair, now)
 
-    def trip(self, source: str, destination: str) -> None:
+    def trip(self, source: str, destination: str, now: float) -> None:
         if not self.is_open(source, destination):
-            self._open[source, destination] = _Open(self.now + _FIRST_PROBE_S)
+            self._open[source, destination] = _Open(now + _FIRST_PROBE_S)
             self._counters.transfer_breaker_trips += 1
 
     def forget(self, worker: str) -> None:

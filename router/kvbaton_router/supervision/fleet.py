@@ -22,6 +22,7 @@ def snapshot(record: Record) -> Record:
 class Fleet:
     def __init__(self, counters: Counters) -> None:
         self.workers: dict[str, Worker] = {}
+        self.now = 0.0  # of the supervisor's latest poll
         self.prefixes = PrefixIndex()
         self.breakers = Breakers(counters)
         self.limits: Counter[int] = Counter()  # ready workers, by the longest sequence they take
@@ -49,8 +50,8 @@ class Fleet:
         if changed:
             self._note(worker, +1)
 
-    def has_queue_room(self) -> bool:
-        return any(worker.has_queue_room for ready in self._ready.values() for worker in ready)
+    def accepts_more(self) -> bool:
+        return any(worker.accepts_more for ready in self._ready.values() for worker in ready)
 
     def has_worker_for(self, seq: Sequence) -> bool:
         return any(worker.fits(seq) for worker in self.workers.values())
@@ -94,7 +95,7 @@ class Fleet:
     def close(self, stay: Stay) -> None:
         """For a stay that its worker has ended already."""
         self.queue_tokens(stay, 0)
-        stay.worker.queue.discard(stay.epoch)
+        stay.worker.start_queue.discard(stay.epoch)
         del stay.worker.stays[stay.epoch]
 
     def cancel(self, stay: Stay) -> None:

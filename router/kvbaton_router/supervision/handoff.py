@@ -77,7 +77,7 @@ class Coordinator:
                     self._fleet.breakers.on_success(*pair)
             case m.FetchFailed():
                 handoff.failed = True
-                self._fleet.breakers.on_failure(*pair)
+                self._fleet.breakers.on_failure(*pair, self._fleet.now)
             case m.Refused() | m.Failed():
                 if isinstance(message, m.Failed):
                     seq.rejected_by.add(hello.id)
@@ -113,11 +113,13 @@ class Coordinator:
         pair = (source.worker.hello.id, worker.hello.id)
         handoff.is_probe = self._fleet.breakers.is_open(*pair)
         if handoff.is_probe:
-            self._fleet.breakers.on_probe(*pair)
+            self._fleet.breakers.on_probe(*pair, self._fleet.now)
         handoff.destination = stay = self._fleet.open(worker, seq)
         self._fleet.tell(Change.TRANSFER, stay)
         hello, record = source.worker.hello, snapshot(seq.record)
-        self._fleet.send(worker, m.Receive(stay.epoch, record, hello.endpoint, hello.fingerprint))
+        needs_slot = source.worker.ready
+        receive = m.Receive(stay.epoch, record, hello.endpoint, hello.fingerprint, needs_slot)
+        self._fleet.send(worker, receive)
         if handoff.tokens is not None:
             lease = m.Lease(stay.epoch, list(handoff.blocks), handoff.tokens, handoff.cut)
             self._fleet.send(worker, lease)

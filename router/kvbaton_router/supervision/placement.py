@@ -1,5 +1,6 @@
 """Chooses workers. It weighs a sample of a large fleet, so its cost does not grow with that."""
 
+from collections import Counter
 from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
@@ -15,6 +16,8 @@ _SHORT_TOKENS = 64  # a handoff would save its decode worker less than one small
 _UNCACHED_WEIGHT, _STREAM_WEIGHT = 8, 32
 _SPARE_STREAMS = 8
 _MOST_SAMPLES = 4
+_SEARCH_PERIOD_S = 0.1  # for the streams that a prefill worker keeps for lack of a destination
+MOST_OF_SLOTS = 0.75  # that the choices of one request may take
 _USUAL_OUTPUT = 1024  # a chat without a limit may fill the context, and seldom does
 _BUSY = 0.15  # of the gap's target, in a step that only decodes
 
@@ -41,9 +44,7 @@ class Placer:
     def start(self, seq: Sequence) -> Start | None:
         """Where to compute a sequence from its record."""
         match = self._fleet.prefixes.match(seq)
-        # Choices start together: they share their prompt's KV, and if it is fatal, their victims.
-        stays = (each.source for each in seq.siblings if each.source and each.source.queued_tokens)
-        beside = next((stay.worker for stay in stays), None)
+        beside = _worker_of_siblings(seq)
         usable = self._candidates(lambda worker: _can_start(worker, seq), seq)
         usable += [w for w in (*match.best, beside) if w and _can_start(w, seq)]
         if len(seq.crashes) > 1:  # a sick host, whose worker dies of any step, must not frame it
@@ -80,33 +81,39 @@ class Placer:
         if seq.remaining <= 1 or (source.ready and (seq.lent or not source.prefills)):
             return None
 
-        def is_open(worker: Worker) -> bool:
+        now = self._fleet.now
+        keeps_stream = may_probe and source.ready
+        if keeps_stream and now < source.next_search_at:
+            return None  # this is asked at every token
+
+        def is_cut_off(worker: Worker) -> bool:
             return self._breakers.is_open(source.hello.id, worker.hello.id)
 
         def can_receive(worker: Worker) -> bool:
-            if not (_can_start(worker, seq) and worker.has_free_slot):
-                return False
-            if worker.hello.id in seq.rejected_by:
+            if not _can_start(worker, seq) or worker.hello.id in seq.rejected_by:
                 return False
             if worker.hello.fingerprint != source.hello.fingerprint:
                 return False
             if not source.ready:
-                return True  # even past an open breaker, since recompute ends the drain too
-            if worker.prefills:
+                # It decodes until there is a slot, and recompute ends a drain if reads fail.
+                return True
+            if worker.prefills or not worker.has_free_slot:
                 return False
             if may_probe:
-                return self._breakers.allows_probe(source.hello.id, worker.hello.id)
-            return not is_open(worker)
+                return self._breakers.allows_probe(source.hello.id, worker.hello.id, now)
+            return not is_cut_off(worker)
 
         if not (usable := self._candidates(can_receive, seq)):
-            return None  # this is asked at every token, so before the costly match
+            if keeps_stream:
+                source.next_search_at = now + _SEARCH_PERIOD_S
+            return None
         match = self._fleet.prefixes.match(seq)
         usable += filter(can_receive, match.best)
         decoders = [worker for worker in usable if not worker.prefills]
 
         def rank(worker: Worker) -> tuple[bool, bool, float]:
             # During a rollout most workers are leaving, and they must share the new work.
-            avoided = not source.ready and (worker.status.leaving or is_open(worker))
+            avoided = not source.ready and (worker.status.leaving or is_cut_off(worker))
             # What it has cached need not be read, which saves far less than computing it would.
             cost = worker.load + match.uncached(worker) / len(seq.record.tokens)
             return _is_full(worker, seq), avoided, cost
@@ -116,7 +123,7 @@ class Placer:
     def _has_partner(self, prefill: Worker, decoders: list[Worker]) -> bool:
         return any(
             decode.hello.fingerprint == prefill.hello.fingerprint
-            and self._breakers.allows_probe(prefill.hello.id, decode.hello.id)
+            and self._breakers.allows_probe(prefill.hello.id, decode.hello.id, self._fleet.now)
             for decode in decoders
         )
 
@@ -160,8 +167,19 @@ class Placer:
         return list(filter(is_usable, self._fleet.workers.values()))
 
 
+def _worker_of_siblings(seq: Sequence) -> Worker | None:
+    """Choices start together: they share their prompt's KV, and if it is fatal, their victims."""
+    if len(seq.siblings) == 1:
+        return None
+    starting = (each.source for each in seq.siblings if each.source and each.source.queued_tokens)
+    for worker, count in Counter(stay.worker for stay in starting).items():
+        if seq.crashes or worker.prefills or count < MOST_OF_SLOTS * worker.hello.max_running:
+            return worker
+    return None
+
+
 def _can_start(worker: Worker, seq: Sequence) -> bool:
-    return worker.has_queue_room and worker.fits(seq)
+    return worker.accepts_more and worker.fits(seq)
 
 
 def _weigh(worker: Worker, match: Match) -> int:

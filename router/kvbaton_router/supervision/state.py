@@ -21,11 +21,12 @@ class Worker:
     hello: Hello
     status: Status
     send_queue: SendQueue
-    queue: WorkerQueue = field(default_factory=WorkerQueue)
+    start_queue: WorkerQueue = field(default_factory=WorkerQueue)
     computing: list[tuple[int, int, int]] = field(default_factory=list)  # as it last reported
     stays: dict[int, "Stay"] = field(default_factory=dict)  # this router's, by epoch
     queued_tokens: int = 0  # that this router has sent it to compute
     has_served: bool = False  # it has sent this router a token
+    next_search_at: float = 0.0  # for a destination for the streams that it keeps
     marks: set[int] = field(default_factory=set)  # of the prefixes in its cache
 
     @property
@@ -46,7 +47,7 @@ class Worker:
         return self.load < self.hello.max_running
 
     @property
-    def has_queue_room(self) -> bool:
+    def accepts_more(self) -> bool:
         return self.load < self.hello.max_sequences
 
     def has(self, features: tuple[str, ...]) -> bool:
@@ -71,7 +72,7 @@ class Stay:
     worker: Worker
     sequence: "Sequence"
     started: bool = False  # it holds blocks there
-    admitted: bool = False  # the worker has said so itself, by Started
+    start_confirmed: bool = False  # by the worker's Started, which a destination does not send
     has_output: bool = False  # the worker has sent a token for it
     alone: bool = False  # it shares no step until its next token
     queued_tokens: int = 0  # until its first token there

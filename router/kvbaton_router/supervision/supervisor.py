@@ -57,7 +57,6 @@ class Supervisor:
         self._unplaced: dict[Sequence, float] = {}  # each with the time that it last had hope
         self._due: dict[Sequence, None] = {}
         self._updated: dict[Sequence, None] = {}
-        self._now = 0.0  # of the latest poll
         self._retry_at = 0.0
         self._placer = Placer(self.fleet, placement, targets)
         self._coordinator = Coordinator(self.fleet, self._placer, self.counters)
@@ -67,13 +66,13 @@ class Supervisor:
 
     def expected_wait_s(self, record: Record, now: float) -> float | None:
         """How long a new sequence would wait for its start. None if no worker would take it."""
-        if not (self.unstarted or record.needs) and self.fleet.has_queue_room():
+        if not (self.unstarted or record.needs) and self.fleet.accepts_more():
             return 0.0
         newcomer = Sequence(record, [])
         newcomer.siblings.append(newcomer)
         if (start := self._placer.start(newcomer)) is None:
             return None
-        return start.worker.queue.expected_wait_s(now, start.worker.status.running)
+        return start.worker.start_queue.expected_wait_s(now, start.worker.status.running)
 
     # Events
 
@@ -153,7 +152,7 @@ class Supervisor:
 
     def poll(self, now: float) -> Actions:
         """Call after any event, and now and then without one, so that deadlines pass."""
-        self._now = self.fleet.breakers.now = now
+        self.fleet.now = now
         due, self._due = self._due, {}
         if self._unplaced and now >= self._retry_at:
             self._retry_at = now + _RETRY_S
@@ -169,14 +168,14 @@ class Supervisor:
     def _on_status(self, worker: Worker, status: m.Status) -> None:
         for source in status.hung_sources:
             if source in self.fleet.workers:
-                self.fleet.breakers.trip(source, worker.hello.id)
+                self.fleet.breakers.trip(source, worker.hello.id, self.fleet.now)
         before = worker.status
         if status.state is not before.state or status.hung_sources != before.hung_sources:
             self._due |= dict.fromkeys(stay.sequence for stay in worker.stays.values())
-        had_room = worker.has_queue_room
+        had_room = worker.accepts_more
         self.fleet.set_status(worker, status)
-        if worker.has_queue_room and not had_room:
-            self._retry_at = self._now  # or other routers' newcomers would take the room
+        if worker.accepts_more and not had_room:
+            self._retry_at = self.fleet.now  # or other routers' newcomers would take the room
 
     def _on_stay(self, stay: Stay, message: m.ToRouter) -> None:
         seq = stay.sequence
@@ -193,8 +192,8 @@ class Supervisor:
             case m.Token():
                 self._on_token(seq, source, message)
             case m.Started(_, cached_tokens):
-                source.started = source.admitted = True
-                source.worker.queue.on_start(source.epoch, self._now)
+                source.started = source.start_confirmed = True
+                source.worker.start_queue.on_start(source.epoch, self.fleet.now)
                 self.unstarted.pop(seq, None)
                 self.fleet.tell(Change.STARTED, source)
                 if cached_tokens > seq.most_cached_tokens:  # a long prompt is getting on
@@ -239,9 +238,11 @@ class Supervisor:
     def _fail_over(self, seq: Sequence, lost: Stay, now: float) -> None:
         self.fleet.close(lost)
         self.fleet.tell(Change.FAILOVER, lost)
-        if not seq.lost_placements:
-            seq.first_lost_at = now
-        seq.lost_placements += 1
+        was_only_queued = lost.worker.has_served and not lost.started
+        if not was_only_queued:
+            if not seq.lost_placements:
+                seq.first_lost_at = now
+            seq.lost_placements += 1
         # The choices of a prompt start again on one worker, in case it is the prompt that crashes.
         shares_prompt = len(seq.siblings) > 1 and not seq.num_generated
         if shares_prompt or self._blame.is_suspect(seq):
@@ -279,7 +280,7 @@ class Supervisor:
             tries, waited = seq.lost_placements, f"{self._worker_timeout_s:g} s"
             cause = f"{tries} connections to workers broke under this request in over {waited}"
             self.fail(seq, "no_worker", f"{cause}, and none gave a token")
-        elif self.fleet.has_queue_room() and (start := self._placer.start(seq)):
+        elif self.fleet.accepts_more() and (start := self._placer.start(seq)):
             self._start(seq, start, now)
         else:
             self._wait_for_worker(seq, now)
@@ -308,7 +309,7 @@ class Supervisor:
         self.counters.failovers += seq.orphaned
         seq.orphaned = False
         seq.source = stay = self.fleet.open(worker, seq)
-        worker.queue.add(stay.epoch, now)
+        worker.start_queue.add(stay.epoch, now)
         self.fleet.tell(Change.PLACED, stay)
         seq.handoff = Handoff(after_prompt=True) if export else None
         stay.alone = self._blame.is_suspect(seq)

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-# A burst that has only just come may all start in the next step, so a short wait proves little.
+# A burst, or a queue behind one long prompt, may all start in the next step. So neither a short
+# wait nor a few starts say how fast it moves.
+_LEAST_STARTS = 8
 _MOST_EXTRAPOLATION = 10
 
 
@@ -41,9 +43,10 @@ class WorkerQueue:
         head = next(iter(self._entries.values()), None)
         if head is None:
             return 0.0
-        head_wait_s = now - head.queued_at
-        # Streams that began together end together, so each running one counts as a start to come.
-        starts = max(self._starts - head.starts_before, num_running, 1)
         standstill_s = now - max(head.queued_at, self._last_start_at)
-        turns = min(len(self._entries) / starts, _MOST_EXTRAPOLATION)
-        return max(standstill_s, head_wait_s * turns)
+        starts = self._starts - head.starts_before
+        if starts < _LEAST_STARTS:
+            return standstill_s
+        # Streams that began together end together, so each running one counts as a start to come.
+        turns = min(len(self._entries) / max(starts, num_running), _MOST_EXTRAPOLATION)
+        return max(standstill_s, turns * (now - head.queued_at))

@@ -31,8 +31,8 @@ class Destination:
     """Reads the blocks that other workers have leased to this one.
 
     A read cannot be cancelled, so the blocks of one that is given up stay in quarantine until it
-    ends. Reads in flight and quarantine together never hold more than half of the pool, and a
-    source with a read that hangs is read one block at a time until a read of it succeeds.
+    ends. Reads in flight therefore hold at most half of the blocks outside quarantine, and a source
+    with a read that hangs is read one block at a time until a read of it succeeds.
     """
 
     def __init__(
@@ -153,12 +153,9 @@ class Destination:
                 self._report_caught_up(seq, state)
 
     def _start_read(self, seq: Sequence, state: _Import, remote: list[int], now: float) -> None:
-        room = (self._pool.size + 1) // 2 - len(self._pool.quarantined)
-        if room <= 0:
-            self.fail(seq)
-            return
+        usable_blocks = self._pool.size - len(self._pool.quarantined)
         in_flight = (self.imports[each].read for each in self.reading.values())
-        room -= sum(len(read.local_blocks) for read in in_flight if read)
+        room = (usable_blocks + 1) // 2 - sum(len(read.local_blocks) for read in in_flight if read)
         if state.source.name in self.hung_sources:
             room = min(room, 1)
         if room <= 0:

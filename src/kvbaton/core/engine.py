@@ -16,11 +16,13 @@ from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
 from kvbaton.protocol import messages as m
-from kvbaton.protocol.features import FEATURES, Feature
+from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State, Usage
 from kvbaton.protocol.record import Record
+
+_MOST_IN_QUARANTINE = 0.75  # of the pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +158,7 @@ class Engine:
         if not self.sequences and not self.scheduler.steps:
             self.state = self.state.toward(State.STOPPED)
         self._routers.report_state(self.status())
-        self._routers.report_steps(self.scheduler.steps)
+        self._routers.report_steps(self.scheduler.steps, self._compiling.values())
         return self._outbox.take()
 
     def _may_plan(self) -> bool:
@@ -195,7 +197,8 @@ class Engine:
             and not (scheduler.steps or self.destination.reading)
             and (scheduler.waiting or scheduler.incoming or any(s.owed for s in scheduler.running))
         )
-        if not starved:
+        mostly_lost = len(self.pool.quarantined) > _MOST_IN_QUARANTINE * self.pool.size
+        if not (starved or mostly_lost):
             self._unstarved_at = now
         elif now - self._unstarved_at >= self.config.quarantine_timeout_s:
             # First drain. If no peer takes the sequences, stop: routers hold their records.
@@ -208,6 +211,7 @@ class Engine:
         if seq.incoming:
             self.destination.admitted(seq)
         else:
+            self._compile_grammar(seq)
             self._outbox.reply(seq, m.Started(seq.epoch, seq.computed))
 
     def evicting(self, seq: Sequence) -> None:
@@ -215,7 +219,7 @@ class Engine:
         self.destination.evicting(seq)
 
     def retired(self, seq: Sequence) -> None:
-        if seq.record.sampling.grammar:
+        if seq.has_grammar:
             self._compiling.pop(seq.id, None)
             self._outbox.actions.discards.append(seq.id)
 
@@ -228,7 +232,7 @@ class Engine:
         if fault := self._find_fault(record):
             self._outbox.send(router, m.Failed(epoch, fault))
             return
-        if not self._has_room(router, message):
+        if not self._has_room(message):
             self._outbox.send(router, m.Refused(epoch))
             return
         seq = Sequence(next(self._ids), router, epoch, record, horizon=record.max_len)
@@ -243,19 +247,24 @@ class Engine:
             if message.export:
                 seq.horizon = len(record.tokens) + 1
                 self.source.export(seq)
-        if record.sampling.grammar:
-            seq.compiling, self._compiling[seq.id] = True, seq
-            output = record.tokens[record.prompt_len :]
-            self._outbox.actions.compiles.append(Compile(seq.id, record.sampling, output))
+        if not seq.alone:  # a suspect's grammar may be what crashes, so it waits for its turn too
+            self._compile_grammar(seq)
         self.sequences[router, epoch] = seq
         self.scheduler.add(seq)
 
-    def _has_room(self, router: int, message: m.Run | m.Receive) -> bool:
-        # A stream that moves here must not wait for a slot: its source could go on with it.
-        knows_slots = Feature.SLOTS in self._routers.connected[router].features
-        if isinstance(message, m.Receive) and knows_slots:
-            return len(self.sequences) < min(self.config.max_running, self.config.max_sequences)
-        return len(self.sequences) < self.config.max_sequences
+    def _compile_grammar(self, seq: Sequence) -> None:
+        record = seq.record
+        if record.sampling.grammar and not seq.has_grammar:
+            seq.has_grammar = seq.compiling = True
+            self._compiling[seq.id] = seq
+            output = record.tokens[record.prompt_len :]
+            self._outbox.actions.compiles.append(Compile(seq.id, record.sampling, output))
+
+    def _has_room(self, message: m.Run | m.Receive) -> bool:
+        limit = self.config.max_sequences
+        if isinstance(message, m.Receive) and message.needs_slot:
+            limit = min(limit, self.config.max_running)
+        return len(self.sequences) < limit
 
     def _find_fault(self, record: Record) -> str | None:
         """The router has checked all this, but a step must never depend on that."""

@@ -42,9 +42,17 @@ class Routers:
                 added = [mark for mark, present in cache_events.items() if present]
                 self._outbox.send(router_id, m.Cached(added, list(cache_events.keys() - added)))
 
-    def report_steps(self, steps: Iterable[list[tuple[Sequence, Chunk]]]) -> None:
-        """Streams are left out, so a worker that only decodes sends nothing."""
+    def report_steps(
+        self, steps: Iterable[list[tuple[Sequence, Chunk]]], compiling: Iterable[Sequence]
+    ) -> None:
+        """Streams are left out, so a worker that only decodes sends nothing.
+
+        A suspect's grammar counts as its first position while it is being compiled.
+        """
         by_router: dict[int, _Chunks] = {}
+        for seq in compiling:
+            if seq.alone:
+                by_router.setdefault(seq.router, []).append((seq.epoch, 0, 1))
         for step in steps:
             for seq, chunk in step:
                 if not seq.has_output or chunk.known > 1:

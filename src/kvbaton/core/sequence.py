@@ -17,6 +17,7 @@ class Sequence:
     alone: bool = False  # it may crash the worker, so it shares no step until its next token
     throttled: bool = False  # its router has fallen behind in reading
     has_output: bool = False  # this worker has sampled a token for it
+    has_grammar: bool = False  # the worker has begun to compile one for it
     compiling: bool = False  # its grammar is not ready
 
     # A destination only holds room, for `expected` tokens, until the router sends the record.

@@ -13,8 +13,6 @@ from enum import StrEnum
 class Feature(StrEnum):
     # A worker sends Computing, which tells the router what a crash interrupted.
     STEP_REPORTS = "step-reports"
-    # A worker with no free slot answers Receive with Refused, and the router looks elsewhere.
-    SLOTS = "slots"
     # Fetched says whether any block was read, and Status from which workers reads hang.
     READ_REPORTS = "read-reports"
     # A worker's grammars know the tokens of all tokenizer files, and Metaspace decoders.

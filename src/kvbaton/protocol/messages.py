@@ -115,6 +115,7 @@ class Receive(About):
     record: Record
     source: Endpoint
     fingerprint: Fingerprint  # the source's
+    needs_slot: bool = False  # refuse it rather than let it wait: the source could go on with it
 
 
 class Resume(About):
