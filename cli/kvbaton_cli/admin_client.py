@@ -25,6 +25,10 @@ class AdminClient:
     def drain(self, worker_id: str) -> None:
         self._call("POST", f"/admin/workers/{quote(worker_id, safe='')}/drain")
 
+    def disconnect(self, worker_id: str) -> None:
+        """Has the router abort its control connection to the worker, which it then dials again."""
+        self._call("POST", f"/admin/workers/{quote(worker_id, safe='')}/disconnect")
+
     def metrics(self) -> dict[str, float]:
         """The router's own."""
         return scrape(f"http://{join_address(*self._address)}/metrics")

@@ -18,7 +18,7 @@ import typer
 from kvbaton.errors import SetupError
 from kvbaton_cli.admin_client import AdminClient
 from kvbaton_cli.completions import Completion, CompletionsClient
-from kvbaton_cli.faults import FAULTS, Saboteur
+from kvbaton_cli.faults import FAULTS, Saboteur, order_faults
 from kvbaton_cli.flags import RouterAdminPort, flag
 
 _TOPICS = ("a lighthouse", "the number seven", "bread", "a slow river", "an old map", "winter")
@@ -60,14 +60,18 @@ def drill(
     admin_port: RouterAdminPort = 8001,
     api_key: Annotated[str | None, flag("api-key", "The server's API key.")] = None,
     faults: Annotated[int, flag("faults", "Faults to inject.", min=1, max=10_000)] = 10,
+    fault_kinds: Annotated[
+        str, flag("fault-kinds", "The kinds of fault to inject in turn, separated by commas.")
+    ] = ",".join(FAULTS),
     clients: Annotated[int, flag("clients", "Requests open at once.", min=1, max=256)] = 4,
     tokens: Annotated[int, flag("tokens", "Tokens to generate for each choice.", min=2)] = 64,
     seed: Annotated[int, flag("seed", "Fixes the requests and the order of the faults.")] = 0,
 ) -> None:
-    """Kill, freeze and drain the workers of a `serve` on this host, and check every stream.
+    """Kill, freeze, drain and disconnect the workers of a local `serve`, and check every stream.
 
     The server must have no other clients: their blocks would count as leaked.
     """
+    kinds = _parse_kinds(fault_kinds)
     for signum in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no worker stays frozen
         signal.signal(signum, signal.default_int_handler)
     choose = random.Random(seed)
@@ -83,7 +87,7 @@ def drill(
         raise SetupError(f"an undisturbed request to port {port} failed: {error}")
 
     before, tally, leaked = admin.metrics(), Tally(), 0
-    order = itertools.cycle(choose.sample(list(FAULTS), len(FAULTS)))
+    order = itertools.cycle(order_faults(kinds, choose))
     for number, fault in zip(range(1, faults + 1), order, strict=False):
         with _load(client, list(zip(bodies, expected, strict=True)), tally):
             print(f"{number}/{faults}: {saboteur.strike(fault)}", flush=True)
@@ -91,6 +95,14 @@ def drill(
     grown = {name: value - before.get(name, 0) for name, value in admin.metrics().items()}
     if not _report(tally, expected, grown, leaked):
         raise typer.Exit(1)
+
+
+def _parse_kinds(listed: str) -> list[str]:
+    kinds = [kind.strip() for kind in listed.split(",")]
+    for kind in kinds:
+        if kind not in FAULTS:
+            raise SetupError(f"--fault-kinds has {kind!r}, which is none of {', '.join(FAULTS)}")
+    return kinds
 
 
 @contextlib.contextmanager
