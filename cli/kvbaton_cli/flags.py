@@ -32,13 +32,19 @@ def variable(name: str) -> str:
     return "KVBATON_" + name.upper().replace("-", "_")
 
 
+def _split(text: str) -> list[str]:
+    """Without white space, and without the byte order mark that some editors put in a file."""
+    lines = (line.removeprefix("\ufeff").strip() for line in text.split("\n"))
+    return [line for line in lines if line]
+
+
 def _lines(ctx: typer.Context, param: typer.CallbackParam, value: list[str] | None) -> list[str]:
     """The values of a list flag. A secret made from a file has one on each line."""
     given = value or []
     source = ctx.get_parameter_source(str(param.name))
     if source and source.name == "ENVIRONMENT":  # Typer has split it at spaces too
         given = [os.environ[str(param.envvar)]]
-    lines = [line.strip() for each in given for line in each.split("\n") if line.strip()]
+    lines = [line for each in given for line in _split(each)]
     if any(given) and not lines:  # a blank key must not open the API to everyone
         raise typer.BadParameter("it holds only white space")
     return list(dict.fromkeys(lines))
@@ -54,7 +60,7 @@ def _origins(ctx: typer.Context, param: typer.CallbackParam, value: list[str] | 
 
 
 def _first_line(value: str | None) -> str | None:
-    return value and value.strip().partition("\n")[0].strip()
+    return value and next(iter(_split(value)), "")
 
 
 def client_flag(name: str, description: str, **options: Any) -> Any:

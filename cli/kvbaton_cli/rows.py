@@ -8,17 +8,24 @@ import re
 from itertools import takewhile
 from typing import Any
 
+from typer import BadParameter
 from typer.core import TyperCommand
 
 MODEL_VARIABLE = "KVBATON_MODEL"
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+# It quotes no word, since any of them may be a key.
+_UNCLEAR_MODEL = (
+    "It is unclear whether a word after a flag is a value or MODEL (an existing folder or "
+    "owner/name). Put MODEL before the flags, or repeat the flag for each value, as in "
+    "--api-key A --api-key B."
+)
 
 
 class CommandWithRows(TyperCommand):
     """A command whose list flags each take all the words up to the next flag.
 
     MODEL may follow the flags, as in `serve --api-key K MODEL`. So if the command has no other
-    argument, the last word of a row is the model.
+    argument, the last word of a row may be the model.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -46,16 +53,34 @@ class CommandWithRows(TyperCommand):
                 del rest[: len(row)]
                 rows.append((name, row))
         has_argument |= len(rest) > 1
-        if not has_argument and (ending := _row_with_model([row for _, row in rows])):
+        if not has_argument and (ending := _row_with_model(rows)):
             others.insert(0, ending.pop())
         repeated = [f"{name}={value}" for name, row in rows for value in row]
         return super().parse_args(ctx, repeated + others + rest)
 
 
-def _row_with_model(rows: list[list[str]]) -> list[str] | None:
-    """Where there is a choice, the model is a folder, or else has the form of a hub's name."""
-    candidates = [row for row in reversed(rows) if len(row) > 1]
-    folders = [row for row in candidates if os.path.isdir(row[-1])]  # noqa: PTH112
-    hub_names = [row for row in candidates if _HUB_NAME.fullmatch(row[-1])]
-    any_word = [] if os.environ.get(MODEL_VARIABLE) else candidates
-    return next(iter(folders + hub_names + any_word), None)
+def _row_with_model(rows: list[tuple[str, list[str]]]) -> list[str] | None:
+    """The row that ends in MODEL, if any. A wrong guess could make the model's name a key."""
+    default = os.environ.get(MODEL_VARIABLE)
+    further = [(name, row, word) for name, row in rows for word in row[1:]]
+    if len(further) == 1 and not default:
+        return further[0][1]
+    suspects = [
+        (row, word)
+        for name, row, word in further
+        if (word == default or _is_model(word) or ("/" in word and "://" not in word))
+        and (name, word) != ("--served-model-name", default)
+    ]
+    if not further or (default and not suspects):
+        return None
+    if len(suspects) == 1:
+        row, word = suspects[0]
+        # Only a command that has one value for each flag overrides the variable.
+        may_be_given = not default or len(further) == 1
+        if word == row[-1] and (word == default or (may_be_given and _is_model(word))):
+            return row
+    raise BadParameter(_UNCLEAR_MODEL, param_hint="MODEL")
+
+
+def _is_model(word: str) -> bool:
+    return os.path.isdir(os.path.expanduser(word)) or bool(_HUB_NAME.fullmatch(word))  # noqa: PTH111, PTH112

@@ -61,17 +61,52 @@ def parse(request, monkeypatch):
     ],
 )
 def test_a_flag_takes_a_row_and_the_model_may_follow_it(parse, line, keys, names):
-    found = parse(*line.split())
-    assert found["model"] == "M"
+    found = parse(*line.replace("M", "org/m").split())
+    assert found["model"] == "org/m"
     assert (found["api_key"], found["served_model_name"]) == (keys, names)
 
 
-def test_only_a_word_that_looks_like_a_model_is_preferred_for_one(parse, tmp_path):
-    for model in (str(tmp_path), "org/name"):
-        found = parse("--api-key", "a", model, "--served-model-name", "x", "y", MODEL="other")
-        assert (found["model"], found["api_key"]) == (model, ["a"])
-    found = parse("--api-key", "a", "b", MODEL="other")
-    assert (found["model"], found["api_key"]) == ("other", ["a", "b"])
+@pytest.mark.parametrize(
+    ("variable", "line", "model", "keys", "names"),
+    [
+        ("", "--api-key a m", "m", ["a"], []),
+        ("m", "--api-key a b", "m", ["a", "b"], []),
+        ("m", "--api-key a m", "m", ["a"], []),
+        ("m", "--api-key a folder", "folder", ["a"], []),
+        ("m", "--api-key a org/m --served-model-name x", "org/m", ["a"], ["x"]),
+        ("m", "--served-model-name x org/m", "org/m", [], ["x"]),
+        ("m", "--api-key a --api-key c2Vj/cmV0", "m", ["a", "c2Vj/cmV0"], []),
+        ("m", "--allowed-origins http://a http://b", "m", [], []),
+        ("", "m --api-key a c2Vj/cmV0", "m", ["a", "c2Vj/cmV0"], []),
+        ("org/m", "--served-model-name x org/m", "org/m", [], ["x", "org/m"]),
+        ("org/m", "--api-key a org/m --served-model-name x org/m", "org/m", ["a"], ["x", "org/m"]),
+    ],
+)
+def test_which_word_is_the_model(parse, monkeypatch, tmp_path, variable, line, model, keys, names):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    found = parse(*line.split(), MODEL=variable)
+    assert (found["model"], found["api_key"], found["served_model_name"]) == (model, keys, names)
+
+
+@pytest.mark.parametrize(
+    ("variable", "line"),
+    [
+        ("m", "--api-key SECRET /no/such/SECRET"),
+        ("m", "--api-key SECRET SECRET/a+b=="),
+        ("m", "--api-key SECRET b SECRET/cmV0"),
+        ("m", "--api-key SECRET SECRET/cmV0 --served-model-name a b"),
+        ("m", "--api-key SECRET org/m b"),
+        ("", "--api-key SECRET org/m b"),
+        ("", "--api-key SECRET org/m --served-model-name a org/b"),
+        ("", "--served-model-name a b --api-key a SECRET"),
+    ],
+)
+def test_an_unclear_model_is_a_usage_error_that_shows_no_key(parse, variable, line):
+    with pytest.raises(Exception, match=r"MODEL before the flags.*repeat") as refusal:
+        parse(*line.split(), MODEL=variable)
+    assert refusal.value.exit_code == 2
+    assert "SECRET" not in refusal.value.format_message()
 
 
 @pytest.mark.parametrize(
@@ -79,6 +114,7 @@ def test_only_a_word_that_looks_like_a_model_is_preferred_for_one(parse, tmp_pat
     [
         ("a\n", ["a"]),
         ("a\r\n", ["a"]),
+        ("\ufeffa\r\n\ufeffb", ["a", "b"]),
         (" a \r\n\r\nb\n", ["a", "b"]),
         ("my model, v2", ["my model, v2"]),
         ("", []),
@@ -121,5 +157,6 @@ def test_a_client_takes_the_first_of_the_servers_keys(monkeypatch):
         return api_key
 
     assert app([], standalone_mode=False) is None
-    monkeypatch.setenv("KVBATON_API_KEY", "a\r\nb\n")
-    assert app([], standalone_mode=False) == "a"
+    for text in ("a\r\nb\n", "\ufeffa\r\n", "\ufeff\na"):
+        monkeypatch.setenv("KVBATON_API_KEY", text)
+        assert app([], standalone_mode=False) == "a"
