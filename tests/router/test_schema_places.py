@@ -1,17 +1,24 @@
 """A schema is enforced or refused, wherever in a request a client puts it."""
 
+import json
+
 import pytest
 
 from kvbaton_router.api.body import parse
-from kvbaton_router.api.constraints import for_chat, for_completion
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.formats.base import encode
+from kvbaton_router.api.prepare import prepare
 from kvbaton_router.schema.chat import ChatRequest
 from kvbaton_router.schema.completions import CompletionRequest
 from kvbaton_router.schema.responses import ResponsesRequest
 from tests.support.dialects import HELLO, JSON_FORMAT, SCHEMA, served
 
 NAMED = JSON_FORMAT["json_schema"]
+ROUTES = {
+    "chat": (ChatRequest, {"messages": HELLO}),
+    "completions": (CompletionRequest, {"prompt": "a"}),
+    "responses": (ResponsesRequest, {"input": "a"}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -19,15 +26,9 @@ def grammar(tiny):
     model = served(tiny)
 
     def of(route, **fields):
-        if route == "completions":
-            return for_completion(
-                parse(encode({"prompt": "a"} | fields), CompletionRequest)
-            ).grammar
-        if route == "chat":
-            request = parse(encode({"messages": HELLO} | fields), ChatRequest)
-        else:
-            request = parse(encode({"input": "a"} | fields), ResponsesRequest).as_chat()
-        return for_chat(request, model, "").grammar
+        kind, prompt = ROUTES[route]
+        request = parse(encode(prompt | fields), kind)
+        return prepare(request, model, [8192], (0.0, "")).constraints.grammar
 
     return of
 
@@ -76,6 +77,9 @@ def test_a_bare_schema_keeps_its_nulls(grammar):
         {"type": "text", "schema": SCHEMA},
         {"type": "text", "json_schema": NAMED},
         {"type": "json_object", "value": SCHEMA},
+        {"type": "json_object", "value": json.dumps(SCHEMA)},
+        {"type": "json_object", "value": [SCHEMA]},
+        {"type": "json_schema", "json_schema": {"name": "a", "definition": json.dumps(SCHEMA)}},
         {"type": "json_object", "properties": SCHEMA["properties"]},
         {"type": "json_object", "json_schema": '{"type": "null"}'},
         {"type": "json_schema", "json_schema": {"name": "a", "parameters": SCHEMA}},
@@ -98,6 +102,11 @@ def test_a_format_whose_schema_would_be_lost_is_refused(grammar, route, text_for
         ({"json_schema": SCHEMA}, "json_schema"),
         ({"schema": SCHEMA}, "schema"),
         ({"format": SCHEMA}, "format"),
+        ({"format": "json"}, "format"),
+        ({"schema": json.dumps(SCHEMA)}, "schema"),
+        ({"schema": {"a": {"type": "string"}}}, "schema"),
+        ({"output_format": {"type": "json_object"}}, "output_format"),
+        ({"responseFormat": {"type": "regex", "value": "a"}}, "responseFormat"),
         ({"grammar": 'root ::= "a"'}, "grammar"),
         ({"regex": "a"}, "regex"),
         ({"responseFormat": JSON_FORMAT}, "responseFormat"),
@@ -129,10 +138,51 @@ def test_the_format_of_responses_is_refused_on_the_other_routes(grammar, route):
         {"response_format": {"type": "text", "json_schema": {"name": "", "schema": None}}},
         {"json_schema": {}, "grammar": "", "format": "text", "extra_body": {"top_k": 1}},
         {"text": {"format": {"type": "text"}, "verbosity": "low"}},
+        {"format": "markdown", "output_format": "markdown", "schema": "v1"},
+        {"format": {"type": "markdown"}, "schema": 2, "extra_body": {"text_format": ["html"]}},
     ],
 )
 def test_fields_that_hold_no_schema_are_still_ignored(grammar, fields):
     assert grammar("chat", **fields) == ""
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_the_empty_schema_of_responses_is_any_json(grammar, strict):
+    empty = {"name": "n", "schema": {}, "strict": strict}
+    expected = grammar("chat", response_format={"type": "json_schema", "json_schema": empty})
+    assert grammar("responses", text={"format": {"type": "json_schema"} | empty}) == expected != ""
+
+
+def test_an_empty_schema_does_not_hide_another(grammar):
+    text = {"format": JSON_FORMAT | {"schema": {}}}
+    assert grammar("responses", text=text) == grammar("chat", response_format=JSON_FORMAT)
+
+
+def test_responses_that_make_no_valid_chat_request_are_refused(tiny):
+    request = ResponsesRequest(input="a").model_copy(update={"top_logprobs": 21})
+    with pytest.raises(ApiError) as refusal:
+        prepare(request, served(tiny), [8192], (0.0, ""))
+    assert (refusal.value.status, refusal.value.param) == (400, "top_logprobs")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("schema", [{"n": SCHEMA}, {"n": {"type": "string"}}, {"n": {"m": SCHEMA}}])
+def test_a_strict_schema_that_only_holds_another_is_refused(grammar, route, schema):
+    text_format = {"type": "json_schema", "schema": schema}
+    for fields in (
+        in_format(route, text_format),
+        {"guided_json": schema},
+        {"structured_outputs": {"json": json.dumps(schema)}},
+    ):
+        with pytest.raises(ApiError, match="under 'n'") as refusal:
+            grammar(route, **fields)
+        assert refusal.value.status == 400
+    assert grammar(route, **in_format(route, text_format | {"strict": False}))
+
+
+@pytest.mark.parametrize("key", ["$defs", "definitions", "default"])
+def test_definitions_and_annotations_may_stand_alone(grammar, key):
+    assert grammar("chat", guided_json={key: {"a": SCHEMA}})
 
 
 def test_a_format_without_a_schema_is_any_json(grammar):

@@ -79,7 +79,7 @@ def parse(body: bytes, kind: type[Parsed]) -> Parsed:
     try:
         return kind.model_validate(data)
     except pydantic.ValidationError as error:
-        raise _describe(error) from None
+        raise describe_invalid(error) from None
 
 
 def _check_depth(data: object) -> None:
@@ -91,7 +91,7 @@ def _check_depth(data: object) -> None:
     raise bad_request(None, _TOO_DEEP)
 
 
-def _describe(error: pydantic.ValidationError) -> ApiError:
+def describe_invalid(error: pydantic.ValidationError) -> ApiError:
     fault = error.errors(include_input=False, include_url=False)[0]
     # The last step of a union's error is the branch that was tried.
     path = [step for step in fault["loc"] if step not in ("dict[str,any]", "[key]")]

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
+from pydantic import ValidationError
 
 from kvbaton.protocol.record import Age, Record, Sampling
 from kvbaton_router.api import conversation
+from kvbaton_router.api.body import describe_invalid
 from kvbaton_router.api.constraints import Constraints, for_chat, for_completion
 from kvbaton_router.api.errors import ApiError, bad_request, too_long
 from kvbaton_router.schema.chat import ChatRequest
@@ -49,7 +51,10 @@ def prepare(
 ) -> Prepared:
     """`worker_limits` are the longest sequences that each worker takes."""
     check_model(given.model, model)
-    request = given.as_chat() if isinstance(given, ResponsesRequest) else given
+    try:
+        request = given.as_chat() if isinstance(given, ResponsesRequest) else given
+    except ValidationError as error:
+        raise describe_invalid(error) from None
     if isinstance(request, ChatRequest):
         text = conversation.render(request, model)
         param, constraints = "messages", for_chat(request, model, text)

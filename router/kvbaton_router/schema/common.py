@@ -1,8 +1,10 @@
 """What the routes that generate have in common."""
 
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+import msgspec
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from kvbaton_router.schema import places
 
@@ -101,16 +103,26 @@ class ResponseFormat(Fields):
     def _needs_schema(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("the type json_schema needs the field json_schema")
+        if self.json_schema and self.json_schema.strict:
+            places.refuse_buried_schema(self.json_schema.schema_)
         return self
 
 
+def _not_buried(given: Json | str) -> Json | str:
+    with suppress(msgspec.DecodeError, RecursionError):  # writing the grammar reports these
+        schema = msgspec.json.decode(given, type=dict) if isinstance(given, str) else given
+        places.refuse_buried_schema(schema)
+    return given
+
+
+_StrictSchema = Annotated[Json | str, AfterValidator(_not_buried)]
 Options = Annotated[Many[str], Field(min_length=1)]
 
 
 class StructuredOutputs(ConstraintFields):
     unsupported = {"grammar": (), "structural_tag": (), "whitespace_pattern": ()}
 
-    json_: Json | str | None = Field(default=None, alias="json")
+    json_: _StrictSchema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Options | None = None
@@ -170,7 +182,7 @@ class GenerationRequest(SamplingFields, ConstraintFields):
     stream: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
-    guided_json: Json | str | None = None
+    guided_json: _StrictSchema | None = None
     guided_regex: str | None = None
     guided_choice: Options | None = None
 

@@ -1,5 +1,6 @@
 """Where clients put a schema. One that is ignored gives a wrong reply, so each is found here."""
 
+import re
 from typing import Any
 
 # A dictionary with one of these keywords is a schema, and not a wrapper around one.
@@ -18,21 +19,59 @@ TOOL_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJs
 # without underscores.
 _CONSTRAINT_FIELDS = frozenset(
     """
-    schema jsonschema responseschema responsejsonschema outputschema
-    format responseformat outputformat textformat structuredoutput structuredoutputs
+    jsonschema responsejsonschema structuredoutput structuredoutputs
     guidedjson guidedregex guidedchoice guidedgrammar guideddecoding grammar ebnf regex
     """.split()  # noqa: SIM905
+)
+# These do too, but clients also use them for harmless values such as "markdown" or "v1".
+_GENERIC_FIELDS = frozenset(
+    "schema responseschema outputschema format responseformat outputformat textformat".split()  # noqa: SIM905
 )
 # Clients nest those fields in these.
 _CONTAINERS = frozenset(
     ["extrabody", "generationconfig", "nvext", "outputconfig", "samplingparams", "text"]
 )
 _NO_CONSTRAINT: tuple[Any, ...] = (None, False, "", "text", {}, [], {"type": "text"})
+_CONSTRAINT_NAME = re.compile(
+    r"(application/)?json(.?object|.?schema)?|regex|grammar|structural_tag", re.IGNORECASE
+)
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_QUOTED_KEY = re.compile(r'"([$\w]+)"\s*:')
+# What is under these keys of a schema is not meant to constrain the reply.
+_INERT = frozenset(["$defs", "definitions", "default", "examples"])
 
 
 def is_schema(value: Any) -> bool:
     """Whether it is a schema that constrains something."""
     return isinstance(value, dict) and not _KEYWORDS.isdisjoint(value)
+
+
+def _holds_schema(value: Any) -> bool:
+    """Whether it looks like a schema, as an object or as text, or has one at any depth."""
+    if isinstance(value, str):
+        is_object = value.lstrip().startswith("{")
+        return is_object and not _KEYWORDS.isdisjoint(_QUOTED_KEY.findall(value))
+    if isinstance(value, dict):
+        # A type such as "markdown" or a format such as "mp3" does not make a schema.
+        types = value["type"] if isinstance(value.get("type"), list) else [value.get("type")]
+        if any(isinstance(each, str) and each.lower() in _TYPES for each in types):
+            return True
+        if _KEYWORDS.intersection(value) - {"type", "format"}:
+            return True
+        return any(map(_holds_schema, value.values()))
+    return isinstance(value, list) and any(map(_holds_schema, value))
+
+
+def refuse_buried_schema(schema: dict[str, Any]) -> None:
+    """Raises ValueError if it has no keyword, and so allows anything, but holds a schema."""
+    if is_schema(schema):
+        return
+    for key, value in schema.items():
+        if key not in _INERT and _holds_schema(value):
+            raise ValueError(
+                f"the schema under {key[:64]!r} would be ignored; give that schema itself, "
+                "or put the fields of an object under properties"
+            )
 
 
 def wrapped_schema(wrapper: dict[str, Any]) -> str | None:
@@ -48,10 +87,17 @@ def stray_constraint(unknown_fields: dict[str, Any]) -> str | None:
     for name, value in unknown_fields.items():
         if _plain(name) in _CONSTRAINT_FIELDS and value not in _NO_CONSTRAINT:
             return name
+        if _plain(name) in _GENERIC_FIELDS and _asks_for_constraint(value):
+            return name
         is_container = _plain(name) in _CONTAINERS and isinstance(value, dict)
         if is_container and (inner := stray_constraint(value)):
             return f"{name}.{inner}"
     return None
+
+
+def _asks_for_constraint(value: Any) -> bool:
+    kind = value.get("type") if isinstance(value, dict) else value
+    return bool(isinstance(kind, str) and _CONSTRAINT_NAME.fullmatch(kind)) or _holds_schema(value)
 
 
 def tool_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
@@ -74,7 +120,8 @@ def with_schema_in_place(text_format: dict[str, Any]) -> dict[str, Any]:
     if not (schema := inner or beside):
         others = {k: v for k, v in text_format.items() if k not in ("type", "json_schema")}
         unknown = others | named
-        if is_schema(unknown) or any(map(is_schema, unknown.values())) or wrapped_schema(unknown):
+        misplaced = any(map(is_schema, [unknown, *unknown.values()])) or wrapped_schema(unknown)
+        if misplaced or _holds_schema(unknown):
             raise ValueError("its schema must be in the field schema")
         return text_format
     if text_format.get("type") == "text":

@@ -108,9 +108,9 @@ class TextFormat(NamedSchema):
         if not isinstance(data, dict):
             return data
         placed = places.with_schema_in_place(without_nulls(data))
-        if placed.get("type") != "json_schema" or data.get("type") == "json_schema":
+        if placed.get("type") != "json_schema" or not placed.get("json_schema"):
             return data
-        return {"type": "json_schema"} | placed["json_schema"]
+        return data | placed["json_schema"] | {"type": "json_schema"}
 
     @model_validator(mode="after")
     def _needs_schema(self) -> Self:
@@ -170,7 +170,9 @@ class ResponsesRequest(GenerationRequest):
         functions = [
             tool.model_dump(include=set(chat.Function.model_fields)) for tool in self.tools
         ]
-        named = text_format.model_dump(by_alias=True) if text_format.type == "json_schema" else None
+        named = None
+        if text_format.type == "json_schema":
+            named = text_format.model_dump(by_alias=True, exclude={"type"})
         own = {
             "messages": self._messages(),
             "max_completion_tokens": self.max_output_tokens,
