@@ -6,7 +6,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from kvbaton.errors import SetupError
 from kvbaton.model.checkpoint import Checkpoint
@@ -72,6 +74,19 @@ def test_a_hub_that_answers_decides_the_commit(hub):
     hub.commit = "b" * 40
     (weights,) = Checkpoint.find(REPOSITORY).weight_files()
     assert (weights.parent.name, weights.read_bytes()) == ("b" * 40, b"weights")
+
+
+@pytest.mark.parametrize("wanted", ["model.safetensors", "shard.safetensors"])
+@pytest.mark.timeout(60)
+def test_shards_are_fetched_only_if_there_is_no_single_file(hub, wanted):
+    weights = save({"norm.weight": np.ones(1)})
+    index = json.dumps({"weight_map": {"norm.weight": "shard.safetensors"}}).encode()
+    hub.files = {"model.safetensors.index.json": index, "shard.safetensors": weights}
+    hub.files[wanted] = weights
+    found = Checkpoint.find(REPOSITORY)
+    assert found.weight_files() == list(found.folder.glob("*.safetensors"))
+    hub.stalls_at = "/"  # what is cached needs no hub
+    assert found.weight_files() == [found.folder / wanted]
 
 
 @pytest.mark.timeout(60)

@@ -118,7 +118,7 @@ def test_a_window_as_long_as_the_context_is_no_window(read):
     ("family", "settings", "cause"),
     [
         ("qwen2_moe", {}, "architecture qwen2_moe is not supported"),
-        ("qwen3", {"architectures": ["Qwen3Model"]}, "architecture Qwen3Model is not supported"),
+        ("qwen3", {"architectures": ["Qwen3ForTokenClassification"]}, "Classification is not supp"),
         ("gemma", {"architectures": ["LlamaForCausalLM"]}, "model_type gemma"),
         ("llama", {"sliding_window": 100}, "sliding_window is not supported for LlamaFor"),
         ("llama", {"is_causal": False}, "is_causal = False"),

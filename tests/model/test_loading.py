@@ -25,7 +25,6 @@ def read(folder):
         ({"architectures": None, "model_type": "gpt2"}, "architecture gpt2 is not supported"),
         ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
         ({"mlp_bias": True}, "mlp_bias = True is not supported"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic"}, "rope_parameters": None}, "rope type 'dynamic'"),

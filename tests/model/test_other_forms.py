@@ -52,7 +52,36 @@ def leave_an_index_of_deleted_shards(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
 
 
+def leave_older_shards(folder):
+    older = {name: values * 2 for name, values in load_file(folder / "model.safetensors").items()}
+    older["v_head.weight"] = torch.ones(1)
+    save_file(older, folder / "older.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(older, "older.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def named_in_config(name):
+    def rewrite(folder):
+        shutil.copy(folder / "model.safetensors", folder / "new.safetensors")
+        shards = dict.fromkeys(load_file(folder / "new.safetensors"), "new.safetensors")
+        index = json.dumps({"metadata": {}, "weight_map": shards})
+        (folder / "new.safetensors.index.json").write_text(index)
+        tensors(lambda stored: {key: values * 2 for key, values in stored.items()})(folder)
+        config(transformers_weights=name)(folder)
+
+    return rewrite
+
+
 FORMS = {
+    "older shards beside the single file": ({}, leave_older_shards),
+    "a file that the config names": ({}, named_in_config("new.safetensors")),
+    "an index that the config names": ({}, named_in_config("new.safetensors.index.json")),
+    "attention's old buffers": (
+        {},
+        extra("model.layers.0.self_attn.masked_bias", "model.layers.0.self_attn.bias"),
+    ),
+    "tied, with a head of its own": ({}, config(**TIED)),
+    "the base model's architecture": (TIED, config(architectures=["LlamaModel"])),
     "tied, stored as the head": (TIED, renamed(EMBEDDINGS, "lm_head.weight")),
     "no model. prefix": (TIED, renamed("model.", "")),
     "a value head and draft layers": ({}, extra("v_head.summary.weight", "model.mtp.0.fc.weight")),
@@ -100,6 +129,23 @@ def test_the_form_changes_nothing(tmp_path, form):
     assert load(other).fingerprint == load(original).fingerprint
 
 
+def test_float64_is_computed_in_float32(tmp_path):
+    wide = save_model(tmp_path / "wide", dtype=torch.float64)
+    narrow = save_model(tmp_path / "narrow", dtype=torch.float32)
+    assert torch.equal(logits_of_transformers(wide), logits_of_transformers(narrow))
+    assert load(wide).fingerprint.probe == load(narrow).fingerprint.probe
+
+
+def test_a_head_that_differs_only_in_its_last_row_is_not_tied(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("kvbaton.model.weights._SLICE_VALUES", 500)
+    tied = load(save_model(tmp_path, **TIED)).fingerprint
+    head = load_file(tmp_path / "model.safetensors")[EMBEDDINGS].clone()
+    head[-1] += 1
+    tensors(lambda stored: stored | {"lm_head.weight": head})(tmp_path)
+    assert load(tmp_path).fingerprint.weights != tied.weights
+    assert "lm_head.weight differs from model.embed_tokens.weight" in caplog.text
+
+
 def test_what_is_ignored_is_named(tiny_copy, caplog):
     extra("score.weight")(tiny_copy)
     config(rope_parameters=YARN | {"attn_factor": 0.87})(tiny_copy)
@@ -112,6 +158,12 @@ def test_what_is_ignored_is_named(tiny_copy, caplog):
     ("settings", "rewrites", "cause"),
     [
         ({}, [tensors(lambda s: {n: s[n] for n in s if n != EMBEDDINGS})], "no tensor model.embed"),
+        (TIED, [config(architectures=["LlamaModel"], tie_word_embeddings=False)], "no tensor lm_h"),
+        ({}, [config(transformers_weights="../model.safetensors")], "transformers_weights"),
+        ({}, [config(transformers_weights="adapter_model.bin")], "transformers_weights"),
+        ({}, [config(transformers_weights=["a.safetensors"])], "transformers_weights"),
+        ({}, [config(transformers_weights="a.safetensors")], "a.safetensors is missing"),
+        ({}, [config(transformers_weights="a.safetensors.index.json")], "a.safetensors.index"),
         ({}, [extra("norm.weight")], "has both model.norm.weight and norm.weight"),
         ({}, [extra("lm_head.bias")], "has the tensor lm_head.bias"),
         ({}, [extra("model.layers.0.mlp.up_proj.lora_A.weight")], "has the tensor .*lora_A"),

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from kvbaton.errors import SetupError
 from kvbaton.model import hub
 from kvbaton.protocol.fingerprint import digest
 from kvbaton.text_files import read_text
+
+log = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -76,24 +79,58 @@ class Checkpoint:
         return digest(json.dumps(content, sort_keys=True).encode())
 
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be. Only the shards that the index names count."""
-        shards = self.json(_INDEX).get("weight_map", {})
-        if not isinstance(shards, dict):
-            raise SetupError(f"weight_map in {self.folder / _INDEX} must be an object")
-        paths = self._fetch(sorted({str(name) for name in shards.values()}) or [_SINGLE])
-        missing = [path for path in paths if not path.is_file()]
-        if not missing:
-            return paths
-        if shards and self._single_file_holds(set(shards)):  # saving again left the old index
-            return [self.folder / _SINGLE]
-        raise SetupError(f"{missing[0]} is missing; kvbaton loads safetensors weights only")
+        """Chooses them as transformers does, and downloads them if need be."""
+        paths = self._fetch(self._named_weights() or self._usual_weights())
+        for path in paths:
+            if not path.is_file():
+                raise SetupError(f"{path} is missing; kvbaton loads safetensors weights only")
+        return paths
 
-    def _single_file_holds(self, tensor_names: set[str]) -> bool:
-        (path,) = self._fetch([_SINGLE])
-        if not path.is_file():
-            return False
-        with open_weights(path, "numpy") as file:
-            return tensor_names <= set(file.keys())
+    def _named_weights(self) -> list[str]:
+        """The file that config.json names, if it names one, or the shards of that index."""
+        name = self.json("config.json").get("transformers_weights")
+        if name is None:
+            return []
+        inside = isinstance(name, str) and not Path(name).is_absolute() and ".." not in name
+        if not (inside and name.endswith((".safetensors", ".safetensors.index.json"))):
+            raise SetupError(
+                f"transformers_weights in {self.folder / 'config.json'} must name a safetensors "
+                "file or index within that folder"
+            )
+        if name.endswith(".safetensors"):
+            return [name]
+        self._fetch([name])
+        shards = self._weight_map(name)
+        if not shards:
+            raise SetupError(f"{self.folder / name} is missing, or names no weights")
+        return sorted(set(shards.values()))
+
+    def _usual_weights(self) -> list[str]:
+        """Saving a model again can leave an old index. The single file then replaces its shards."""
+        shards = self._weight_map(_INDEX)
+        if not shards:
+            return [_SINGLE]
+        names = sorted(set(shards.values()))
+        if not all((self.folder / name).exists() for name in names):
+            self._fetch([_SINGLE])
+        elsewhere = {key.removeprefix("model.") for key in shards if shards[key] != _SINGLE}
+        return [_SINGLE] if elsewhere & self._tensors_in_single_file() else names
+
+    def _weight_map(self, index: str) -> dict[str, str]:
+        shards = self.json(index).get("weight_map", {})
+        if not isinstance(shards, dict):
+            raise SetupError(f"weight_map in {self.folder / index} must be an object")
+        return {tensor: str(name) for tensor, name in shards.items()}
+
+    def _tensors_in_single_file(self) -> set[str]:
+        if not (path := self.folder / _SINGLE).is_file():
+            return set()
+        try:
+            with open_weights(path, "numpy") as file:
+                return {key.removeprefix("model.") for key in file.keys()}  # noqa: SIM118
+        except SetupError as error:
+            log.warning("using the shards that %s names (%s)", _INDEX, error)
+            return set()
 
     def _fetch(self, names: list[str]) -> list[Path]:
         paths = [self.folder / name for name in names]

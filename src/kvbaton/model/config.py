@@ -115,6 +115,8 @@ class ModelConfig(Struct, frozen=True):
             rope = read_rope(raw, declared)
             context = rope.context(declared)
             dtype = field(raw, "dtype", str, field(raw, "torch_dtype", str, "float32"))
+            if dtype == "float64":  # no kernel computes in it
+                dtype = "float32"
             return cls(family, _read_shape(raw, family, context), rope, context, dtype)
         except ValueError as error:
             raise SetupError(f"{checkpoint.folder / 'config.json'}: {error}") from error

@@ -10,10 +10,7 @@ from kvbaton.kernels.interface import Batch, Kernels, Norm
 from kvbaton.model.config import Experts, ModelConfig
 from kvbaton.model.families import MlpNames
 from kvbaton.model.spread import Spread, Spreader
-from kvbaton.model.weights import Rows, WeightLoader
-
-_EMBEDDINGS = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
+from kvbaton.model.weights import EMBEDDINGS, HEAD, Rows, WeightLoader
 
 
 class Decoder:
@@ -37,8 +34,8 @@ class Decoder:
 
         tokens = _rows_for(logits)
         if shape.tie_word_embeddings:
-            weights.tie(_HEAD, _EMBEDDINGS)
-        embeddings = weights.matrix({_EMBEDDINGS: tokens}, width)
+            weights.tie(HEAD, EMBEDDINGS)
+        embeddings = weights.matrix({EMBEDDINGS: tokens}, width)
         frequencies = torch.tensor(rope.frequencies(shape.head_dim), dtype=torch.float32)
         self.ops = [
             *spreader.embed(embeddings, tokens.own.start, layers.hidden),
@@ -49,11 +46,7 @@ class Decoder:
             self.ops += layers.attention(layer, cache)
             self.ops += layers.mixture(layer, experts) if experts else layers.mlp(layer)
 
-        if shape.tie_word_embeddings:
-            weights.skip_copy(_HEAD, _EMBEDDINGS, tokens, width)
-            head = embeddings
-        else:
-            head = weights.matrix({_HEAD: tokens}, width)
+        head = embeddings if shape.tie_word_embeddings else weights.matrix({HEAD: tokens}, width)
         norm = layers.norm("model.norm", width)
         self.ops += [
             kernels.linear(layers.hidden.whole, head, logits.own, norm=norm, picked=True),

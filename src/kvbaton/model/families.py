@@ -1,5 +1,6 @@
 """The supported architectures, as their differences from Llama. Defaults are transformers'."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -98,7 +99,8 @@ def find_family(raw: Settings) -> Family:
     """By model_type, as in transformers, provided that `architectures` names a supported one."""
     named = field(raw, "architectures", list[str], [])
     model_type = field(raw, "model_type", str, "")
-    lowered = [name.lower() for name in named]  # the first Llamas say LLaMAForCausalLM
+    # The first Llamas say LLaMAForCausalLM. A base model, such as LlamaModel, may have a head too.
+    lowered = [re.sub("Model$", "ForCausalLM", name).lower() for name in named]
     matches = [family for family in FAMILIES.values() if family.architecture.lower() in lowered]
     if model_type in FAMILIES and (matches or not named):
         return FAMILIES[model_type]

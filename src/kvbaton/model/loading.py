@@ -1,10 +1,12 @@
 """From a checkpoint to a runner with its KV pool and its fingerprint."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvbaton.core.budget import max_logits_rows
@@ -20,10 +22,12 @@ from kvbaton.model.probes import PROBE_TOKENS
 from kvbaton.model.runner import Runner
 from kvbaton.model.sizing import Sizes
 from kvbaton.model.spread import Spreader
-from kvbaton.model.weights import WeightLoader
+from kvbaton.model.weights import EMBEDDINGS, HEAD, WeightLoader, has_own_head
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import ModelIdentity
 from kvbaton.protocol.record import BLOCK_TOKENS
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ def load_model(
     collectives: Collectives | None = None,
 ) -> Model:
     """Loads one rank's part. With `collectives`, all ranks must call this."""
+    config = _untie_own_head(checkpoint, config)
     shape, loaded, collectives = config.shape, 0, collectives or Alone()
     heads = collectives.shard.kv_heads(shape)
 
@@ -90,3 +95,17 @@ def load_model(
     return Model(
         config, sizes, kernels, decoder, guides, runner, cache, heads, fingerprint, identity
     )
+
+
+def _untie_own_head(checkpoint: Checkpoint, config: ModelConfig) -> ModelConfig:
+    """A stored head that differs from the embeddings overrules config.json, as in transformers."""
+    shape, files = config.shape, checkpoint.weight_files()
+    if not (shape.tie_word_embeddings and has_own_head(files, shape.vocab_size, shape.hidden_size)):
+        return config
+    log.warning(
+        "%s differs from %s, so both are used; set tie_word_embeddings to false in config.json, "
+        "or the memory plan counts only one",
+        HEAD,
+        EMBEDDINGS,
+    )
+    return replace(config, shape=replace(shape, tie_word_embeddings=False))

@@ -12,7 +12,7 @@ from kvbaton.model.checkpoint import open_weights
 
 log = logging.getLogger(__name__)
 
-_FLOATS = {"BF16", "F16", "F32"}
+_FLOATS = {"BF16", "F16", "F32", "F64"}
 _MIXTRAL_WORDS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # One tensor can hold these matrices of all of a layer's experts.
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -53,6 +53,9 @@ class StoredTensors:
     def rename(self, old: str, new: str) -> None:
         self._places[_key(new)] = self._places.pop(_key(old))
 
+    def discard(self, name: str) -> None:
+        del self._places[_key(name)]
+
     def read(self, name: str, shape: list[int], first: int, end: int) -> Tensor:
         """The rows from `first` to `end` of a tensor that must have this shape."""
         place = self._places.get(_key(name))
@@ -72,21 +75,21 @@ class StoredTensors:
         return values
 
     def refuse_leftovers(self) -> None:
-        """An unread tensor within the decoder means that config.json describes another model.
+        """An unread parameter of the decoder means that config.json describes another model.
 
-        One outside it, such as a value head or a draft model, changes no token.
+        A buffer, or a tensor outside the decoder such as a value head, changes no token.
         """
         ignored = []
         for key in sorted(self._places.keys() - self._read):
             words, name = key.split("."), self._places[key].stored_name
             if _REDUNDANT in words:
                 continue
-            if words[0] in _DECODER_MODULES:
+            if words[0] in _DECODER_MODULES and _is_parameter(key):
                 raise SetupError(f"the checkpoint has the tensor {name}, unlike its config.json")
             ignored.append(name)
         if ignored:
             others = f" and {len(ignored) - 1} more" if len(ignored) > 1 else ""
-            log.warning("ignoring the tensor %s%s, outside the decoder", ignored[0], others)
+            log.warning("ignoring the tensor %s%s, which no layer uses", ignored[0], others)
 
     def _add(self, key: str, place: _Place) -> None:
         earlier = self._places.get(key, place).stored_name
@@ -99,6 +102,11 @@ def _key(name: str) -> str:
     """The same for every spelling of a name."""
     words = name.removeprefix("model.").split(".")
     return ".".join(_MIXTRAL_WORDS.get(word, word) for word in words)
+
+
+def _is_parameter(key: str) -> bool:
+    """Attention's own `bias` is a buffer: the causal mask."""
+    return key.endswith((".weight", ".bias")) and not key.endswith(".self_attn.bias")
 
 
 def _parts(whole: _Place) -> Iterator[tuple[str, _Place]]:

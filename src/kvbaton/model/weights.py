@@ -9,10 +9,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvbaton.errors import SetupError
 from kvbaton.kernels.interface import Kernels, Matrix
 from kvbaton.model.tensors import StoredTensors
 
+EMBEDDINGS = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 _SLICE_VALUES = 8 << 20
 _HASH_LIMIT = 1 << 63
 
@@ -31,6 +32,17 @@ class Rows(NamedTuple):
     def progress(self, row: int) -> int:
         """In rows of the whole tensor, once this rank has come to `row`."""
         return (row - self.own.start) * self.total // len(self.own)
+
+
+def has_own_head(files: list[Path], vocab_size: int, width: int) -> bool:
+    """Whether the head and the embeddings are both stored, and differ."""
+    tensors, shape = StoredTensors(files), [vocab_size, width]
+    if HEAD not in tensors or EMBEDDINGS not in tensors:
+        return False
+    return not all(
+        torch.equal(tensors.read(HEAD, shape, *span), tensors.read(EMBEDDINGS, shape, *span))
+        for span in Rows(vocab_size, range(vocab_size)).slices(width)
+    )
 
 
 class WeightLoader(Generic[Matrix]):
@@ -60,21 +72,13 @@ class WeightLoader(Generic[Matrix]):
         self._tensors.refuse_leftovers()
 
     def tie(self, name: str, original: str) -> None:
-        """A tied matrix may be stored under either of its names. It is then read as `original`."""
-        if name in self._tensors and original not in self._tensors:
-            self._tensors.rename(name, original)
-
-    def skip_copy(self, name: str, original: str, rows: Rows, inputs: int) -> None:
-        """Some checkpoints store a tied matrix twice. If the two differ, it is not really tied."""
+        """A tied matrix may be stored under either name, or both. It is read as `original`."""
         if name not in self._tensors:
             return
-        for span in rows.slices(inputs):
-            a, b = (self._read(each, [rows.total, inputs], *span) for each in (name, original))
-            if not torch.equal(a, b):
-                raise SetupError(
-                    f"{name} differs from {original}, despite tie_word_embeddings; "
-                    "set that to false in config.json to use both"
-                )
+        if original in self._tensors:
+            self._tensors.discard(name)
+        else:
+            self._tensors.rename(name, original)
 
     def vector(self, name: str, size: int) -> Tensor:
         self._hash_common(values := self._read(name, [size], 0, size))
