@@ -39,6 +39,23 @@ TEMPLATES = {
         "{% if m.tool_calls | length > 1 %}" + _REFUSE + "{% endif %}"
         "({{ m.tool_calls[0].function.arguments | items | list }}){% endif %}{% endfor %}"
     ),
+    # As Llama 3.1's does, whatever that turn's role is.
+    "writes the tools into the first turn": (
+        '{% set first = 1 if messages[0].role == "system" else 0 %}'
+        "{% for m in messages %}{% if tools and loop.index0 == first %}[user][tools]{{ m.content }}"
+        "{% else %}" + _TURN + _CALLS + "{% endif %}{% endfor %}"
+    ),
+    # As Mistral 7B's does.
+    "writes the system turn into the user's first": (
+        '{% set first = 1 if messages[0].role == "system" else 0 %}{% for m in messages[first:] %}'
+        '{% if m.role != loop.cycle("user", "assistant") or not m.content %}'
+        + _REFUSE
+        + "{% endif %}[{{ m.role }}]{% if first and loop.first %}{{ messages[0].content }}\n\n"
+        "{% endif %}{{ m.content }}{% endfor %}"
+    ),
+    "starts with a system turn or the user's": (
+        f'{{% if messages[0].role == "assistant" %}}{_REFUSE}{{% endif %}}{TEMPLATE}'
+    ),
     "refuses system turns and empty ones": (
         '{% for m in messages %}{% if m.role == "system" or not m.content %}'
         f"{_REFUSE}{{% endif %}}{_TURN}{{% endfor %}}"
@@ -99,6 +116,32 @@ def test_every_reply_can_be_sent_back_and_no_text_is_lost(prompt, template):
         for part in [*opening[1], "Rain?", *reply[1], *ending[1]]:
             assert part in text, messages
             text = text.replace(part, "", 1)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_the_user_need_not_speak_first(prompt, template):
+    rule, greeting, question = turn("system", "Rule"), turn("assistant", "Hi"), turn("user", "Why")
+    conversations = [
+        ([rule], ["Rule"]),
+        ([greeting], ["[assistant]", "Hi"]),
+        ([greeting, question], ["[assistant]", "Hi", "Why"]),
+        ([rule, greeting, question], ["Rule", "[assistant]Hi", "Why"]),
+        ([rule, calls("Oslo"), result("Oslo")], ["Rule", "Oslo is dry", "Oslo"]),
+    ]
+    for (messages, parts), tools in itertools.product(conversations, ([], TOOLS)):
+        text = prompt(template, messages, tools=tools)
+        for part in parts:
+            assert part in text, messages
+            text = text.replace(part, "", 1)
+
+
+def test_a_blank_turn_goes_before_a_greeting_only_where_it_must(prompt):
+    messages = [turn("assistant", "A"), turn("user", "B")]
+    assert prompt("alternates", messages) == "[user][assistant]A[user]B"
+    assert prompt("takes anything", messages) == "[assistant]A[user]B"
+    assert prompt("takes anything", [turn("system", "A")]) == "[system]A"
+    text = prompt("starts with a system turn or the user's", [turn("system", "S"), *messages])
+    assert text == "[system]S[assistant]A[user]B[assistant]"
 
 
 def test_a_template_that_takes_a_conversation_gets_it_unchanged(prompt):

@@ -117,6 +117,11 @@ def test_stop_strings_apply_to_the_answer(model, stop):
     assert complete(model, "<think>a\n\nb", stop="\n\n") == "<think>a"
 
 
+@pytest.mark.parametrize(("blanks", "stop"), [(" \n\n", "\n\n"), ("\r\n\r\n", "\n")])
+def test_blank_lines_after_the_reasoning_do_not_stop_the_answer(model, blanks, stop):
+    assert chat(model, f"<think>a</think>{blanks}x{stop}y", stop=stop) == ("a", "x", [], "stop")
+
+
 def test_a_stop_string_does_not_span_the_reasoning_and_the_answer(model):
     assert chat(model, "<think>a</think>b", stop="ab") == ("a", "b", [], "stop")
 

@@ -64,6 +64,8 @@ CASES = [
     (layout(LLAMA3), f"{F}; {G}".replace("arguments", "parameters"), BOTH),
     (layout(LLAMA3), '{"type": "function", "name": "g", "parameters": {}}', BOTH[2:]),
     (layout(), "<think>\na\n\nb\n</think>\n\n c", [("reasoning", "a\n\nb"), ("content", " c")]),
+    (layout(), "<think>a</think> \r\n\t\r\n c", [("reasoning", "a"), ("content", " c")]),
+    (layout(), "<think>a</think> ", [("reasoning", "a"), ("content", " ")]),
     (layout(), "<think>\n\n</think>\n\nc", [("content", "c")]),
     (layout(thinking="begun"), "a</thi", [("reasoning", "a</thi")]),
     (

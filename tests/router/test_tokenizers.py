@@ -64,6 +64,21 @@ SIDE_FILES = {
         "tokenizer_config.json": {"added_tokens_decoder": NEW, "pad_token": "<a>"},
         "special_tokens_map.json": {"unk_token": "<c>"},
     },
+    "named in every way": {
+        "tokenizer_config.json": {
+            "additional_special_tokens": ["<a>"],
+            "extra_special_tokens": {"audio_token": "<b>"},
+            "image_token": "<c>",
+            "add_eos_token": False,
+        }
+    },
+    "in two lists": {
+        "tokenizer_config.json": {
+            "additional_special_tokens": ["<a>"],
+            "extra_special_tokens": ["<b>"],
+            "image_token": listed("<c>", special=True) | {"__type": "AddedToken"},
+        }
+    },
     "in older files": {
         "added_tokens.json": {"<b>": 259, "<a>": 258},
         "special_tokens_map.json": {"pad_token": "<b>", "unk_token": listed("<c>", lstrip=True)},
@@ -83,6 +98,15 @@ def test_added_tokens_are_those_of_transformers(tiny_copy, files):
     assert tokenizer.special_ids == {i for i, t in oracle.added_tokens_decoder.items() if t.special}
     assert Compiler(checkpoint).tokenizer.vocab_size == len(oracle)
     assert checkpoint.tokenizer_digest() == digest
+
+
+def test_a_token_that_the_model_has_no_embedding_for_stays_text(tiny_copy):
+    as_text = served(tiny_copy).tokenizer.encode("a [PAD] b", add_special_tokens=True)
+    edit_json(tiny_copy / "config.json", vocab_size=259)
+    edit_json(tiny_copy / "tokenizer_config.json", unk_token="[UNK]", pad_token="[PAD]")
+    model = served(tiny_copy)
+    assert model.tokenizer.encode("a [PAD] b[UNK]", add_special_tokens=True) == [*as_text, 258]
+    assert prepared(model, prompt="a [PAD] b").records
 
 
 @pytest.mark.parametrize("given", [[], {"a": listed("<a>")}, {"9": "<a>"}, {"9": {"special": 1}}])

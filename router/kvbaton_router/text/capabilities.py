@@ -22,6 +22,11 @@ class Capabilities:
     several_systems: bool = True  # at the start
     later_systems: bool = True
     repeated_roles: bool = True
+    assistant_first: bool = True  # a reply or a call before the user has spoken
+    assistant_after_system: bool = True  # the same, after a system turn
+    assistant_alone: bool = True  # with no user's turn at all
+    system_alone: bool = True
+    empty_questions: bool = True
     empty_replies: bool = True
     calls: bool = True  # with their results
     parallel_calls: bool = True
@@ -42,6 +47,12 @@ def capabilities_of(template: ChatTemplate, *, with_tools: bool) -> Capabilities
             return False
         return all(text in prompt for text in texts)
 
+    def assistant_may_follow(*opening: str) -> bool:
+        return all(
+            renders(*opening, kind, "user") or not renders("user", kind, "user")
+            for kind in ("assistant", "call")
+        )
+
     if not renders("user", "assistant", "user"):
         return Capabilities()  # the trials would tell nothing, so it gets what the client sends
     return Capabilities(
@@ -50,6 +61,11 @@ def capabilities_of(template: ChatTemplate, *, with_tools: bool) -> Capabilities
         several_systems=renders("system", "system", "user"),
         later_systems=renders("system", "user", "assistant", "system", "user"),
         repeated_roles=renders("user", "user", "assistant", "assistant", "user"),
+        assistant_first=assistant_may_follow(),
+        assistant_after_system=assistant_may_follow("system"),
+        assistant_alone=renders("assistant"),
+        system_alone=renders("system"),
+        empty_questions=renders("empty question", "assistant", "user"),
         empty_replies=renders("user", "empty", "user"),
         calls=renders("user", "call"),
         parallel_calls=renders("user", "calls"),
@@ -78,6 +94,8 @@ def _conversation(kinds: tuple[str, ...]) -> tuple[list[Turn], list[str]]:
             turns.append({"role": "assistant", "content": "", "tool_calls": calls})
             for call in calls:
                 turns.append({"role": "tool", "content": new_text(), "tool_call_id": call["id"]})
+        elif kind == "empty question":
+            turns.append({"role": "user", "content": ""})
         elif kind == "empty":
             turns.append({"role": "assistant", "content": ""})
         else:

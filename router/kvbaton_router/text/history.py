@@ -28,6 +28,7 @@ def fit_to_template(
     describes_tools = bool(tools) and not template.takes_tools
     if describes_tools or not can.calls:
         turns = _spell_out_calls(turns)
+    turns = _with_user_first(turns, can)
     if describes_tools:
         # Within the first turn, since some templates refuse a system turn.
         note = _TOOLS_NOTE.format(tools="\n".join(map(_dumps, tools)))
@@ -42,9 +43,7 @@ def fit_to_template(
         turns = list(map(_with_objects_as_arguments, turns))
     if not can.user_after_result:
         turns = _with_replies_after_results(turns)
-    if not can.empty_replies:
-        turns = list(map(_not_empty, turns))
-    return turns
+    return [_not_empty(turn, can) for turn in turns]
 
 
 def _merge(turns: list[Turn]) -> Turn:
@@ -62,6 +61,18 @@ def _gather_systems(turns: list[Turn], can: Capabilities) -> list[Turn]:
         return [_merge(systems + later), *(turn for turn in rest if turn["role"] != "system")]
     if systems and not can.several_systems:
         return [_merge(systems), *rest]
+    return turns
+
+
+def _with_user_first(turns: list[Turn], can: Capabilities) -> list[Turn]:
+    """A blank user's turn goes before a greeting, or stands in if the user never speaks."""
+    systems = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    rest = turns[len(systems) :]
+    roles = [turn["role"] for turn in rest]
+    needs_user = not (can.system_alone if systems else can.assistant_alone)
+    may_greet = can.assistant_after_system if systems else can.assistant_first
+    if (needs_user and "user" not in roles) or (roles[:1] == ["assistant"] and not may_greet):
+        return [*systems, {"role": "user", "content": ""}, *rest]
     return turns
 
 
@@ -153,9 +164,11 @@ def _with_replies_after_results(turns: list[Turn]) -> list[Turn]:
     return filled
 
 
-def _not_empty(turn: Turn) -> Turn:
-    empty = turn["role"] == "assistant" and not turn["content"] and "tool_calls" not in turn
-    return turn | {"content": " "} if empty else turn
+def _not_empty(turn: Turn, can: Capabilities) -> Turn:
+    may_be_empty = {"user": can.empty_questions, "assistant": can.empty_replies}
+    if turn["content"] or "tool_calls" in turn or may_be_empty.get(turn["role"], True):
+        return turn
+    return turn | {"content": " "}
 
 
 def _dumps(value: dict[str, Any]) -> str:

@@ -86,7 +86,7 @@ class Sections:
                 yield from self._skip("\n")
                 if (yield from self._reasoning()):
                     self._thinking = False
-                yield from self._skip("\n")
+                yield from self._skip_blank_lines()
             self.answering = True
             yield
         if tools := self._layout.tools:
@@ -223,6 +223,11 @@ class Sections:
         while (yield from self._sees_any()) and self._text[0] in chars:
             skipped += self._take(len(self._text) - len(self._text.lstrip(chars)))
         return skipped
+
+    def _skip_blank_lines(self) -> Reading[None]:
+        """Leaves the indentation of the first line that has text."""
+        blanks = yield from self._skip(_BLANKS)
+        self._text = blanks.rpartition("\n")[2] + self._text
 
     def _opens(self, marker: str) -> Reading[str]:
         """Takes blanks and the marker if they come next, and otherwise nothing."""

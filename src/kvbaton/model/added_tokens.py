@@ -35,12 +35,15 @@ def tokenizer_description(checkpoint: Checkpoint) -> dict[str, Any]:
     except (LookupError, TypeError) as error:
         path = checkpoint.folder / "tokenizer.json"
         raise SetupError(f"{path} is not a tokenizer: {error!r}") from error
+    vocab_size = checkpoint.json("config.json").get("vocab_size")
     for token in _other_tokens(checkpoint, set(added)):
         # A new token gets the next free id, whichever one its file states.
         token_id = (
             added[token.content]["id"] if token.content in added else vocab.get(token.content)
         )
         if token_id is None:
+            if isinstance(vocab_size, int) and next_id >= vocab_size:
+                continue  # the model has no embedding for it, so it stays ordinary text
             token_id, next_id = next_id, next_id + 1
         if token.normalized is None:
             token.normalized = not token.special
@@ -67,14 +70,26 @@ def _other_tokens(checkpoint: Checkpoint, known: set[str]) -> list[_Token]:
 
 def _named_tokens(config: dict[str, Any]) -> list[_Token]:
     values = [config.get(f"{role}_token") for role in _ROLES]
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    extra = _convert(extra, list[Any] | dict[str, Any], "the list of special tokens")
-    values += extra.values() if isinstance(extra, dict) else extra
+    values += [
+        value for key, value in config.items() if key.endswith("_token") and _is_token(value)
+    ]
+    extra, additional = (
+        _convert(config.get(key) or [], list[Any] | dict[str, Any], key)
+        for key in ("extra_special_tokens", "additional_special_tokens")
+    )
+    # A list under the newer name replaces the older one, whereas an object adds to it.
+    for group in [extra] if extra and isinstance(extra, list) else [extra, additional]:
+        values += group.values() if isinstance(group, dict) else group
     return [
         _Token(value) if isinstance(value, str) else _convert(value, _Token, "a special token")
         for value in values
         if value
     ]
+
+
+def _is_token(value: Any) -> bool:
+    """As against a switch, such as `add_bos_token`."""
+    return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:
