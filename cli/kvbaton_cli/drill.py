@@ -19,7 +19,7 @@ from kvbaton.errors import SetupError
 from kvbaton_cli.admin_client import AdminClient
 from kvbaton_cli.completions import Completion, CompletionsClient
 from kvbaton_cli.faults import FAULTS, Saboteur, order_faults
-from kvbaton_cli.flags import RouterAdminPort, flag
+from kvbaton_cli.flags import RouterAdminPort, client_flag, flag
 
 _TOPICS = ("a lighthouse", "the number seven", "bread", "a slow river", "an old map", "winter")
 _SETTLE_S = 10
@@ -58,7 +58,7 @@ class Tally:
 def drill(
     port: Annotated[int, flag("port", "The router's API port.", min=0, max=65535)] = 8000,
     admin_port: RouterAdminPort = 8001,
-    api_key: Annotated[str | None, flag("api-key", "The server's API key.")] = None,
+    api_key: Annotated[str | None, client_flag("api-key", "The server's API key.")] = None,
     faults: Annotated[int, flag("faults", "Faults to inject.", min=1, max=10_000)] = 10,
     fault_kinds: Annotated[
         str, flag("fault-kinds", "The kinds of fault to inject in turn, separated by commas.")

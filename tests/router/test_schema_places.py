@@ -215,3 +215,10 @@ def test_a_loose_tool_may_spell_its_type_otherwise(grammar, kind):
         return grammar("chat", tools=tools, tool_choice="required")
 
     assert chat(SCHEMA | {"type": kind}) == chat(SCHEMA)
+
+
+def test_a_strict_tool_whose_fields_are_not_under_properties_is_refused(grammar):
+    function = {"name": "f", "parameters": {"city": {"type": "string"}}}
+    assert grammar("chat", tools=[{"function": function}], tool_choice="required")
+    with pytest.raises(ApiError, match="the schema under 'city' would be ignored"):
+        grammar("chat", tools=[{"function": function | {"strict": True}}])

@@ -11,6 +11,7 @@ from kvbaton_router.api.errors import bad_request
 from kvbaton_router.schema import places
 from kvbaton_router.schema.chat import ChatRequest, Function, Tool
 from kvbaton_router.schema.common import ChoicesRequest, Json
+from kvbaton_router.schema.places import refuse_buried_schema
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text import grammars
 from kvbaton_router.text.sections import END_THINK, THINK, Layout
@@ -168,6 +169,11 @@ def _arguments(function: Function) -> str:
     misspelled = not function.strict and any(each not in _OTHER_TYPES for each in kinds)
     if "object" not in kinds and not misspelled:
         raise bad_request("tools", f"the parameters of {function.name!r} must be of type object")
+    if function.strict:
+        try:
+            refuse_buried_schema(schema)
+        except ValueError as error:
+            raise bad_request("tools", f"in the parameters of {function.name!r}, {error}") from None
     schema = schema | {"type": "object"}
     # A function has no use for arguments that it does not name.
     composed = schema.keys() & (_COMPOSING | _CONDITIONAL if function.strict else _COMPOSING)
