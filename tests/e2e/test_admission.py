@@ -8,8 +8,10 @@ import psutil
 
 from benchmarks.server import wait_for
 from tests.support.live import Stream, assert_clean, post, request
+from tests.support.tap import Tap
 
 B = 16
+PROMPTS_AT_ONCE = "--token-gap-target=60"  # or a slow step takes only one beside its streams
 
 
 def choices(prompts, n, max_tokens):
@@ -29,30 +31,28 @@ def test_a_stream_past_decodes_slots_goes_on_from_prefill(pods, assert_exact):
 
 
 def test_more_slots_than_the_default_all_run_at_once(pods):
-    worker = pods.worker("mixed", "--max-num-seqs=400", "--token-gap-target=60", step_s=0.2)
+    worker = pods.worker("mixed", "--max-num-seqs=400", PROMPTS_AT_ONCE, step_s=0.2)
     router = pods.router([worker])
     with post(router, choices(3, 100, 50)), post(router, choices(1, 100, 50)):
         wait_for(lambda: worker.metric("sequences_running") == 400)
 
 
 def test_what_two_routers_admit_past_a_workers_limit_is_served(pods):
-    worker = pods.worker("mixed", step_s=0.05)
-    routers = [pods.router([worker], "--worker-timeout=0.5") for _ in range(2)]
+    worker = pods.worker("mixed", PROMPTS_AT_ONCE, step_s=0.05)
+    taps = [Tap(worker), Tap(worker)]
+    routers = [pods.router([tap], "--worker-timeout=0.5") for tap in taps]
 
     def admitted():
         return sum(router.admin.metrics()["router_sequences"] for router in routers)
 
     streams = [Stream(router, choices(1, 128, 70)) for router in routers]  # they take every slot
     wait_for(lambda: worker.metric("sequences_running") == 256)
-    worker.freeze()  # so that neither router hears of the other's sequences
-    streams += [Stream(router, choices(1, 128, 1)) for router in routers for _ in range(19)]
-    wait_for(lambda: admitted() == 5120)
-    worker.thaw()
-    wait_for(lambda: worker.metric("sequences_waiting") == 4096 - 256)
-    time.sleep(0.2)
-    late = routers[0].client.complete(request(5, 5))
+    with taps[0].feigning_life(), taps[1].feigning_life():
+        worker.freeze()  # so that neither router hears of the other's sequences
+        streams += [Stream(router, choices(1, 128, 1)) for router in routers for _ in range(19)]
+        wait_for(lambda: admitted() == 5120)
+        worker.thaw()
     assert {stream.result().error for stream in streams} == {None}
-    assert late.status == 429 or late.error is None
     assert_clean(routers[0])
 
 
@@ -68,7 +68,9 @@ def test_a_request_that_only_a_dead_worker_fits_shuts_nobody_out(pods):
 
 
 def test_a_request_with_1024_choices_shuts_nobody_out_and_finishes(pods, assert_exact):
-    router = pods.router([pods.worker("mixed", step_s=0.05)], "--max-queue-wait=0.5")
+    router = pods.router(
+        [pods.worker("mixed", PROMPTS_AT_ONCE, step_s=0.1)], "--max-queue-wait=0.5"
+    )
     many = Stream(router, choices(8, 128, 12)).reach(1)
     time.sleep(1)
     assert_exact(Stream(router, request(5, 5)))

@@ -1,11 +1,8 @@
 """Links that break, clog or lead to the wrong worker, and waves of kills, with real processes."""
 
-import os
 import shutil
-import sys
 import time
 from itertools import pairwise
-from unittest import mock
 
 import httpx
 
@@ -19,15 +16,6 @@ B = 16
 
 def load(router):
     return sum(worker["running"] + worker["waiting"] for worker in router.workers())
-
-
-def faulty_router(pods, worker, **environment):
-    command = (sys.executable, "-m", "tests.support.faulty_router")
-    with (
-        mock.patch("tests.support.pods.KVBATON", command),
-        mock.patch.dict(os.environ, environment),
-    ):
-        return pods.router([worker])
 
 
 def test_records_of_300_mb_fail_over_once_each(pods, assert_exact):
@@ -100,7 +88,7 @@ def test_a_message_that_a_worker_cannot_read_fails_one_request(pods, assert_exac
 
 def test_a_router_whose_clock_is_ahead_keeps_its_place_in_line(pods):
     worker = pods.worker("mixed", f"--kv-cache-tokens={20 * B}", step_s=0.01)
-    true, ahead = pods.router([worker]), faulty_router(pods, worker, CLOCK_AHEAD_S="60")
+    true, ahead = pods.router([worker]), pods.faulty_router(worker, CLOCK_AHEAD_S="60")
     in_order = []
     for seed, router in enumerate([true, ahead, true, true]):
         in_order.append(Stream(router, request(12 * B, 7 * B, seed)))
@@ -113,7 +101,7 @@ def test_a_router_whose_clock_is_ahead_keeps_its_place_in_line(pods):
 
 
 def test_a_fault_in_telemetry_ends_no_stream(pods, assert_exact):
-    router = faulty_router(pods, pods.worker("mixed"), BROKEN_TELEMETRY="1")
+    router = pods.faulty_router(pods.worker("mixed"), BROKEN_TELEMETRY="1")
     assert_exact(Stream(router, request(9, 50)), Stream(router, request(9, 50, 1)))
     assert router.process.log().count("ZeroDivisionError") == 1
 

@@ -178,3 +178,13 @@ def test_a_call_may_begin_with_a_space(tiny_copy):
 def test_the_grammar_of_a_byte_level_tokenizer_has_no_space_before_it(tiny):
     grammar = prepared(served(tiny), guided_regex="a").constraints.grammar
     assert grammar == '%llguidance {"no_forcing": true}\nstart:  body\nbody: /(?:a)/'
+
+
+def test_a_grammar_needs_upgraded_workers_only_if_their_masks_differ(tiny, tiny_copy):
+    def needs(folder, **fields):
+        return prepared(served(folder), **fields).records[0].needs
+
+    assert needs(tiny, guided_choice=["a"]) == ()
+    edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder=NEW)
+    assert needs(tiny_copy, guided_choice=["a"]) == ("whole-tokenizer",)
+    assert needs(tiny_copy) == ()

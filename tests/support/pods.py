@@ -13,6 +13,7 @@ from kvbaton_cli.admin_client import scrape
 from tests.support.forking import Forked
 
 FAULTY = (sys.executable, "-m", "tests.support.faulty_worker")
+FAULTY_ROUTER = (sys.executable, "-m", "tests.support.faulty_router")
 HOST_A, HOST_B = "10.77.0.1", "10.77.0.2"  # see tests/rigs/isolate.sh
 
 BY_TCP = "tcp,cuda_copy" if ON_GPU else "tcp"
@@ -79,12 +80,21 @@ class Pods:
 
     def router(self, workers, *flags, expect=None, more=(), within_s=60):
         """It dials `more` workers too, but nobody waits for those."""
-        addresses = ",".join(worker.address for worker in (*workers, *more))
-        command = [*self._router_program, "router", self.model, f"--workers={addresses}", *flags]
-        pod = self._add(RouterPod, command, "127.0.0.1", {})
-        Front.__init__(pod, pod.host, pod.port, pod.port + 1, self.token)
+        pod = self._start_router(self._router_program, (*workers, *more), flags, {})
         pod.process.expect("ready at" if expect != 0 else "not using|waiting for")
         pod.wait_for_workers(len(workers) if expect is None else expect, within_s=within_s)
+        return pod
+
+    def faulty_router(self, worker, **environment):
+        pod = self._start_router(FAULTY_ROUTER, [worker], (), environment)
+        pod.process.expect("ready at")
+        return pod
+
+    def _start_router(self, program, workers, flags, environment):
+        addresses = ",".join(worker.address for worker in workers)
+        command = [*program, "router", self.model, f"--workers={addresses}", *flags]
+        pod = self._add(RouterPod, command, "127.0.0.1", environment)
+        Front.__init__(pod, pod.host, pod.port, pod.port + 1, self.token)
         return pod
 
     def _add(self, kind, command, host, environment):
