@@ -171,10 +171,10 @@ def test_a_node_that_is_about_to_end_keeps_only_what_it_takes_to_serve(release, 
 
 
 def test_a_pod_that_obeys_no_order_is_killed_at_the_deadline(namespace):
-    """In a release of its own, with a short drain and grace period."""
+    """In a release of its own. Its drain is short, but outlasts two passes over a frozen pod."""
     release, none = Release("hasty", namespace), {"replicas": 0}
     values = {"model": VALUES["model"], "router": none, "prefill": none, "decode": WORKER}
-    release.install(values | {"drain": {"timeoutSeconds": 4}, "terminationGracePeriodSeconds": 40})
+    release.install(values | {"drain": {"timeoutSeconds": 8}, "terminationGracePeriodSeconds": 40})
     try:
         release.settle()
         (victim,) = release.pods("decode")
