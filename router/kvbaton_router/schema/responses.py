@@ -107,6 +107,8 @@ class TextFormat(NamedSchema):
     def _find_schema(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if data.get("type") == "json_schema" and data.get("schema") is None:
+            return data  # `_needs_schema` says where it belongs
         placed = places.with_schema_in_place(without_nulls(data))
         if placed.get("type") != "json_schema" or not placed.get("json_schema"):
             return data
