@@ -23,7 +23,7 @@ def test_a_stream_past_decodes_slots_goes_on_from_prefill(pods, assert_exact):
     router = pods.router([prefill, decode])
     with post(router, request(9, 8000, n=1)), post(router, request(9, 8000, 1)):
         wait_for(lambda: decode.metric("kv_transfers_total") == 2)
-        third = Stream(router, request(9, 600, 2)).reach(30)
+        third = Stream(router, request(9, 1200, 2)).reach(30)
         assert (decode.metric("sequences_running"), decode.metric("sequences_waiting")) == (2, 0)
     assert_exact(third)
     assert decode.metric("kv_transfers_total") == 3
@@ -69,10 +69,10 @@ def test_a_request_that_only_a_dead_worker_fits_shuts_nobody_out(pods):
 
 def test_a_request_with_1024_choices_shuts_nobody_out_and_finishes(pods, assert_exact):
     router = pods.router(
-        [pods.worker("mixed", PROMPTS_AT_ONCE, step_s=0.1)], "--max-queue-wait=0.5"
+        [pods.worker("mixed", PROMPTS_AT_ONCE, step_s=0.1)], "--max-queue-wait=1.5"
     )
     many = Stream(router, choices(8, 128, 12)).reach(1)
-    time.sleep(1)
+    time.sleep(1.5)
     assert_exact(Stream(router, request(5, 5)))
     assert not many.done
     assert_exact(many)

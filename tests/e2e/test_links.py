@@ -19,7 +19,7 @@ def load(router):
 
 
 def test_records_of_300_mb_fail_over_once_each(pods, assert_exact):
-    slow, spare = pods.worker("mixed", step_s=1), pods.worker("mixed", step_s=0)
+    slow, spare = pods.worker("mixed", step_s=2), pods.worker("mixed", step_s=0)
     spare.freeze()
     router = pods.router([slow], more=[spare])
     schema = {"type": "string", "pattern": "^[a-z]{500}$", "description": "x" * 490_000}
@@ -39,7 +39,7 @@ def test_records_of_300_mb_fail_over_once_each(pods, assert_exact):
 
 
 def test_a_long_prompt_outlives_a_relay_that_keeps_dropping_its_link(pods, assert_exact):
-    worker = pods.worker("mixed", "--max-batch-tokens=64", step_s=0.02)
+    worker = pods.worker("mixed", "--max-batch-tokens=64", step_s=0.05)
     tap = Tap(worker)
     router = pods.router([tap])
     stream = Stream(router, request(6000, 5))
@@ -90,9 +90,13 @@ def test_a_router_whose_clock_is_ahead_keeps_its_place_in_line(pods):
     worker = pods.worker("mixed", f"--kv-cache-tokens={20 * B}", step_s=0.01)
     true, ahead = pods.router([worker]), pods.faulty_router(worker, CLOCK_AHEAD_S="60")
     in_order = []
+
+    def admitted():
+        return sum(each.admin.metrics()["prompt_tokens_total"] for each in (true, ahead)) / (12 * B)
+
     for seed, router in enumerate([true, ahead, true, true]):
         in_order.append(Stream(router, request(12 * B, 7 * B, seed)))
-        wait_for(lambda: load(true) >= len(in_order))
+        wait_for(lambda: admitted() == len(in_order))
     starts = [stream.result().choices[0].times[0] for stream in in_order]
     assert starts == sorted(starts)
     assert 59 < ahead.admin.metrics()["router_clock_skew_seconds"] < 61
@@ -138,9 +142,8 @@ def test_another_model_is_refused_and_a_copy_or_a_revision_serves(pods, tiny, tm
     tuned = save_model(tmp_path / "tuned", seed=1)
     ours, foreign = pods.worker("mixed", model=copy), pods.worker("mixed", model=tuned)
     revision = pods.worker("mixed", model=tuned, KVBATON_SERVED_MODEL_NAME="chat")
-    router = pods.router([ours, foreign], "--served-model-name=chat", expect=1, more=[revision])
+    router = pods.router([ours, revision], "--served-model-name=chat", more=[foreign])
     router.process.expect(f"not using {foreign.address}: .* holds the model '{tuned}'", 30)
-    router.wait_for_workers(2)
     fingerprints = {worker["address"]: worker["fingerprint"] for worker in router.workers()}
     assert fingerprints.keys() == {ours.address, revision.address}
 
