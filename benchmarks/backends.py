@@ -5,8 +5,8 @@ import statistics
 import sys
 
 from benchmarks.server import DEFAULT_MODEL, Server, completed
-from kvbaton_cli.bench.load import Load, request
-from kvbaton_cli.bench.workloads import FIXED
+from kvbaton_cli.tools.bench.load import Load, request
+from kvbaton_cli.tools.bench.workloads import FIXED
 
 TARGETS = {"single": 1.5, "batch": 2.5}
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.server import DEFAULT_MODEL, Server, completed
-from kvbaton_cli.admin_client import scrape
-from kvbaton_cli.bench.load import Load, request
-from kvbaton_cli.bench.workloads import batch
+from kvbaton_cli.tools.admin_client import scrape
+from kvbaton_cli.tools.bench.load import Load, request
+from kvbaton_cli.tools.bench.workloads import batch
 
 _IDLE_S = 20
 _POOL_TOKENS = 4096  # small enough for the load below to touch all of it

@@ -15,15 +15,15 @@ import torch
 
 from benchmarks.random_models import SHAPES, checkpoint
 from benchmarks.server import Server
-from kvbaton.core.plan import Chunk, Join, Plan
-from kvbaton.kernels.select import Gpu, load_gpu_kernels
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig, Shape
-from kvbaton.model.loading import Model, load_model
-from kvbaton.model.sizing import ModelOptions, fit
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.core.plan import Chunk, NewSequence, Plan
+from kvbaton.executor.loading import Model, load_model
+from kvbaton.kernels.select import Gpu, load_gpu_backend
+from kvbaton.models.config import Architecture, ModelConfig
+from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from kvbaton.protocol.record import Sampling, blocks_for
-from kvbaton_cli.bench.load import Load
-from kvbaton_cli.bench.workloads import FIXED, batch
+from kvbaton_cli.tools.bench.load import Load
+from kvbaton_cli.tools.bench.workloads import FIXED, batch
 
 _POOL_TOKENS = 80_000
 _STEPS = 24
@@ -42,7 +42,7 @@ class Case(NamedTuple):
             return f"prefill {self.tokens:,}"
         return f"decode {self.sequences} at {self.context:,}" + ", top-p" * bool(self.temperature)
 
-    def bytes_moved(self, shape: Shape) -> int:
+    def bytes_moved(self, shape: Architecture) -> int:
         unread = 0 if shape.tie_word_embeddings else shape.vocab_size * shape.hidden_size
         if experts := shape.experts:  # as if tokens chose them evenly
             idle = (1 - experts.chosen / experts.count) ** (self.sequences * self.tokens)
@@ -51,7 +51,7 @@ class Case(NamedTuple):
         kv = self.sequences * (self.context + self.tokens) * shape.kv_values_per_token
         return 2 * (shape.parameters - unread + kv)
 
-    def operations(self, shape: Shape) -> float:
+    def operations(self, shape: Architecture) -> float:
         table = shape.vocab_size * shape.hidden_size
         heads = shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
         per_token = shape.products_per_token + 2 * heads * (self.context + self.tokens / 2)
@@ -92,8 +92,8 @@ def limits() -> tuple[float, float]:
 def load(folder: Path, numerics: str) -> Model:
     files = Checkpoint(folder)
     config = ModelConfig.read(files)
-    sizes = fit(config, ModelOptions(kv_cache_tokens=_POOL_TOKENS), 1 << 40, gpu=True)
-    model = load_model(files, config, sizes, load_gpu_kernels(Gpu(0, 1), numerics))
+    sizes = plan_memory(config, ModelOptions(kv_cache_tokens=_POOL_TOKENS), 1 << 40, gpu=True)
+    model = load_model(files, config, sizes, load_gpu_backend(Gpu(0, 1), numerics))
     model.cache.normal_()  # zeros would draw less power, and run faster than real keys
     return model
 
@@ -103,10 +103,10 @@ def step_s(model: Model, case: Case) -> float:
     steps = _STEPS if case.tokens == 1 else 4
     length, ids = case.context + case.tokens, range(case.sequences)
     size = blocks_for(length + steps)
-    pool = random.sample(range(model.sizes.blocks), size * case.sequences)
+    pool = random.sample(range(model.memory_plan.blocks), size * case.sequences)
     tables = [pool[i * size : (i + 1) * size] for i in ids]
     sampling = Sampling(steps, temperature=case.temperature, top_p=0.95)
-    joins = [Join(i, random.choices(range(30000), k=length), length, sampling) for i in ids]
+    joins = [NewSequence(i, random.choices(range(30000), k=length), length, sampling) for i in ids]
     finish, ends = model.runner.start(Plan([], joins, [])), []
     for step in range(steps):
         start = case.context + step if case.tokens == 1 else 0
@@ -138,7 +138,7 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
     from transformers import AutoModelForCausalLM
 
     models = [load(folder, "exact"), load(folder, "fast")]
-    shape, times = models[0].config.shape, {}
+    shape, times = models[0].config.architecture, {}
     for case in CASES:
         rounds = [[step_s(model, case) for model in models] for _ in range(3)]
         times[case] = [statistics.median(side) for side in zip(*rounds, strict=True)]

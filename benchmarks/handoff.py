@@ -4,7 +4,7 @@ import statistics
 import sys
 
 from benchmarks.server import DEFAULT_MODEL, Server, completed
-from kvbaton_cli.bench.load import request
+from kvbaton_cli.tools.bench.load import request
 
 
 def main() -> int:

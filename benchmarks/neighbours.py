@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 
 from benchmarks.server import DEFAULT_MODEL, Server
-from kvbaton_cli.bench.load import request
 from kvbaton_cli.completions import Completion
+from kvbaton_cli.tools.bench.load import request
 
 _TEXT, _CHAT = "/v1/completions", "/v1/chat/completions"
 _PARTS = [{"type": "text", "text": ""}] * 250_000

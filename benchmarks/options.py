@@ -5,7 +5,7 @@ import statistics
 from pydoc_data.topics import topics
 
 from benchmarks.server import DEFAULT_MODEL, Server
-from kvbaton.kernels.cpu.backend import CpuKernels
+from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton_cli.completions import Choice
 
 _PASSAGE = topics["assignment"][:1200]
@@ -32,7 +32,7 @@ def main() -> None:
     with Server(DEFAULT_MODEL, "--mixed=1") as plain:
         usual = _logprobs(plain)
         print(f"Perplexity on {len(usual)} tokens: {math.exp(-statistics.mean(usual)):.3f}")
-        narrow = ["--activation-dtype=bfloat16"] if CpuKernels(1).can_narrow else []
+        narrow = ["--activation-dtype=bfloat16"] if CpuBackend(1).can_narrow else []
         for option in ("--quantization=int8", *narrow):
             with Server(DEFAULT_MODEL, "--mixed=1", option) as other:
                 logprobs = _logprobs(other)

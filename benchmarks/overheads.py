@@ -12,16 +12,16 @@ import psutil
 
 from benchmarks.server import DEFAULT_MODEL, Process, Server, cpu_s
 from kvbaton import host
-from kvbaton.core.plan import Chunk, Join, Plan
-from kvbaton.kernels.cpu.backend import CpuKernels
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.loading import load_model
-from kvbaton.model.sizing import ModelOptions, fit
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.core.plan import Chunk, NewSequence, Plan
+from kvbaton.executor.loading import load_model
+from kvbaton.kernels.cpu.backend import CpuBackend
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from kvbaton.protocol.record import Sampling
-from kvbaton_cli.bench.load import Load, request
-from kvbaton_cli.bench.workloads import complete
 from kvbaton_cli.completions import CompletionsClient
+from kvbaton_cli.tools.bench.load import Load, request
+from kvbaton_cli.tools.bench.workloads import complete
 
 _BATCH, _TOKENS, _STREAMS = 16, 384, 2500
 
@@ -44,10 +44,12 @@ class _Timed:
 
 def _runner_s() -> float:
     """Python's time in a step of the runner."""
-    found, kernels = Checkpoint.find(DEFAULT_MODEL), CpuKernels(host.cores())
+    found, kernels = Checkpoint.find(DEFAULT_MODEL), CpuBackend(host.cores())
     config = ModelConfig.read(found)
-    runner = load_model(found, config, fit(config, ModelOptions(), 1 << 40), kernels).runner
-    runner.step(Plan([], [Join(i, [5] * 128, 128, Sampling(999)) for i in range(_BATCH)], []))
+    runner = load_model(found, config, plan_memory(config, ModelOptions(), 1 << 40), kernels).runner
+    runner.step(
+        Plan([], [NewSequence(i, [5] * 128, 128, Sampling(999)) for i in range(_BATCH)], [])
+    )
     timed: Any = _Timed(kernels._device)
     kernels._device, started = timed, time.perf_counter()
     for start in range(127, 191):

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks.server import DEFAULT_MODEL, Server, completed
-from kvbaton_cli.bench.load import request
 from kvbaton_cli.completions import Completion
+from kvbaton_cli.tools.bench.load import request
 
 _PROMPT, _OUTPUT = 128, 128
 _MAX_OPEN = 3000

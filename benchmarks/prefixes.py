@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.random_models import checkpoint
 from benchmarks.server import Server, completed
-from kvbaton_cli.bench.traces import Entry, read_trace
+from kvbaton_cli.tools.bench.traces import Entry, read_trace
 
 _DIVISOR, _AT_A_TIME = 8, 8
 

@@ -7,9 +7,9 @@ import psutil
 
 from benchmarks.server import DEFAULT_MODEL, Server, completed
 from kvbaton import host
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton_cli.bench.load import request
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.models.config import ModelConfig
+from kvbaton_cli.tools.bench.load import request
 
 _POOL_TOKENS = 16384
 
@@ -30,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     model = parser.parse_args().model
-    gathers = 4 * ModelConfig.read(Checkpoint.find(model)).shape.num_hidden_layers + 2
+    gathers = 4 * ModelConfig.read(Checkpoint.find(model)).architecture.num_hidden_layers + 2
     print(f"{host.cores()} cores, shared out; {gathers} gathers in a step")
     figures = {ranks: _measure(model, ranks) for ranks in (1, 2, 3)}
     for ranks, (mib, step_ms, prompt_ms) in figures.items():

@@ -10,8 +10,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.server import DEFAULT_MODEL, Server, completed, wait_for
-from kvbaton_cli.bench.load import request
 from kvbaton_cli.completions import Completion
+from kvbaton_cli.tools.bench.load import request
 
 _WINDOW = 30  # tokens; the drain is ordered between two such windows
 

@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
-from kvbaton_cli.admin_client import AdminClient, scrape
 from kvbaton_cli.completions import Completion, CompletionsClient
+from kvbaton_cli.tools.admin_client import AdminClient, scrape
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KVBATON = (sys.executable, "-m", "kvbaton_cli")

@@ -11,11 +11,11 @@ from unittest import mock
 
 from benchmarks.server import DEFAULT_MODEL, KVBATON, Process, Server, cpu_s
 from kvbaton import host
-from kvbaton_cli.admin_client import scrape
-from kvbaton_cli.bench.load import Load
-from kvbaton_cli.bench.workloads import batch
 from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.main import main as kvbaton
+from kvbaton_cli.tools.admin_client import scrape
+from kvbaton_cli.tools.bench.load import Load
+from kvbaton_cli.tools.bench.workloads import batch
 from kvbaton_router.telemetry.observer import Observer
 
 _ROUNDS = 4

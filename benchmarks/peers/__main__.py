@@ -11,13 +11,13 @@ from pathlib import Path
 from benchmarks.peers.limits import limits, measure_machine
 from benchmarks.peers.systems import System
 from benchmarks.server import DEFAULT_MODEL
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.protocol.targets import Targets
-from kvbaton_cli.bench.load import Load
-from kvbaton_cli.bench.traces import Entry, read_trace
-from kvbaton_cli.bench.workloads import FIXED, Result, goodput
+from kvbaton.models.config import ModelConfig
+from kvbaton.targets import Targets
+from kvbaton_cli.tools.bench.load import Load
+from kvbaton_cli.tools.bench.traces import Entry, read_trace
+from kvbaton_cli.tools.bench.workloads import FIXED, Result, goodput
 
 _SYSTEMS = ["kvbaton --mixed=1", "llama.cpp F16", "llama.cpp BF16", "vllm bfloat16"]
 _REQUESTS = 300
@@ -50,7 +50,7 @@ def main() -> None:
         precision=given.precision,
     )
     workloads: dict[str, Callable[[Load], Result]] = FIXED | {"goodput": search}
-    shape = ModelConfig.read(Checkpoint.find(given.model)).shape
+    shape = ModelConfig.read(Checkpoint.find(given.model)).architecture
     figures: dict[tuple[str, str], list[float]] = defaultdict(list)
     with contextlib.ExitStack() as stack:
         systems = [

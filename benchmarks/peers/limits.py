@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import linear
 
 from kvbaton import host
-from kvbaton.model.config import Shape
+from kvbaton.models.config import Architecture
 
 _SIDE = 2048
 
@@ -23,7 +23,7 @@ def measure_machine() -> tuple[float, float]:
     return large.nbytes / _best_s(large.sum), 2 * _SIDE**3 / product_s
 
 
-def limits(shape: Shape, bytes_per_s: float, flops: float) -> dict[str, float]:
+def limits(shape: Architecture, bytes_per_s: float, flops: float) -> dict[str, float]:
     """For 16-bit weights, in each workload's own unit."""
     row, logits = 2 * shape.products_per_token, 2 * shape.vocab_size * shape.hidden_size
     key = 4 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim

@@ -13,9 +13,9 @@ import psutil
 
 from benchmarks.server import KVBATON, Process, wait_for
 from kvbaton import host
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton_cli.bench.load import Load, request
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton_cli.completions import CompletionsClient
+from kvbaton_cli.tools.bench.load import Load, request
 
 # Flags that follow a system's name, as in "llama.cpp BF16 -ub 64", are passed on to it.
 _LLAMA_FLAGS = ("--parallel", "16", "--ctx-size", "65536", "--cache-ram", "0", "--no-webui")

@@ -10,10 +10,15 @@ import typer
 
 from kvbaton import __version__, host
 from kvbaton.errors import SetupError
-from kvbaton_cli import controller, doctor, drill, logs, ranks, serve, services, tools
-from kvbaton_cli.bench.command import bench
-from kvbaton_cli.flags import with_groups
-from kvbaton_cli.rows import CommandWithRows
+from kvbaton_cli.commands import controller, serve, services
+from kvbaton_cli.commands.flags import with_groups
+from kvbaton_cli.commands.rows import CommandWithRows
+from kvbaton_cli.processes import ranks
+from kvbaton_cli.runtime import logs
+from kvbaton_cli.tools import admin as tools
+from kvbaton_cli.tools.bench.command import bench
+from kvbaton_cli.tools.doctor import command as doctor
+from kvbaton_cli.tools.drill import command as drill
 
 _COMMANDS: list[Callable[..., None]] = [
     serve.serve,

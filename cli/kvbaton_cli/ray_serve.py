@@ -5,8 +5,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvbaton.errors import SetupError
-from kvbaton_cli.flags import AdminPort, CommonFlags, RouterFlags, WorkerFlags, flag, with_groups
-from kvbaton_cli.ray_extra import require_ray
+from kvbaton_cli.commands.flags import (
+    AdminPort,
+    CommonFlags,
+    RouterFlags,
+    WorkerFlags,
+    flag,
+    with_groups,
+)
+from kvbaton_cli.ray.setup import require_ray
 
 if TYPE_CHECKING:
     from ray.serve import Application
@@ -56,8 +63,8 @@ def _build(
 ) -> "Application":
     from ray import serve
 
-    from kvbaton_cli.ray_ranks import bundle
-    from kvbaton_cli.ray_replicas import Launch, RouterReplica, WorkerReplica
+    from kvbaton_cli.ray.ranks import bundle
+    from kvbaton_cli.ray.replicas import Launch, RouterReplica, WorkerReplica
 
     if worker.ray_address:
         raise SetupError("Serve places the ranks itself; leave ray_address out")

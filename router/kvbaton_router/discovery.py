@@ -6,11 +6,11 @@ import socket
 from collections.abc import Sequence
 
 from kvbaton.net.auth import Tokens
+from kvbaton.net.link import HANDSHAKE_TIMEOUT_S, Link, LinkClosed, LinkError
 from kvbaton.net.sockets import join_address
-from kvbaton.net.stream import HANDSHAKE_TIMEOUT_S, Stream, StreamClosed, StreamError
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.messages import Hello
-from kvbaton_router.dispatcher import Dispatcher, Link
+from kvbaton_router.dispatcher import Dispatcher, WorkerLink
 from kvbaton_router.settings import Address, WorkerSource
 
 log = logging.getLogger(__name__)
@@ -60,9 +60,9 @@ class Discovery:
             try:
                 await self._connect(address)
                 complaint = None
-            except (OSError, TimeoutError, StreamError) as error:
+            except (OSError, TimeoutError, LinkError) as error:
                 # A worker that is down, or still loading, is no cause for alarm.
-                rejected = isinstance(error, StreamError) and not isinstance(error, StreamClosed)
+                rejected = isinstance(error, LinkError) and not isinstance(error, LinkClosed)
                 pause_s = _REDIAL_REJECTED_S if rejected else _REDIAL_S
                 if complaint != (complaint := str(error) or "no answer yet"):
                     if rejected:
@@ -74,11 +74,11 @@ class Discovery:
 
     async def _connect(self, address: Address) -> None:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-            stream = Stream(*await asyncio.open_connection(*address))
+            stream = Link(*await asyncio.open_connection(*address))
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                 await stream.authenticate(self._tokens(), dialled=True, features=FEATURES)
                 hello: Hello = await stream.read(Hello)
-            await self._dispatcher.serve_worker(Link(stream, *address), hello)
+            await self._dispatcher.serve_worker(WorkerLink(stream, *address), hello)
         finally:
             stream.abort("the router closed it")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvbaton.net.stream import Stream, StreamError
+from kvbaton.net.link import Link, LinkError
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.record import Record
@@ -25,8 +25,8 @@ _COMPLAINT_PERIOD_S = 60.0
 
 
 @dataclass
-class Link:
-    stream: Stream
+class WorkerLink:
+    stream: Link
     host: str
     port: int
     transports: dict[str, str] = field(default_factory=dict)  # by the peer that the worker reads
@@ -39,7 +39,7 @@ class Dispatcher:
     def __init__(self, supervisor: Supervisor, worker_check: WorkerCheck) -> None:
         self.supervisor = supervisor
         self.on_actions: Callable[[Actions], None] = lambda _: None
-        self.links: dict[str, Link] = {}  # by worker id
+        self.links: dict[str, WorkerLink] = {}  # by worker id
         self.clock_skew_s = 0.0  # how far this host's clock is ahead of the workers'
         self._worker_check = worker_check
         self._clock = FleetClock()
@@ -96,12 +96,12 @@ class Dispatcher:
         self.supervisor.drain(worker_id)
         self._poll_soon()
 
-    async def serve_worker(self, link: Link, hello: m.Hello) -> None:
-        """Raises StreamError if the worker is unusable. Returns once it has gone."""
+    async def serve_worker(self, link: WorkerLink, hello: m.Hello) -> None:
+        """Raises LinkError if the worker is unusable. Returns once it has gone."""
         if fault := self._worker_check.fault_in(hello, self.supervisor.fleet.workers.values()):
-            raise StreamError(fault)
+            raise LinkError(fault)
         if hello.id in self.links:
-            raise StreamError(f"{hello.id} is connected already, at another address")
+            raise LinkError(f"{hello.id} is connected already, at another address")
         self.links[hello.id] = link
         frames = link.stream.frames(m.ToRouter, m.Heartbeat, _WORKER_SILENCE_S, tolerant=True)
         try:
@@ -109,7 +109,7 @@ class Dispatcher:
                 for message in frame:
                     self._on_message(hello, message)
                 self._poll()
-        except StreamError as error:
+        except LinkError as error:
             worker = self.supervisor.fleet.workers.get(hello.id)
             if worker is None:
                 raise
@@ -120,7 +120,7 @@ class Dispatcher:
         finally:
             self._on_link_end(link, hello.id)
 
-    def _on_link_end(self, link: Link, worker_id: str) -> None:
+    def _on_link_end(self, link: WorkerLink, worker_id: str) -> None:
         del self.links[worker_id]
         self._clock.forget(worker_id)
         if link.draining:
@@ -145,12 +145,12 @@ class Dispatcher:
         if heartbeat.clock is not None:
             self._clock.on_heartbeat(hello.id, heartbeat.clock, time.time())
         if heartbeat.stalled_s >= hello.stall_timeout_s:
-            raise StreamError(f"a step has made no progress for {hello.stall_timeout_s:g} s")
+            raise LinkError(f"a step has made no progress for {hello.stall_timeout_s:g} s")
 
     def _on_first_status(self, hello: m.Hello, status: m.Status) -> None:
         peers = self.supervisor.fleet.workers.values()
         if fault := self._worker_check.fault_in(hello, peers):  # another may have joined meanwhile
-            raise StreamError(fault)
+            raise LinkError(fault)
         log.info("%s has joined", hello.id)
         if doubt := self._worker_check.doubt_about(hello):
             log.warning("%s", doubt)
@@ -203,7 +203,7 @@ class Dispatcher:
             if self._may_complain("telemetry"):
                 log.exception("telemetry failed; requests are served without it")
 
-    async def _drain(self, link: Link, worker_id: str) -> None:
+    async def _drain(self, link: WorkerLink, worker_id: str) -> None:
         await link.stream.drained()
         link.draining = None
         self.supervisor.on_drained(worker_id)

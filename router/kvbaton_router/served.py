@@ -7,11 +7,11 @@ from typing import Any
 
 import pydantic
 
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.checkpoint.identity import identify
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.grammar import needs_whole_tokenizer
-from kvbaton.model.identity import identify
+from kvbaton.grammar.compiler import needs_whole_tokenizer
+from kvbaton.models.config import ModelConfig
 from kvbaton.protocol.features import Feature
 from kvbaton.protocol.messages import ModelIdentity
 from kvbaton_router.schema.common import SamplingFields
@@ -54,7 +54,7 @@ class ServedModel:
             names=names,
             folder=checkpoint.folder.absolute(),
             context=config.max_len(settings.max_model_len),
-            vocab_size=config.shape.vocab_size,
+            vocab_size=config.architecture.vocab_size,
             tokenizer=tokenizer,
             tokenizer_digest=checkpoint.tokenizer_digest(),
             identity=identify(checkpoint, names),
@@ -62,7 +62,7 @@ class ServedModel:
             template=template,
             tool_format=_tool_format(template, settings.tool_call_parser),
             thinks=template is not None and END_THINK in template.source,
-            eos_ids=_eos_ids(checkpoint, tokenizer, config.shape.vocab_size),
+            eos_ids=_eos_ids(checkpoint, tokenizer, config.architecture.vocab_size),
             sampling_defaults=_sampling_defaults(checkpoint),
         )
 

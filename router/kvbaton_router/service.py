@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable
 
 from kvbaton.net.http import serving
 from kvbaton.net.http_limits import Limits
-from kvbaton.net.orders import Orders
 from kvbaton.protocol.lifecycle import State
+from kvbaton.replica.orders import Orders
 from kvbaton_router.api.admin import AdminApi
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.gauges import router_metrics

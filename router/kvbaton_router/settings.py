@@ -8,7 +8,7 @@ from pathlib import Path
 from starlette.types import ASGIApp
 
 from kvbaton.net.auth import Tokens
-from kvbaton.protocol.targets import Targets
+from kvbaton.targets import Targets
 from kvbaton_router.supervision.placement import Placement
 
 Address = tuple[str, int]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvbaton.model.identity import is_same_model
+from kvbaton.checkpoint.identity import is_same_model
 from kvbaton.protocol.messages import Hello, ModelIdentity
 from kvbaton_router.supervision.state import Worker
 

@@ -7,11 +7,11 @@ import pytest
 
 from benchmarks.server import KVBATON, Server
 from kvbaton.errors import SetupError
-from kvbaton.protocol.targets import Targets
-from kvbaton_cli.bench.load import Load, Outcome, Run
-from kvbaton_cli.bench.traces import Entry, read_trace
-from kvbaton_cli.bench.workloads import goodput
+from kvbaton.targets import Targets
 from kvbaton_cli.completions import Completion
+from kvbaton_cli.tools.bench.load import Load, Outcome, Run
+from kvbaton_cli.tools.bench.traces import Entry, read_trace
+from kvbaton_cli.tools.bench.workloads import goodput
 from tests.support.tiny_model import save_model
 
 AZURE = """\

@@ -1,7 +1,7 @@
 import pytest
 
 from kvbaton.errors import SetupError
-from kvbaton_cli import cluster_token
+from kvbaton_cli.runtime import cluster_token
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from benchmarks.server import KVBATON, Process, wait_for
 from kvbaton.host import has_gpu
 from kvbaton.transport.devices import Port, rdma_ports
 from kvbaton.transport.routes import Route, Transport
-from kvbaton_cli.doctor import check_ports, judge_far, judge_near
-from kvbaton_cli.doctor_peer import Measured
+from kvbaton_cli.tools.doctor.command import check_ports, judge_far, judge_near
+from kvbaton_cli.tools.doctor.peer import Measured
 
 ROOT = Path(__file__).parents[2]
 without_rdma = pytest.mark.skipif(bool(rdma_ports()), reason="this host has an RDMA device")

@@ -9,8 +9,8 @@ import pytest
 from benchmarks.server import KVBATON, Server
 from kvbaton.errors import SetupError
 from kvbaton_cli.completions import Choice, Completion
-from kvbaton_cli.drill import Tally, drill
-from kvbaton_cli.faults import FAULTS, order_faults
+from kvbaton_cli.tools.drill.command import Tally, drill
+from kvbaton_cli.tools.drill.faults import FAULTS, order_faults
 
 
 def completion():

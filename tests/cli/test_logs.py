@@ -10,7 +10,8 @@ import pytest
 LINES = 6000  # of a kilobyte each: more than the pipe and the queue hold together
 PROGRAM = f"""
 import logging.config, sys, warnings
-from kvbaton_cli import logs, services
+from kvbaton_cli.runtime import logs
+from kvbaton_cli.commands import services
 
 with services.service("test", logs.Settings("info", sys.argv[1])):
     logging.config.dictConfig(dict(version=1, disable_existing_loggers=False))  # as libraries do

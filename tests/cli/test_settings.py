@@ -4,9 +4,9 @@ import pytest
 import typer
 
 from kvbaton.errors import SetupError
-from kvbaton_cli.flags import RouterFlags, as_environment, client_flag
+from kvbaton_cli.commands.flags import RouterFlags, as_environment, client_flag
+from kvbaton_cli.commands.settings import traces_url
 from kvbaton_cli.main import build_app
-from kvbaton_cli.settings import traces_url
 
 BASE = "OTEL_EXPORTER_OTLP_ENDPOINT"
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from kvbaton.model.checkpoint import Checkpoint
+from kvbaton.checkpoint.files import Checkpoint
 from tests.cluster.load import Load, undisturbed
 from tests.cluster.release import STATE, VALUES, Release, run
 from tests.support.real_model import REAL_MODEL

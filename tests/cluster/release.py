@@ -11,8 +11,8 @@ from pathlib import Path
 
 import yaml
 
-from kvbaton_cli.admin_client import AdminClient, scrape
 from kvbaton_cli.completions import CompletionsClient
+from kvbaton_cli.tools.admin_client import AdminClient, scrape
 
 CHART = Path(__file__).parents[2] / "charts/kvbaton"
 STATE = Path(os.environ.get("KVBATON_RIG_STATE", ""))

@@ -62,7 +62,7 @@ def mirror():
         server.shutdown()
 
 
-ERROR = '"level":"ERROR","logger":"kvbaton_cli.services","message":"'  # pods log JSON
+ERROR = '"level":"ERROR","logger":"kvbaton_cli.commands.services","message":"'  # pods log JSON
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from kvbaton.errors import SetupError
-from kvbaton_cli.admin_client import AdminClient
+from kvbaton_cli.tools.admin_client import AdminClient
 from tests.cluster.load import Load, undisturbed
 from tests.cluster.release import until
 from tests.support.real_model import REAL_MODEL

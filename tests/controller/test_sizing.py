@@ -6,7 +6,7 @@ import pytest
 
 from kvbaton.errors import SetupError
 from kvbaton.protocol.lifecycle import Report, Role, State, Usage
-from kvbaton_cli.controller import _scaled_roles
+from kvbaton_cli.commands.controller import _scaled_roles
 from kvbaton_controller.decisions import Replica
 from kvbaton_controller.sizing import Bounds, Sizer
 from tests.sim import autoscaling, load

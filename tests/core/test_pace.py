@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvbaton.core.pace import Costs, Pace
 from kvbaton.core.plan import Chunk
+from kvbaton.core.step_time import Costs, StepTimeModel
 from tests.sim.scenes import prompt, scene
 
 
@@ -12,15 +12,15 @@ def streams(count):
 
 
 def test_the_streams_step_shrinks_with_them_while_prompts_keep_coming():
-    pace = Pace(Costs())
+    pace = StepTimeModel(Costs())
     pace.learn(streams(150), 0.3)
     pace.learn([*streams(3), Chunk(9, 0, 47, [], False)], 0.1)
     assert pace.decode_step_s == pytest.approx(0.006)
 
 
 def test_a_step_of_guesses_is_no_prompt():
-    pace, chunk = Pace(Costs()), Chunk(0, 100, 16, [], True)
-    chunk.drafts = [1] * 15
+    pace, chunk = StepTimeModel(Costs()), Chunk(0, 100, 16, [], True)
+    chunk.draft_tokens = [1] * 15
     pace.learn([chunk], 0.01)
     assert (pace.work_s, pace.decode_step_s) == (0, 0.01)
 

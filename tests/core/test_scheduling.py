@@ -3,9 +3,9 @@
 import pytest
 
 from kvbaton.core.budget import Budget
-from kvbaton.core.pace import Costs, Pace
 from kvbaton.core.plan import Chunk
 from kvbaton.core.scheduler import Scheduler
+from kvbaton.core.step_time import Costs, StepTimeModel
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
@@ -183,7 +183,7 @@ def test_beside_a_stream_decode_sizes_chunks_by_the_measured_time_of_its_steps(g
 
 
 def test_prompts_keep_a_share_of_steps_that_streams_have_filled():
-    pace = Pace(Costs())
+    pace = StepTimeModel(Costs())
     pace.learn([Chunk(0, 0, 1, [], True)], 0.001)
     pace.learn([Chunk(0, 0, 1, [], True)] * 200 + [Chunk(1, 0, 16, [], False)], 0.216)
     for gap_s, work in ((0.15, 400), (0.25, 250), (0.4, 300), (1, 400)):
@@ -191,7 +191,7 @@ def test_prompts_keep_a_share_of_steps_that_streams_have_filled():
 
 
 def test_a_chunk_shrinks_with_its_context_and_one_paused_step_changes_little():
-    pace = Pace(Costs(key=0.001))
+    pace = StepTimeModel(Costs(key=0.001))
     for start in (0, 4000):
         length = pace.length_for(start, 500)
         assert pace.work(start, length) <= 500 < pace.work(start, length + 1)

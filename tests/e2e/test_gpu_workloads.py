@@ -3,7 +3,7 @@
 from benchmarks.gpu import SERVED
 from benchmarks.random_models import checkpoint
 from benchmarks.server import Server
-from kvbaton_cli.bench.load import Load
+from kvbaton_cli.tools.bench.load import Load
 
 
 def test_a_schema_keeps_a_random_model_writing_to_the_last_token(tmp_path):

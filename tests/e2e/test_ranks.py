@@ -16,9 +16,9 @@ import torch
 
 from benchmarks.server import ON_GPU, Server, has_ended, wait_for
 from kvbaton.kernels.interface import Batch
-from kvbaton.net.stream import Stream as ControlStream
-from kvbaton.worker.group import Group
-from kvbaton.worker.rank_messages import Step
+from kvbaton.net.link import Link
+from kvbaton.worker.ranks.group import Group
+from kvbaton.worker.ranks.messages import Step
 from tests.support.faulty_worker import RAISE
 from tests.support.live import Growth, Stream, assert_clean, post, request
 from tests.support.tap import Tap
@@ -78,7 +78,7 @@ def test_kv_goes_from_shard_to_shard_and_never_into_a_control_message(pods, asse
     transport = "staged_tcp" if ON_GPU else "tcp"
     assert routes == {source: transport, f"{source}.1 to rank 1": transport}
     with pytest.raises(TypeError):
-        ControlStream(None, None).send([Step(Batch(torch.zeros(1), [], []))])
+        Link(None, None).send([Step(Batch(torch.zeros(1), [], []))])
 
 
 def test_a_read_ends_only_when_its_last_rank_can_write_no_more():

@@ -122,7 +122,7 @@ def test_under_serve_streams_are_handed_over_and_outlast_a_scale_down(
 def test_nodes_without_a_token_share_one_that_outlasts_a_deployment(cluster):
     code = (
         f"import ray; ray.init('{ADDRESS}'); "
-        "from kvbaton_cli.ray_replicas import shared_token; print(shared_token())"
+        "from kvbaton_cli.ray.replicas import shared_token; print(shared_token())"
     )
     command, environment = [sys.executable, "-c", code], os.environ | cluster.environment
     first, second = (subprocess.check_output(command, env=environment) for _ in range(2))

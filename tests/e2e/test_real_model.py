@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.server import Server
-from kvbaton_cli.admin_client import scrape
+from kvbaton_cli.tools.admin_client import scrape
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.real_model import REAL_MODEL
 

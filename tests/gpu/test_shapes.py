@@ -9,9 +9,9 @@ import triton
 from transformers import AutoModelForCausalLM
 
 from benchmarks.random_models import SHAPES
-from kvbaton.core.plan import Chunk, Join, Plan
+from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.kernels.interface import Batch, Span
-from kvbaton.kernels.select import Gpu, load_gpu_kernels
+from kvbaton.kernels.select import Gpu, load_gpu_backend
 from kvbaton.protocol.record import Sampling
 from tests.sim import invariants
 from tests.sim.devices import ModelDevice, plain_run
@@ -31,12 +31,12 @@ def folder(request, shaped):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    return load(folder, load_gpu_kernels(Gpu(0, 1), "exact"), kv_cache_tokens=16 * POOL_BLOCKS)
+    return load(folder, load_gpu_backend(Gpu(0, 1), "exact"), kv_cache_tokens=16 * POOL_BLOCKS)
 
 
 def logits_of(model, tokens, picks, ops=None):
     ops = ops or model.runner._decoder.ops
-    model.kernels.run(ops, Batch(tokens, [Span(0, len(tokens), range(POOL_BLOCKS))], picks))
+    model.backend.run(ops, Batch(tokens, [Span(0, len(tokens), range(POOL_BLOCKS))], picks))
     return ops[-1].out[: len(picks)].clone()
 
 
@@ -47,7 +47,7 @@ def test_logits_are_nearer_to_float32_than_those_of_transformers_in_bfloat16(fol
         theirs = peer(torch.tensor([tokens]).cuda()).logits[0, picks]
         truth = peer.float()(torch.tensor([tokens]).cuda()).logits[0, picks]
     del peer
-    fast = load(folder, load_gpu_kernels(Gpu(0, 1), "fast"), kv_cache_tokens=16 * POOL_BLOCKS)
+    fast = load(folder, load_gpu_backend(Gpu(0, 1), "fast"), kv_cache_tokens=16 * POOL_BLOCKS)
     exact_error, fast_error, their_error = (
         ((logits - truth).norm() / truth.norm()).item()
         for logits in (logits_of(model, tokens, picks), logits_of(fast, tokens, picks), theirs)
@@ -67,10 +67,12 @@ def test_a_graph_gives_the_bits_of_plain_launches(model):
 def test_starting_a_step_does_not_wait_for_the_device(model):
     sampling = Sampling(9, temperature=1.0, top_p=0.9, presence_penalty=1.0, logprobs=3)
     blocks = list(range(POOL_BLOCKS))
-    first = Plan([], [Join(0, list(PROMPT), 3000, sampling)], [Chunk(0, 0, 3000, blocks, True)])
+    first = Plan(
+        [], [NewSequence(0, list(PROMPT), 3000, sampling)], [Chunk(0, 0, 3000, blocks, True)]
+    )
     second = Plan([], [], [Chunk(0, 3000, 1, blocks, True)])
     expected = model.runner.step(first) + model.runner.step(second)
-    del first.joins[0].tokens[3000:]
+    del first.new_sequences[0].tokens[3000:]
     torch.cuda._sleep(3 << 30)  # clock cycles
     (asleep := torch.cuda.Event()).record()
     finishes = [model.runner.start(first), model.runner.start(second)]

@@ -6,21 +6,21 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.cpu.backend import CpuKernels, instruction_sets
+from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from kvbaton.kernels.interface import Batch, Span
-from kvbaton.kernels.reference import ReferenceKernels
+from kvbaton.kernels.reference import ReferenceBackend
 from kvbaton.protocol.record import blocks_for
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 seeds = st.integers(0, 2**31)
 thread_counts = st.sampled_from([1, 2, 3, 5])
-REFERENCE = ReferenceKernels()
+REFERENCE = ReferenceBackend()
 
 
 @functools.cache
 def cpu(isa, threads=1):
-    return CpuKernels(threads, isa)
+    return CpuBackend(threads, isa)
 
 
 def rows_batch(rows, picks=()):

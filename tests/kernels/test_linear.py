@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.kernels.cpu.backend import CpuKernels, instruction_sets
+from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from kvbaton.kernels.interface import Batch, Norm, Span
 from tests.kernels.backends import (
     REFERENCE,
@@ -76,14 +76,14 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, case, threads,
         assert_same_bits(multiply(cpu(isa, threads), **some), whole[rows])
 
 
-@pytest.mark.skipif(not CpuKernels(1).can_narrow, reason="there is no AVX512-BF16")
+@pytest.mark.skipif(not CpuBackend(1).can_narrow, reason="there is no AVX512-BF16")
 @given(products(), st.randoms())
 def test_narrow_products_are_those_of_rounded_inputs_and_the_same_in_any_batch(case, random):
     case |= {"weights": case["weights"].bfloat16(), "quantized": False}
-    whole = multiply(CpuKernels(1, narrow=True), **case)
+    whole = multiply(CpuBackend(1, narrow=True), **case)
     rows = random.sample(range(len(whole)), random.randint(1, len(whole)))
     some = case | {"before": case["before"][rows]}
-    assert_same_bits(multiply(CpuKernels(3, narrow=True), **some, picks=rows), whole[rows])
+    assert_same_bits(multiply(CpuBackend(3, narrow=True), **some, picks=rows), whole[rows])
     # A norm's last bit could round the other way, so compare that case loosely.
     rounded = case if case["norm"] else case | {"x": case["x"].bfloat16().float()}
     expected = multiply(REFERENCE, **rounded)
@@ -130,11 +130,11 @@ def test_a_batch_that_would_leave_its_buffers_is_refused(batch):
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused():
     with pytest.raises(ValueError, match="cannot run"):
-        CpuKernels(1, "avx1024")
+        CpuBackend(1, "avx1024")
 
 
 def test_python_runs_while_a_step_computes():
-    kernels = CpuKernels(1, instruction_sets()[0])
+    kernels = CpuBackend(1, instruction_sets()[0])
     matrix = kernels.matrix(1024, 1024, torch.bfloat16)
     ops = [kernels.linear(torch.ones(64, 1024), matrix, torch.zeros(64, 1024))] * 200
     step = threading.Thread(target=kernels.run, args=(ops, rows_batch(64)))

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.kernels.interface import Draw
+from kvbaton.kernels.interface import SampleParams
 from tests.kernels.backends import REFERENCE, cpu, every_isa, seeds, thread_counts
 from tests.support.masks import random_mask
 
@@ -20,7 +20,7 @@ def rows(draw):
         logits = logits.round()  # ties
     tokens = st.lists(st.integers(0, vocab - 1), max_size=12)
     draws = [
-        Draw(
+        SampleParams(
             temperature=draw(st.sampled_from([0, 0.01, 0.8, 1, 2, 100])),
             top_k=draw(st.sampled_from([0, 0, 1, 5, 9000])),
             top_p=draw(st.sampled_from([1, 1, 0, 0.3141, 0.9517])),
@@ -77,7 +77,9 @@ def test_a_sample_is_the_same_alone_or_in_a_batch_on_any_threads(isa, case, thre
 )
 def test_evenly_spread_draws_give_the_expected_shares(isa, settings, shares):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().repeat(1000, 1)
-    draws = [Draw(**{"temperature": 1} | settings, uniform=(i + 0.5) / 1000) for i in range(1000)]
+    draws = [
+        SampleParams(**{"temperature": 1} | settings, uniform=(i + 0.5) / 1000) for i in range(1000)
+    ]
     counts = Counter(sample.token for sample in cpu(isa).sample(logits, draws))
     assert counts == pytest.approx(shares, abs=1)
 
@@ -87,7 +89,7 @@ def test_evenly_spread_draws_give_the_expected_shares(isa, settings, shares):
 def test_logits_that_are_not_finite_fail_only_their_own_row(isa, bad):
     logits = torch.arange(37.0).repeat(2, 1)
     logits[0, 35] = bad
-    draws = [Draw(temperature=0.01, uniform=0.5, logprobs=3)] * 2
+    draws = [SampleParams(temperature=0.01, uniform=0.5, logprobs=3)] * 2
     assert [sample.token for sample in cpu(isa).sample(logits, draws)] == [-1, 36]
 
 
@@ -97,7 +99,9 @@ def test_logits_that_are_not_finite_fail_only_their_own_row(isa, bad):
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
 def test_extreme_settings_still_give_a_token(isa, penalty, temperature, uniform):
     logits = torch.tensor([[1e35, -1e35, 0, 5]])
-    draw = Draw(temperature, uniform=uniform, repetition_penalty=penalty, output=[0, 1], logprobs=4)
+    draw = SampleParams(
+        temperature, uniform=uniform, repetition_penalty=penalty, output=[0, 1], logprobs=4
+    )
     (sample,) = cpu(isa).sample(logits, [draw])
     assert 0 <= sample.token < 4
     assert all(math.isfinite(logprob) for _, logprob in sample.top)

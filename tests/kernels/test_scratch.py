@@ -3,19 +3,19 @@
 import subprocess
 import sys
 
-from kvbaton.model import sizing
+from kvbaton.models import memory_plan as sizing
 
 THREADS, KEYS = 8, 65536
 PROGRAM = f"""
 import re, torch
 from pathlib import Path
-from kvbaton.kernels.cpu.backend import CpuKernels
+from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.kernels.interface import Batch, Span
 
 def peak_kib():
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
-kernels = CpuKernels({THREADS})
+kernels = CpuBackend({THREADS})
 cache = kernels.zeros([1, 1, 1, 2, 16 * 16], torch.float16)
 qkv, rotary, out = (kernels.zeros([48, size], torch.float32) for size in (48, 16, 16))
 attention = kernels.attention(qkv, rotary, cache, 0, out)

@@ -3,26 +3,26 @@ import sys
 import pytest
 
 from kvbaton.errors import SetupError
-from kvbaton.kernels.select import choose_gpu, load_kernels
+from kvbaton.kernels.select import choose_gpu, load_cpu_backend
 
 
 def test_the_fast_kernels_are_the_default(caplog):
-    assert load_kernels("auto", 1).name == "cpu"
+    assert load_cpu_backend("auto", 1).name == "cpu"
     assert not caplog.text
 
 
 def test_without_the_extension_plain_torch_serves_and_says_so(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "kvbaton.kernels.cpu.backend", None)
-    assert load_kernels("auto", 1).name == "reference"
+    assert load_cpu_backend("auto", 1).name == "reference"
     assert "PLAIN-TORCH" in caplog.text
     assert "extension did not load" in caplog.text
     with pytest.raises(SetupError, match="needs the C"):
-        load_kernels("avx2", 1)
+        load_cpu_backend("avx2", 1)
 
 
 def test_a_missing_instruction_set_is_named():
     with pytest.raises(SetupError, match=r"cannot run --kernels neon; it can run .*portable"):
-        load_kernels("neon", 1)
+        load_cpu_backend("neon", 1)
 
 
 @pytest.mark.parametrize(("cuda", "driver"), [("13.0", 580), ("12.6", 525)])

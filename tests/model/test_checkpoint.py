@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import Checkpoint
 
 REPOSITORY = "somebody/tiny"
 ADAPTER = {"peft_type": "LORA", "base_model_name_or_path": "somebody/base"}
@@ -102,7 +102,7 @@ def test_a_hub_that_stalls_gives_way_to_the_cache(hub, monkeypatch, caplog, stag
 @pytest.mark.timeout(60)
 def test_a_hub_that_stalls_is_named_if_nothing_is_cached(hub, monkeypatch):
     hub.stalls_at = "/revision/"
-    monkeypatch.setattr("kvbaton.model.hub._UNCACHED_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("kvbaton.checkpoint.hub._UNCACHED_TIMEOUT_S", 0.2)
     with pytest.raises(SetupError, match=r"not in the local cache.*no answer within 0.2 s"):
         Checkpoint.find(REPOSITORY)
 

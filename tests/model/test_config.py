@@ -7,10 +7,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.families import FAMILIES
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.families import FAMILIES
 from tests.support.variants import LLAMA3, QWEN_WINDOW, YARN
 
 REQUIRED = {
@@ -51,7 +51,7 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
     config, expected = read(family, **settings), AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(expected)
-    shape, layers = config.shape, model.model.layers
+    shape, layers = config.architecture, model.model.layers
     assert config.family.architecture == type(model).__name__
     assert config.context == expected.max_position_embeddings
     assert config.rope.rope_theta == expected.rope_parameters["rope_theta"]
@@ -70,7 +70,7 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sizes_that_are_left_out_are_those_of_transformers(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    shape = ModelConfig.read(Checkpoint(tmp_path)).shape
+    shape = ModelConfig.read(Checkpoint(tmp_path)).architecture
     expected = AutoConfig.from_pretrained(tmp_path)
     assert [getattr(shape, name) for name in REQUIRED] == [getattr(expected, n) for n in REQUIRED]
 

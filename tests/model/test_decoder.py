@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvbaton.kernels.cpu.backend import CpuKernels, instruction_sets
-from kvbaton.kernels.reference import ReferenceKernels
+from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
+from kvbaton.kernels.reference import ReferenceBackend
 from kvbaton.protocol.record import Sampling
 from tests.sim.devices import ModelDevice, plain_run, plain_scores
 from tests.support.tiny_model import edit_json, load, save_model
@@ -17,9 +17,9 @@ def test_both_back_ends_match_transformers(variant, tmp_path):
     save_model(tmp_path, **VARIANTS[variant])
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     prompt = torch.randint(301, (150,)).tolist()
-    for kernels in (CpuKernels(2), ReferenceKernels()):
+    for kernels in (CpuBackend(2), ReferenceBackend()):
         model = load(tmp_path, kernels, kv_dtype="float32")
-        assert model.config.shape.parameters == oracle.num_parameters()
+        assert model.config.architecture.parameters == oracle.num_parameters()
         output = plain_run(ModelDevice(model), prompt, Sampling(max_tokens=20, logprobs=5))
         tokens = [token for token, _, _ in output]
         with torch.no_grad():
@@ -39,16 +39,16 @@ def test_int8_weights_match_the_reference_and_stay_near_the_original(variant, tm
         scores = plain_scores(ModelDevice(model), prompt, sampling)
         return torch.tensor([logprob for _, logprob, _ in scores])
 
-    quantized = logprobs(CpuKernels(2), "int8")
-    torch.testing.assert_close(quantized, logprobs(ReferenceKernels(), "int8"), atol=1e-3, rtol=0)
-    assert 0 < (quantized - logprobs(CpuKernels(2), "none")).abs().median() < 0.1
+    quantized = logprobs(CpuBackend(2), "int8")
+    torch.testing.assert_close(quantized, logprobs(ReferenceBackend(), "int8"), atol=1e-3, rtol=0)
+    assert 0 < (quantized - logprobs(CpuBackend(2), "none")).abs().median() < 0.1
 
 
-@pytest.mark.skipif(not CpuKernels(1).can_narrow, reason="there is no AVX512-BF16")
+@pytest.mark.skipif(not CpuBackend(1).can_narrow, reason="there is no AVX512-BF16")
 @pytest.mark.parametrize("variant", ["qwen2, yarn", "qwen3 moe"])
 def test_bfloat16_activations_stay_near_float32_under_another_fingerprint(variant, tmp_path):
     save_model(tmp_path, **VARIANTS[variant])
-    models = [load(tmp_path, CpuKernels(2, narrow=narrow)) for narrow in (False, True)]
+    models = [load(tmp_path, CpuBackend(2, narrow=narrow)) for narrow in (False, True)]
     wide, narrow = (
         plain_scores(ModelDevice(m), range(100), Sampling(1, logprobs=0)) for m in models
     )
@@ -60,7 +60,7 @@ def test_the_fingerprint_ignores_what_cannot_change_a_token(tiny, tmp_path):
     expected = load(tiny).fingerprint
     assert load(save_model(tmp_path, shard_size="50KB")).fingerprint == expected
     for threads, isa in enumerate(instruction_sets(), 2):
-        other = load(tiny, CpuKernels(threads, isa), kv_cache_tokens=16, max_batch_tokens=1)
+        other = load(tiny, CpuBackend(threads, isa), kv_cache_tokens=16, max_batch_tokens=1)
         assert other.fingerprint == expected
 
 
@@ -71,7 +71,7 @@ def test_the_fingerprint_names_each_thing_that_can(tiny, tiny_copy, tmp_path):
     assert differences(load(tiny, kv_dtype="bfloat16")) == {"kv_dtype", "probe"}
     assert differences(load(tiny, dtype="float16")) >= {"dtype"}
     assert differences(load(tiny, quantization="int8")) == {"dtype", "probe"}
-    assert differences(load(tiny, ReferenceKernels())) == {"kernels", "probe"}
+    assert differences(load(tiny, ReferenceBackend())) == {"kernels", "probe"}
     assert differences(load(save_model(tmp_path / "a", seed=1))) == {"weights", "probe"}
     assert differences(load(save_model(tmp_path / "b", rope_parameters=LLAMA3))) == {
         "rope",

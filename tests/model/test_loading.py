@@ -5,11 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model import weights
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.sizing import ModelOptions, fit
+from kvbaton.executor import weights
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from tests.support.real_model import REAL_MODEL
 from tests.support.tiny_model import edit_json, load, save_model
 
@@ -133,17 +133,17 @@ def test_an_unknown_model_is_named(model, cause, monkeypatch):
 
 def test_the_pool_fits_the_memory_or_the_message_says_why_not():
     config = ModelConfig.read(Checkpoint.find(REAL_MODEL))
-    roomy = fit(config, ModelOptions(), 8 << 30)
+    roomy = plan_memory(config, ModelOptions(), 8 << 30)
     assert (roomy.weight_bytes, roomy.block_bytes) == (2 * 134_515_008, 16 * 23040)
     assert (roomy.blocks, roomy.max_len) == (2048, 8192)
-    tight = fit(config, ModelOptions(), 900 << 20)
+    tight = plan_memory(config, ModelOptions(), 900 << 20)
     assert 1024 <= tight.max_len == tight.blocks * 16 < 8192
     with pytest.raises(SetupError, match=r"not enough memory.*256 MiB of weights.*has 700 MiB"):
-        fit(config, ModelOptions(), 700 << 20)
+        plan_memory(config, ModelOptions(), 700 << 20)
     with pytest.raises(SetupError, match="1,000,000 tokens of KV"):
-        fit(config, ModelOptions(kv_cache_tokens=1_000_000), 8 << 30)
+        plan_memory(config, ModelOptions(kv_cache_tokens=1_000_000), 8 << 30)
     with pytest.raises(SetupError, match="--max-model-len 9000 exceeds the model's 8192"):
-        fit(config, ModelOptions(max_model_len=9000), 8 << 30)
+        plan_memory(config, ModelOptions(max_model_len=9000), 8 << 30)
 
 
 @pytest.mark.parametrize(
@@ -159,4 +159,4 @@ def test_the_pool_fits_the_memory_or_the_message_says_why_not():
 def test_a_format_that_the_device_cannot_compute_is_refused(options, gpu, cause):
     config = ModelConfig.read(Checkpoint.find(REAL_MODEL))
     with pytest.raises(SetupError, match=cause):
-        fit(config, ModelOptions(**options), 80 << 30, gpu=gpu)
+        plan_memory(config, ModelOptions(**options), 80 << 30, gpu=gpu)

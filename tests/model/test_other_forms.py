@@ -137,7 +137,7 @@ def test_float64_is_computed_in_float32(tmp_path):
 
 
 def test_a_head_that_differs_only_in_its_last_row_is_not_tied(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("kvbaton.model.weights._SLICE_VALUES", 500)
+    monkeypatch.setattr("kvbaton.executor.weights._SLICE_VALUES", 500)
     tied = load(save_model(tmp_path, **TIED)).fingerprint
     head = load_file(tmp_path / "model.safetensors")[EMBEDDINGS].clone()
     head[-1] += 1

@@ -1,6 +1,6 @@
 import math
 
-from kvbaton.model.sampler import next_draw, uniform
+from kvbaton.executor.sampler import next_draw, uniform
 from kvbaton.protocol.record import Sampling
 
 

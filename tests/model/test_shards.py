@@ -5,15 +5,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.kernels.cpu.backend import CpuKernels
+from kvbaton.executor.weights import WeightLoader
+from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.kernels.interface import Batch, Span
-from kvbaton.kernels.reference import ReferenceKernels
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.shard import Shard
-from kvbaton.model.sizing import ModelOptions, fit
-from kvbaton.model.weights import WeightLoader
+from kvbaton.kernels.reference import ReferenceBackend
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.shard import Shard
 from kvbaton.protocol.messages import Endpoint
 from tests.kernels.backends import assert_same_bits
 from tests.support.real_model import REAL_MODEL
@@ -38,7 +38,7 @@ def run(folder, ranks, new_kernels, **options):
     return Ranks(ranks).run(work)
 
 
-def assert_ranks_change_no_bit(folder, counts, new_kernels=lambda: CpuKernels(1), **options):
+def assert_ranks_change_no_bit(folder, counts, new_kernels=lambda: CpuBackend(1), **options):
     ((whole, expected),) = run(folder, 1, new_kernels, **options)
     for ranks in counts:
         for model, logits in run(folder, ranks, new_kernels, **options):
@@ -59,15 +59,15 @@ def test_so_they_are_with_int8_weights(variant, tmp_path):
     assert_ranks_change_no_bit(tmp_path, (2, 3), quantization="int8")
 
 
-@pytest.mark.skipif(not CpuKernels(1).can_narrow, reason="there is no AVX512-BF16")
+@pytest.mark.skipif(not CpuBackend(1).can_narrow, reason="there is no AVX512-BF16")
 def test_so_they_are_with_bfloat16_activations(tiny):
-    assert_ranks_change_no_bit(tiny, (2, 3), lambda: CpuKernels(1, narrow=True))
+    assert_ranks_change_no_bit(tiny, (2, 3), lambda: CpuBackend(1, narrow=True))
 
 
 def test_the_reference_shares_a_model_too(tmp_path):
     save_model(tmp_path, **VARIANTS["mixtral"])
     (_, whole), (_, shared) = (
-        run(tmp_path, ranks, ReferenceKernels, kv_dtype="float32")[0] for ranks in (1, 3)
+        run(tmp_path, ranks, ReferenceBackend, kv_dtype="float32")[0] for ranks in (1, 3)
     )
     torch.testing.assert_close(shared, whole, atol=1e-4, rtol=0)
 
@@ -81,8 +81,8 @@ def test_each_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
         return values
 
     monkeypatch.setattr(WeightLoader, "_read", counting)
-    (model, _), _ = run(tiny, 2, lambda: CpuKernels(1))
-    shares = [count / model.config.shape.parameters for count in counts.values()]
+    (model, _), _ = run(tiny, 2, lambda: CpuBackend(1))
+    shares = [count / model.config.architecture.parameters for count in counts.values()]
     assert shares == pytest.approx([0.5, 0.5], abs=0.03)
 
 
@@ -90,7 +90,7 @@ def test_a_weight_that_only_the_last_rank_holds_is_in_the_fingerprint(tiny, tiny
     tensors = load_file(path := tiny_copy / "model.safetensors")
     tensors["model.embed_tokens.weight"][-1, -1] += 1
     save_file(tensors, path)
-    (a, _), (b, _) = (run(each, 3, lambda: CpuKernels(1))[0] for each in (tiny, tiny_copy))
+    (a, _), (b, _) = (run(each, 3, lambda: CpuBackend(1))[0] for each in (tiny, tiny_copy))
     assert a.fingerprint.weights != b.fingerprint.weights
 
 
@@ -104,7 +104,7 @@ def test_ranks_with_different_checkpoints_have_different_fingerprints(tiny, tiny
 
 @given(kv_heads=st.integers(1, 9), group=st.integers(1, 8), data=st.data())
 def test_every_head_has_an_owner_and_a_source_under_any_two_splits(tiny, kv_heads, group, data):
-    shape = ModelConfig.read(Checkpoint(tiny)).shape
+    shape = ModelConfig.read(Checkpoint(tiny)).architecture
     shape = replace(shape, num_key_value_heads=kv_heads, num_attention_heads=kv_heads * group)
     sources, readers = (
         Shard(0, data.draw(st.integers(1, kv_heads * group))).everyone() for _ in range(2)
@@ -130,7 +130,7 @@ def test_every_output_has_one_owner_and_every_rank_has_some(total, ranks):
 def test_ranks_fit_a_model_that_one_cannot_hold_and_too_many_are_refused():
     config, options = ModelConfig.read(Checkpoint.find(REAL_MODEL)), ModelOptions()
     with pytest.raises(SetupError, match="a worker needs"):
-        fit(config, options, 700 << 20)
-    assert fit(config, options, 700 << 20, ranks=3).blocks >= 64
+        plan_memory(config, options, 700 << 20)
+    assert plan_memory(config, options, 700 << 20, ranks=3).blocks >= 64
     with pytest.raises(SetupError, match="at most 9 ranks, not 10"):
-        fit(config, options, 1 << 40, ranks=10)
+        plan_memory(config, options, 1 << 40, ranks=10)

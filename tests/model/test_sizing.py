@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.sizing import ModelOptions, fit
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.memory_plan import ModelOptions, plan_memory
 
 GIB = 1 << 30
 CONTEXT = 131072
@@ -31,7 +31,7 @@ def plan(tmp_path):
     def plan(memory_gib, settings=None, options=None, **keywords):
         (tmp_path / "config.json").write_text(json.dumps(SETTINGS | (settings or {})))
         config = ModelConfig.read(Checkpoint(tmp_path))
-        return fit(config, ModelOptions(**options or {}), int(memory_gib * GIB), **keywords)
+        return plan_memory(config, ModelOptions(**options or {}), int(memory_gib * GIB), **keywords)
 
     return plan
 

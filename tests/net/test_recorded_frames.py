@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from kvbaton.net.stream import Stream
+from kvbaton.net.link import Link
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.lifecycle import Report
 
@@ -30,7 +30,7 @@ async def exchange(received, act):
     with theirs:
         theirs.sendall(received)
         reader, writer = await asyncio.open_connection(sock=ours)
-        result = await asyncio.wait_for(act(Stream(reader, writer)), 10)
+        result = await asyncio.wait_for(act(Link(reader, writer)), 10)
         writer.close()
         await writer.wait_closed()
         return result, theirs.recv(1 << 16)

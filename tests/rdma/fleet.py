@@ -14,8 +14,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from kvbaton.protocol.record import Record, Sampling
-from kvbaton.protocol.targets import Targets
-from kvbaton_cli.admin_client import scrape
+from kvbaton.targets import Targets
+from kvbaton_cli.tools.admin_client import scrape
 from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatcher import Dispatcher
 from kvbaton_router.supervision.placement import Placement

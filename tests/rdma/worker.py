@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 import uvloop
 
-from kvbaton.core.pace import Costs
+from kvbaton.core.step_time import Costs
 from kvbaton.net.sockets import listen
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import ModelIdentity
 from kvbaton.protocol.record import BLOCK_TOKENS
-from kvbaton.worker import rank
+from kvbaton.worker.ranks import rank
 from kvbaton.worker.settings import WorkerSettings
-from kvbaton_cli import logs
-from kvbaton_cli.ranks import Processes
+from kvbaton_cli.processes.ranks import Processes
+from kvbaton_cli.runtime import logs
 from kvbaton_decode.service import run_decode
 from kvbaton_prefill.service import run_prefill
 from tests.sim.devices import ChecksumDevice
@@ -38,9 +38,9 @@ def load_for(*_):
             nbytes=pool.nbytes,
         ),
         kv_heads=range(1),
-        kernels=SimpleNamespace(progress=int, description="a checksum model"),
-        config=SimpleNamespace(shape=SimpleNamespace(vocab_size=device.vocab_size)),
-        sizes=SimpleNamespace(
+        backend=SimpleNamespace(progress=int, description="a checksum model"),
+        config=SimpleNamespace(architecture=SimpleNamespace(vocab_size=device.vocab_size)),
+        memory_plan=SimpleNamespace(
             blocks=BLOCKS,
             block_bytes=BLOCK_BYTES,
             max_len=BLOCKS * BLOCK_TOKENS,

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.grammar import Compiler, Guide
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.grammar.compiler import Compiler
+from kvbaton.grammar.guides import Guide
 from kvbaton.protocol.messages import Token
 from kvbaton.protocol.record import Sampling
 from kvbaton_router.api.prepare import prepare

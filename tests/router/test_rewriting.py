@@ -7,8 +7,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.grammar import Compiler
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.grammar.compiler import Compiler
 from kvbaton_router.text import grammars
 from kvbaton_router.text.trial import Job, Verdict, judge
 from tests.support.hard_schemas import ENDLESS, TOO_DEEP

@@ -7,9 +7,9 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from kvbaton.errors import SetupError
-from kvbaton.protocol.targets import Targets
-from kvbaton_cli.flags import RouterFlags
-from kvbaton_cli.settings import traces_url
+from kvbaton.targets import Targets
+from kvbaton_cli.commands.flags import RouterFlags
+from kvbaton_cli.commands.settings import traces_url
 from kvbaton_router.telemetry import observer as module
 from kvbaton_router.telemetry.phases import phases
 from kvbaton_router.telemetry.timeline import ObservedRequest, Verdict

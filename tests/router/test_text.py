@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import Checkpoint
 from kvbaton.protocol.messages import Token
 from kvbaton.protocol.record import Sampling
 from kvbaton_router.text.output import TextOutput

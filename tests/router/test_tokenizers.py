@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.grammar import Compiler, Guide
+from kvbaton.grammar.compiler import Compiler
+from kvbaton.grammar.guides import Guide
 from kvbaton.protocol.messages import Token
 from kvbaton_router.api.prepare import prepare
 from kvbaton_router.schema.chat import ChatRequest

@@ -11,8 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 from kvbaton.protocol.lifecycle import Report, Role, State
-from kvbaton.protocol.targets import Targets
-from kvbaton_cli.bench.traces import read_trace
+from kvbaton.targets import Targets
+from kvbaton_cli.tools.bench.traces import read_trace
 from kvbaton_controller.decisions import Replica
 from kvbaton_controller.sizing import Bounds, Scaling, Sizer
 from kvbaton_router.supervision.placement import Placement

@@ -4,9 +4,9 @@ import math
 
 from msgspec.structs import replace
 
-from kvbaton.core.plan import Chunk, Join, Plan
+from kvbaton.core.plan import Chunk, NewSequence, Plan
+from kvbaton.executor.runner import Runner
 from kvbaton.kernels.interface import Sample
-from kvbaton.model.runner import Runner
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 VOCAB, REPETITIVE = 50, 0.5
@@ -93,8 +93,8 @@ class ModelDevice:
     def __init__(self, model):
         self.runner, self.guides = model.runner, model.guides
         self.cache = model.cache.fill_(math.nan)
-        self.block_bytes = model.sizes.block_bytes
-        self.vocab_size = model.config.shape.vocab_size
+        self.block_bytes = model.memory_plan.block_bytes
+        self.vocab_size = model.config.architecture.vocab_size
 
     def read(self, block):
         return self.cache[block].clone()
@@ -109,7 +109,7 @@ class ModelDevice:
 def plain_run(device, prompt, sampling):
     """One sequence alone, with no scheduler, chunks, cache or overlap: what all else must equal."""
     blocks = list(range(blocks_for(len(prompt) + sampling.max_tokens)))
-    joins, chunk = [Join(0, list(prompt), len(prompt), sampling)], (0, len(prompt))
+    joins, chunk = [NewSequence(0, list(prompt), len(prompt), sampling)], (0, len(prompt))
     device.guides.open(0, sampling, [], int)
     output = []
     while not output or not sampling.finish_reason(len(output), output[-1][0]):
@@ -123,7 +123,7 @@ def plain_run(device, prompt, sampling):
 
 def plain_scores(device, prompt, sampling):
     blocks, scored = list(range(blocks_for(len(prompt)))), len(prompt) - 1
-    join = Join(0, list(prompt), len(prompt), replace(sampling, grammar=""))
+    join = NewSequence(0, list(prompt), len(prompt), replace(sampling, grammar=""))
     results = device.runner.step(Plan([], [join], [Chunk(0, 0, scored, blocks, False, scored)]))
     device.runner.step(Plan([0], [], []))
     return [(result.position, result.logprob, result.top) for result in results]

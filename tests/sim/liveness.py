@@ -44,7 +44,10 @@ def _is_behind_real_work(worker, seq):
     if engine.pool.available <= blocks_for(len(seq.record.tokens)):
         return True
     step = engine.scheduler.steps[0]
-    if any(other.record.age == age or other.alone or chunk.known > 1 for other, chunk in step):
+    if any(
+        other.record.age == age or other.alone or chunk.num_known_tokens > 1
+        for other, chunk in step
+    ):
         return True
     return len(step) >= worker.budget
 

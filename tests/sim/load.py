@@ -5,9 +5,9 @@ import random
 from collections import defaultdict
 from itertools import pairwise
 
-from kvbaton.core.pace import Costs
+from kvbaton.core.step_time import Costs
 from kvbaton.kernels.interface import Sample
-from kvbaton.protocol.targets import Targets
+from kvbaton.targets import Targets
 from tests.sim.devices import VOCAB, ChecksumDevice
 
 COSTS = Costs(key=0.0003, logits=0.27)

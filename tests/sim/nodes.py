@@ -7,7 +7,7 @@ from kvbaton.protocol import messages as m
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.record import BLOCK_TOKENS, Record, Sampling
-from kvbaton.protocol.targets import Targets
+from kvbaton.targets import Targets
 from kvbaton_decode.policy import DecodePolicy
 from kvbaton_prefill.policy import PrefillPolicy
 from kvbaton_router.supervision.send_queue import WINDOW_BYTES

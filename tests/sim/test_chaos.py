@@ -10,7 +10,7 @@ from kvbaton.core.engine import Engine
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
-from kvbaton.model.runner import Runner
+from kvbaton.executor.runner import Runner
 from kvbaton_router.supervision.blame import Blame
 from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.send_queue import SendQueue

@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from kvbaton.model.runner import Runner
+from kvbaton.executor.runner import Runner
 from kvbaton_router.supervision.placement import Placement
 from kvbaton_router.text.grammars import json_value
 from tests.sim import invariants
@@ -29,9 +29,9 @@ class ShardedDevice:
         self._ranks = Ranks(ranks)
         self._models = self._ranks.run(lambda each: load(folder, None, each, **options))
         leader = self._models[0]
-        self.guides, self.block_bytes = leader.guides, leader.sizes.block_bytes
-        self.vocab_size = leader.config.shape.vocab_size
-        self.runner = Runner(self, leader.kernels, self.guides)
+        self.guides, self.block_bytes = leader.guides, leader.memory_plan.block_bytes
+        self.vocab_size = leader.config.architecture.vocab_size
+        self.runner = Runner(self, leader.backend, self.guides)
         self.poison(slice(None))
 
     def forward(self, batch):

@@ -23,7 +23,7 @@ CRAWL_S = 5
 
 
 def install():
-    from kvbaton.model.decoder import Decoder
+    from kvbaton.executor.decoder import Decoder
 
     forward, delay_s = Decoder.forward, float(os.environ.get("STEP_DELAY_S", 0))
 
@@ -53,7 +53,7 @@ def install_on_agents():
     from torch.distributed import distributed_c10d
 
     from kvbaton.transport.agent import Outcome
-    from kvbaton.worker import rank
+    from kvbaton.worker.ranks import rank
 
     start_agent = rank._start_agent
 
@@ -75,7 +75,7 @@ def install_on_agents():
 def let_ranks_share_a_gpu():
     import torch
 
-    from kvbaton.worker import loading
+    from kvbaton.worker.ranks import loading
 
     choose_gpu = loading.choose_gpu
 
@@ -88,8 +88,8 @@ def let_ranks_share_a_gpu():
 
 
 if __name__ == "__main__":
-    from kvbaton_cli import ranks
     from kvbaton_cli.main import main
+    from kvbaton_cli.processes import ranks
 
     ranks.COMMAND = (sys.executable, "-m", "tests.support.faulty_worker", "rank")
     install()

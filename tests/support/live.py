@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import Future
 
 from benchmarks.server import wait_for
-from kvbaton_cli.admin_client import scrape
+from kvbaton_cli.tools.admin_client import scrape
 
 SILENCE_S = 120
 HELD = (

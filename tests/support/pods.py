@@ -9,7 +9,7 @@ import sys
 import psutil
 
 from benchmarks.server import KVBATON, ON_GPU, Front, Process, wait_for
-from kvbaton_cli.admin_client import scrape
+from kvbaton_cli.tools.admin_client import scrape
 from tests.support.forking import Forked
 
 FAULTY = (sys.executable, "-m", "tests.support.faulty_worker")

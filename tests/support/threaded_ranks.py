@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from kvbaton.model.shard import Shard
+from kvbaton.models.shard import Shard
 
 
 class _Collectives:

@@ -5,12 +5,12 @@ import json
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from kvbaton.kernels.interface import Queueing
-from kvbaton.kernels.select import load_kernels
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.loading import load_model
-from kvbaton.model.sizing import ModelOptions, fit
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.executor.loading import load_model
+from kvbaton.kernels.interface import AsyncBackend
+from kvbaton.kernels.select import load_cpu_backend
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.memory_plan import ModelOptions, plan_memory
 
 BOS, EOS = 0, 1
 TEMPLATE = (
@@ -70,6 +70,6 @@ def load(model, kernels=None, collectives=None, **options):
     checkpoint = Checkpoint.find(str(model))
     config = ModelConfig.read(checkpoint)
     options = ModelOptions(**{"kv_cache_tokens": 1024} | options)
-    kernels = kernels or load_kernels("auto", 1)
-    sizes = fit(config, options, 1 << 40, gpu=isinstance(kernels, Queueing))
+    kernels = kernels or load_cpu_backend("auto", 1)
+    sizes = plan_memory(config, options, 1 << 40, gpu=isinstance(kernels, AsyncBackend))
     return load_model(checkpoint, config, sizes, kernels, collectives=collectives)

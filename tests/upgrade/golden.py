@@ -13,10 +13,11 @@ from pathlib import Path
 import msgspec
 from tokenizers import Tokenizer
 
-from kvbaton.kernels.select import load_kernels
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.grammar import Compiler, Guide
-from kvbaton.model.sampler import next_draw, scoring_draw
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.executor.sampler import next_draw, scoring_draw
+from kvbaton.grammar.compiler import Compiler
+from kvbaton.grammar.guides import Guide
+from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.protocol.record import Sampling
 from tests.support.fixed_model import fixed_values, save_fixed_model
 from tests.support.real_model import REAL_MODEL
@@ -186,7 +187,7 @@ def recorded(name):
 def fingerprint(name, folder, isa="auto"):
     settings = dict(MODELS[name])
     options = settings.pop("options", {})
-    model = load(save_fixed_model(folder, **settings), load_kernels(isa, 1), **options)
+    model = load(save_fixed_model(folder, **settings), load_cpu_backend(isa, 1), **options)
     return msgspec.structs.asdict(model.fingerprint)
 
 
@@ -263,5 +264,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         _record("fingerprints", MODELS, lambda name: fingerprint(name, Path(scratch)))
     _record("fingerprints", [REAL_MODEL], lambda _: real_fingerprint())
-    _record("samples", SAMPLINGS, lambda name: samples(name, load_kernels("auto", 1)))
+    _record("samples", SAMPLINGS, lambda name: samples(name, load_cpu_backend("auto", 1)))
     _record("masks", GRAMMARS, Masks().along)

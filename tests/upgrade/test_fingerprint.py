@@ -3,10 +3,11 @@
 import msgspec
 import pytest
 
-from kvbaton.kernels.cpu.backend import CpuKernels, instruction_sets
-from kvbaton.kernels.reference import ReferenceKernels
-from kvbaton.model import config, probes, rope, sampler
-from kvbaton.model.families import FAMILIES
+from kvbaton.executor import probes, sampler
+from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
+from kvbaton.kernels.reference import ReferenceBackend
+from kvbaton.models import config, rope
+from kvbaton.models.families import FAMILIES
 from kvbaton.protocol.fingerprint import Fingerprint
 from tests.support.real_model import REAL_MODEL
 from tests.upgrade import golden
@@ -40,7 +41,7 @@ def test_the_fingerprint_has_no_field_that_a_released_router_would_drop():
 
 @pytest.mark.parametrize(
     ("module", "name", "field"),
-    [(config, "Shape", "config"), (config, "Experts", "config"), (rope, "Rope", "rope")],
+    [(config, "Architecture", "config"), (config, "Experts", "config"), (rope, "Rope", "rope")],
 )
 def test_a_new_setting_counts_only_where_it_differs_from_its_default(
     module, name, field, tmp_path, monkeypatch
@@ -58,8 +59,10 @@ def test_a_new_setting_counts_only_where_it_differs_from_its_default(
         )
         monkeypatch.setattr(module, name, extended)
         if name == "Experts":
-            shape = msgspec.defstruct("Shape", [("experts", extended)], bases=(config.Shape,))
-            monkeypatch.setattr(config, "Shape", shape)
+            shape = msgspec.defstruct(
+                "Architecture", [("experts", extended)], bases=(config.Architecture,)
+            )
+            monkeypatch.setattr(config, "Architecture", shape)
 
     original, digests = getattr(module, name), set()
     add_settings()
@@ -100,7 +103,7 @@ def test_a_sampler_that_ignores_a_parameter_gets_another_fingerprint(
 
 
 def test_the_sampler_probe_is_the_same_on_each_back_end_and_for_any_vocabulary():
-    back_ends = [ReferenceKernels(), *(CpuKernels(2, isa) for isa in instruction_sets())]
+    back_ends = [ReferenceBackend(), *(CpuBackend(2, isa) for isa in instruction_sets())]
     found = {probes.probe_sampler(each, vocab) for each in back_ends for vocab in (5, 151_936)}
     assert len(found) == 1
 
@@ -109,7 +112,7 @@ def test_the_sampler_probe_is_the_same_on_each_back_end_and_for_any_vocabulary()
 def test_the_sampler_probe_is_the_same_in_the_gpu_kernels():
     from tests.kernels.cuda.devices import new_kernels
 
-    assert probes.probe_sampler(new_kernels(), 301) == probes.probe_sampler(CpuKernels(1), 301)
+    assert probes.probe_sampler(new_kernels(), 301) == probes.probe_sampler(CpuBackend(1), 301)
 
 
 @pytest.mark.parametrize(

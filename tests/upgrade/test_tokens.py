@@ -1,11 +1,11 @@
 """A record gives the tokens that the first release gave, or a stream would change in an upgrade.
 
-If a change here is meant, workers need another fingerprint: see `kvbaton.model.fingerprint`.
+If a change here is meant, workers need another fingerprint: see `kvbaton.executor.fingerprint`.
 """
 
 import pytest
 
-from kvbaton.kernels.cpu.backend import CpuKernels, instruction_sets
+from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from tests.upgrade import golden
 
 
@@ -17,7 +17,7 @@ def masks():
 @pytest.mark.parametrize("name", golden.SAMPLINGS)
 def test_the_sampler_gives_the_released_tokens_and_logprobs(name):
     for isa in instruction_sets():
-        assert golden.samples(name, CpuKernels(1, isa)) == golden.recorded("samples")[name], isa
+        assert golden.samples(name, CpuBackend(1, isa)) == golden.recorded("samples")[name], isa
 
 
 @pytest.mark.parametrize("name", golden.GRAMMARS)

@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from kvbaton.net.auth import has_bearer
-from kvbaton.net.metrics import Metrics
-from kvbaton.net.orders import Orders
 from kvbaton.net.sockets import join_address
 from kvbaton.protocol.lifecycle import Report
+from kvbaton.replica.metrics import Metrics
+from kvbaton.replica.orders import Orders
 from kvbaton_router.api import status_page
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.auth import require_bearer

@@ -1,9 +1,9 @@
 """The router's metrics that are read from its state at each scrape."""
 
-from kvbaton.net.metrics import Gauge, Labelled, Metrics
-from kvbaton.net.orders import Orders
 from kvbaton.protocol.lifecycle import Role
-from kvbaton.protocol.targets import Targets
+from kvbaton.replica.metrics import Gauge, Labelled, Metrics
+from kvbaton.replica.orders import Orders
+from kvbaton.targets import Targets
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.dispatcher import Dispatcher
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from kvbaton.protocol.record import blocks_for
-from kvbaton.protocol.targets import Targets
+from kvbaton.targets import Targets
 from kvbaton_router.supervision.fleet import Fleet
 from kvbaton_router.supervision.prefixes import Match
 from kvbaton_router.supervision.state import Sequence, Worker

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.frames import Unreadable, why_unsendable
 from kvbaton.protocol.record import Record
-from kvbaton.protocol.targets import Targets
+from kvbaton.targets import Targets
 from kvbaton_router.supervision.blame import Blame, Verdict
 from kvbaton_router.supervision.fleet import Fleet, snapshot
 from kvbaton_router.supervision.handoff import Coordinator

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter
 
-from kvbaton.net.metrics import histogram
+from kvbaton.replica.metrics import histogram
 from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, ObservedRequest, Verdict
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from prometheus_client import CollectorRegistry
 
-from kvbaton.protocol.targets import Targets
+from kvbaton.targets import Targets
 from kvbaton_router.supervision.state import Change, Event, Sequence
 from kvbaton_router.supervision.supervisor import Actions
 from kvbaton_router.telemetry.activity import Activity, Move

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from kvbaton.protocol.messages import Hello
-from kvbaton.protocol.targets import Targets
+from kvbaton.targets import Targets
 from kvbaton_router.supervision.state import Change, Sequence
 
 MOVES = (Change.HANDOFF, Change.MIGRATION, Change.RECOMPUTE, Change.FAILOVER)

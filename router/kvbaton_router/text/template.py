@@ -14,8 +14,8 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvbaton.checkpoint.files import TOOL_TEMPLATE, Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.checkpoint import TOOL_TEMPLATE, Checkpoint
 from kvbaton.text_files import read_text
 
 MAX_CHARACTERS = 8 << 20

@@ -6,9 +6,9 @@ from typing import Any
 
 import tokenizers
 
+from kvbaton.checkpoint.added_tokens import tokenizer_description
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.model.added_tokens import tokenizer_description
-from kvbaton.model.checkpoint import Checkpoint
 
 _SLICE = 1 << 16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -15,8 +15,8 @@ from typing import Literal
 
 import msgspec
 
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.grammar import STACK_BYTES, Compiler
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.grammar.compiler import STACK_BYTES, Compiler
 from kvbaton_router.text import grammars
 from kvbaton_router.text.schemas.rewriting import is_misread, rewrite
 from kvbaton_router.text.schemas.rules import Unenforceable

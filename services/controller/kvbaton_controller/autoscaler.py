@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from kvbaton.net.metrics import Labelled
 from kvbaton.protocol.lifecycle import Role
+from kvbaton.replica.metrics import Labelled
 from kvbaton_controller.cluster import Cluster
 from kvbaton_controller.sizing import Scaling, Size, Sizer
 

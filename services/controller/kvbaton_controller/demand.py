@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kvbaton.protocol.lifecycle import Usage
-from kvbaton.protocol.targets import STEP_SHARE_OF_GAP
+from kvbaton.targets import STEP_SHARE_OF_GAP
 
 _OVER_LEAST = 1.5
 _SUDDEN = 0.6  # of the demand in the last eighth of a window, which is too noisy to count whole

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvbaton.protocol.lifecycle import Order
+from kvbaton_controller.admin_client import AdminClient
 from kvbaton_controller.autoscaler import Autoscaler
 from kvbaton_controller.cluster import Cluster, ClusterError
-from kvbaton_controller.courier import Courier
 from kvbaton_controller.decisions import Cause, Decider, Decision, Replica, Step
 from kvbaton_controller.objects import COST, STEP, Node, Pod, Subject, outdated_sets, replica_of
 from kvbaton_controller.settings import ControllerSettings
@@ -27,7 +27,7 @@ class Reconciler:
         self.autoscaler = Autoscaler(cluster, settings.scaling, settings.deployments)
         self._cluster = cluster
         self._settings = settings
-        self._courier = Courier(settings.cluster_tokens)
+        self._courier = AdminClient(settings.cluster_tokens)
         self._decider = Decider(settings.deadlines)
         self._surveyed_at = float("-inf")
         self._outdated: set[str] = set()

@@ -15,9 +15,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from kvbaton.counters import counter
 from kvbaton.net.http import probe_response, serving
-from kvbaton.net.metrics import Gauge, Labelled, Metrics
-from kvbaton.protocol.counters import counter
+from kvbaton.replica.metrics import Gauge, Labelled, Metrics
 from kvbaton_controller.cluster import Cluster, ClusterError
 from kvbaton_controller.election import Election
 from kvbaton_controller.reconciler import Reconciler

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvbaton.protocol.targets import STEP_SHARE_OF_GAP
+from kvbaton.targets import STEP_SHARE_OF_GAP
 
 
 @dataclass(frozen=True)

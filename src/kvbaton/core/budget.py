@@ -5,9 +5,9 @@ from typing import Protocol
 
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.counters import Counters
-from kvbaton.core.pace import MIN_CHUNK, Pace
 from kvbaton.core.plan import Chunk
 from kvbaton.core.sequence import Sequence
+from kvbaton.core.step_time import MIN_CHUNK, StepTimeModel
 from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
@@ -37,7 +37,7 @@ class Budget:
         self,
         pool: BlockPool,
         policy: Policy,
-        pace: Pace,
+        pace: StepTimeModel,
         counters: Counters,
         speculative_tokens: int,
         max_running: int,
@@ -84,7 +84,7 @@ class Budget:
             budget -= length
             prompt_budget -= length if owed > 1 else 0
             chunk = Chunk(seq.id, seq.scheduled, length, list(seq.blocks), samples=length == owed)
-            chunk.scores = scores
+            chunk.num_prompt_logprobs = scores
             seq.scheduled += length
             seq.steps_in_flight += 1
             seq.samples_in_flight += chunk.samples
@@ -114,7 +114,7 @@ class Budget:
             if missing > 0:
                 seq.blocks += self._pool.claim(missing) or []
                 chunk.blocks = list(seq.blocks)
-            chunk.drafts = drafts[: len(seq.blocks) * BLOCK_TOKENS - seq.scheduled]
-            chunk.length += len(chunk.drafts)
-            spare -= len(chunk.drafts)
-            self._counters.drafted_tokens += len(chunk.drafts)
+            chunk.draft_tokens = drafts[: len(seq.blocks) * BLOCK_TOKENS - seq.scheduled]
+            chunk.length += len(chunk.draft_tokens)
+            spare -= len(chunk.draft_tokens)
+            self._counters.drafted_tokens += len(chunk.draft_tokens)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvbaton.protocol.counters import counter
+from kvbaton.counters import counter
 
 
 @dataclass(slots=True)

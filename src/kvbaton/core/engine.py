@@ -8,13 +8,13 @@ from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import Budget, Policy
 from kvbaton.core.counters import Counters
 from kvbaton.core.destination import Destination
-from kvbaton.core.meter import Meter
-from kvbaton.core.pace import Costs, Pace
 from kvbaton.core.plan import Sampled
 from kvbaton.core.routers import Router, Routers
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
+from kvbaton.core.step_time import Costs, StepTimeModel
+from kvbaton.core.usage import UsageMeter
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.fingerprint import Fingerprint
@@ -51,8 +51,8 @@ class Engine:
         self.counters = Counters()
         self.pool = BlockPool(config.blocks)
         self._outbox = Outbox()
-        self.pace = Pace(config.costs)
-        self._meter = Meter(self.pool, self.pace, self.counters)
+        self.pace = StepTimeModel(config.costs)
+        self._meter = UsageMeter(self.pool, self.pace, self.counters)
         budget = Budget(
             self.pool,
             policy,

@@ -1,12 +1,12 @@
-"""What the scheduler tells the runner, and what comes back. Plain data, the same for all ranks."""
+"""What the scheduler tells the runner, and what comes back. It is plain data, with no tensors."""
 
 from msgspec import Struct
 
 from kvbaton.protocol.record import Sampling
 
 
-class Join(Struct):
-    """A sequence's tokens. From here on the runner appends what it samples."""
+class NewSequence(Struct):
+    """Gives the runner a sequence's tokens. From here on the runner appends what it samples."""
 
     id: int
     tokens: list[int]
@@ -15,30 +15,39 @@ class Join(Struct):
 
 
 class Chunk(Struct):
+    """Consecutive positions of one sequence that a step computes, one row for each."""
+
     id: int
     start: int
     length: int
-    blocks: list[int]
-    samples: bool  # the chunk reaches the sequence's end
-    scores: int = 0  # its first rows, which each give the logprobs of the next prompt token
-    # Guesses that fill its last rows. Each yields one more token, as long as all so far were right.
-    drafts: list[int] = []
+    blocks: list[int]  # the sequence's block table
+    samples: bool  # the chunk reaches the sequence's end, so the step samples the next token
+    # This many of its first rows each give the logprobs of the next prompt token.
+    num_prompt_logprobs: int = 0
+    # These fill its last rows. Each yields one more token, as long as all so far were accepted.
+    draft_tokens: list[int] = []
 
     @property
-    def known(self) -> int:
-        """Its rows that are no guesses: 1 for a stream."""
-        return self.length - len(self.drafts)
+    def num_known_tokens(self) -> int:
+        """Counts the rows that are not draft tokens. It is 1 for a sequence that is decoding."""
+        return self.length - len(self.draft_tokens)
 
 
 class Plan(Struct):
-    """One step. It may have no chunks: releases do not wait for traffic."""
+    """One step, like vLLM's SchedulerOutput.
 
-    releases: list[int]
-    joins: list[Join]
+    The runner forgets the released sequences, takes in the new ones, and computes the chunks in
+    one forward pass. A plan may have no chunks, so that a release does not wait for traffic.
+    """
+
+    released_ids: list[int]
+    new_sequences: list[NewSequence]
     chunks: list[Chunk]
 
 
 class Sampled(Struct):
+    """The token at one position of a sequence: a new one, or a prompt's with its logprobs."""
+
     id: int
     position: int
     token: int  # negative if the logits were not finite

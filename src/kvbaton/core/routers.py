@@ -55,7 +55,7 @@ class Routers:
                 by_router.setdefault(seq.router, []).append((seq.epoch, 0, 1))
         for step in steps:
             for seq, chunk in step:
-                if not seq.has_output or chunk.known > 1:
+                if not seq.has_output or chunk.num_known_tokens > 1:
                     report = (seq.epoch, chunk.start, chunk.start + chunk.length)
                     by_router.setdefault(seq.router, []).append(report)
         for router_id, router in self.connected.items():

@@ -7,7 +7,7 @@ from typing import Protocol
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import Budget
 from kvbaton.core.counters import Counters
-from kvbaton.core.plan import Chunk, Join, Plan, Sampled
+from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
 from kvbaton.core.sequence import Sequence
 from kvbaton.protocol.prefixes import MARK_BLOCKS
 from kvbaton.protocol.record import BLOCK_TOKENS, Age, blocks_for
@@ -101,18 +101,18 @@ class Scheduler:
         for seq, chunk in step:
             seq.steps_in_flight -= 1
             seq.samples_in_flight -= chunk.samples
-            end = chunk.start + chunk.known
+            end = chunk.start + chunk.num_known_tokens
             self._count(seq, chunk.start, end)
             if not seq.closed:
                 self._prove(seq, end)
-                scored = range(chunk.start + 1, chunk.start + 1 + chunk.scores)
+                scored = range(chunk.start + 1, chunk.start + 1 + chunk.num_prompt_logprobs)
                 delivered += [(seq, by_identity[seq.id, position]) for position in scored]
                 if chunk.samples:
                     delivered.append((seq, by_identity[seq.id, end]))
-                if chunk.drafts:
-                    places = ((seq.id, end + 1 + i) for i in range(len(chunk.drafts)))
+                if chunk.draft_tokens:
+                    places = ((seq.id, end + 1 + i) for i in range(len(chunk.draft_tokens)))
                     gained = [by_identity[place] for place in places if place in by_identity]
-                    seq.drafter.learn(len(chunk.drafts), len(gained))
+                    seq.drafter.learn(len(chunk.draft_tokens), len(gained))
                     delivered += [(seq, result) for result in gained]
             elif not seq.steps_in_flight:
                 self._retiring -= 1
@@ -237,10 +237,10 @@ class Scheduler:
         if seq.closed:
             self._observer.retired(seq)
 
-    def _join(self, seq: Sequence) -> Join:
+    def _join(self, seq: Sequence) -> NewSequence:
         seq.joined = True
         record = seq.record
-        return Join(seq.id, list(record.tokens), record.prompt_len, record.sampling)
+        return NewSequence(seq.id, list(record.tokens), record.prompt_len, record.sampling)
 
     def _count(self, seq: Sequence, start: int, end: int) -> None:
         self._counters.computed_tokens += end - start

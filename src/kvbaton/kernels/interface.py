@@ -32,7 +32,7 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-class Draw(NamedTuple):
+class SampleParams(NamedTuple):
     """How to choose a token from one row of logits."""
 
     temperature: float = 0.0  # 0 takes the best token
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
     top: list[tuple[int, float]]
 
 
-class Kernels(Protocol[Matrix, Op]):
+class Backend(Protocol[Matrix, Op]):
     name: str  # back ends with one name give the same bits
     description: str
 
@@ -156,7 +156,7 @@ class Kernels(Protocol[Matrix, Op]):
 
     def run(self, ops: Sequence[Op], batch: Batch) -> None: ...
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleParams]) -> list[Sample]:
         """Applies the mask, bias, penalties, temperature, min-p, top-k and top-p, in that order.
 
         The token is the one at which the kept probability, summed from the likeliest down, passes
@@ -165,7 +165,7 @@ class Kernels(Protocol[Matrix, Op]):
 
 
 @runtime_checkable
-class Queueing(Protocol):
+class AsyncBackend(Protocol):
     """What a back end adds if its `run` only queues the work for a device."""
 
     def activate(self) -> None:
@@ -177,7 +177,9 @@ class Queueing(Protocol):
     def prepare(self, ops: Sequence[Any], max_rows: int, max_spans: int, max_len: int) -> None:
         """Does now whatever would hold up a later `run` of `ops`. Overwrites block 0."""
 
-    def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
+    def queue_sample(
+        self, logits: Tensor, draws: Sequence[SampleParams]
+    ) -> Callable[[], list[Sample]]:
         """The function returned waits until all work queued so far has ended, on any thread.
 
         Up to the next call that has draws, `~i` stands for sample i in batches and draws.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvbaton.kernels.interface import Batch, Draw, Norm, Sample
+from kvbaton.kernels.interface import Batch, Norm, Sample, SampleParams
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 
@@ -44,7 +44,7 @@ class Step:
 Op = Callable[[Step], None]
 
 
-class ReferenceKernels:
+class ReferenceBackend:
     name = "reference"
     description = "plain torch"
 
@@ -207,7 +207,7 @@ class ReferenceKernels:
             op(step)
             self._progress += 1
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleParams]) -> list[Sample]:
         return [_sample(logits[row], draw) for row, draw in enumerate(draws)]
 
 
@@ -220,7 +220,7 @@ def _gate(rows: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _sample(logits: Tensor, draw: Draw) -> Sample:
+def _sample(logits: Tensor, draw: SampleParams) -> Sample:
     if not logits.isfinite().all():
         return Sample(-1, 0.0, [])
     adjusted = _adjust(logits, draw)
@@ -233,7 +233,7 @@ def _sample(logits: Tensor, draw: Draw) -> Sample:
     return Sample(token, float(logprobs[token]), [(i, float(logprobs[i])) for i in best])
 
 
-def _adjust(logits: Tensor, draw: Draw) -> Tensor:
+def _adjust(logits: Tensor, draw: SampleParams) -> Tensor:
     logits = logits.clone()
     if draw.allowed:
         bits = torch.tensor(list(draw.allowed))[:, None] >> torch.arange(8) & 1
@@ -249,7 +249,7 @@ def _adjust(logits: Tensor, draw: Draw) -> Tensor:
     return logits
 
 
-def _draw(logits: Tensor, draw: Draw) -> int:
+def _draw(logits: Tensor, draw: SampleParams) -> int:
     ranked, tokens = logits.double().sort(descending=True, stable=True)
     weights = ((ranked - ranked[0]) / draw.temperature).exp()
     mass = weights[weights >= draw.min_p][: draw.top_k or None].cumsum(0)

@@ -7,8 +7,8 @@ import torch
 
 from kvbaton import host
 from kvbaton.errors import SetupError
-from kvbaton.kernels.interface import Kernels
-from kvbaton.kernels.reference import ReferenceKernels
+from kvbaton.kernels.interface import Backend
+from kvbaton.kernels.reference import ReferenceBackend
 
 log = logging.getLogger(__name__)
 
@@ -65,22 +65,22 @@ def _find_obstacle(seat: int) -> str | None:
     return None
 
 
-def load_gpu_kernels(gpu: Gpu, numerics: str) -> Kernels[Any, Any]:
+def load_gpu_backend(gpu: Gpu, numerics: str) -> Backend[Any, Any]:
     try:
-        from kvbaton.kernels.cuda.backend import CudaKernels
+        from kvbaton.kernels.cuda.backend import CudaBackend
         from kvbaton.kernels.cuda.device import Device
     except ImportError as error:
         raise SetupError(f"a GPU needs Triton 3.6 or newer: {error}") from error
     torch.set_num_threads(1)
-    return CudaKernels(Device(gpu.number), exact=numerics == "exact")
+    return CudaBackend(Device(gpu.number), exact=numerics == "exact")
 
 
-def load_kernels(name: str, threads: int, *, narrow: bool = False) -> Kernels[Any, Any]:
+def load_cpu_backend(name: str, threads: int, *, narrow: bool = False) -> Backend[Any, Any]:
     """For the CPU. `name` is "auto", "reference" or an instruction set."""
     if name == "reference":
         return _reference(threads, "--kernels asks for it")
     try:
-        from kvbaton.kernels.cpu.backend import CpuKernels, instruction_sets
+        from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
     except ImportError as error:
         if name != "auto":
             raise SetupError(f"--kernels {name} needs the C++ extension: {error}") from error
@@ -89,17 +89,17 @@ def load_kernels(name: str, threads: int, *, narrow: bool = False) -> Kernels[An
         usable = ", ".join(instruction_sets())
         raise SetupError(f"this processor cannot run --kernels {name}; it can run {usable}")
     torch.set_num_threads(1)  # torch only loads the weights; its threads would compete with ours
-    kernels = CpuKernels(threads, None if name == "auto" else name, narrow=narrow)
+    kernels = CpuBackend(threads, None if name == "auto" else name, narrow=narrow)
     if narrow and not kernels.can_narrow:
         raise SetupError("--activation-dtype bfloat16 needs a processor with AVX512-BF16")
     return kernels
 
 
-def _reference(threads: int, reason: str) -> ReferenceKernels:
+def _reference(threads: int, reason: str) -> ReferenceBackend:
     log.warning(
         "SERVING ON THE PLAIN-TORCH BACK END, because %s. It is several times slower, needs "
         "float32 weights in memory, and its tokens can change with the batch or after a fault.",
         reason,
     )
     torch.set_num_threads(threads)
-    return ReferenceKernels()
+    return ReferenceBackend()

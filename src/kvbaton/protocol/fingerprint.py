@@ -10,7 +10,7 @@ class Fingerprint(Struct, frozen=True, cache_hash=True):
     """What must be equal for two workers to continue one another's sequences.
 
     Never add a field: a router of an earlier release drops it when it passes a fingerprint on.
-    Fold new identity into one of these strings, as `kvbaton.model.fingerprint` does.
+    Fold new identity into one of these strings, as `kvbaton.executor.fingerprint` does.
     """
 
     weights: str

@@ -9,9 +9,9 @@ from starlette.routing import Route
 
 from kvbaton.core.counters import Counters
 from kvbaton.net.http import probe_response
-from kvbaton.net.metrics import Gauge, Labelled, Metrics, histogram
-from kvbaton.net.orders import Orders
 from kvbaton.protocol.lifecycle import Report, State
+from kvbaton.replica.metrics import Gauge, Labelled, Metrics, histogram
+from kvbaton.replica.orders import Orders
 from kvbaton.transport.devices import rdma_ports
 from kvbaton.transport.routes import Transport
 from kvbaton.worker.driver import Driver
@@ -93,8 +93,8 @@ class Admin:
             ("kv_blocks_quarantined", "Blocks under abandoned reads.", len(pool.quarantined)),
             ("kv_leases", "Sequences whose blocks are leased.", len(engine.source.leases)),
             ("kv_reads", "Reads of other workers' KV in flight.", len(engine.destination.reading)),
-            ("kv_pool_bytes", "Size of the KV pool.", pool.size * model.sizes.block_bytes),
-            ("weight_bytes", "Size of the weights.", model.sizes.weight_bytes),
+            ("kv_pool_bytes", "Size of the KV pool.", pool.size * model.memory_plan.block_bytes),
+            ("weight_bytes", "Size of the weights.", model.memory_plan.weight_bytes),
             ("rdma_expected", "1 if RDMA is required, or the host has it.", self._expects_rdma),
             ("stall_seconds", "That a step has made no progress.", self.driver.steps.stalled_s()),
             self._orders.drain_gauge(),

@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from kvbaton.net.auth import Tokens
-from kvbaton.net.stream import HANDSHAKE_TIMEOUT_S, Stream, StreamClosed, StreamError
+from kvbaton.net.link import HANDSHAKE_TIMEOUT_S, Link, LinkClosed, LinkError
 from kvbaton.protocol.messages import Hello
 
 log = logging.getLogger(__name__)
@@ -21,13 +21,13 @@ async def accepting_routers(
     listener: socket.socket,
     tokens: Tokens,
     hello: Hello,
-    serve: Callable[[Stream], Awaitable[None]],
+    serve: Callable[[Link], Awaitable[None]],
 ) -> AsyncIterator[None]:
-    greeting: dict[Stream, None] = {}  # oldest first
-    streams: set[Stream] = set()
+    greeting: dict[Link, None] = {}  # oldest first
+    streams: set[Link] = set()
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream, peer = Stream(reader, writer), writer.get_extra_info("peername")
+        stream, peer = Link(reader, writer), writer.get_extra_info("peername")
         streams.add(stream)
         if len(greeting) >= _MAX_HANDSHAKES:  # idle strangers must not lock routers out
             oldest = next(iter(greeting))
@@ -40,10 +40,10 @@ async def accepting_routers(
             greeting.pop(stream, None)
             stream.write(hello)
             await serve(stream)
-        except (StreamError, TimeoutError) as error:
+        except (LinkError, TimeoutError) as error:
             reason = str(error) or "no handshake"
             # While the model loads, routers dial, give up and dial again.
-            gave_up = stream in greeting and isinstance(error, StreamClosed)
+            gave_up = stream in greeting and isinstance(error, LinkClosed)
             level = logging.DEBUG if gave_up else logging.INFO
             log.log(level, "the control stream from %s ended: %s", peer, reason)
         finally:

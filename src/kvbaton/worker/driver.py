@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvbaton.core.engine import Engine
-from kvbaton.net.stream import Stream
+from kvbaton.net.link import Link
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State
 from kvbaton.protocol.messages import Drain, Heartbeat, ToWorker
 from kvbaton.transport.routes import Route
-from kvbaton.worker.group import Group
+from kvbaton.worker.ranks.group import Group
 from kvbaton.worker.steps import StepLoop
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ class Driver:
         self._reported: Mapping[str, Route] = {}
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
-        self._routers: dict[int, Stream] = {}
+        self._routers: dict[int, Link] = {}
         self._router_ids = itertools.count()
         self._poll_due = False
         crash: Callable[..., Any] = functools.partial(self._loop.call_soon_threadsafe, self._stop)
         self.steps = StepLoop(
-            model.runner.start, model.kernels.progress, self._from_thread(engine.on_step), crash
+            model.runner.start, model.backend.progress, self._from_thread(engine.on_step), crash
         )
         self._told_followers = False
         group.start(functools.partial(self._apply, engine.on_read), crash)
@@ -57,7 +57,7 @@ class Driver:
     def set_leaving(self, leaving: bool) -> None:
         self._apply(setattr, self.engine, "leaving", leaving)
 
-    async def serve_router(self, stream: Stream) -> None:
+    async def serve_router(self, stream: Link) -> None:
         router = next(self._router_ids)
         self._routers[router] = stream
         stream.send([self._heartbeat()])  # before any status, or a stalled worker would get work

@@ -13,17 +13,17 @@ from kvbaton import __version__
 from kvbaton.core.budget import Policy
 from kvbaton.core.engine import Engine, EngineConfig
 from kvbaton.errors import SetupError, WorkerError
-from kvbaton.model.loading import Model
+from kvbaton.executor.loading import Model
 from kvbaton.net.http import serving
-from kvbaton.net.orders import Orders
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.messages import Hello
 from kvbaton.protocol.record import BLOCK_TOKENS
+from kvbaton.replica.orders import Orders
 from kvbaton.worker.admin import Admin
 from kvbaton.worker.control import accepting_routers
 from kvbaton.worker.driver import Driver
-from kvbaton.worker.followers import Followers
-from kvbaton.worker.group import Group, load_group
+from kvbaton.worker.ranks.group import Group, load_group
+from kvbaton.worker.ranks.leader import Followers
 from kvbaton.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ async def run_worker(
         if orders.drain.is_set():
             return
         group = await _result_of(loading, followers)
-        rules = policy(group.model.sizes.max_batch_tokens, settings.token_gap_s)
+        rules = policy(group.model.memory_plan.max_batch_tokens, settings.token_gap_s)
         engine = Engine(_engine_config(group.model, settings), rules)
         admin.attach(driver := Driver(engine, group, require_rdma=settings.require_rdma))
         orders.on_leaving = driver.set_leaving
@@ -103,12 +103,12 @@ async def _watch(driver: Driver, settings: WorkerSettings, orders: Orders) -> No
 def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
     return EngineConfig(
         fingerprint=model.fingerprint,
-        blocks=model.sizes.blocks,
-        block_bytes=model.sizes.block_bytes,
-        max_len=model.sizes.max_len,
-        vocab_size=model.config.shape.vocab_size,
-        costs=model.sizes.costs,
-        max_running=model.sizes.max_running,
+        blocks=model.memory_plan.blocks,
+        block_bytes=model.memory_plan.block_bytes,
+        max_len=model.memory_plan.max_len,
+        vocab_size=model.config.architecture.vocab_size,
+        costs=model.memory_plan.costs,
+        max_running=model.memory_plan.max_running,
         overlap=settings.overlap,
         speculative_tokens=settings.speculative_tokens,
         lease_timeout_s=settings.lease_timeout_s,
@@ -136,9 +136,9 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
 
 
 def _describe(model: Model, ranks: int) -> str:
-    sizes, each = model.sizes, f"{ranks} ranks, each with " if ranks > 1 else ""
+    sizes, each = model.memory_plan, f"{ranks} ranks, each with " if ranks > 1 else ""
     return (
-        f"{each}{model.kernels.description}, {sizes.weights} weights, "
+        f"{each}{model.backend.description}, {sizes.weights} weights, "
         f"{sizes.blocks * BLOCK_TOKENS:,} tokens of {sizes.kv_dtype} KV, "
         f"fingerprint {model.fingerprint.short}"
     )

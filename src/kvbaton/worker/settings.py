@@ -4,10 +4,10 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvbaton.model.sizing import ModelOptions
+from kvbaton.models.memory_plan import ModelOptions
 from kvbaton.net.auth import Tokens
-from kvbaton.protocol.targets import Targets
-from kvbaton.worker.launch import Launcher
+from kvbaton.targets import Targets
+from kvbaton.worker.ranks.launch import Launcher
 
 
 @dataclass(frozen=True, kw_only=True)

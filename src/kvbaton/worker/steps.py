@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from kvbaton.core.plan import Sampled
-from kvbaton.model.runner import Finish
+from kvbaton.executor.runner import Finish
 
 Work = TypeVar("Work")  # a plan, or on a following rank a batch
 

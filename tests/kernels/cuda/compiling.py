@@ -14,16 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_models import SHAPES
-from kvbaton.kernels.cuda.backend import CudaKernels
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.executor.collectives import Alone
+from kvbaton.executor.decoder import Decoder
+from kvbaton.executor.sharding import Spreader
+from kvbaton.executor.weights import WeightLoader
+from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
-from kvbaton.kernels.cuda.products import multiply_by_cublas
-from kvbaton.kernels.interface import Batch, Draw, Span
-from kvbaton.model.checkpoint import Checkpoint
-from kvbaton.model.collectives import Alone
-from kvbaton.model.config import ModelConfig
-from kvbaton.model.decoder import Decoder
-from kvbaton.model.spread import Spreader
-from kvbaton.model.weights import WeightLoader
+from kvbaton.kernels.cuda.matmul import multiply_by_cublas
+from kvbaton.kernels.interface import Batch, SampleParams, Span
+from kvbaton.models.config import ModelConfig
 
 CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10)}  # A100, L40S and H100
 MODELS = {
@@ -78,14 +78,14 @@ def compile_model(device, shape, row_counts):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 1}))
         config = ModelConfig.read(Checkpoint(Path(folder)))
-    kernels, shape = CudaKernels(device), config.shape
+    kernels, shape = CudaBackend(device), config.architecture
     cache = kernels.zeros([9, shape.num_key_value_heads, 32, 2, 16 * shape.head_dim], torch.float16)
     weights = NoWeights([], kernels, torch.bfloat16, int)
     decoder = Decoder(config, kernels, weights, Spreader(kernels, Alone()), cache, 4096, 256)
     for rows in row_counts:
         batch = Batch([0] * rows, [Span(0, rows, [0] * rows)], [0] * min(rows, 256))
         logits = decoder.forward(batch)
-    kernels.queue_sample(logits, [Draw(temperature=1, output=[0])])
+    kernels.queue_sample(logits, [SampleParams(temperature=1, output=[0])])
     gated = kernels.matrix(shape.intermediate_size, shape.hidden_size, torch.bfloat16, gated=True)
     x, out = (
         kernels.zeros([1, n], torch.bfloat16) for n in (shape.hidden_size, shape.intermediate_size)

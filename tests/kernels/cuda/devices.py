@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from kvbaton.kernels.cuda.backend import CudaKernels
+from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -62,7 +62,7 @@ class HostDevice(Device):
         return replay
 
 
-class HostKernels(CudaKernels):
+class HostKernels(CudaBackend):
     def call(self, action, out, **options):
         """A real graph records torch's operations and collectives too."""
         queue = self._device.queue
@@ -134,7 +134,7 @@ def new_device():
 
 
 def new_kernels(**options):
-    return (HostKernels if INTERPRETED else CudaKernels)(new_device(), **options)
+    return (HostKernels if INTERPRETED else CudaBackend)(new_device(), **options)
 
 
 def on(kernels, tensor, dtype=None):

@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.kernels.cuda import work
 from kvbaton.kernels.interface import Batch, Norm, Span
-from kvbaton.kernels.reference import ReferenceKernels
+from kvbaton.kernels.reference import ReferenceBackend
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from tests.kernels.cuda.devices import INTERPRETED, assert_same_bits, new_kernels, on
 
@@ -89,7 +89,7 @@ def test_attention_matches_the_reference_and_has_the_same_bits_in_any_pieces(nam
         case["shape"], [longest, 17, 1] if INTERPRETED else [1700, 900, 17, 1]
     )
     got, cache = attend(kernels, sequences, at_once(sequences), **case)
-    expected, _ = attend(ReferenceKernels(), sequences, at_once(sequences), **case)
+    expected, _ = attend(ReferenceBackend(), sequences, at_once(sequences), **case)
     step = torch.finfo(case["dtype"]).eps
     torch.testing.assert_close(got, expected, rtol=0, atol=6 * step)
     assert (got - expected).norm() < step * expected.norm()

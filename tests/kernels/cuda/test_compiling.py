@@ -12,7 +12,7 @@ from kvbaton.kernels import cuda
 pytestmark = pytest.mark.triton
 
 ROWS = ["1", "64", "128", "256", "512", "4096"]
-ON_TENSOR_CORES = {"products._multiply", "experts._multiply", "attention._attend"}
+ON_TENSOR_CORES = {"matmul._multiply", "experts._multiply", "attention._attend"}
 
 
 def compiled(architecture, model, rows):
@@ -25,7 +25,7 @@ def compiled(architecture, model, rows):
 
 def every_kernel():
     """A kernel, unlike a helper, takes its turn."""
-    pattern = r"def (\w+)\((?:(?!\ndef ).)*?take_turn\(EARLY\)"
+    pattern = r"def (\w+)\((?:(?!\ndef ).)*?pdl_wait\(PDL\)"
     paths = Path(cuda.__file__).parent.glob("*.py")
     return {f"{p.stem}.{name}" for p in paths for name in re.findall(pattern, p.read_text(), re.S)}
 

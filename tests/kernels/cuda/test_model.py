@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvbaton.core.plan import Chunk, Join, Plan
+from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.errors import SetupError
-from kvbaton.kernels.cuda import attention, products
-from kvbaton.kernels.interface import Batch, Draw, Span
+from kvbaton.kernels.cuda import attention, matmul
+from kvbaton.kernels.interface import Batch, SampleParams, Span
 from kvbaton.protocol.record import Sampling
 from tests.kernels.cuda.devices import INTERPRETED, new_kernels
 from tests.sim.devices import ModelDevice, plain_run, plain_scores
@@ -54,7 +54,7 @@ def test_two_ranks_give_the_bits_of_one_and_learn_the_leaders_samples(tmp_path):
         model = load(tmp_path, new_kernels(), collectives, max_batch_tokens=8, dtype="float16")
         logits = model.decoder.forward(Batch([5, 300], [Span(0, 2, [1])], [1]))
         if collectives.shard.rank == 0:
-            model.kernels.sample(logits, [Draw()])
+            model.backend.sample(logits, [SampleParams()])
         logits = model.decoder.forward(Batch([~0], [Span(2, 1, [1])], [0]))
         return model.fingerprint, logits.tolist()
 
@@ -69,7 +69,9 @@ def test_overlapped_padded_steps_of_a_batch_equal_plain_runs(tiny):
     expected = [plain_run(device, prompt, sampling) for prompt in prompts]
 
     device.cache.fill_(math.nan)
-    joins = [Join(i, list(prompt), len(prompt), sampling) for i, prompt in enumerate(prompts)]
+    joins = [
+        NewSequence(i, list(prompt), len(prompt), sampling) for i, prompt in enumerate(prompts)
+    ]
     finish, results = device.runner.start(Plan([], joins, [])), []
     for step in range(NEW_TOKENS):
         spans = [(len(prompt) + step - 1, 1) if step else (0, len(prompt)) for prompt in prompts]
@@ -92,7 +94,11 @@ def test_a_mask_waits_for_the_step_before_and_prompt_logprobs_share_its_rows(tin
     ]
 
     device.guides.open(0, sampling, [], int)
-    first = Plan([], [Join(0, prompt, 3, sampling)], [Chunk(0, 0, 3, [1], True, scores=2)])
+    first = Plan(
+        [],
+        [NewSequence(0, prompt, 3, sampling)],
+        [Chunk(0, 0, 3, [1], True, num_prompt_logprobs=2)],
+    )
     finish = device.runner.start(first)
     with ThreadPoolExecutor(1) as thread:
         second = thread.submit(device.runner.step, Plan([], [], [Chunk(0, 3, 1, [1], True)]))
@@ -109,12 +115,12 @@ def test_the_fingerprint_covers_the_order_in_which_keys_are_summed(monkeypatch):
 
 @pytest.mark.parametrize("odd_size", [1, 8])
 def test_a_card_whose_results_vary_with_the_batch_is_refused(tiny, odd_size, monkeypatch):
-    multiply = products.multiply
+    multiply = matmul.multiply
 
     def uneven(device, x, matrix, bias, out, rows, add):
         bias = torch.full_like(out[0], 1e-3) if add and rows == odd_size else bias
         multiply(device, x, matrix, bias, out, rows, add)
 
-    monkeypatch.setattr(products, "multiply", uneven)
+    monkeypatch.setattr(matmul, "multiply", uneven)
     with pytest.raises(SetupError, match="results vary with the batch size"):
         on_device(tiny, 8)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from kvbaton.kernels.cuda import sampler
-from kvbaton.kernels.interface import Draw
-from kvbaton.kernels.reference import ReferenceKernels
+from kvbaton.kernels.interface import SampleParams
+from kvbaton.kernels.reference import ReferenceBackend
 from tests.kernels.cuda.devices import INTERPRETED, new_kernels, on
 from tests.support.masks import random_mask
 
@@ -17,7 +17,7 @@ def random_draw(rng, vocab):
     def tokens():
         return rng.choices(range(min(vocab, rng.choice([5, vocab]))), k=rng.choice([0, 12, 1500]))
 
-    return Draw(
+    return SampleParams(
         temperature=rng.choice([0, 0.01, 0.8, 1, 2, 100]),
         top_k=rng.choice([0, 0, 1, 5, 9000]),
         top_p=rng.choice([1, 1, 0, 0.3141, 0.9517]),
@@ -51,7 +51,7 @@ def test_samples_match_the_reference_alone_and_in_a_batch(vocab, monkeypatch):
     logits[::2] = logits[::2].round()  # ties
     draws = [random_draw(rng, vocab) for _ in range(rows)]
     samples = sample(kernels, logits, draws)
-    for got, expected in zip(samples, ReferenceKernels().sample(logits, draws), strict=True):
+    for got, expected in zip(samples, ReferenceBackend().sample(logits, draws), strict=True):
         assert got.token == expected.token
         assert got.logprob == pytest.approx(expected.logprob, rel=1e-5, abs=1e-5)
         assert [token for token, _ in got.top] == [token for token, _ in expected.top]
@@ -61,7 +61,9 @@ def test_samples_match_the_reference_alone_and_in_a_batch(vocab, monkeypatch):
 
 
 def test_a_bucket_of_equal_logits_is_searched_by_id():
-    draws = [Draw(temperature=1, top_k=k, uniform=u) for k, u in ((0, 0.5001), (100, 0.995))]
+    draws = [
+        SampleParams(temperature=1, top_k=k, uniform=u) for k, u in ((0, 0.5001), (100, 0.995))
+    ]
     assert [s.token for s in sample(new_kernels(), torch.zeros(2, 1301), draws)] == [650, 99]
 
 
@@ -69,13 +71,15 @@ def test_a_bucket_of_equal_logits_is_searched_by_id():
 def test_logits_that_are_not_finite_fail_only_their_own_row(bad):
     logits = torch.arange(17.0).repeat(2, 1)
     logits[0, 15] = bad
-    draws = [Draw(temperature=0.01, uniform=0.5, logprobs=3)] * 2
+    draws = [SampleParams(temperature=0.01, uniform=0.5, logprobs=3)] * 2
     assert [each.token for each in sample(new_kernels(), logits, draws)] == [-1, 16]
 
 
 def test_extreme_settings_still_give_a_token():
     draws = [
-        Draw(temperature, uniform=uniform, repetition_penalty=penalty, output=[0, 1], logprobs=4)
+        SampleParams(
+            temperature, uniform=uniform, repetition_penalty=penalty, output=[0, 1], logprobs=4
+        )
         for penalty in (1e-6, 1e6)
         for temperature in (1e-5, 1e6)
         for uniform in (0, 1 - 2**-53)
@@ -89,6 +93,8 @@ def test_extreme_settings_still_give_a_token():
 def test_a_token_that_the_host_has_not_seen_is_penalised():
     kernels = new_kernels()
     logits = on(kernels, torch.arange(17.0).repeat(2, 1))
-    first = kernels.queue_sample(logits, [Draw(bias=[(3, 99.0)]), Draw()])
-    second = kernels.queue_sample(logits, [Draw(presence_penalty=2, output=[~i]) for i in (1, 0)])
+    first = kernels.queue_sample(logits, [SampleParams(bias=[(3, 99.0)]), SampleParams()])
+    second = kernels.queue_sample(
+        logits, [SampleParams(presence_penalty=2, output=[~i]) for i in (1, 0)]
+    )
     assert [each.token for each in first() + second()] == [3, 16, 15, 16]

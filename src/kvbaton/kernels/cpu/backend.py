@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cpu import _native
 from kvbaton.kernels.cpu._native import Op, Packed
-from kvbaton.kernels.interface import Batch, Draw, Norm, Sample
+from kvbaton.kernels.interface import Batch, Norm, Sample, SampleParams
 
 _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 4096
@@ -28,7 +28,7 @@ class _Call(NamedTuple):
     picked: bool
 
 
-class CpuKernels:
+class CpuBackend:
     def __init__(self, threads: int, isa: str | None = None, *, narrow: bool = False) -> None:
         """`narrow` rounds the inputs of products with bfloat16 weights to bfloat16."""
         self.name = "cpu-bfloat16" if narrow else "cpu"  # every instruction set gives the same bits
@@ -144,12 +144,12 @@ class CpuKernels:
                 if rows := len(batch.picks if picked else batch.tokens):
                     action(rows)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleParams]) -> list[Sample]:
         samples = self._device.sample(logits, list(map(_native_draw, draws)))
         return [Sample(*sample) for sample in samples]
 
 
-def _native_draw(draw: Draw) -> _native.Draw:
+def _native_draw(draw: SampleParams) -> _native.Draw:
     native = _native.Draw(*draw[:-1])
     if draw.allowed:
         native.allow(draw.allowed)

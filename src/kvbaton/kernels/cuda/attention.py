@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.kernels.cuda.cache import SLOTS
-from kvbaton.kernels.cuda.device import Device, take_turn
+from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.step import Step
 from kvbaton.kernels.cuda.work import MAX_PIECES, SEGMENT_KEYS, Item, Merge
 
@@ -82,9 +82,9 @@ def _attend(
     out: tl.tensor, queries: tl.tensor, layer: tl.tensor, HEAD_STRIDE: tl.constexpr,
     SCALE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WIDE: tl.constexpr, WINDOW: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     kv_head, at = tl.program_id(0), tl.arange(0, WIDE)[None, :]
     token, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     for index in range(tl.program_id(1), tl.load(header + 1), tl.num_programs(1)):
@@ -121,10 +121,10 @@ def _attend(
 def _merge(
     header: tl.tensor, work: tl.tensor, part_sums: tl.tensor, part_scales: tl.tensor,
     out: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDE: tl.constexpr,
-    WINDOW: tl.constexpr, EARLY: tl.constexpr,
+    WINDOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One warp to a head: the joins are a chain, which a barrier in each would lengthen."""
-    take_turn(EARLY)
+    pdl_wait(PDL)
     head, at = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, WIDE)[None, :]
     for index in range(tl.program_id(1), tl.load(header + 2), tl.num_programs(1)):
         merge = work + tl.load(header + 3) + index * _MERGE

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from kvbaton.errors import SetupError
-from kvbaton.kernels.cuda import attention, experts, products, rows
+from kvbaton.kernels.cuda import attention, experts, matmul, rows
 from kvbaton.kernels.cuda.cache import store
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.graphs import Graphs, buckets
-from kvbaton.kernels.cuda.products import Matrix
+from kvbaton.kernels.cuda.matmul import Matrix
 from kvbaton.kernels.cuda.sampler import Sampler
 from kvbaton.kernels.cuda.step import Op, Step, capacity
 from kvbaton.kernels.cuda.work import MAX_PARTS
-from kvbaton.kernels.interface import Batch, Draw, Norm, Sample, Span
+from kvbaton.kernels.interface import Batch, Norm, Sample, SampleParams, Span
 
 
-class CudaKernels:
+class CudaBackend:
     def __init__(self, device: Device, *, exact: bool = True) -> None:
         # Generations of tensor cores round their sums differently.
         self.name = f"cuda-sm{device.architecture}-{attention.order()}" + ("" if exact else "-fast")
@@ -84,7 +84,7 @@ class CudaKernels:
         ready = x.dtype == matrix.values.dtype and not norm and not picked
         operand = x if ready else self._scratch("operand", x.shape, matrix.values.dtype)
         norm, bias = norm and self._moved(norm), None if bias is None else bias.to(x.device)
-        multiply = products.multiply if self._exact else products.multiply_by_cublas
+        multiply = matmul.multiply if self._exact else matmul.multiply_by_cublas
 
         def launch(step: Step) -> None:
             if not ready:
@@ -175,17 +175,19 @@ class CudaKernels:
                 f"on the {self._device.name}, results vary with the batch size, so streams could "
                 "change after a fault; --numerics fast accepts that"
             )
-        self.sample(logits, [Draw(temperature=1.0, output=[0])] * max_spans)
+        self.sample(logits, [SampleParams(temperature=1.0, output=[0])] * max_spans)
 
     def run(self, ops: Sequence[Op], batch: Batch) -> None:
         self._device.activate()
         self._graphs.run(ops, batch)
         self._steps += 1
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleParams]) -> list[Sample]:
         return self.queue_sample(logits, draws)()
 
-    def queue_sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
+    def queue_sample(
+        self, logits: Tensor, draws: Sequence[SampleParams]
+    ) -> Callable[[], list[Sample]]:
         self._device.activate()
         return self._sampler.queue(logits, draws)
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda.device import Device, take_turn
+from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.step import Step
 from kvbaton.kernels.interface import Norm
 from kvbaton.protocol.record import BLOCK_TOKENS
@@ -42,9 +42,9 @@ def _store(
     q_weight: tl.tensor, Q_EPSILON: tl.constexpr, k_weight: tl.tensor, K_EPSILON: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     LARGEST: tl.constexpr, GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     slot = tl.load(slots + row).to(tl.int64)
     at, one = tl.arange(0, HALF_BLOCK)[None, :], tl.zeros((1, 1), tl.int32)

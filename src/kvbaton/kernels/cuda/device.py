@@ -13,9 +13,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def take_turn(EARLY: tl.constexpr) -> None:
+def pdl_wait(PDL: tl.constexpr) -> None:
     """Opens every kernel. A kernel that was launched early waits here for the one before it."""
-    if EARLY:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
@@ -32,12 +32,12 @@ class Device:
         self._capture_stream = torch.cuda.Stream(number)
 
     @property
-    def launches_early(self) -> bool:
+    def has_pdl(self) -> bool:
         """From Hopper on, a kernel's launch can overlap the end of the one before it."""
         return self.architecture >= 90
 
     @property
-    def copies_tiles(self) -> bool:
+    def has_tma(self) -> bool:
         """From Hopper on, a copy engine can fetch a tile while the threads multiply."""
         return self.architecture >= 90
 
@@ -46,9 +46,9 @@ class Device:
         torch.cuda.set_device(self.place)
 
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **options: Any) -> None:
-        early = self.launches_early
+        early = self.has_pdl
         # Left to itself, the compiler fuses a product and a sum in one kernel and not in another.
-        kernel[grid](*arguments, **options, EARLY=early, launch_pdl=early, enable_fp_fusion=False)
+        kernel[grid](*arguments, **options, PDL=early, launch_pdl=early, enable_fp_fusion=False)
 
     def upload(self, values: NDArray[Any], out: Tensor) -> None:
         # torch reuses a pinned buffer only after the copy from it has ended.

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from kvbaton.kernels.cuda import ranking
-from kvbaton.kernels.cuda.device import take_turn
+from kvbaton.kernels.cuda.device import pdl_wait
 from kvbaton.kernels.cuda.ranking import BUCKETS, NO_KEY
 from kvbaton.kernels.cuda.rows import resolve
 
 # A row of `settings`, in float64. The last four are edges in `lists`.
-COLDNESS, TOP_K, TOP_P, MIN_P, UNIFORM, LOGPROBS = map(tl.constexpr, range(6))
+INV_TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, LOGPROBS = map(tl.constexpr, range(6))
 REPETITION, FREQUENCY, PRESENCE, BIAS_AT, PROMPT_AT, OUTPUT_AT, END = map(
     tl.constexpr, range(6, 13)
 )
@@ -23,10 +23,10 @@ _LARGEST = tl.constexpr(1e30)  # bounds an adjusted logit, so that differences s
 @triton.jit
 def adjust(
     settings: tl.tensor, lists: tl.tensor, sampled: tl.tensor, adjusted: tl.tensor,
-    marks: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    marks: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies bias and penalties in place. `marks` is all zeros, before and after."""
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     own, logits, marks = settings + row * SETTINGS, adjusted + row * VOCAB, marks + row * VOCAB
     prompt_at, end = tl.load(own + PROMPT_AT).to(tl.int32), tl.load(own + END).to(tl.int32)
@@ -63,10 +63,10 @@ def adjust(
 def scan(
     settings: tl.tensor, logits: tl.tensor, adjusted: tl.tensor, sums: tl.tensor, keys: tl.tensor,
     histograms: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A chunk's softmax terms, and its keys: the best adjusted one, then the best as given."""
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, chunk = tl.program_id(1).to(tl.int64), tl.program_id(0)
     tokens, place = chunk * CHUNK + tl.arange(0, CHUNK), row * CHUNKS + chunk
     inside = tokens < VOCAB
@@ -95,20 +95,23 @@ def _best_key(keys: tl.tensor, USED: tl.constexpr, CHUNKS: tl.constexpr) -> tl.t
 
 @triton.jit
 def _curve(own: tl.tensor, best_key: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    coldness, min_p = tl.load(own + COLDNESS).to(tl.float32), tl.load(own + MIN_P).to(tl.float32)
+    coldness, min_p = (
+        tl.load(own + INV_TEMPERATURE).to(tl.float32),
+        tl.load(own + MIN_P).to(tl.float32),
+    )
     return ranking.logit_of(best_key), coldness, min_p
 
 
 @triton.jit
 def count(
     settings: tl.tensor, adjusted: tl.tensor, keys: tl.tensor, histograms: tl.tensor,
-    VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, EARLY: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds a chunk to its row's histogram: masses, and for top-k also counts."""
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     own, histogram = settings + row * SETTINGS, histograms + row * 2 * BUCKETS
-    if tl.load(own + COLDNESS) > 0:
+    if tl.load(own + INV_TEMPERATURE) > 0:
         best_key = _best_key(keys + row * CHUNKS * TOP, (VOCAB + CHUNK - 1) // CHUNK, CHUNKS)
         values = tl.load(adjusted + row * VOCAB + tokens, tokens < VOCAB, float("-inf"))
         mass, bucket = ranking.weigh(values, _curve(own, best_key))
@@ -140,9 +143,9 @@ def _draw(
 def choose(
     settings: tl.tensor, logits: tl.tensor, adjusted: tl.tensor, sums: tl.tensor, keys: tl.tensor,
     histograms: tl.tensor, members: tl.tensor, sampled: tl.tensor, results: tl.tensor,
-    VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, EARLY: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
     own, keys, results = (
         settings + row * SETTINGS,
@@ -159,7 +162,7 @@ def choose(
     best_key = _best_key(keys, (VOCAB + CHUNK - 1) // CHUNK, CHUNKS)
     token = ranking.token_of(best_key)
     # A bias can rule out every token; then there is nothing to rank.
-    if finite & (tl.load(own + COLDNESS) > 0) & (ranking.logit_of(best_key) > float("-inf")):
+    if finite & (tl.load(own + INV_TEMPERATURE) > 0) & (ranking.logit_of(best_key) > float("-inf")):
         histogram = histograms + row * 2 * BUCKETS
         token = _draw(
             own,

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda.device import Device, take_turn
-from kvbaton.kernels.cuda.products import Matrix, store_tile, sum_tile
+from kvbaton.kernels.cuda.device import Device, pdl_wait
+from kvbaton.kernels.cuda.matmul import Matrix, store_tile, sum_tile
 from kvbaton.kernels.cuda.step import Step
 from kvbaton.kernels.cuda.tiles import choose_tile
 
@@ -26,9 +26,9 @@ class Routing(NamedTuple):
 @triton.jit
 def _choose(
     scores: tl.tensor, experts: tl.tensor, weights: tl.tensor, EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    CHOSEN: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, ids = tl.program_id(0), tl.arange(0, BLOCK)
     values = tl.load(scores + row * EXPERTS + ids, ids < EXPERTS, float("-inf"))
     shares = tl.exp(values - tl.max(values))
@@ -47,9 +47,9 @@ def _choose(
 @triton.jit
 def _group(
     header: tl.tensor, experts: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
-    CHOSEN: tl.constexpr, ROOM: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    CHOSEN: tl.constexpr, ROOM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     expert, end = tl.program_id(0), tl.load(header) * CHOSEN  # padding would wake idle experts
     count = 0
     for first in range(0, end, BLOCK):
@@ -65,9 +65,9 @@ def _multiply(
     x: tl.tensor, weights: tl.tensor, out: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
     EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr,
     TASKS_PER_ROW: tl.constexpr, ROOM: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     tile, ids = tl.program_id(1), tl.arange(0, BLOCK)
     tiles = (tl.load(counts + ids, ids < EXPERTS, 0) + ROWS - 1) // ROWS
     before = tl.cumsum(tiles, 0) <= tile
@@ -86,9 +86,9 @@ def _multiply(
 @triton.jit
 def _combine(
     header: tl.tensor, outputs: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    CHOSEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    CHOSEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = (at < WIDTH) & (row < tl.load(header))
     total = tl.load(out + row * WIDTH + at, inside, 0.0)

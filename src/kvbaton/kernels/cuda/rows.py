@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda.device import Device, take_turn
+from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.step import Step
 from kvbaton.kernels.interface import Norm
 
@@ -19,9 +19,9 @@ def resolve(tokens: tl.tensor, sampled: tl.tensor) -> tl.tensor:
 def _embed(
     tokens: tl.tensor, sampled: tl.tensor, table: tl.tensor, out: tl.tensor,
     FIRST: tl.constexpr, COUNT: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     token = resolve(tl.load(tokens + row), sampled).to(tl.int64) - FIRST
     values = tl.load(table + token * WIDTH + at, (at < WIDTH) & (token >= 0) & (token < COUNT), 0.0)
@@ -38,9 +38,9 @@ def embed(
 @triton.jit
 def _rotary(
     positions: tl.tensor, frequencies: tl.tensor, out: tl.tensor, SCALE: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + at, at < WIDTH, 0.0)
     tl.store(out + 2 * row * WIDTH + at, tl.cos(angles) * SCALE, at < WIDTH)
@@ -55,9 +55,9 @@ def rotary(device: Device, frequencies: Tensor, out: Tensor, scale: float, step:
 @triton.jit
 def _normalize(
     x: tl.tensor, picks: tl.tensor, weight: tl.tensor, out: tl.tensor, EPSILON: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     source = row if picks is None else tl.load(picks + row).to(tl.int64)
     values = tl.load(x + source * WIDTH + at, at < WIDTH, 0.0).to(tl.float32)

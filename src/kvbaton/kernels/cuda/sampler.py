@@ -14,7 +14,7 @@ from torch import Tensor
 from kvbaton.kernels.cuda import draws as kernels
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.ranking import BUCKETS
-from kvbaton.kernels.interface import Draw, Sample
+from kvbaton.kernels.interface import Sample, SampleParams
 
 _MAX_ROWS = 4096
 _CHUNK = 4096
@@ -26,7 +26,7 @@ class Sampler:
         self._scratch: dict[str, Tensor] = {}
         self.sampled = self._room("sampled", _MAX_ROWS, torch.int32)  # graphs point at it
 
-    def queue(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
+    def queue(self, logits: Tensor, draws: Sequence[SampleParams]) -> Callable[[], list[Sample]]:
         if len(draws) > _MAX_ROWS or any(draw.logprobs >= kernels.TOP.value for draw in draws):
             raise ValueError("too many draws or logprobs for the sampler")
         width = 2 * kernels.TOP.value
@@ -36,7 +36,7 @@ class Sampler:
         wait, vocab = self._device.download(results), logits.shape[1]
         return lambda: _read(wait().reshape(-1, width), draws, vocab)
 
-    def _launch(self, logits: Tensor, draws: Sequence[Draw], results: Tensor) -> None:
+    def _launch(self, logits: Tensor, draws: Sequence[SampleParams], results: Tensor) -> None:
         launch, rows, vocab = self._device.launch, len(draws), logits.shape[1]
         described, listed = _describe(draws, vocab)
         settings, adjusted = self._send("settings", described, torch.float64), logits
@@ -69,7 +69,7 @@ class Sampler:
             kernels.choose, (rows,), *scanned, members, self.sampled, results, *shape, num_warps=16
         )
 
-    def _mask(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def _mask(self, logits: Tensor, draws: Sequence[SampleParams]) -> None:
         rows, vocab = logits.shape
         everything = b"\xff" * (triton.cdiv(vocab, 32) * 4)
         joined = bytearray().join(draw.allowed or everything for draw in draws)
@@ -89,7 +89,9 @@ class Sampler:
         return self._scratch[name]
 
 
-def _describe(draws: Sequence[Draw], vocab: int) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+def _describe(
+    draws: Sequence[SampleParams], vocab: int
+) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
     """The kernels' `settings` and `lists`."""
     settings: list[float] = []
     lists: list[int] = []
@@ -105,7 +107,7 @@ def _describe(draws: Sequence[Draw], vocab: int) -> tuple[NDArray[np.float64], N
     return np.array(settings, np.float64), np.array(lists, np.int32)
 
 
-def _bias_words(draw: Draw) -> list[int]:
+def _bias_words(draw: SampleParams) -> list[int]:
     totals: dict[int, float] = defaultdict(float)
     for token, bias in draw.bias:
         totals[token] += bias
@@ -113,7 +115,7 @@ def _bias_words(draw: Draw) -> list[int]:
     return [word for pair in zip(totals, bits, strict=True) for word in pair]
 
 
-def _read(results: NDArray[np.int32], draws: Sequence[Draw], vocab: int) -> list[Sample]:
+def _read(results: NDArray[np.int32], draws: Sequence[SampleParams], vocab: int) -> list[Sample]:
     samples = []
     for row, (token, draw) in enumerate(zip(results[:, 0].tolist(), draws, strict=True)):
         if token < 0 or draw.logprobs < 0:

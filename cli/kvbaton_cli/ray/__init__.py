@@ -1,0 +1,1 @@
+"""Runs the services, or a worker's ranks, on Ray."""

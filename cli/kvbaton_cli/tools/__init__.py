@@ -1,0 +1,1 @@
+"""The operator's tools, which talk to services that are already running."""

@@ -1,0 +1,63 @@
+"""The operator's commands."""
+
+import time
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from kvbaton.errors import SetupError
+from kvbaton_cli.commands.flags import RouterAdminPort, flag
+from kvbaton_cli.tools.admin_client import AdminClient
+
+RouterHost = Annotated[str, flag("host", "The router's address.")]
+
+_COLUMNS = (
+    "id",
+    "role",
+    "state",
+    "pid",
+    "running",
+    "waiting",
+    "kv blocks",
+    "version",
+    "fingerprint",
+    "transport",
+)
+
+
+def status(host: RouterHost = "127.0.0.1", admin_port: RouterAdminPort = 8001) -> None:
+    """Show a router's workers, and how KV travels between them."""
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
+    routes = Table("KV to", "from", "transport", box=None, pad_edge=False)
+    for worker in AdminClient(host, admin_port).workers():
+        for peer, transport in worker["transports"].items():
+            routes.add_row(worker["id"], peer, transport)
+        worker["transport"] = ",".join(sorted(set(worker["transports"].values()))) or "-"
+        if worker["leaving"] and worker["state"] == "ready":
+            worker["state"] = "ready, leaving"
+        worker["kv blocks"] = f"{worker['kv_blocks_used']}/{worker['kv_blocks_total']}"
+        table.add_row(*(str(worker[column]) for column in _COLUMNS))
+    console = Console(markup=False, width=200)  # a cut id would be useless for `drain`
+    console.print(table)
+    if routes.row_count:
+        console.print()
+        console.print(routes)
+
+
+def drain(
+    worker: Annotated[str, typer.Argument(help="The worker's id, as `status` shows it.")],
+    host: RouterHost = "127.0.0.1",
+    admin_port: RouterAdminPort = 8001,
+    timeout: Annotated[float, flag("timeout", "Seconds to wait; 0 does not wait.", min=0)] = 600,
+) -> None:
+    """Move a worker's requests to its peers, and wait until it has stopped."""
+    client = AdminClient(host, admin_port)
+    client.drain(worker)
+    deadline = time.monotonic() + timeout
+    while timeout and any(each["id"] == worker for each in client.workers()):
+        if time.monotonic() > deadline:
+            raise SetupError(f"{worker} is still draining after {timeout:g} s")
+        time.sleep(0.1)
+    print(f"{worker} {'has stopped' if timeout else 'is draining'}")

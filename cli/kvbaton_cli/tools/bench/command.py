@@ -1,0 +1,137 @@
+"""The `bench` command."""
+
+import importlib.util
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from kvbaton.errors import SetupError
+from kvbaton.targets import Targets
+from kvbaton_cli.commands.flags import FirstTokenTarget, TokenGapTarget, client_flag, flag
+from kvbaton_cli.completions import CompletionsClient
+from kvbaton_cli.tools.bench import report, workloads
+from kvbaton_cli.tools.bench.load import Load, request
+from kvbaton_cli.tools.bench.traces import Entry, read_trace
+from kvbaton_cli.tools.bench.workloads import FIXED, Result
+
+_NAMES = ", ".join([*FIXED, "poisson", "replay", "goodput"])
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="WORKLOAD...",
+            help=f"Of {_NAMES}; by default the first four, whose loads are fixed.",
+        ),
+    ] = None,
+    url: Annotated[str, flag("url", "The server's base URL.")] = "http://127.0.0.1:8000/v1",
+    api_key: Annotated[str | None, client_flag("api-key", "The server's API key.")] = None,
+    served_model_name: Annotated[
+        str | None,
+        client_flag("served-model-name", "The model.", show_default="the server's first"),
+    ] = None,
+    trace: Annotated[
+        Path | None, flag("trace", "Azure's CSV or Mooncake's JSON lines, for lengths and times.")
+    ] = None,
+    divide: Annotated[int, flag("divide", "Divides the trace's lengths.", min=1, max=512)] = 1,
+    max_tokens: Annotated[
+        int, flag("max-tokens", "Skips the trace's requests that are longer.", min=2)
+    ] = 8192,
+    prompt_tokens: Annotated[
+        int, flag("prompt-tokens", "For poisson and goodput, without --trace.", min=1, max=1 << 20)
+    ] = 128,
+    output_tokens: Annotated[
+        int, flag("output-tokens", "For poisson and goodput, without --trace.", min=1)
+    ] = 128,
+    requests: Annotated[
+        int,
+        flag(
+            "requests",
+            "Requests that poisson and replay send, and goodput draws from.",
+            min=1,
+            max=100_000,
+        ),
+    ] = 100,
+    rate: Annotated[float, flag("rate", "Requests/s, for poisson.", min=0.001)] = 1.0,
+    speed: Annotated[
+        float, flag("speed", "Speeds up the trace's clock, for replay.", min=0.001)
+    ] = 1.0,
+    seconds: Annotated[
+        float, flag("seconds", "Seconds for which goodput tries each rate.", min=1, max=3600)
+    ] = 60,
+    precision: Annotated[
+        float, flag("precision", "The relative precision of goodput's search.", min=0.001)
+    ] = 0.05,
+    first_token_target: FirstTokenTarget = Targets.first_token_s,
+    token_gap_target: TokenGapTarget = Targets.token_gap_s,
+    json_file: Annotated[
+        Path | None, flag("json", "Also writes the results to this JSON file.")
+    ] = None,
+    plot: Annotated[
+        Path | None, flag("plot", "Draws the results to a .png, .svg or .pdf file.")
+    ] = None,
+) -> None:
+    """Measure an OpenAI-compatible server, with streamed completions of random token ids."""
+    targets = Targets(first_token_target, token_gap_target)
+    entries = [Entry(prompt_tokens, output_tokens)] * requests
+    entries = read_trace(trace, requests, divide, max_tokens) if trace else entries
+    known: dict[str, Callable[[Load], Result]] = FIXED | {
+        "poisson": partial(workloads.poisson, entries=entries, rate=rate),
+        "replay": partial(workloads.replay, entries=entries, speed=speed),
+        "goodput": partial(
+            workloads.goodput,
+            entries=entries,
+            targets=targets,
+            seconds=seconds,
+            precision=precision,
+        ),
+    }
+    names = names or list(FIXED)
+    if unknown := [name for name in names if name not in known]:
+        raise SetupError(f"there is no workload {unknown[0]}; there are {_NAMES}")
+    if "replay" in names and not trace:
+        raise SetupError("replay needs --trace")
+    _check_outputs(json_file, plot)
+
+    client = CompletionsClient.at(url, api_key, served_model_name)
+    workloads.complete(Load(client).closed([request(32, 4)], 1))  # also warms the server up
+    results = {name: _run(name, known[name], client) for name in names}
+    summaries = {name: report.summarize(result, targets) for name, result in results.items()}
+    Console(markup=False).print(report.table(summaries))
+    for name, summary in summaries.items():
+        for error, count in summary["errors"].most_common(3):
+            print(f"{name}: {count} failed with {error[:200]!r}", file=sys.stderr)
+    if json_file:
+        json_file.write_text(json.dumps(summaries, indent=2) + "\n")
+    if plot:
+        report.plot(results, plot)
+
+
+def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
+    """Before the run, whose results would otherwise be lost."""
+    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
+        raise SetupError("--plot needs a name that ends in .png, .svg or .pdf")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise SetupError("--plot needs matplotlib: pip install 'kvbaton[plot]'")
+    for path in filter(None, (json_file, plot)):
+        try:
+            path.open("a").close()
+        except OSError as error:
+            raise SetupError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _run(name: str, workload: Callable[[Load], Result], client: CompletionsClient) -> Result:
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
+        task = progress.add_task(name)
+        return workload(
+            Load(client, lambda done, n: progress.update(task, completed=done, total=n))
+        )

@@ -1,0 +1,1 @@
+"""`kvbaton doctor`: checks whether this host can move KV."""

@@ -1,0 +1,1 @@
+"""`kvbaton drill`: injects faults under load, and checks every stream."""

@@ -1,0 +1,179 @@
+"""`kvbaton drill`: breaks the workers of a local `serve` under load, and checks every stream."""
+
+import contextlib
+import itertools
+import random
+import secrets
+import signal
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import typer
+
+from kvbaton.errors import SetupError
+from kvbaton_cli.commands.flags import RouterAdminPort, client_flag, flag
+from kvbaton_cli.completions import Completion, CompletionsClient
+from kvbaton_cli.tools.admin_client import AdminClient
+from kvbaton_cli.tools.drill.faults import FAULTS, Saboteur, order_faults
+
+_TOPICS = ("a lighthouse", "the number seven", "bread", "a slow river", "an old map", "winter")
+_SETTLE_S = 10
+_NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": 100}
+_PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.3}
+_KINDS: tuple[dict[str, Any], ...] = (
+    _PENALTIES,
+    {"temperature": 0},  # it repeats itself, so that speculation guesses right
+    {"structured_outputs": {"json": _NUMBERS}, "ignore_eos": False},
+    {"echo": True, **_PENALTIES},
+)
+
+
+@dataclass
+class Tally:
+    streams: int = 0
+    lost: list[str] = field(default_factory=list)
+    changed: int = 0
+    refused: int = 0  # before streaming, while no worker was up
+    pauses_s: list[float] = field(default_factory=list)  # each stream's longest gap
+
+    def add(self, result: Completion, expected: Completion) -> None:
+        if result.status in (429, 503):
+            self.refused += 1
+            return
+        self.streams += len(expected.choices)
+        for index, wanted in expected.choices.items():
+            choice = result.choices[index]
+            if result.error or not choice.finish_reason:
+                self.lost.append(result.error or "no finish reason")
+            else:
+                self.changed += choice != wanted
+                self.pauses_s.append(max(choice.gaps_s(), default=0))
+
+
+def drill(
+    port: Annotated[int, flag("port", "The router's API port.", min=0, max=65535)] = 8000,
+    admin_port: RouterAdminPort = 8001,
+    api_key: Annotated[str | None, client_flag("api-key", "The server's API key.")] = None,
+    faults: Annotated[int, flag("faults", "Faults to inject.", min=1, max=10_000)] = 10,
+    fault_kinds: Annotated[
+        str, flag("fault-kinds", "The kinds of fault to inject in turn, separated by commas.")
+    ] = ",".join(FAULTS),
+    clients: Annotated[int, flag("clients", "Requests open at once.", min=1, max=256)] = 4,
+    tokens: Annotated[int, flag("tokens", "Tokens to generate for each choice.", min=2)] = 64,
+    seed: Annotated[int, flag("seed", "Fixes the requests and the order of the faults.")] = 0,
+) -> None:
+    """Kill, freeze, drain and disconnect the workers of a local `serve`, and check every stream.
+
+    The server must have no other clients: their blocks would count as leaked.
+    """
+    kinds = _parse_kinds(fault_kinds)
+    for signum in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no worker stays frozen
+        signal.signal(signum, signal.default_int_handler)
+    choose = random.Random(seed)
+    admin, client = (
+        AdminClient("127.0.0.1", admin_port),
+        CompletionsClient("127.0.0.1", port, api_key),
+    )
+    saboteur = Saboteur(admin, choose)
+    bodies = [_request(choose, tokens, index) for index in range(clients)]
+    print(f"Recording {len(bodies)} undisturbed requests", flush=True)
+    expected = [client.complete(body) for body in bodies]
+    if error := next((each.error for each in expected if each.error), None):
+        raise SetupError(f"an undisturbed request to port {port} failed: {error}")
+
+    before, tally, leaked = admin.metrics(), Tally(), 0
+    order = itertools.cycle(order_faults(kinds, choose))
+    for number, fault in zip(range(1, faults + 1), order, strict=False):
+        with _load(client, list(zip(bodies, expected, strict=True)), tally):
+            print(f"{number}/{faults}: {saboteur.strike(fault)}", flush=True)
+        leaked = max(leaked, _leaked_blocks(admin))  # before the next restart could hide them
+    grown = {name: value - before.get(name, 0) for name, value in admin.metrics().items()}
+    if not _report(tally, expected, grown, leaked):
+        raise typer.Exit(1)
+
+
+def _parse_kinds(listed: str) -> list[str]:
+    kinds = [kind.strip() for kind in listed.split(",")]
+    for kind in kinds:
+        if kind not in FAULTS:
+            raise SetupError(f"--fault-kinds has {kind!r}, which is none of {', '.join(FAULTS)}")
+    return kinds
+
+
+@contextlib.contextmanager
+def _load(
+    client: CompletionsClient, cases: list[tuple[dict[str, Any], Completion]], tally: Tally
+) -> Iterator[None]:
+    """Repeats each request meanwhile, and then waits for the last ones to end."""
+    done, lock = threading.Event(), threading.Lock()
+
+    def repeat(body: dict[str, Any], wanted: Completion) -> None:
+        while not done.is_set():
+            # A fresh salt, or the prefix cache would spare the handoff its work.
+            result = client.complete(body | {"cache_salt": secrets.token_hex(8)})
+            with lock:
+                tally.add(result, wanted)
+            done.wait(1 if result.error else 0)
+
+    with ThreadPoolExecutor(len(cases)) as threads:
+        repeating = [threads.submit(repeat, *case) for case in cases]
+        try:
+            yield
+        finally:
+            done.set()
+    for each in repeating:
+        each.result()
+
+
+def _request(choose: random.Random, tokens: int, index: int) -> dict[str, Any]:
+    lines = (f"Tell me about {choose.choice(_TOPICS)}." for _ in range(choose.choice([1, 8, 24])))
+    return {
+        "prompt": " ".join(lines),
+        "max_tokens": tokens,
+        "ignore_eos": True,
+        "n": 1 + index % 3,
+        "seed": choose.getrandbits(63),
+        "temperature": 0.9,
+        "top_p": 0.95,
+        "logprobs": 2,
+        **_KINDS[index % len(_KINDS)],
+    }
+
+
+def _leaked_blocks(admin: AdminClient) -> int:
+    deadline = time.monotonic() + _SETTLE_S
+    while (
+        used := sum(w["kv_blocks_used"] for w in admin.workers())
+    ) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return int(used)
+
+
+def _report(tally: Tally, expected: list[Completion], grown: dict[str, float], leaked: int) -> bool:
+    usual_s = statistics.median(
+        gap for e in expected for c in e.choices.values() for gap in c.gaps_s()
+    )
+    pauses_s = tally.pauses_s or [0.0]
+    moves = (
+        f"{grown[f'{name}_total']:.0f} {name}" for name in ("handoffs", "migrations", "failovers")
+    )
+    rows = {
+        "streams": f"{tally.streams}, with {', '.join(moves)}",
+        "streams lost": len(tally.lost),
+        "streams changed": tally.changed,
+        "blocks leaked": leaked,
+        "requests refused": f"{tally.refused} (before streaming; clients retry these)",
+        "longest pause": (
+            f"{statistics.median(pauses_s):.2f} s for the median stream, {max(pauses_s):.2f} s at "
+            f"worst (undisturbed, tokens come every {usual_s:.3f} s)"
+        ),
+    }
+    print("", *(f"{name:18}{value}" for name, value in rows.items()), sep="\n")
+    for reason in sorted(set(tally.lost)):
+        print(f"lost: {reason}")
+    return bool(tally.streams) and not (tally.lost or tally.changed or leaked)

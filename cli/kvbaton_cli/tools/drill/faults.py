@@ -1,0 +1,160 @@
+"""The faults that `kvbaton drill` injects, into workers of a `serve` on this host only."""
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import psutil
+
+from kvbaton.errors import SetupError
+from kvbaton.net.sockets import split_address
+from kvbaton_cli.tools.admin_client import AdminClient
+
+_RECOVERY_S = 600
+_REDIAL_S = 60
+_WAVE_WORKERS = 3
+_WAVE_GAP_S = 0.5
+_PROCESS_FAULTS = ("kill", "freeze", "pause", "terminate", "drain")
+_OTHER_FAULTS = ("disconnect", "wave")
+FAULTS = _PROCESS_FAULTS + _OTHER_FAULTS
+
+
+def order_faults(kinds: Collection[str], choose: random.Random) -> list[str]:
+    """One round of the given kinds. Those that strike a single process come first, shuffled."""
+    shuffled = choose.sample(_PROCESS_FAULTS, len(_PROCESS_FAULTS))
+    return [fault for fault in (*shuffled, *_OTHER_FAULTS) if fault in kinds]
+
+
+class _Strike(NamedTuple):
+    target: str
+    num_sequences: int
+    ended: list[str]  # the ids of the workers that must be replaced
+
+
+class Saboteur:
+    def __init__(self, admin: AdminClient, choose: random.Random) -> None:
+        self._admin = admin
+        self._choose = choose
+        workers = admin.workers()
+        self._size = len(workers)
+        if not workers:
+            raise SetupError("the router has no workers")
+        for worker in workers:
+            _process_of(worker)
+
+    def strike(self, fault: str) -> str:
+        """Returns what it did, once the fleet is whole and serving again."""
+        role = self._choose.choice(sorted({worker["role"] for worker in self._admin.workers()}))
+        time.sleep(self._choose.uniform(0, 1))
+        victim = self._busy_worker(role)
+        if fault == "wave":
+            strike = self._kill_in_a_wave(victim)
+        elif fault == "disconnect":
+            strike = self._disconnect(victim)
+        else:
+            strike = self._strike_process(fault, victim)
+        _wait(lambda: self._is_whole(strike.ended), f"the fleet has not recovered from a {fault}")
+        tokens = self._generated()
+        _wait(lambda: self._generated() > tokens, "no tokens are being generated")
+        return f"{fault} {strike.target}, which held {strike.num_sequences} sequences"
+
+    def _strike_process(self, fault: str, victim: dict[str, Any]) -> _Strike:
+        process, ended = _process_of(victim), [victim["id"]]
+        # A rank that Ray placed is not the leader's child, and may be on another host.
+        local = [each for each in process.children() if each.pid in victim["rank_pids"]]
+        if fault not in ("terminate", "drain"):
+            process = self._choose.choice([process, *local])
+        if fault == "kill":
+            process.kill()
+        elif fault == "terminate":
+            process.terminate()
+        elif fault == "drain":
+            self._admin.drain(victim["id"])
+        else:
+            self._freeze(process, victim["id"], until_lost=fault == "freeze")
+            ended = []
+        rank = f"rank {victim['rank_pids'].index(process.pid)} of " if local else ""
+        return _Strike(f"{rank}{victim['id']}", victim["running"], ended)
+
+    def _disconnect(self, victim: dict[str, Any]) -> _Strike:
+        """The worker lives on, so it must come back under the same id."""
+        self._admin.disconnect(victim["id"])
+        failure = f"{victim['id']} has not come back from a dropped link"
+        _wait(lambda: victim["id"] in self._ready_ids(), failure, _REDIAL_S)
+        return _Strike(victim["id"], victim["running"], [])
+
+    def _kill_in_a_wave(self, first: dict[str, Any]) -> _Strike:
+        """As when spot machines are reclaimed. It follows the streams to the busiest worker.
+
+        It spares at least one worker, unless there are only two.
+        """
+        num_victims = min(_WAVE_WORKERS, max(self._size - 1, 2))
+        standing = {worker["id"]: _process_of(worker) for worker in self._admin.workers()}
+        victims = [first]
+        standing.pop(first["id"]).kill()
+        while len(victims) < num_victims:
+            time.sleep(_WAVE_GAP_S)
+            left = [worker for worker in self._admin.workers() if worker["id"] in standing]
+            if not left:
+                break
+            victims.append(max(left, key=lambda worker: worker["running"] + worker["waiting"]))
+            standing.pop(victims[-1]["id"]).kill()
+        ended = [victim["id"] for victim in victims]
+        held = sum(victim["running"] for victim in victims)
+        return _Strike(f"of kills: {', '.join(ended)}", held, ended)
+
+    def _busy_worker(self, role: str) -> dict[str, Any]:
+        """One that holds sequences, if any of that role soon does."""
+        deadline = time.monotonic() + 10
+        while True:
+            workers = [worker for worker in self._admin.workers() if worker["role"] == role]
+            busy = [worker for worker in workers if worker["running"]]
+            if busy or (workers and time.monotonic() > deadline):
+                return self._choose.choice(busy or workers)
+            if time.monotonic() > deadline:
+                raise SetupError(f"the {role} workers have gone")
+            time.sleep(0.01)
+
+    def _freeze(self, process: psutil.Process, worker_id: str, *, until_lost: bool) -> None:
+        def lost() -> bool:
+            return all(worker["id"] != worker_id for worker in self._admin.workers())
+
+        try:
+            process.suspend()
+            if until_lost:
+                _wait(lost, "the router has not noticed a frozen worker", 30)
+            time.sleep(1)
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+    def _ready_ids(self) -> set[str]:
+        return {worker["id"] for worker in self._admin.workers() if worker["state"] == "ready"}
+
+    def _is_whole(self, ended: list[str]) -> bool:
+        ready = self._ready_ids()
+        return len(ready) >= self._size and ready.isdisjoint(ended)
+
+    def _generated(self) -> float:
+        return self._admin.metrics()["generated_tokens_total"]
+
+
+def _process_of(worker: dict[str, Any]) -> psutil.Process:
+    """A pid from another host or container means some other process here, so check it."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(worker["pid"])
+        listening = {tuple(each.laddr) for each in process.net_connections()}
+        parent = process.parent()
+        if split_address(worker["address"]) in listening and parent and "serve" in parent.cmdline():
+            return process
+    raise SetupError(f"{worker['id']} is not a worker of a `kvbaton serve` of yours on this host")
+
+
+def _wait(condition: Callable[[], bool], failure: str, within_s: float = _RECOVERY_S) -> None:
+    deadline = time.monotonic() + within_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise SetupError(f"{failure} after {within_s:g} s")
+        time.sleep(0.05)

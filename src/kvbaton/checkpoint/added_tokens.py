@@ -1,0 +1,99 @@
+"""The tokens that a checkpoint's other files add to its tokenizer.json, as transformers reads them.
+
+The router's tokenizer and the grammars' are both built from the result, so that they agree.
+"""
+
+from typing import Any
+
+import msgspec
+
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.errors import SetupError
+
+# In the order in which transformers adds them.
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+class _Token(msgspec.Struct):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool | None = None  # by default, unless it is special
+    special: bool = False
+
+
+def tokenizer_description(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The content of tokenizer.json, with every token in its `added_tokens`."""
+    described = checkpoint.json("tokenizer.json", required=True)
+    try:
+        added = {entry["content"]: entry for entry in described.get("added_tokens", [])}
+        vocab = described["model"]["vocab"]
+        if isinstance(vocab, list):  # a unigram model's, with a score for each token
+            vocab = {entry[0]: index for index, entry in enumerate(vocab)}
+        next_id = max([len(vocab), *(entry["id"] + 1 for entry in added.values())])
+    except (LookupError, TypeError) as error:
+        path = checkpoint.folder / "tokenizer.json"
+        raise SetupError(f"{path} is not a tokenizer: {error!r}") from error
+    vocab_size = checkpoint.json("config.json").get("vocab_size")
+    for token in _other_tokens(checkpoint, set(added)):
+        # A new token gets the next free id, whichever one its file states.
+        token_id = (
+            added[token.content]["id"] if token.content in added else vocab.get(token.content)
+        )
+        if token_id is None:
+            if isinstance(vocab_size, int) and next_id >= vocab_size:
+                continue  # the model has no embedding for it, so it stays ordinary text
+            token_id, next_id = next_id, next_id + 1
+        if token.normalized is None:
+            token.normalized = not token.special
+        token.special |= added.get(token.content, {}).get("special", False)
+        added[token.content] = {"id": token_id} | msgspec.structs.asdict(token)
+    return described | {"added_tokens": list(added.values())}
+
+
+def _other_tokens(checkpoint: Checkpoint, known: set[str]) -> list[_Token]:
+    """Those that a file lists with ids, and then the special ones that are only named."""
+    config = checkpoint.json("tokenizer_config.json")
+    if (listed := config.get("added_tokens_decoder")) is not None:
+        by_id = _convert(listed, dict[int, _Token], "added_tokens_decoder in tokenizer_config.json")
+    else:
+        config |= checkpoint.json("special_tokens_map.json")
+        ids = _convert(checkpoint.json("added_tokens.json"), dict[str, int], "added_tokens.json")
+        by_id = {i: _Token(content) for content, i in ids.items() if content not in known}
+    tokens = {by_id[i].content: by_id[i] for i in sorted(by_id)}
+    for named in _named_tokens(config):
+        if named.content in tokens or named.content not in known:
+            tokens.setdefault(named.content, named).special = True
+    return [token for token in tokens.values() if token.content]
+
+
+def _named_tokens(config: dict[str, Any]) -> list[_Token]:
+    values = [config.get(f"{role}_token") for role in _ROLES]
+    values += [
+        value for key, value in config.items() if key.endswith("_token") and _is_token(value)
+    ]
+    extra, additional = (
+        _convert(config.get(key) or [], list[Any] | dict[str, Any], key)
+        for key in ("extra_special_tokens", "additional_special_tokens")
+    )
+    # A list under the newer name replaces the older one, whereas an object adds to it.
+    for group in [extra] if extra and isinstance(extra, list) else [extra, additional]:
+        values += group.values() if isinstance(group, dict) else group
+    return [
+        _Token(value) if isinstance(value, str) else _convert(value, _Token, "a special token")
+        for value in values
+        if value
+    ]
+
+
+def _is_token(value: Any) -> bool:
+    """As against a switch, such as `add_bos_token`."""
+    return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
+
+
+def _convert(value: Any, kind: Any, name: str) -> Any:
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"in the tokenizer's files, {name} is malformed: {error}") from error

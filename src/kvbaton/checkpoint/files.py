@@ -1,0 +1,149 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from kvbaton.checkpoint import hub
+from kvbaton.errors import SetupError
+from kvbaton.protocol.fingerprint import digest
+from kvbaton.text_files import read_text
+
+log = logging.getLogger(__name__)
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_ADAPTER = "adapter_config.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    TOOL_TEMPLATE,
+    _INDEX,
+    _ADAPTER,
+]
+_OPTIONAL_FILES = ["added_tokens.json"]  # a cache that an older release filled lacks them
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    repository: str | None = None  # on the hub
+
+    @classmethod
+    def find(cls, model: str, revision: str | None = None) -> "Checkpoint":
+        """Gets all but the weights, so that an unsupported model fails before a long download."""
+        path = Path(model).expanduser()
+        if path.is_dir():
+            found = cls(path)
+        elif path.exists() or model.startswith((".", "/", "~")):
+            raise SetupError(f"the model {model} is not a folder")
+        else:
+            found = cls(
+                hub.fetch_small_files(model, revision, _SMALL_FILES, _OPTIONAL_FILES), model
+            )
+        if (found.folder / _ADAPTER).exists():  # transformers would apply it
+            raise SetupError(
+                f"the model {model} holds a peft adapter ({_ADAPTER}), which kvbaton does not "
+                "apply. Move the adapter_* files to a folder of their own, merge them with "
+                "PeftModel.from_pretrained(base_model, ADAPTER).merge_and_unload(), and save the "
+                "result with the tokenizer. If the weights are merged already, serve a copy "
+                f"without {_ADAPTER}"
+            )
+        return found
+
+    def json(self, name: str, *, required: bool = False) -> dict[str, Any]:
+        path = self.folder / name
+        if not required and not path.exists():
+            return {}
+        try:
+            content = json.loads(read_text(path))
+        except json.JSONDecodeError as error:
+            raise SetupError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise SetupError(f"{path} must hold a JSON object")
+        return content
+
+    def tokenizer_digest(self) -> str:
+        content = self.json("tokenizer.json", required=True)
+        return digest(json.dumps(content, sort_keys=True).encode())
+
+    def weight_files(self) -> list[Path]:
+        """Chooses them as transformers does, and downloads them if need be."""
+        paths = self._fetch(self._named_weights() or self._usual_weights())
+        for path in paths:
+            if not path.is_file():
+                raise SetupError(f"{path} is missing; kvbaton loads safetensors weights only")
+        return paths
+
+    def _named_weights(self) -> list[str]:
+        """The file that config.json names, if it names one, or the shards of that index."""
+        name = self.json("config.json").get("transformers_weights")
+        if name is None:
+            return []
+        inside = isinstance(name, str) and not Path(name).is_absolute() and ".." not in name
+        if not (inside and name.endswith((".safetensors", ".safetensors.index.json"))):
+            raise SetupError(
+                f"transformers_weights in {self.folder / 'config.json'} must name a safetensors "
+                "file or index within that folder"
+            )
+        if name.endswith(".safetensors"):
+            return [name]
+        self._fetch([name])
+        shards = self._weight_map(name)
+        if not shards:
+            raise SetupError(f"{self.folder / name} is missing, or names no weights")
+        return sorted(set(shards.values()))
+
+    def _usual_weights(self) -> list[str]:
+        """Saving a model again can leave an old index. The single file then replaces its shards."""
+        shards = self._weight_map(_INDEX)
+        if not shards:
+            return [_SINGLE]
+        names = sorted(set(shards.values()))
+        if not all((self.folder / name).exists() for name in names):
+            self._fetch([_SINGLE])
+        elsewhere = {key.removeprefix("model.") for key in shards if shards[key] != _SINGLE}
+        return [_SINGLE] if elsewhere & self._tensors_in_single_file() else names
+
+    def _weight_map(self, index: str) -> dict[str, str]:
+        shards = self.json(index).get("weight_map", {})
+        if not isinstance(shards, dict):
+            raise SetupError(f"weight_map in {self.folder / index} must be an object")
+        return {tensor: str(name) for tensor, name in shards.items()}
+
+    def _tensors_in_single_file(self) -> set[str]:
+        if not (path := self.folder / _SINGLE).is_file():
+            return set()
+        try:
+            with open_weights(path, "numpy") as file:
+                return {key.removeprefix("model.") for key in file.keys()}  # noqa: SIM118
+        except SetupError as error:
+            log.warning("using the shards that %s names (%s)", _INDEX, error)
+            return set()
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        paths = [self.folder / name for name in names]
+        if self.repository and not all(path.exists() for path in paths):
+            # The folder is named after the commit, so the weights match the config just read.
+            hub.download(self.repository, self.folder.name, names, show_progress=True)
+        return paths
+
+
+@contextmanager
+def open_weights(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"cannot read the weights in {path}: {error}") from error

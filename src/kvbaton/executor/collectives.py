@@ -1,0 +1,88 @@
+"""The one collective that ranks need, on torch.distributed: gloo on a CPU, NCCL on a GPU."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Protocol
+
+import psutil
+import torch
+from torch import Tensor, distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from kvbaton.errors import SetupError, WorkerError
+from kvbaton.models.shard import WHOLE, Shard
+
+# A rank may wait for another's download. Heartbeats and the stall timeout end a group far sooner.
+_TIMEOUT = timedelta(hours=6)
+# torch 2.13 renames it.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+
+
+class Collectives(Protocol):
+    shard: Shard
+    device: torch.device
+
+    def all_gather(self, own: Tensor, out: Tensor) -> None:
+        """`out` gets every rank's `own`, in order. Both are flat."""
+
+
+class Alone:
+    shard, device = WHOLE, torch.device("cpu")
+
+    def all_gather(self, own: Tensor, out: Tensor) -> None:
+        out.copy_(own)
+
+
+class Distributed:
+    def __init__(
+        self, shard: Shard, own_host: str, store: socket.socket | tuple[str, int], gpu: int | None
+    ) -> None:
+        """The ranks meet at `store`, on which the leader listens. At most one in a process."""
+        self.shard = shard
+        self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # else they go by the host name
+            os.environ.setdefault(name, _interface_of(own_host))
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        try:
+            distributed.init_process_group(
+                "gloo" if gpu is None else "nccl",
+                store=_open(store),
+                rank=shard.rank,
+                world_size=shard.ranks,
+                timeout=_TIMEOUT,
+                device_id=None if gpu is None else self.device,
+            )
+        except RuntimeError as error:
+            raise SetupError(f"the ranks cannot connect to one another: {error}") from error
+
+    def all_gather(self, own: Tensor, out: Tensor) -> None:
+        try:
+            _all_gather(out, own)
+        except RuntimeError as error:
+            raise WorkerError(f"rank {self.shard.rank} lost another rank: {error}") from error
+
+
+def gather_numbers(collectives: Collectives, number: int) -> list[int]:
+    """Each rank's, from 0 to 2**63."""
+    own = torch.tensor([number], dtype=torch.int64, device=collectives.device)
+    collectives.all_gather(own, out := own.new_zeros(collectives.shard.ranks))
+    return out.tolist()
+
+
+def _open(store: socket.socket | tuple[str, int]) -> TCPStore:
+    if isinstance(store, tuple):
+        return TCPStore(*store)
+    # Left to itself, the store would listen on every interface.
+    host, port = store.getsockname()[:2]
+    return TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=store.detach()
+    )
+
+
+def _interface_of(host: str) -> str:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == host for each in addresses):
+            return name
+    raise SetupError(f"no network interface has the address {host}")

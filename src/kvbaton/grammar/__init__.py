@@ -1,0 +1,1 @@
+"""Structured output on a worker: which tokens a grammar allows next."""

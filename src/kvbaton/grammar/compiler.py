@@ -1,0 +1,70 @@
+"""Compiles a grammar with llguidance, for one checkpoint's tokenizer."""
+
+import functools
+import json
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from kvbaton.checkpoint.added_tokens import tokenizer_description
+from kvbaton.checkpoint.files import Checkpoint
+
+# The limits hold one mask to some tens of ms. Verbose errors would quote the output.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+STACK_BYTES = 16 << 20  # the compiler recurses along a schema's references and properties
+
+
+def _without_metaspace_decoder(described: dict[str, Any]) -> dict[str, Any]:
+    """llguidance learns what stands for a space only from a Replace beside a ByteFallback."""
+    decoder = described.get("decoder") or {}
+    steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+    if "Metaspace" not in steps:
+        return described
+    if "ByteFallback" not in steps and "<0x00>" in described["model"]["vocab"]:
+        return described  # its decoder spells byte tokens out, which llguidance cannot follow
+    pattern = {"String": steps["Metaspace"]["replacement"]}
+    rewritten = [{"type": "Replace", "pattern": pattern, "content": " "}, {"type": "ByteFallback"}]
+    return described | {"decoder": {"type": "Sequence", "decoders": rewritten}}
+
+
+def needs_whole_tokenizer(checkpoint: Checkpoint) -> bool:
+    """Whether a worker that builds its masks from tokenizer.json as it stands gets other ones."""
+
+    def what_masks_see(described: dict[str, Any]) -> tuple[object, object]:
+        added = described.get("added_tokens", [])
+        return {(t["id"], bool(t.get("special"))) for t in added}, described.get("decoder")
+
+    as_stored = checkpoint.json("tokenizer.json", required=True)
+    as_used = _without_metaspace_decoder(tokenizer_description(checkpoint))
+    return what_masks_see(as_stored) != what_masks_see(as_used)
+
+
+class Compiler:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """Holds the GIL for up to seconds, so make it before serving."""
+        self._unusable = ""
+        described = _without_metaspace_decoder(tokenizer_description(checkpoint))
+        # llguidance wants one EOS token, and left to guess, it may take a letter. Any special one
+        # will do, since each mask gets the record's own in its place.
+        special = [each["id"] for each in described["added_tokens"] if each.get("special")]
+        try:
+            self.tokenizer = LLTokenizer(
+                json.dumps(described), eos_token=min(special, default=None)
+            )
+        except ValueError as error:
+            self._unusable = f"llguidance cannot use this model's tokenizer: {error}"
+        self._compiled = functools.lru_cache(32)(self.compile)
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        """Raises ValueError."""
+        return self._compiled(grammar).deep_copy()
+
+    def compile(self, grammar: str) -> LLMatcher:
+        if self._unusable:
+            raise ValueError(self._unusable)
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # a grammar that matches nothing fails only here
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher

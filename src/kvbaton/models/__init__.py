@@ -1,0 +1,1 @@
+"""What a model is: its config, its layers and its sizes. Nothing here imports torch."""

@@ -1,0 +1,147 @@
+"""Rotary position embeddings: their settings in every spelling, and the frequencies they give."""
+
+import logging
+import math
+from array import array
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvbaton.models.fields import (
+    Positive,
+    Settings,
+    Size,
+    field,
+    refuse_other_values,
+    without_nulls,
+)
+from kvbaton.protocol.fingerprint import digest
+
+log = logging.getLogger(__name__)
+
+_ORIGINAL = "original_max_position_embeddings"
+_COMMON = {"rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL}
+_SETTINGS = {
+    "default": set(),
+    "linear": {"factor"},
+    "dynamic": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", "beta_fast", "beta_slow", "truncate"}
+    | {"attention_factor", "mscale", "mscale_all_dim"},
+}
+_UNSUPPORTED = {"llama_4_scaling_beta"}  # a model that has it was trained with other arithmetic
+
+
+class Rope(Struct, frozen=True):
+    """With Hugging Face's names."""
+
+    rope_type: str
+    rope_theta: Annotated[float, Meta(gt=1)]
+    original_max_position_embeddings: Size
+    factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: Annotated[float, Meta(ge=0)] = 0.0
+    mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
+
+    @property
+    def scale(self) -> float:
+        """Of the rotated queries and keys."""
+        if self.rope_type != "yarn":
+            return 1.0
+        growth = 0.1 * math.log(max(self.factor, 1.0))
+        if self.mscale and self.mscale_all_dim:
+            ratio = (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+            return self.attention_factor or ratio
+        return self.attention_factor or 1 + growth
+
+    def context(self, declared: int) -> int:
+        """Qwen's instructions for YaRN leave max_position_embeddings at its unstretched value."""
+        if self.rope_type != "yarn":
+            return declared
+        return max(declared, int(self.original_max_position_embeddings * self.factor))
+
+    def frequencies(self, head_dim: int) -> list[float]:
+        frequencies = []
+        for pair in range(head_dim // 2):
+            frequency = self.rope_theta ** (-2 * pair / head_dim)
+            kept = min(max(self._kept(pair, frequency, head_dim), 0.0), 1.0)
+            frequencies.append(frequency * (kept + (1 - kept) / self.factor))
+        return frequencies
+
+    def digest(self, head_dim: int) -> str:
+        """Of the float32 values that the kernels get, however the settings were spelt."""
+        return digest(array("f", [*self.frequencies(head_dim), self.scale]).tobytes())
+
+    def _kept(self, pair: int, frequency: float, head_dim: int) -> float:
+        """From 1 up for a fast rotation, which stays as it is, to 0 for one that stretches."""
+        most_turns = self.original_max_position_embeddings / math.tau
+        if self.rope_type == "llama3":
+            low, high = self.low_freq_factor, self.high_freq_factor
+            return (most_turns * frequency - low) / (high - low)
+        if self.rope_type == "yarn":
+            # The pairs that turn beta times within the original context.
+            fast, slow = (
+                head_dim / 2 * math.log(most_turns / beta, self.rope_theta)
+                for beta in (self.beta_fast, self.beta_slow)
+            )
+            if self.truncate:
+                fast, slow = math.floor(fast), math.ceil(slow)
+            fast, slow = max(fast, 0), min(slow, head_dim - 1)
+            return 1 - (pair - fast) / (slow - fast or 0.001)
+        return 0.0
+
+
+def read_rope(raw: Settings, declared_context: int) -> Rope:
+    given = _gather(raw)
+    kind = field(given, "rope_type", str)
+    if kind not in _SETTINGS:
+        raise ValueError(f"the rope type {kind!r} is not supported")
+    refuse_other_values(given, {"partial_rotary_factor": 1.0})
+    for name in sorted(given.keys() - _COMMON - _SETTINGS[kind]):
+        if name in _UNSUPPORTED or isinstance(given[name], dict):  # settings per layer type
+            raise ValueError(f"{name} is not supported with the rope type {kind!r}")
+        log.warning("ignoring %s with the rope type %r, as transformers does", name, kind)
+        del given[name]
+
+    if _ORIGINAL in raw:
+        given[_ORIGINAL] = raw[_ORIGINAL]
+    if kind == "yarn" and _ORIGINAL in given:
+        given.setdefault("factor", declared_context / field(given, _ORIGINAL, Size))
+    if kind != "default" and "factor" not in given:
+        raise ValueError(f"the rope type {kind!r} needs a factor")
+    if kind == "dynamic":  # it stretches only past max_position_embeddings, where the context ends
+        given |= {"rope_type": "default", "factor": 1.0}
+    rope = msgspec.convert({_ORIGINAL: declared_context} | given, Rope, strict=False)
+    if rope.high_freq_factor <= rope.low_freq_factor:
+        raise ValueError("high_freq_factor must exceed low_freq_factor")
+    if rope.beta_fast < rope.beta_slow:
+        raise ValueError("beta_fast must be at least beta_slow")
+    return rope
+
+
+def _gather(raw: Settings) -> Settings:
+    """transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters."""
+    given = {"rope_theta": raw.get("rope_theta", 10000.0)}
+    for name in ("rope_parameters", "rope_scaling"):
+        part = without_nulls(field(raw, name, Settings, {}))
+        if "type" in part:
+            part.setdefault("rope_type", part.pop("type"))
+        if "rope_type" not in part and given.get("rope_type", "default") == "default":
+            _refuse_factor_without_type(part)
+        given |= part
+    for name in ("beta_fast", "beta_slow"):
+        if given.get(name) == 0:  # stands for the default
+            del given[name]
+    return {"rope_type": "default"} | given
+
+
+def _refuse_factor_without_type(part: Settings) -> None:
+    """Its author meant to stretch the context, and no type would do it."""
+    if part.get("factor", 1) != 1:
+        raise ValueError("factor is not supported with the rope type 'default'; add a rope_type")

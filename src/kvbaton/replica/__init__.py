@@ -1,0 +1,1 @@
+"""What every replica offers its operator: metrics, and a way to order a drain or a stop."""

@@ -1,0 +1,79 @@
+"""A process's /metrics. Most values are read when scraped, so they cost a step nothing."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.process_collector import ProcessCollector
+from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+
+from kvbaton.counters import read_counters
+
+Gauge = tuple[str, str, float]  # name, description, value
+
+# From a GPU's step to a long queue. The default targets are among them.
+_BUCKETS_S = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2.5, 5, 7.5, 10, 15, 25, 60, 120, 300),
+)
+
+
+def histogram(
+    registry: CollectorRegistry, name: str, description: str, **label: Iterable[str]
+) -> Histogram:
+    """Of seconds. It may have one label, whose series all exist from the start."""
+    made = Histogram(f"kvbaton_{name}", description, label, registry=registry, buckets=_BUCKETS_S)
+    for values in label.values():
+        for value in values:
+            made.labels(value)
+    return made
+
+
+class Labelled(NamedTuple):
+    """A metric with one label, whose values must come from a fixed set."""
+
+    name: str  # a counter's ends in _total
+    description: str
+    label: str
+    values: Mapping[Any, float]
+
+
+class Metrics(Collector):
+    def __init__(
+        self,
+        counters: Callable[[], Any],
+        gauges: Callable[[], Iterable[Gauge]],
+        labelled: Callable[[], Iterable[Labelled]],
+    ) -> None:
+        self._counters = counters
+        self._gauges = gauges
+        self._labelled = labelled
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, description, count in read_counters(self._counters()):
+            yield CounterMetricFamily(f"kvbaton_{name}", description, count)
+        for name, description, value in self._gauges():
+            yield GaugeMetricFamily(f"kvbaton_{name}", description, value)
+        for name, description, label, values in self._labelled():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"kvbaton_{name}", description, labels=[label])
+            for key, value in values.items():
+                family.add_metric([str(key)], value)
+            yield family
+
+    async def respond(self, _: Request) -> Response:
+        return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)

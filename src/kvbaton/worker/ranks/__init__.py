@@ -1,0 +1,1 @@
+"""Tensor parallelism: a worker's leading rank, and the ranks that follow it."""
