@@ -18,7 +18,8 @@ from benchmarks.server import ON_GPU, Server, has_ended, wait_for
 from kvbaton.kernels.interface import Batch
 from kvbaton.net.link import Link
 from kvbaton.worker.ranks.group import Group
-from kvbaton.worker.ranks.messages import Step
+from kvbaton.worker.ranks.leader import Follower, Followers
+from kvbaton.worker.ranks.messages import ReadEnded, RunBatch
 from tests.support.faulty_worker import RAISE
 from tests.support.live import Growth, Stream, assert_clean, post, request
 from tests.support.tap import Tap
@@ -78,18 +79,23 @@ def test_kv_goes_from_shard_to_shard_and_never_into_a_control_message(pods, asse
     transport = "staged_tcp" if ON_GPU else "tcp"
     assert routes == {source: transport, f"{source}.1 to rank 1": transport}
     with pytest.raises(TypeError):
-        Link(None, None).send([Step(Batch(torch.zeros(1), [], []))])
+        Link(None, None).send([RunBatch(Batch(torch.zeros(1), [], []))])
 
 
 def test_a_read_ends_only_when_its_last_rank_can_write_no_more():
     async def scenario():
-        followers, ended = mock.Mock(all=[mock.Mock()] * 2), []
-        group = Group(mock.Mock(), followers, mock.Mock())
+        followers = Followers(mock.Mock(), 2, on_draining=print, on_unready=print)
+        followers.all = [Follower(rank, 0, "", mock.Mock()) for rank in (1, 2)]
+        leader, ended = mock.Mock(), []
+        group = Group(leader, followers, mock.Mock())
         group.start(lambda *end: ended.append(end), print)
         group.read(mock.Mock(id=7))
-        for ok in (False, True, True):
+        on_leaders_end, _ = leader.start_reader.call_args.args
+        on_leaders_end(7, False)
+        await asyncio.sleep(0)
+        for follower in followers.all:
             assert ended == []
-            followers.on_read(7, ok)
+            followers._on_message(follower, ReadEnded(7, True))
         return ended
 
     assert asyncio.run(scenario()) == [(7, False)]

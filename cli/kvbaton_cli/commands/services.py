@@ -132,7 +132,11 @@ def _worker(
         settings = dataclasses.replace(settings, on_progress=_progress_reporter(parent))
         if parent:  # `serve` has someone to tell of missing RDMA, and nobody probes it
             settings = dataclasses.replace(
-                settings, memory_bytes=parent.memory_bytes, seat=parent.seat, wait_for_rdma=False
+                settings,
+                memory_bytes=parent.memory_bytes,
+                first_local_rank=parent.first_local_rank,
+                local_world_size=parent.local_world_size,
+                wait_for_rdma=False,
             )
         uvloop.run(run(settings))
 

@@ -94,7 +94,7 @@ def worker_settings(
         launcher=launcher,
         threads=own.threads_among(own.ranks(role)),
         memory_bytes=machine.memory_bytes(),
-        seat=(0, own.ranks(role)),
+        local_world_size=own.ranks(role),
         cluster_tokens=cluster_token.required(),
         pod_uid=os.environ.get(_POD_UID),
         control=sockets[0],

@@ -125,7 +125,7 @@ class Deployment:
         number = 0 if child is self._router else self._workers.index(child)
         ranks = [worker.ranks for worker in self._workers]
         seat = (sum(ranks[:number]), sum(ranks))
-        share = (len(self._workers), self._rank_memory_bytes * child.ranks, seat)
+        share = (len(self._workers), self._rank_memory_bytes * child.ranks, *seat)
         handover = Parent(os.getpid(), *fds, *share, restart=self._ready)
         with theirs:
             child.process = process = subprocess.Popen(

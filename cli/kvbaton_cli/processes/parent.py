@@ -37,7 +37,8 @@ class Parent(Struct):
     report_fd: int
     workers: int
     memory_bytes: int  # a worker's share
-    seat: tuple[int, int]  # its first rank's number, and the ranks of all workers
+    first_local_rank: int
+    local_world_size: int
     restart: bool  # the deployment has been ready before
 
     @classmethod

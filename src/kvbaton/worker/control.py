@@ -13,7 +13,7 @@ from kvbaton.protocol.messages import Hello
 log = logging.getLogger(__name__)
 
 _MAX_HANDSHAKES = 128
-_LINGER_S = 10.0
+_LINGER_S = 10.0  # for routers to read the last messages
 
 
 @contextlib.asynccontextmanager
@@ -23,46 +23,55 @@ async def accepting_routers(
     hello: Hello,
     serve: Callable[[Link], Awaitable[None]],
 ) -> AsyncIterator[None]:
-    greeting: dict[Link, None] = {}  # oldest first
-    streams: set[Link] = set()
+    """While the block runs, sends `hello` to each router that dials, and runs `serve` on its link.
+
+    If the block ends normally, routers get some time to read what was sent before their links are
+    closed. If it raises, the links are closed at once.
+    """
+    links: set[Link] = set()
+    in_handshake: dict[Link, None] = {}  # oldest first
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream, peer = Link(reader, writer), writer.get_extra_info("peername")
-        streams.add(stream)
-        if len(greeting) >= _MAX_HANDSHAKES:  # idle strangers must not lock routers out
-            oldest = next(iter(greeting))
-            del greeting[oldest]
+        link = Link(reader, writer)
+        peer = writer.get_extra_info("peername")
+        links.add(link)
+        if len(in_handshake) >= _MAX_HANDSHAKES:  # idle strangers must not lock routers out
+            oldest = next(iter(in_handshake))
+            del in_handshake[oldest]
             oldest.abort("too many handshakes at once")
-        greeting[stream] = None
+        in_handshake[link] = None
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                await stream.authenticate(tokens(), dialled=False)
-            greeting.pop(stream, None)
-            stream.write(hello)
-            await serve(stream)
+                await link.authenticate(tokens(), dialled=False)
+            in_handshake.pop(link, None)
+            link.write(hello)
+            await serve(link)
         except (LinkError, TimeoutError) as error:
             reason = str(error) or "no handshake"
             # While the model loads, routers dial, give up and dial again.
-            gave_up = stream in greeting and isinstance(error, LinkClosed)
+            gave_up = link in in_handshake and isinstance(error, LinkClosed)
             level = logging.DEBUG if gave_up else logging.INFO
-            log.log(level, "the control stream from %s ended: %s", peer, reason)
+            log.log(level, "the control link from %s ended: %s", peer, reason)
         finally:
-            greeting.pop(stream, None)
-            streams.discard(stream)
-            stream.close()
+            in_handshake.pop(link, None)
+            links.discard(link)
+            link.close()
 
     server = await asyncio.start_server(accept, sock=listener)
     try:
         yield
         server.close()
+        for link in links:
+            if link in in_handshake:
+                link.close()
+            else:
+                link.finish()
         # A router closes its end once it has read everything, the last tokens included.
-        for stream in streams:
-            stream.close() if stream in greeting else stream.finish()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_S):
-                while streams:
+                while links:
                     await asyncio.sleep(0.01)
     finally:
         server.close()
-        for stream in streams:
-            stream.close()
+        for link in links:
+            link.close()

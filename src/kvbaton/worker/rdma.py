@@ -19,7 +19,11 @@ _RETRY_S = 15.0
 def wait_for_rdma(
     start_agent: Callable[[], Agent], timeout_s: float, on_unready: Callable[[str], None]
 ) -> Agent:
-    """UCX looks for devices only when an agent starts, so each try has a new one."""
+    """Blocks until an agent passes the trial, and returns that agent.
+
+    `on_unready` is given the reason for each failure, and may raise to end the wait. UCX looks for
+    devices only when an agent starts, so each try starts a new one.
+    """
     while True:
         try:
             agent = start_agent()
@@ -27,9 +31,10 @@ def wait_for_rdma(
             advice = advise(Transport.UNKNOWN, rdma_ports(), locked_memory_limit(), gpu=False)
             reason: str | None = f"{error}. {advice}"
         else:
-            if (reason := why_no_rdma(agent, timeout_s)) is None:
+            reason = why_no_rdma(agent, timeout_s)
+            if reason is None:
                 log.info("a trial read went by RDMA")
                 return agent
-            del agent
+            del agent  # which ends a trial read that may still be pending
         on_unready(f"--require-rdma is set, but {reason}")
         time.sleep(_RETRY_S)

@@ -29,75 +29,128 @@ from kvbaton.worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-_CAUSE_S = 0.2
+# Makes the scheduling policy from a step's token budget and the target for inter-token latency.
+PolicyFactory = Callable[[int, float], Policy]
+
+_WATCH_PERIOD_S = 0.5
+_FOLLOWER_REPORT_S = 0.2  # how long a failed leader waits to hear that a follower failed first
 
 
-async def run_worker(
-    settings: WorkerSettings, role: Role, policy: Callable[[int, float], Policy]
-) -> None:
-    """`policy` is given the token budget of a step, and the target for the gap between tokens.
+async def run_worker(settings: WorkerSettings, role: Role, policy: PolicyFactory) -> None:
+    """Loads the model and serves routers, and returns once the worker has drained.
 
-    Returns once drained. Threads may remain, so end the process with `os._exit`.
+    Raises SetupError if it cannot start, and WorkerError if it cannot go on. Threads may remain in
+    any case, so end the process with `os._exit`.
     """
-    orders = Orders(settings.cluster_tokens, settings.pod_uid)
-    admin = Admin(orders, settings)
+    await _Worker(settings, role, policy).run()
 
-    def on_unready(reason: str) -> None:
-        if not settings.wait_for_rdma:
-            raise SetupError(reason)
-        if admin.why_unready != reason:
-            admin.why_unready = reason
-            log.error("not ready, and will keep trying: %s", reason)
 
-    followers = Followers(settings.launcher, settings.ranks - 1)
-    followers.on_signal = orders.begin_drain
-    async with serving(admin.app, settings.admin), followers.running():
-        loading = asyncio.ensure_future(load_group(settings, role, followers, on_unready))
-        stopping: asyncio.Future[Any] = asyncio.ensure_future(orders.drain.wait())
-        await asyncio.wait([loading, stopping, followers.lost], return_when="FIRST_COMPLETED")
-        if orders.drain.is_set():
-            return
-        group = await _result_of(loading, followers)
-        rules = policy(group.model.memory_plan.max_batch_tokens, settings.token_gap_s)
-        engine = Engine(_engine_config(group.model, settings), rules)
-        admin.attach(driver := Driver(engine, group, require_rdma=settings.require_rdma))
-        orders.on_leaving = driver.set_leaving
-        stopping.add_done_callback(lambda _: driver.drain())
+class _Worker:
+    """Puts the parts of a worker together in its leading rank, and runs them on the event loop.
+
+    The admin port answers from the start. The control port accepts routers once every rank has
+    loaded.
+    """
+
+    def __init__(self, settings: WorkerSettings, role: Role, make_policy: PolicyFactory) -> None:
+        self._settings = settings
+        self._role = role
+        self._make_policy = make_policy
+        self._driver: Driver | None = None  # until the model has loaded
+        self._orders = Orders(settings.cluster_tokens, settings.pod_uid, self._on_leaving)
+        self._admin = Admin(self._orders, settings)
+        self._followers = Followers(
+            settings.launcher,
+            settings.ranks - 1,
+            on_draining=self._orders.begin_drain,
+            on_unready=self._on_unready,
+        )
+
+    async def run(self) -> None:
+        settings = self._settings
+        followers = self._followers
+        async with serving(self._admin.app, settings.admin), followers.running():
+            loading = asyncio.ensure_future(
+                load_group(settings, self._role, followers, self._on_unready)
+            )
+            drain_ordered: asyncio.Future[Any] = asyncio.ensure_future(self._orders.drain.wait())
+            events = [loading, drain_ordered, followers.lost]
+            await asyncio.wait(events, return_when="FIRST_COMPLETED")
+            if self._orders.drain.is_set():  # it has no sequences yet
+                return
+            group = await self._result_of(loading)
+            await self._serve(group, drain_ordered)
+
+    async def _serve(self, group: Group, drain_ordered: "asyncio.Future[Any]") -> None:
+        settings = self._settings
+        policy = self._make_policy(group.model.memory_plan.max_batch_tokens, settings.token_gap_s)
+        engine = Engine(_engine_config(group.model, settings), policy)
+        driver = Driver(engine, group, require_rdma=settings.require_rdma)
+        self._driver = driver
+        self._admin.attach(driver)
+        drain_ordered.add_done_callback(lambda _: driver.drain())
         gc.freeze()  # a full collection over torch's objects would stall a step for 100 ms
-        hello = _hello(settings, role, engine.config, group)
+        hello = _hello(settings, self._role, engine.config, group)
         async with accepting_routers(
             settings.control, settings.cluster_tokens, hello, driver.serve_router
         ):
             log.info("%s is ready: %s", hello.id, _describe(group.model, settings.ranks))
-            await _watch(driver, settings, orders)
+            await self._run_until_drained(driver)
             log.info("%s has drained", hello.id)
 
+    async def _run_until_drained(self, driver: Driver) -> None:
+        running = asyncio.ensure_future(driver.run())
+        endings = [running, self._followers.lost]
+        draining_s = 0.0
+        while True:
+            ended, _ = await asyncio.wait(
+                endings, timeout=_WATCH_PERIOD_S, return_when="FIRST_COMPLETED"
+            )
+            if ended:
+                break
+            if driver.engine.state is State.DRAINING:  # a router can order that too
+                self._orders.begin_drain()
+                draining_s += _WATCH_PERIOD_S
+            self._check_deadlines(driver, draining_s)
+        await self._result_of(running)
 
-async def _result_of(work: "asyncio.Future[Result]", followers: Followers) -> Result:
-    """When a rank fails, the others' collectives do too. Its own report is the better cause."""
-    if followers.all and work.done() and work.exception():
-        await asyncio.wait([followers.lost], timeout=_CAUSE_S)
-    own_fault = work.done() and isinstance(work.exception(), SetupError)
-    if followers.lost.done() and not own_fault:
-        followers.lost.result()
-    return work.result()
-
-
-async def _watch(driver: Driver, settings: WorkerSettings, orders: Orders) -> None:
-    running, followers = asyncio.ensure_future(driver.run()), driver.group.followers
-    draining_s, period_s = 0.0, 0.5
-    endings = [running, followers.lost]
-    while not (await asyncio.wait(endings, timeout=period_s, return_when="FIRST_COMPLETED"))[0]:
-        if driver.engine.state is State.DRAINING:  # which a router can bring about too
-            orders.begin_drain()
-            draining_s += period_s
-        if orders.stop.is_set() or draining_s > settings.drain_timeout_s:
-            cause = "ordered to stop" if orders.stop.is_set() else "--drain-timeout passed"
+    def _check_deadlines(self, driver: Driver, draining_s: float) -> None:
+        """Raises WorkerError if the worker must end although it has not drained."""
+        ordered = self._orders.stop.is_set()
+        if ordered or draining_s > self._settings.drain_timeout_s:
+            cause = "ordered to stop" if ordered else "--drain-timeout passed"
             raise WorkerError(f"{cause} with {len(driver.engine.sequences)} sequences left")
-        # Probes and routers see a stall first; ending covers deployments that have no probes.
-        if driver.steps.stalled_s() > 2 * settings.stall_timeout_s:
-            raise WorkerError(f"a step made no progress for {2 * settings.stall_timeout_s:g} s")
-    await _result_of(running, followers)
+        # Probes and routers see a stall first. Exiting covers deployments that have no probes.
+        fatal_stall_s = 2 * self._settings.stall_timeout_s
+        if driver.steps.stalled_s() > fatal_stall_s:
+            raise WorkerError(f"a step made no progress for {fatal_stall_s:g} s")
+
+    async def _result_of(self, work: "asyncio.Future[Result]") -> Result:
+        """Returns the result of `work`, or raises the error that best explains a failure.
+
+        Call it once `work` is done or a follower is lost. When a follower fails, the leader's
+        collectives fail too, so the follower's report is the better cause. The exception is a
+        SetupError of the leader, which names its own cause.
+        """
+        lost = self._followers.lost
+        if self._followers.all and work.done() and work.exception():
+            await asyncio.wait([lost], timeout=_FOLLOWER_REPORT_S)
+        has_own_cause = work.done() and isinstance(work.exception(), SetupError)
+        if lost.done() and not has_own_cause:
+            lost.result()  # it raises
+        return work.result()
+
+    def _on_leaving(self, leaving: bool) -> None:
+        if self._driver:  # otherwise the controller repeats the order
+            self._driver.set_leaving(leaving)
+
+    def _on_unready(self, reason: str) -> None:
+        """A rank's trial read for --require-rdma has failed. The loading thread calls it too."""
+        if not self._settings.wait_for_rdma:
+            raise SetupError(reason)
+        if self._admin.why_unready != reason:
+            self._admin.why_unready = reason
+            log.error("not ready, and will keep trying: %s", reason)
 
 
 def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
@@ -135,10 +188,11 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
     )
 
 
-def _describe(model: Model, ranks: int) -> str:
-    sizes, each = model.memory_plan, f"{ranks} ranks, each with " if ranks > 1 else ""
+def _describe(model: Model, num_ranks: int) -> str:
+    plan = model.memory_plan
+    ranks = f"{num_ranks} ranks, each with " if num_ranks > 1 else ""
     return (
-        f"{each}{model.backend.description}, {sizes.weights} weights, "
-        f"{sizes.blocks * BLOCK_TOKENS:,} tokens of {sizes.kv_dtype} KV, "
+        f"{ranks}{model.backend.description}, {plan.weights} weights, "
+        f"{plan.blocks * BLOCK_TOKENS:,} tokens of {plan.kv_dtype} KV, "
         f"fingerprint {model.fingerprint.short}"
     )

@@ -16,20 +16,23 @@ class WorkerSettings:
     revision: str | None
     served_model_names: tuple[str, ...] = ()
     options: ModelOptions
-    ranks: int = 1
+    ranks: int = 1  # the tensor-parallel size
     launcher: Launcher
     threads: int  # of each rank
     memory_bytes: int  # of its ranks on this host together
-    seat: tuple[int, int] = (0, 1)  # its first rank's number among those that share the host's GPUs
+    # Several workers may share a host's GPUs. These are the index of this worker's first rank among
+    # all of their ranks, and the number of those ranks.
+    first_local_rank: int = 0
+    local_world_size: int = 1
     cluster_tokens: Tokens
-    control: socket.socket
-    admin: socket.socket
+    control: socket.socket  # listens for routers
+    admin: socket.socket  # listens for probes, scrapes and orders
     pod_uid: str | None = None
-    overlap: bool = True
+    overlap: bool = True  # plan each step while the one before it runs
     speculative_tokens: int = 0
-    token_gap_s: float = Targets.token_gap_s
+    token_gap_s: float = Targets.token_gap_s  # the target for inter-token latency
     require_rdma: bool = False
-    wait_for_rdma: bool = True  # unready, as against ending with an error
+    wait_for_rdma: bool = True  # if RDMA is required but missing: stay unready, or else exit
     stall_timeout_s: float = 30.0
     transfer_timeout_s: float = 10.0
     lease_timeout_s: float = 30.0

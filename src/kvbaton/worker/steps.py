@@ -1,6 +1,6 @@
-"""The step loop: one thread starts plans in order, and another waits for each to end.
+"""The step loop: one thread starts steps in order, and another waits for each to end.
 
-So a GPU has its next step queued while it runs this one. Both sleep when there are no plans.
+A GPU thus has its next step queued while it runs this one. Idle threads sleep.
 """
 
 import queue
@@ -12,10 +12,20 @@ from typing import Generic, TypeVar
 from kvbaton.core.plan import Sampled
 from kvbaton.executor.runner import Finish
 
-Work = TypeVar("Work")  # a plan, or on a following rank a batch
+Work = TypeVar("Work")  # a plan on the leading rank, and a batch on a follower
 
 
 class StepLoop(Generic[Work]):
+    """Runs the submitted steps in order, on two daemon threads that it starts at once.
+
+    The thread "steps" calls `start(work)`, which computes a step on a CPU or queues it on a GPU.
+    The thread "results" calls the function that `start` returned, which waits for the step, and
+    then `on_end(results, seconds)`. If any of these raises, its thread calls `on_crash` and ends.
+
+    Only the event loop may call `submit` and `stalled_s`. The latter calls `progress`, which must
+    return a number that changes whenever a kernel finishes, even during a step.
+    """
+
     def __init__(
         self,
         start: Callable[[Work], Finish],
@@ -27,37 +37,47 @@ class StepLoop(Generic[Work]):
         self._progress = progress
         self._on_end = on_end
         self._on_crash = on_crash
-        self._plans: queue.Queue[Work] = queue.Queue()  # the engine submits two at most
+        self._submitted: queue.Queue[Work] = queue.Queue()  # the engine submits two at most
         self._started: queue.Queue[tuple[float, Finish]] = queue.Queue()
-        self._submitted = self._ended = 0
-        self._ended_at = 0.0
-        self._seen = (0, 0)
-        self._seen_at = time.monotonic()
-        for name, action in (("steps", self._start_one), ("results", self._end_one)):
+        # Only the event loop writes these.
+        self._num_submitted = 0
+        self._last_progress = (0, 0)  # the steps ended, and the value of `progress`
+        self._progressed_at = time.monotonic()
+        # Only the thread "results" writes these.
+        self._num_ended = 0
+        self._last_ended_at = 0.0
+        for name, action in (("steps", self._start_next), ("results", self._finish_next)):
             threading.Thread(target=self._repeat, args=[action], name=name, daemon=True).start()
 
-    def submit(self, plan: Work) -> None:
-        if self._submitted == self._ended:
-            self._seen_at = time.monotonic()
-        self._submitted += 1
-        self._plans.put(plan)
+    def submit(self, work: Work) -> None:
+        if self._num_submitted == self._num_ended:  # idle time is no stall
+            self._progressed_at = time.monotonic()
+        self._num_submitted += 1
+        self._submitted.put(work)
 
     def stalled_s(self) -> float:
         """How long work has waited with no kernel finishing. A long step is not a stall."""
-        now, seen = time.monotonic(), (self._ended, self._progress())
-        if seen != self._seen or self._submitted == self._ended:
-            self._seen, self._seen_at = seen, now
-        return now - self._seen_at
+        now = time.monotonic()
+        progress = (self._num_ended, self._progress())
+        if progress != self._last_progress or self._num_submitted == self._num_ended:
+            self._last_progress = progress
+            self._progressed_at = now
+        return now - self._progressed_at
 
-    def _start_one(self) -> None:
-        plan = self._plans.get()
-        self._started.put((time.monotonic(), self._start(plan)))
+    def _start_next(self) -> None:
+        work = self._submitted.get()
+        started_at = time.monotonic()
+        finish = self._start(work)
+        self._started.put((started_at, finish))
 
-    def _end_one(self) -> None:
+    def _finish_next(self) -> None:
         started_at, finish = self._started.get()
-        results, now = finish(), time.monotonic()
-        took_s, self._ended_at = now - max(started_at, self._ended_at), now
-        self._ended += 1
+        results = finish()
+        now = time.monotonic()
+        # A step that was queued behind another began to run only when that one ended.
+        took_s = now - max(started_at, self._last_ended_at)
+        self._last_ended_at = now
+        self._num_ended += 1
         self._on_end(results, took_s)
 
     def _repeat(self, action: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""A following rank's life: it runs the leader's batches, and reads its own heads' KV."""
+"""A following rank's process: it runs the leader's batches, and reads the KV of its own heads."""
 
 import asyncio
 import functools
@@ -9,110 +9,136 @@ from typing import Any
 
 from kvbaton.core.plan import Sampled
 from kvbaton.errors import SetupError, WorkerError
+from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Finish
 from kvbaton.kernels.interface import AsyncBackend, Batch
 from kvbaton.net.link import Link, LinkError
 from kvbaton.protocol.messages import Drain, Forget, Heartbeat, Message
 from kvbaton.replica.orders import on_signals
 from kvbaton.transport.reader import Reader
-from kvbaton.worker.ranks import messages as r
+from kvbaton.worker.ranks import messages
 from kvbaton.worker.ranks.launch import Invitation
+from kvbaton.worker.ranks.messages import LOADING_SILENCE_S, SILENCE_S, RankTask, ToFollower
 from kvbaton.worker.ranks.rank import Rank, load_rank
 from kvbaton.worker.steps import StepLoop
 
 
 class LeaderFrozen(WorkerError):
-    pass
+    """The leader's link is still open but silent, so its process may still hold its device."""
 
 
 async def run_follower(invitation: Invitation) -> None:
-    """Returns when told to stop. Threads may remain, so end the process with `os._exit`."""
-    stream = None
+    """Joins the leader, and works for it until it sends `Stop`.
+
+    Raises WorkerError if the leader is lost, and otherwise whatever loading or a step raised.
+    Threads may remain in any case, so end the process with `os._exit`.
+    """
+    link = None
     try:
-        async with asyncio.timeout(r.LOADING_SILENCE_S):
-            stream = Link(*await asyncio.open_connection(*invitation.leader))
-            await stream.authenticate([invitation.secret], dialled=True)
-            stream.write(r.Joined(invitation.rank, os.getpid()))
-        # The leader bounds the wait for the other ranks, and closes the stream when it ends.
-        await _Follower(stream).run(await stream.read(r.RankTask))
+        async with asyncio.timeout(LOADING_SILENCE_S):
+            reader, writer = await asyncio.open_connection(*invitation.leader)
+            link = Link(reader, writer)
+            await link.authenticate([invitation.secret], dialled=True)
+            link.write(messages.Joined(invitation.rank, os.getpid()))
+        # This needs no timeout: the leader closes the link if the other ranks do not join in time.
+        task = await link.read(RankTask)
+        await _FollowingRank(link).run(task)
     except (OSError, TimeoutError, LinkError) as error:
-        kind = LeaderFrozen if stream and stream.fell_silent else WorkerError
-        raise kind(f"lost the leading rank: {error}") from error
+        error_type = LeaderFrozen if link and link.fell_silent else WorkerError
+        raise error_type(f"lost the leading rank: {error}") from error
 
 
-class _Follower:
-    def __init__(self, stream: Link) -> None:
-        self._stream = stream
+class _FollowingRank:
+    """Passes the leader's messages to this rank's step loop and reader, and reports back.
+
+    All of its methods run on the event loop.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
         self._loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[None] = self._loop.create_future()
-        self._working: tuple[StepLoop[Batch], Reader] | None = None
+        self._failure: asyncio.Future[None] = self._loop.create_future()  # it never has a result
+        # These exist once the rank has loaded. The leader sends no work before that.
+        self._steps: StepLoop[Batch] | None = None
+        self._reader: Reader | None = None
 
-    async def run(self, task: r.RankTask) -> None:
-        on_signals(lambda: self._send(r.Draining()))  # a signal to any rank drains the worker
-        unready = self._from_thread(lambda reason: self._send(r.Unready(reason)))
-        load_rank(task, unready).add_done_callback(self._on_loaded)
-        obeying = asyncio.ensure_future(self._obey())
+    async def run(self, task: RankTask) -> None:
+        on_signals(self._report_draining)  # a signal to any rank drains the whole worker
+        loading = load_rank(task, self._from_thread(self._report_unready))
+        loading.add_done_callback(self._on_loaded)
+        obeying = asyncio.ensure_future(self._obey_leader())
         try:
-            done, _ = await asyncio.wait([obeying, self._ended], return_when="FIRST_COMPLETED")
+            done, _ = await asyncio.wait([obeying, self._failure], return_when="FIRST_COMPLETED")
             done.pop().result()
         except Exception as error:
-            known = isinstance(error, SetupError | WorkerError)
-            self._send(r.Failed(str(error) if known else repr(error)))
+            is_readable = isinstance(error, SetupError | WorkerError)
+            self._send(messages.Failed(str(error) if is_readable else repr(error)))
             raise
         finally:
             obeying.cancel()
 
-    async def _obey(self) -> None:
-        async for frame in self._stream.frames(r.ToFollower, Heartbeat, r.LOADING_SILENCE_S):
+    async def _obey_leader(self) -> None:
+        async for frame in self._link.frames(ToFollower, Heartbeat, LOADING_SILENCE_S):
             for message in frame:
-                match message, self._working:
-                    case r.Step(batch), (steps, _):
-                        steps.submit(batch)
-                    case r.Fetch(read), (_, reader):
-                        reader.read(read)
-                    case Forget(peer), (_, reader):
-                        reader.forget(peer)
-                    case r.Ready(), _:
-                        self._stream.silence_s = r.SILENCE_S
-                    case Drain(), _:
-                        self._send(r.Draining())
-                    case r.Stop(), _:
+                match message:
+                    case messages.RunBatch(batch) if self._steps:
+                        self._steps.submit(batch)
+                    case messages.StartRead(read) if self._reader:
+                        self._reader.read(read)
+                    case Forget(peer) if self._reader:
+                        self._reader.forget(peer)
+                    case messages.Ready():
+                        self._link.silence_s = SILENCE_S
+                    case Drain():
+                        self._report_draining()
+                    case messages.Stop():
                         return
 
     def _on_loaded(self, loading: "asyncio.Future[Rank]") -> None:
         if error := loading.exception():
             self._fail(error)
             return
-        model, agent = rank = loading.result()
+        rank = loading.result()
+        model, agent = rank
 
-        def start(batch: Batch) -> Finish:
-            logits = model.decoder.forward(batch)
-            if not isinstance(model.backend, AsyncBackend):
-                return list
-            wait = model.backend.queue_sample(logits, [])
+        def on_read_end(read_id: int, ok: bool) -> None:
+            traffic = messages.Traffic(dict(agent.peers), dict(agent.bytes_asked))
+            self._send(traffic, messages.ReadEnded(read_id, ok))
 
-            def finish() -> list[Sampled]:
-                wait()  # so that a GPU's fault is raised here, with its cause
-                return []
+        on_crash = self._from_thread(self._fail)
+        start_step = functools.partial(_start_step, model)
+        self._steps = StepLoop(start_step, model.backend.progress, lambda *_: None, on_crash)
+        self._reader = rank.start_reader(self._from_thread(on_read_end), on_crash)
+        gc.freeze()  # a full collection over torch's objects would stall a step
+        self._send(messages.Loaded(agent.endpoint, model.fingerprint))
 
-            return finish
+    def _report_draining(self) -> None:
+        self._send(messages.Draining())
 
-        def on_read(read_id: int, ok: bool) -> None:
-            traffic = r.Traffic(dict(agent.peers), dict(agent.bytes_asked))
-            self._send(traffic, r.ReadEnded(read_id, ok))
+    def _report_unready(self, reason: str) -> None:
+        self._send(messages.Unready(reason))
 
-        crash = self._from_thread(self._fail)
-        steps = StepLoop(start, model.backend.progress, lambda *_: None, crash)
-        self._working = steps, rank.start_reader(self._from_thread(on_read), crash)
-        gc.freeze()
-        self._send(r.Loaded(agent.endpoint, model.fingerprint))
-
-    def _send(self, *messages: Message) -> None:
-        self._stream.send(messages)
+    def _send(self, *frame: Message) -> None:
+        self._link.send(frame)
 
     def _fail(self, error: BaseException) -> None:
-        if not self._ended.done():
-            self._ended.set_exception(error)
+        if not self._failure.done():
+            self._failure.set_exception(error)
 
     def _from_thread(self, action: Callable[..., None]) -> Callable[..., Any]:
+        """Returns a function that any thread may call to have `action` run on the event loop."""
         return functools.partial(self._loop.call_soon_threadsafe, action)
+
+
+def _start_step(model: Model, batch: Batch) -> Finish:
+    """Runs or queues this rank's part of a forward pass. Only the leader samples."""
+    logits = model.decoder.forward(batch)
+    backend = model.backend
+    wait_for_gpu = backend.queue_sample(logits, []) if isinstance(backend, AsyncBackend) else None
+
+    def finish() -> list[Sampled]:
+        if wait_for_gpu:
+            wait_for_gpu()  # so that a GPU's fault is raised here, with its cause
+        return []
+
+    return finish

@@ -1,4 +1,4 @@
-"""A worker's ranks as one: they are loaded together, run the same batches and share each read."""
+"""A worker's ranks as one unit: they load together, run the same batches and share each read."""
 
 import asyncio
 import secrets
@@ -19,117 +19,159 @@ from kvbaton.protocol.lifecycle import Role
 from kvbaton.protocol.messages import Endpoint, Forget
 from kvbaton.transport.agent import Reach
 from kvbaton.transport.routes import Route, Transport
-from kvbaton.worker.ranks import messages as r
 from kvbaton.worker.ranks.leader import Followers
-from kvbaton.worker.ranks.rank import Rank, load_rank
+from kvbaton.worker.ranks.messages import RankTask, RunBatch
+from kvbaton.worker.ranks.rank import Rank, load_rank, worker_of
 from kvbaton.worker.settings import WorkerSettings
 
 
-class _Reading(NamedTuple):
-    source: str
+class _PendingRead(NamedTuple):
+    source_name: str
     started_at: float
-    parts: list[bool]  # how it has ended so far, rank by rank
+    parts_ok: list[bool]  # one entry for each rank that has ended its part
 
 
 class Group:
+    """Lets the driver treat all ranks of a worker as one.
+
+    Each rank holds some of the KV heads of every block, so a read has one part for each rank. The
+    group starts all parts, and reports the read as ended when the last part has ended.
+
+    It lives in the leader's process, and only the event loop may call it. Call `start` once,
+    before any `read` or `forget`.
+    """
+
     def __init__(self, leader: Rank, followers: Followers, endpoint: Endpoint) -> None:
-        self.model, self.followers, self.endpoint = leader.model, followers, endpoint
-        self._leader = leader
+        self.model = leader.model
+        self.followers = followers
+        self.endpoint = endpoint  # what another worker needs to read from all of these ranks
+        # It is given the transport and the seconds of each read that succeeds.
         self.on_read_time: Callable[[Transport, float], None] = lambda *_: None
-        self._reads: dict[int, _Reading] = {}
+        self._leader = leader
+        self._pending_reads: dict[int, _PendingRead] = {}  # by id
         self._loop = asyncio.get_running_loop()
 
     def start(
         self, on_read: Callable[[int, bool], None], on_crash: Callable[[BaseException], None]
     ) -> None:
-        """`on_read` is called on the event loop, once no rank's part of the read can write."""
+        """Starts the leader's reader thread.
 
-        def on_part(read_id: int, ok: bool) -> None:
-            (reading := self._reads[read_id]).parts.append(ok)
-            if len(reading.parts) > len(self.followers.all):
-                del self._reads[read_id]
-                if all(reading.parts) and (route := self._leader.agent.peers.get(reading.source)):
-                    self.on_read_time(route.transport, time.monotonic() - reading.started_at)
-                on_read(read_id, all(reading.parts))
+        `on_read(read_id, ok)` is called on the event loop, once no rank's part of the read can
+        write any more. `on_crash` is called on the reader thread, if that thread fails.
+        """
+        self._on_read = on_read
 
-        soon: Callable[..., object] = self._loop.call_soon_threadsafe
-        self.followers.on_read = on_part
-        self._reader = self._leader.start_reader(partial(soon, on_part), on_crash)
+        def on_own_part_end(read_id: int, ok: bool) -> None:
+            self._loop.call_soon_threadsafe(self._on_part_end, read_id, ok)
+
+        self._reader = self._leader.start_reader(on_own_part_end, on_crash)
 
     def read(self, read: Read) -> None:
-        self._reads[read.id] = _Reading(read.source.name, time.monotonic(), [])
-        self.followers.send(r.Fetch(read))
+        """Starts to read KV from another worker, on every rank."""
+        self._pending_reads[read.id] = _PendingRead(read.source.name, time.monotonic(), [])
+        self.followers.read(read, partial(self._on_part_end, read.id))
         self._reader.read(read)
 
     def forget(self, peer: str) -> None:
+        """Has every rank disconnect from a worker that has gone, once its reads have ended."""
         self.followers.send(Forget(peer))
         self._reader.forget(peer)
-        for traffic in (each.traffic for each in self.followers.all if each.traffic):
-            traffic.peers = {n: to for n, to in traffic.peers.items() if n.split(".")[0] != peer}
+        for follower in self.followers.all:
+            if traffic := follower.traffic:
+                routes = traffic.peers.items()
+                traffic.peers = {name: route for name, route in routes if worker_of(name) != peer}
 
     def peers(self) -> Mapping[str, Route]:
-        """How KV comes from each rank of other workers."""
+        """How KV comes here from each rank of other workers. The mapping is never changed later."""
         peers = self._leader.agent.peers
         for follower in self.followers.all:
-            routes = follower.traffic.peers.items() if follower.traffic else ()
-            peers = {**peers, **{f"{name} to rank {follower.rank}": to for name, to in routes}}
+            if follower.traffic:
+                routes = follower.traffic.peers.items()
+                own = {f"{name} to rank {follower.rank}": route for name, route in routes}
+                peers = {**peers, **own}
         return peers
 
     def bytes_asked(self) -> Counter[Transport]:
+        """The bytes in all reads that any rank has begun."""
         total = Counter(self._leader.agent.bytes_asked)
-        for traffic in (each.traffic for each in self.followers.all if each.traffic):
-            total.update(traffic.bytes_asked)
+        for follower in self.followers.all:
+            if follower.traffic:
+                total.update(follower.traffic.bytes_asked)
         return total
+
+    def _on_part_end(self, read_id: int, part_ok: bool) -> None:
+        read = self._pending_reads[read_id]
+        read.parts_ok.append(part_ok)
+        num_ranks = 1 + len(self.followers.all)
+        if len(read.parts_ok) < num_ranks:
+            return
+        del self._pending_reads[read_id]
+        ok = all(read.parts_ok)
+        route = self._leader.agent.peers.get(read.source_name)
+        if ok and route:
+            self.on_read_time(route.transport, time.monotonic() - read.started_at)
+        self._on_read(read_id, ok)
 
 
 async def load_group(
     settings: WorkerSettings, role: Role, followers: Followers, on_unready: Callable[[str], None]
 ) -> Group:
-    await followers.gather()
-    hosts = [settings.launcher.host, *(each.host for each in followers.all)]
-    store = listen(hosts[0], 0, "") if followers.all else None
-    name = f"{role}-{secrets.token_hex(4)}"  # a restarted worker is a new peer
-    tasks = _assign(settings, name, hosts, store.getsockname()[:2] if store else ("", 0))
-    followers.on_unready = on_unready
-    for follower, task in zip(followers.all, tasks[1:], strict=True):
-        followers.assign(follower, task)
+    """Starts the followers, and loads the model on all ranks.
+
+    Raises SetupError if the leader cannot load, or if the ranks' fingerprints differ. It may wait
+    for ever if a follower is lost, so wait for `followers.lost` beside it. `on_unready` is called
+    on the loading thread.
+    """
+    await followers.start()
+    hosts = [settings.launcher.host, *(follower.host for follower in followers.all)]
+    store_listener = listen(hosts[0], 0, "") if followers.all else None
+    store_address = store_listener.getsockname()[:2] if store_listener else ("", 0)
+    worker_id = f"{role}-{secrets.token_hex(4)}"  # a restarted worker is a new peer
+    own_task, *follower_tasks = _make_tasks(settings, worker_id, hosts, store_address)
+    followers.send_tasks(follower_tasks)
     loop = asyncio.get_running_loop()
 
     def broadcast(batch: Batch) -> None:
         if followers.all:
-            loop.call_soon_threadsafe(followers.send, r.Step(batch))
+            loop.call_soon_threadsafe(followers.send, RunBatch(batch))
 
-    leader = await load_rank(tasks[0], on_unready, settings.on_progress, store, broadcast)
-    others = await followers.loaded()
-    for rank, other in enumerate(others, 1):
-        if differences := ", ".join(other.fingerprint.differences(leader.model.fingerprint)):
-            raise SetupError(f"rank {rank} differs from rank 0 in {differences}")
-    endpoint = replace(leader.agent.endpoint, followers=tuple(each.endpoint for each in others))
-    return Group(leader, followers, endpoint)
+    leader = await load_rank(own_task, on_unready, settings.on_progress, store_listener, broadcast)
+    reports = await followers.wait_until_loaded()
+    for rank, report in enumerate(reports, 1):
+        if differences := report.fingerprint.differences(leader.model.fingerprint):
+            raise SetupError(f"rank {rank} differs from rank 0 in {', '.join(differences)}")
+    follower_endpoints = tuple(report.endpoint for report in reports)
+    return Group(leader, followers, replace(leader.agent.endpoint, followers=follower_endpoints))
 
 
-def _assign(
-    settings: WorkerSettings, name: str, hosts: list[str], store: tuple[str, int]
-) -> list[r.RankTask]:
-    spans_hosts, (first_seat, seats) = settings.launcher.spans_hosts, settings.seat
-    reach = Reach.LOOPBACK_AND_RDMA if settings.require_rdma else Reach.LOOPBACK
-    if spans_hosts or not is_loopback(settings.control):
-        reach = Reach.EVERYWHERE
+def _make_tasks(
+    settings: WorkerSettings, worker_id: str, hosts: list[str], store_address: tuple[str, int]
+) -> list[RankTask]:
+    """One task for each rank. `hosts` has each rank's address, the leader's first."""
+    spans_hosts = settings.launcher.spans_hosts
     return [
-        r.RankTask(
-            name=name,
+        RankTask(
+            worker_id=worker_id,
             model=settings.model,
             revision=settings.revision,
             options=settings.options,
             shard=Shard(rank, len(hosts)),
             threads=settings.threads,
             memory_bytes=settings.memory_bytes if host == hosts[0] else None,
-            neighbours=hosts.count(host),
-            seat=(0, 1) if spans_hosts else (first_seat + rank, seats),
+            num_ranks_on_host=hosts.count(host),
+            local_rank=0 if spans_hosts else settings.first_local_rank + rank,
+            local_world_size=1 if spans_hosts else settings.local_world_size,
             host=host,
-            store=store,
-            reach=reach,
+            store_address=store_address,
+            reach=_reach(settings),
             rdma_timeout_s=settings.transfer_timeout_s if settings.require_rdma else None,
         )
         for rank, host in enumerate(hosts)
     ]
+
+
+def _reach(settings: WorkerSettings) -> Reach:
+    """A worker whose control port is on loopback does not open its KV pool to the network."""
+    if settings.launcher.spans_hosts or not is_loopback(settings.control):
+        return Reach.EVERYWHERE
+    return Reach.LOOPBACK_AND_RDMA if settings.require_rdma else Reach.LOOPBACK

@@ -1,4 +1,4 @@
-"""How a worker has its other ranks started: as processes on its host, or as Ray's actors."""
+"""How a worker has its following ranks started: as processes on its host, or as Ray's actors."""
 
 import asyncio
 from typing import Protocol
@@ -7,19 +7,25 @@ from msgspec import Struct
 
 
 class Invitation(Struct, frozen=True):
-    """All that a follower is started with."""
+    """All that a follower is started with. It learns the rest from the leader."""
 
-    leader: tuple[str, int]
-    secret: str
+    leader: tuple[str, int]  # the host and port to dial
+    secret: str  # for the handshake, in place of the cluster token
     rank: int
 
 
 class Launcher(Protocol):
-    host: str  # at which followers reach the leader
-    spans_hosts: bool
+    """Starts and kills a worker's followers. The leader calls it on its event loop."""
+
+    host: str  # the address at which followers reach the leader
+    spans_hosts: bool  # whether a follower may run on another host
 
     def start(self, invitation: Invitation) -> "asyncio.Future[str | None]":
-        """The result comes when the follower has ended: None if cleanly, or else how."""
+        """Starts one follower, without waiting for it.
+
+        The future is done when the follower has exited. Its result is None after a clean exit, and
+        otherwise a phrase such as "exited with status 1".
+        """
 
     def kill(self) -> None:
-        """Ends those that still run."""
+        """Kills the followers that still run."""

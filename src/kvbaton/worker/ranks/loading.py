@@ -1,4 +1,4 @@
-"""Puts one rank's part of a model on the device that its options choose."""
+"""Loads one rank's shard of a model onto the device that the options choose."""
 
 import socket
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.executor.collectives import Alone, Collectives, Distributed, gather_numbers
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.executor.runner import Broadcast
-from kvbaton.kernels.select import choose_gpu, load_cpu_backend, load_gpu_backend
+from kvbaton.kernels.select import Gpu, choose_gpu, load_cpu_backend, load_gpu_backend
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import plan_memory
 from kvbaton.worker.ranks.messages import RankTask
@@ -16,38 +16,58 @@ from kvbaton.worker.ranks.messages import RankTask
 
 def load_for(
     task: RankTask,
-    store: socket.socket | None,
+    store_listener: socket.socket | None,
     on_progress: Callable[[float], None],
     broadcast: Broadcast,
 ) -> Model:
-    """The leader of several ranks passes the socket that listens at `task.store`."""
-    options, ranks = task.options, task.shard.ranks
+    """Chooses the device, sizes the KV pool and loads the weights. Raises SetupError.
+
+    All ranks of a worker must call it at the same time, since it runs collectives. Their leader
+    passes the socket that listens at `task.store_address`.
+    """
+    options = task.options
     checkpoint = Checkpoint.find(task.model, task.revision)
     config = ModelConfig.read(checkpoint)
-    on_host = task.neighbours if task.seat[1] > 1 else 1  # Ray shows each rank only its own GPU
-    if gpu := choose_gpu(options.device, options.kernels, task.seat, on_host):
-        kernels = load_gpu_backend(gpu, options.numerics)
-        memory_bytes = gpu.memory_bytes(options.gpu_memory_utilization)
+    gpu = _find_gpu(task)
+    if gpu:
+        backend = load_gpu_backend(gpu, options.numerics)
+        own_bytes = gpu.memory_bytes(options.gpu_memory_utilization)
     else:
         narrow = options.activation_dtype == "bfloat16"
-        kernels = load_cpu_backend(options.kernels, task.threads, narrow=narrow)
-        memory_bytes = (task.memory_bytes or host.memory_bytes()) // task.neighbours
-    collectives: Collectives = Alone()
-    if ranks > 1:
-        number = gpu.number if gpu else None
-        collectives = Distributed(task.shard, task.host, store or task.store, number)
-    least_bytes = min(gather_numbers(collectives, memory_bytes))  # all pools have the same blocks
-    widened = kernels.name == "reference"
+        backend = load_cpu_backend(options.kernels, task.threads, narrow=narrow)
+        own_bytes = (task.memory_bytes or host.memory_bytes()) // task.num_ranks_on_host
+    collectives = _join_ranks(task, store_listener, gpu)
+
+    # Every rank's pool must have the same number of blocks, so all plan for the smallest memory.
+    memory_bytes = min(gather_numbers(collectives, own_bytes))
     pod_bytes = host.requested_memory_bytes()
-    requested_bytes = pod_bytes // task.neighbours if pod_bytes else least_bytes
-    sizes = plan_memory(
+    own_requested_bytes = pod_bytes // task.num_ranks_on_host if pod_bytes else memory_bytes
+    memory_plan = plan_memory(
         config,
         options,
-        least_bytes,
-        widened=widened,
+        memory_bytes,
+        widened=backend.name == "reference",
         gpu=gpu is not None,
-        ranks=ranks,
+        ranks=task.shard.ranks,
         threads=task.threads,
-        requested_bytes=min(gather_numbers(collectives, requested_bytes)),
+        requested_bytes=min(gather_numbers(collectives, own_requested_bytes)),
     )
-    return load_model(checkpoint, config, sizes, kernels, on_progress, collectives, broadcast)
+    return load_model(checkpoint, config, memory_plan, backend, on_progress, collectives, broadcast)
+
+
+def _find_gpu(task: RankTask) -> Gpu | None:
+    # Ray shows each rank only its own GPU, so there a rank needs to see just one.
+    num_gpus_needed = task.num_ranks_on_host if task.local_world_size > 1 else 1
+    options = task.options
+    return choose_gpu(
+        options.device, options.kernels, (task.local_rank, task.local_world_size), num_gpus_needed
+    )
+
+
+def _join_ranks(
+    task: RankTask, store_listener: socket.socket | None, gpu: Gpu | None
+) -> Collectives:
+    if task.shard.ranks == 1:
+        return Alone()
+    store = store_listener or task.store_address
+    return Distributed(task.shard, task.host, store, gpu.number if gpu else None)

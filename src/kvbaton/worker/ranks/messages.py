@@ -1,7 +1,8 @@
-"""What a worker's leading rank and its followers tell each other. Never KV, and never a tensor.
+"""The messages between a worker's leading rank and its followers. None holds KV or a tensor.
 
 Only the leader has an engine. A follower keeps nothing from one step to the next but its KV, so
-ranks cannot disagree about a queue, and an idle follower waits here, outside any collective.
+ranks cannot disagree about a queue, and an idle follower waits on its link, outside any collective.
+All ranks of a worker are of one release, so these messages may change from release to release.
 """
 
 from msgspec import Struct
@@ -15,58 +16,69 @@ from kvbaton.protocol.messages import Drain, Endpoint, Forget, Heartbeat, Messag
 from kvbaton.transport.agent import Reach
 from kvbaton.transport.routes import Route, Transport
 
+# How long a rank may be silent before the other end of its link gives it up.
 SILENCE_S = 6.0
-LOADING_SILENCE_S = 120.0  # imports and parsing hold the GIL
+LOADING_SILENCE_S = 120.0  # imports and parsing hold the GIL, and so hold up heartbeats
 
 
 class Joined(Struct, frozen=True):
-    """A follower's first message."""
+    """A follower's first message after the handshake."""
 
     rank: int
     pid: int
 
 
 class RankTask(Struct, frozen=True, kw_only=True):
-    """The answer to that: what a rank loads, and with what."""
+    """What a rank must load, and the resources that it may use. It is the answer to `Joined`."""
 
-    name: str  # the worker's
+    worker_id: str
     model: str
     revision: str | None
     options: ModelOptions
     shard: Shard
     threads: int
-    memory_bytes: int | None  # the worker's on this host; None for all that the host has
-    neighbours: int  # the worker's ranks on this host
-    seat: tuple[int, int]  # its number among the ranks that share the host's GPUs
-    host: str  # at which the other ranks reach it
-    store: tuple[str, int]  # where the ranks' collectives meet
+    # The memory that this worker's ranks on this host divide. None means all that the host has.
+    memory_bytes: int | None
+    num_ranks_on_host: int  # of this worker
+    # This rank's index among all ranks that share the host's GPUs, other workers' included, and
+    # the number of those. Ray shows each rank only its own GPU, so there they are 0 and 1.
+    local_rank: int
+    local_world_size: int
+    host: str  # the address at which the other ranks reach this one
+    store_address: tuple[str, int]  # of torch.distributed's store, which the leader serves
     reach: Reach
-    rdma_timeout_s: float | None  # of a trial read, if RDMA is required
+    rdma_timeout_s: float | None  # for the trial read of --require-rdma; None without that flag
 
 
-# Leader to follower
+# From the leader to a follower
 
 
 class Ready(Message):
-    """Every rank has loaded, so silence is no longer excused."""
+    """Every rank has loaded, so from here on SILENCE_S applies."""
 
 
-class Step(Message):
+class RunBatch(Message):
+    """Run this rank's part of one forward pass."""
+
     batch: Batch
 
 
-class Fetch(Message):
+class StartRead(Message):
+    """Read this rank's KV heads of these blocks, and answer with `ReadEnded`."""
+
     read: Read
 
 
 class Stop(Message):
-    pass
+    """The worker has drained, so exit with status 0."""
 
 
-# Follower to leader
+# From a follower to the leader
 
 
 class Unready(Message):
+    """The trial read of --require-rdma has failed. The follower will try again."""
+
     reason: str
 
 
@@ -76,22 +88,28 @@ class Loaded(Message):
 
 
 class ReadEnded(Message):
+    """This rank's part of a read can write no more."""
+
     id: int
     ok: bool
 
 
 class Traffic(Message):
+    """The routes and totals of this rank's NIXL agent, for the leader's metrics."""
+
     peers: dict[str, Route]
     bytes_asked: dict[Transport, int]
 
 
 class Draining(Message):
-    """Confirms Drain. If that was never sent, the follower has had a signal."""
+    """Confirms `Drain`. A follower that gets a signal also sends it, to make the worker drain."""
 
 
 class Failed(Message):
+    """The follower is about to exit with an error."""
+
     reason: str
 
 
-ToFollower = Heartbeat | Ready | Step | Fetch | Forget | Drain | Stop
+ToFollower = Heartbeat | Ready | RunBatch | StartRead | Forget | Drain | Stop
 ToLeader = Heartbeat | Unready | Loaded | ReadEnded | Traffic | Draining | Failed

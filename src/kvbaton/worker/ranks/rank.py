@@ -1,4 +1,4 @@
-"""What every rank has, whether it leads or follows: a part of the model, and a NIXL agent."""
+"""What every rank has, whether it leads or follows: a shard of the model, and a NIXL agent."""
 
 import asyncio
 import socket
@@ -18,32 +18,45 @@ from kvbaton.worker.rdma import wait_for_rdma
 
 
 class Rank(NamedTuple):
+    """One rank's loaded shard of the model, and the NIXL agent over that shard's KV pool.
+
+    The thread "load" makes both and then leaves them. After that only the threads of a `StepLoop`
+    run the model, and only the thread of the `Reader` calls the agent.
+    """
+
     model: Model
     agent: Agent
 
     def start_reader(
         self, on_end: Callable[[int, bool], object], on_crash: Callable[[BaseException], None]
     ) -> Reader:
-        kernels = self.model.backend
-        activate = kernels.activate if isinstance(kernels, AsyncBackend) else lambda: None
-        return Reader(self.agent, on_end, on_crash, activate)
+        """Hands the agent to a new `Reader`. Call it once. Both callbacks come on its thread."""
+        backend = self.model.backend
+        if isinstance(backend, AsyncBackend):  # a thread must select the GPU before it uses it
+            return Reader(self.agent, on_end, on_crash, on_start=backend.activate)
+        return Reader(self.agent, on_end, on_crash)
 
 
 def load_rank(
     task: RankTask,
     on_unready: Callable[[str], None],
     on_progress: Callable[[float], None] = lambda _: None,
-    store: socket.socket | None = None,
+    store_listener: socket.socket | None = None,
     broadcast: Broadcast = lambda _: None,
 ) -> "asyncio.Future[Rank]":
-    """Unlike an executor's, its thread does not hold up a stop that comes during a long load."""
+    """Loads the rank on a thread of its own, which also calls `on_unready` and `on_progress`.
+
+    It is a daemon thread, since a thread pool's would hold up an exit during a long load. Only the
+    leader of several ranks needs `store_listener` and `broadcast`.
+    """
     future: Future[Rank] = Future()
 
     def run() -> None:
         future.set_running_or_notify_cancel()
         try:
-            model = load_for(task, store, on_progress, broadcast)
-            future.set_result(Rank(model, _start_agent(task, model, on_unready)))
+            model = load_for(task, store_listener, on_progress, broadcast)
+            agent = _start_agent(task, model, on_unready)
+            future.set_result(Rank(model, agent))
         except Exception as error:
             future.set_exception(error)
 
@@ -51,13 +64,26 @@ def load_rank(
     return asyncio.wrap_future(future)
 
 
+def worker_of(agent_name: str) -> str:
+    """The id of the worker that an agent belongs to. A follower's agent is named ID.RANK."""
+    return agent_name.partition(".")[0]
+
+
 def _start_agent(task: RankTask, model: Model, on_unready: Callable[[str], None]) -> Agent:
-    cache, sizes, rank = model.cache, model.memory_plan, task.shard.rank
-    name = f"{task.name}.{rank}" if rank else task.name
-    pool = (cache.data_ptr(), sizes.blocks, cache.nbytes // sizes.blocks)
+    rank = task.shard.rank
+    cache = model.cache
+    num_blocks = model.memory_plan.blocks
 
     def start() -> Agent:
-        return Agent(name, *pool, heads=model.kv_heads, gpu=cache.device.index, reach=task.reach)
+        return Agent(
+            name=f"{task.worker_id}.{rank}" if rank else task.worker_id,
+            address=cache.data_ptr(),
+            blocks=num_blocks,
+            block_bytes=cache.nbytes // num_blocks,
+            heads=model.kv_heads,
+            gpu=cache.device.index,
+            reach=task.reach,
+        )
 
     if task.rdma_timeout_s is None:
         return start()
