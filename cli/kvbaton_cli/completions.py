@@ -71,9 +71,9 @@ class CompletionsClient:
     def _send(
         self, method: str, route: str, body: str | None = None
     ) -> Iterator[http.client.HTTPResponse]:
-        headers = {"Content-Type": "application/json"}
+        headers: dict[str, str | bytes] = {"Content-Type": "application/json"}
         if self.api_key:
-            headers["Authorization"] = f"Bearer {self.api_key}"
+            headers["Authorization"] = f"Bearer {self.api_key}".encode()
         kind = http.client.HTTPSConnection if self.secure else http.client.HTTPConnection
         with contextlib.closing(kind(self.host, self.port, timeout=self.timeout_s)) as connection:
             connection.request(method, self.path + route, body, headers)
