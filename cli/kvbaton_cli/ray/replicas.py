@@ -94,9 +94,10 @@ class _Replica:
         if self._service is None or self._service.done():
             return
         self._expected_end = True
-        order = ("POST", f"{PATH}?wanted={State.DRAINING}")
-        bearer = f"Bearer {cluster_token.required()()[0]}"
-        await asyncio.to_thread(fetch, join_address(*self._admin), *order, bearer)
+        current_tokens = cluster_token.required()
+        path = f"{PATH}?wanted={State.DRAINING}"
+        admin = join_address(*self._admin)
+        await asyncio.to_thread(fetch, admin, "POST", path, bearer=current_tokens()[0])
         await self._service
 
 

@@ -1,7 +1,6 @@
-"""Carries orders to the replicas' admin ports, and their reports back."""
+"""Sends orders to the replicas' admin ports, and collects the reports that they answer with."""
 
 import dataclasses
-import http.client
 import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,25 +9,34 @@ from urllib.parse import urlencode
 import msgspec
 
 from kvbaton.net.auth import Tokens
+from kvbaton.net.http_client import REQUEST_ERRORS, request
 from kvbaton.protocol.lifecycle import PATH, Order, Report
 from kvbaton_controller.decisions import Replica
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 2
-_REPORT_BYTES = 1 << 16
+_MAX_REPORT_BYTES = 1 << 16
+_MAX_REQUESTS_AT_ONCE = 64
 
 
 class AdminClient:
+    """Asks many replicas at once, so that silent ones hold up a pass only for a short timeout."""
+
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
-        self._threads = ThreadPoolExecutor(64, "courier")
+        self._threads = ThreadPoolExecutor(_MAX_REQUESTS_AT_ONCE, "admin-client")
 
-    def deliver(self, orders: Iterable[tuple[Replica, Order]]) -> list[Replica]:
-        """The same replicas, each with its answer."""
-        return list(self._threads.map(lambda each: self._deliver(*each), orders))
+    def send_orders(self, orders: Iterable[tuple[Replica, Order]]) -> list[Replica]:
+        """Sends each replica its order, and waits until all have answered or timed out.
 
-    def _deliver(self, replica: Replica, order: Order) -> Replica:
+        Returns the replicas in the same order, with `answered` and `report` filled in. One that
+        cannot be reached comes back unchanged, and one that refuses the order has no report.
+        """
+        answers = [self._threads.submit(self._send, replica, order) for replica, order in orders]
+        return [answer.result() for answer in answers]
+
+    def _send(self, replica: Replica, order: Order) -> Replica:
         if replica.address is None:
             return replica
         try:
@@ -37,7 +45,7 @@ class AdminClient:
                 if status != 401:
                     break
             report = msgspec.json.decode(body, type=Report) if status == 200 else None
-        except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+        except (*REQUEST_ERRORS, msgspec.DecodeError) as error:
             log.debug("%s does not answer: %s", replica.name, error)
             return replica
         if report is None:
@@ -46,11 +54,6 @@ class AdminClient:
 
 
 def _post(address: str, order: Order, token: str) -> tuple[int, bytes]:
-    connection = http.client.HTTPConnection(address, timeout=_TIMEOUT_S)
-    try:
-        path = f"{PATH}?{urlencode(msgspec.to_builtins(order))}"
-        connection.request("POST", path, headers={"Authorization": f"Bearer {token}".encode()})
-        response = connection.getresponse()
-        return response.status, response.read(_REPORT_BYTES)
-    finally:
-        connection.close()
+    path = f"{PATH}?{urlencode(msgspec.to_builtins(order))}"
+    with request(address, "POST", path, timeout_s=_TIMEOUT_S, bearer=token) as response:
+        return response.status, response.read(_MAX_REPORT_BYTES)

@@ -27,7 +27,7 @@ class Reconciler:
         self.autoscaler = Autoscaler(cluster, settings.scaling, settings.deployments)
         self._cluster = cluster
         self._settings = settings
-        self._courier = AdminClient(settings.cluster_tokens)
+        self._admin_client = AdminClient(settings.cluster_tokens)
         self._decider = Decider(settings.deadlines)
         self._surveyed_at = float("-inf")
         self._outdated: set[str] = set()
@@ -40,10 +40,14 @@ class Reconciler:
             self._surveyed_at = time.monotonic()
             self._survey(pods)
         known = [replica_of(pod, self._outdated, self._cause_of(pod)) for pod in pods]
-        replicas = self._courier.deliver((replica, Order(replica.uid)) for replica in known)
+        replicas = self._admin_client.send_orders(
+            (replica, Order(replica.uid)) for replica in known
+        )
         decisions = self._decider.decide(replicas, time.time())
         if leads():
-            self._courier.deliver((each.replica, each.order) for each in decisions if each.order)
+            self._admin_client.send_orders(
+                (each.replica, each.order) for each in decisions if each.order
+            )
         for decision in decisions:
             if leads():
                 self._guard(self._carry_out, decision, surveying)
