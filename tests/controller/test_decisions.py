@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kvbaton.protocol.lifecycle import Order, Report, State
-from kvbaton_controller.decisions import Cause, Deadlines, Decider, Removal, Replica, Step
+from kvbaton_controller.decisions import Cause, Deadlines, Decider, Removal, Replica, Stage
 
 DEADLINES = Deadlines(router_delay_s=5, drain_s=100, wedged_s=30)
 SILENT = {"answered": False, "report": None, "ready": False}
@@ -13,7 +13,7 @@ def pod(name="a", *, ranks=("ready",), load=0, leaving=None, stalled=False, **fi
     """Unless told otherwise it serves, and knows already whether it is leaving."""
     usual = {"address": "host:1", "started": True, "ready": True, "answered": True, "grace_s": 130}
     replica = Replica(name=name, uid=name, **usual | fields)
-    leaving = replica.going if leaving is None else leaving
+    leaving = replica.should_leave if leaving is None else leaving
     report = Report(list(map(State, ranks)), load, leaving, stalled)
     return replica if "report" in fields else replace(replica, report=report)
 
@@ -23,37 +23,37 @@ def decide(*replicas, now=0):
     return Decider(DEADLINES).decide(replicas, now)
 
 
-def steps(*replicas):
-    return [decision.step for decision in decide(*replicas)]
+def stages(*replicas):
+    return [decision.stage for decision in decide(*replicas)]
 
 
 def test_a_serving_pod_is_left_alone():
     (decision,) = decide(pod())
-    assert (decision.step, decision.order, decision.removal) == (Step.SERVING, None, None)
+    assert (decision.stage, decision.order, decision.removal) == (Stage.SERVING, None, None)
 
 
 @pytest.mark.parametrize(
-    ("now", "fields", "step", "wanted", "removal"),
+    ("now", "fields", "stage", "wanted", "removal"),
     [
-        (0, {}, Step.DRAIN_ORDERED, State.DRAINING, None),
-        (50, SILENT, Step.DRAIN_ORDERED, State.DRAINING, None),
-        (50, {"ranks": ["draining", "ready"]}, Step.DRAIN_ORDERED, State.DRAINING, None),
-        (50, {"ranks": ["draining", "stopped"]}, Step.DRAINING, None, None),
-        (50, SILENT | {"step": "Draining"}, Step.DRAINING, None, None),
-        (50, {"ranks": ["stopped", "stopped"]}, Step.STOP_ORDERED, State.STOPPED, None),
-        (100, {"ranks": ["draining"]}, Step.STOP_ORDERED, State.STOPPED, None),
-        (109, SILENT, Step.STOP_ORDERED, State.STOPPED, None),
-        (110, {"ranks": ["draining"]}, Step.KILLED, None, Removal.KILL),
-        (111, {"step": "Killed", "grace_s": 1}, Step.KILLED, None, None),
-        (500, {"address": None}, Step.STOPPED, None, None),
-        (4, {"role": "router"}, Step.LEAVING, None, None),
-        (5, {"role": "router"}, Step.DRAIN_ORDERED, State.DRAINING, None),
-        (104, {"role": "router", "ranks": ["draining"]}, Step.DRAINING, None, None),
+        (0, {}, Stage.DRAIN_ORDERED, State.DRAINING, None),
+        (50, SILENT, Stage.DRAIN_ORDERED, State.DRAINING, None),
+        (50, {"ranks": ["draining", "ready"]}, Stage.DRAIN_ORDERED, State.DRAINING, None),
+        (50, {"ranks": ["draining", "stopped"]}, Stage.DRAINING, None, None),
+        (50, SILENT | {"stage": "Draining"}, Stage.DRAINING, None, None),
+        (50, {"ranks": ["stopped", "stopped"]}, Stage.STOP_ORDERED, State.STOPPED, None),
+        (100, {"ranks": ["draining"]}, Stage.STOP_ORDERED, State.STOPPED, None),
+        (109, SILENT, Stage.STOP_ORDERED, State.STOPPED, None),
+        (110, {"ranks": ["draining"]}, Stage.KILLED, None, Removal.KILL),
+        (111, {"stage": "Killed", "grace_s": 1}, Stage.KILLED, None, None),
+        (500, {"address": None}, Stage.STOPPED, None, None),
+        (4, {"role": "router"}, Stage.LEAVING, None, None),
+        (5, {"role": "router"}, Stage.DRAIN_ORDERED, State.DRAINING, None),
+        (104, {"role": "router", "ranks": ["draining"]}, Stage.DRAINING, None, None),
     ],
 )
-def test_a_deleted_pod_is_ordered_until_every_rank_confirms(now, fields, step, wanted, removal):
+def test_a_deleted_pod_is_ordered_until_every_rank_confirms(now, fields, stage, wanted, removal):
     (decision,) = decide(pod(deleted_at=0, **fields), now=now)
-    assert (decision.step, decision.removal) == (step, removal)
+    assert (decision.stage, decision.removal) == (stage, removal)
     assert decision.order == (wanted and Order("a", wanted, leaving=True))
 
 
@@ -62,20 +62,20 @@ def test_no_drain_begins_until_all_that_will_go_are_marked():
     *decisions, old = decide(*going, pod("c", outdated=True, leaving=False))
     assert [(each.wanted, each.removal) for each in decisions] == [(None, None)] * 3
     assert old.order == Order("c", None, leaving=True)
-    assert steps(*going, pod("c", outdated=True))[:2] == [Step.DRAIN_ORDERED, Step.EVICTED]
+    assert stages(*going, pod("c", outdated=True))[:2] == [Stage.DRAIN_ORDERED, Stage.EVICTED]
 
 
 def test_a_rollback_takes_the_mark_off_again():
-    (decision,) = decide(pod(leaving=True, step="Leaving"))
-    assert (decision.step, decision.order) == (Step.SERVING, Order("a", None, leaving=False))
+    (decision,) = decide(pod(leaving=True, stage="Leaving"))
+    assert (decision.stage, decision.order) == (Stage.SERVING, Order("a", None, leaving=False))
 
 
 def test_annotating_every_worker_leaves_one_serving():
     workers = [pod(name, cause=Cause.ANNOTATED) for name in "abc"]
-    assert steps(*workers, pod("r", role="router"))[:3] == [Step.EVICTED] * 2 + [Step.WAITING]
-    assert steps(workers[0], pod("replacement", ready=False))[0] is Step.WAITING
-    assert steps(workers[0], pod("replacement"))[0] is Step.EVICTED
-    assert steps(workers[0]) == [Step.EVICTED]
+    assert stages(*workers, pod("r", role="router"))[:3] == [Stage.EVICTED] * 2 + [Stage.WAITING]
+    assert stages(workers[0], pod("replacement", ready=False))[0] is Stage.WAITING
+    assert stages(workers[0], pod("replacement"))[0] is Stage.EVICTED
+    assert stages(workers[0]) == [Stage.EVICTED]
 
 
 @pytest.mark.parametrize(
@@ -83,15 +83,17 @@ def test_annotating_every_worker_leaves_one_serving():
 )
 def test_the_last_pod_leaves_a_node_only_for_one_that_stays(cause, removal):
     here = [pod("a", cause=cause), pod("b", cause=cause)]
-    first = Step.EVICTED if cause is Cause.NODE_ENDING else Step.WAITING
-    assert steps(*here, pod("c", deleted_at=0))[:2] == [first, Step.WAITING]
-    assert steps(here[0], pod("lost with its node", **SILENT | {"ready": True}))[0] is Step.WAITING
+    first = Stage.EVICTED if cause is Cause.NODE_ENDING else Stage.WAITING
+    assert stages(*here, pod("c", deleted_at=0))[:2] == [first, Stage.WAITING]
+    assert (
+        stages(here[0], pod("lost with its node", **SILENT | {"ready": True}))[0] is Stage.WAITING
+    )
     assert [each.removal for each in decide(*here, pod("c"))] == [removal, removal, None]
 
 
 def test_the_least_loaded_pod_is_the_cheapest_to_delete():
     pods = [pod(load=40), pod(load=3), pod(load=0), pod(load=40, cause=Cause.ANNOTATED)]
-    costs = [int(decision.cost) for decision in decide(*pods)]
+    costs = [int(decision.deletion_cost) for decision in decide(*pods)]
     assert costs == sorted(set(costs), reverse=True)
 
 

@@ -25,7 +25,7 @@ def test_there_are_never_two_leaders_however_their_clocks_and_pauses_fall():
             if now >= paused_until[each]:
                 each.campaign(now + skew)
                 paused_until[each] = now + choose.choice([0] * 20 + [9, 14, 16, 60])
-            leading = {one for one, skew in skews.items() if one.leads(now + skew)}
+            leading = {one for one, skew in skews.items() if one.is_leader(now + skew)}
             assert len(leading) <= 1
             leaders |= leading
     assert len(leaders) == 3
@@ -38,7 +38,7 @@ def test_a_standby_takes_over_at_once_from_a_leader_that_resigns_and_later_from_
     second.campaign(0)
     first.resign()
     second.campaign(1)
-    assert (first.leads(1), second.leads(1)) == (False, True)
+    assert (first.is_leader(1), second.is_leader(1)) == (False, True)
     for now, leads in ((2, False), (1 + LEASE_S, False), (2 + LEASE_S, True)):
         first.campaign(now)
-        assert first.leads(now) == leads
+        assert first.is_leader(now) == leads

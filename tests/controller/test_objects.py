@@ -59,4 +59,4 @@ ENDING = {"unschedulable": True, "taints": [{"key": "spot", "value": "1", "effec
 )
 def test_what_a_node_warns_a_pod_of(spec, toleration, cause):
     node = msgspec.convert({"spec": spec}, Node)
-    assert node.cause(pod(tolerations=[toleration]), frozenset(["spot"])) is cause
+    assert node.eviction_cause(pod(tolerations=[toleration]), frozenset(["spot"])) is cause

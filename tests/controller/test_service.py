@@ -53,7 +53,7 @@ class SlowCluster:
             self.now += 5
             renewing = renewing and self._renewed.wait(10 if self.now < service._STUCK_S else 0.2)
             self.standby.campaign(self.now)
-            self.standby_led |= self.standby.leads(self.now)
+            self.standby_led |= self.standby.is_leader(self.now)
         os.kill(os.getpid(), signal.SIGINT)  # this pass is the last
         return [msgspec.convert(OVERDUE, Pod)]
 
@@ -63,10 +63,10 @@ class SlowCluster:
     def annotate(self, replica, _):
         self.annotated.append(replica.name)
 
-    def tell(self, *_, **__):
+    def create_event(self, *_, **__):
         pass
 
-    remove = tell
+    remove = create_event
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ class Fleet:
             self._stream_s += streams
             usual = {"queued_work": 0, "streams": 0, "step_s": 0, "kv_share": 0}
             totals = (self._prompt_s // prompt_s, self._prompt_s, self._stream_s / WORK_S, WORK_S)
-            # All of it on decode: work counts by its kind.
+            # The decode worker reports it all, yet prompts must count as demand for prefill.
             usages = [None if silent else Usage(0, 0, 0, 0, **usual), Usage(*totals, **usual | now)]
             reports = [usage and Report([State.READY], 0, False, usage=usage) for usage in usages]
             replicas = [

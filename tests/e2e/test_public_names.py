@@ -77,7 +77,7 @@ def metrics(server):
     settings = mock.Mock(scaling=SCALING, deployments={})
     with mock.patch.object(service, "Cluster"):
         controller = service.Controller(settings)
-    controller._leads = lambda: True
+    controller._is_leader = lambda: True
     controller._reconciler.autoscaler._sizes = {"decode": mock.Mock(replicas=1, demand=1)}
     texts = {"controller": TestClient(controller.app).get("/metrics").text}
     texts["router"] = httpx.get(f"{server.admin_url}/metrics").text

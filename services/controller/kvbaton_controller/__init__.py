@@ -1,1 +1,1 @@
-"""The lifecycle controller: it sees every replica through drain and stop."""
+"""The lifecycle controller: it drains and stops routers and workers, and scales the workers."""

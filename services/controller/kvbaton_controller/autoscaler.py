@@ -14,6 +14,11 @@ log = logging.getLogger(__name__)
 
 
 class Autoscaler:
+    """Applies the `Sizer`'s decisions to the Deployments, and reports them as Events and metrics.
+
+    Only the reconciling thread may use it, except that any thread may call `metrics`.
+    """
+
     def __init__(self, cluster: Cluster, scaling: Scaling, deployments: Mapping[Role, str]) -> None:
         self.sizer = Sizer(scaling)
         self.roles = list(deployments)
@@ -23,20 +28,25 @@ class Autoscaler:
         self._scalings = Counter(up=0, down=0)
 
     def scale(self, role: Role) -> None:
+        """Sets the replicas of the role's Deployment. Raises ClusterError."""
         scale = self._cluster.scale(self._deployments[role])
-        size = self.sizer.size(role, current := scale.spec.replicas, time.monotonic())
+        current = scale.spec.replicas
+        size = self.sizer.size(role, current, time.monotonic())
         self._sizes = {**self._sizes, role: size}
-        if size.replicas != current:
-            self._cluster.set_scale(scale, size.replicas)
-            direction = "up" if size.replicas > current else "down"
-            self._scalings[direction] += 1
-            message = f"from {current} to {size.replicas}: {size.reason}"
-            log.info("scaled %s %s", role, message)
-            self._cluster.tell(scale.subject, f"Scaled{direction.title()}", message, warning=False)
+        if size.replicas == current:
+            return
+        self._cluster.set_scale(scale, size.replicas)
+        direction = "up" if size.replicas > current else "down"
+        self._scalings[direction] += 1
+        message = f"from {current} to {size.replicas}: {size.reason}"
+        log.info("scaled %s %s", role, message)
+        reason = f"Scaled{direction.title()}"
+        self._cluster.create_event(scale.subject, reason, message, warning=False)
 
-    def metrics(self, *, leads: bool) -> list[Labelled]:
-        sizes = self._sizes.items() if leads else ()
-        wanted, demand = {r: s.replicas for r, s in sizes}, {r: s.demand for r, s in sizes}
+    def metrics(self, *, is_leader: bool) -> list[Labelled]:
+        sizes = self._sizes if is_leader else {}  # a former leader's would be stale
+        wanted = {role: size.replicas for role, size in sizes.items()}
+        demand = {role: size.demand for role, size in sizes.items()}
         return [
             Labelled("controller_scalings_total", "Changes of size.", "direction", self._scalings),
             Labelled("controller_wanted_replicas", "By the autoscaler.", "worker_role", wanted),

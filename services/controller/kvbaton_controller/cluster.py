@@ -1,6 +1,6 @@
 """The calls to the Kubernetes API. Each has a timeout, and fails with ClusterError."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,16 +13,20 @@ from kvbaton_controller.decisions import KILL_GRACE_S, Removal, Replica
 from kvbaton_controller.objects import Items, Node, Pod, ReplicaSet, Scale, Subject
 
 _TIMEOUT_S = 5
-_MERGE = "application/merge-patch+json"
+_MERGE_PATCH = "application/merge-patch+json"
 
 
 class ClusterError(Exception):
+    """A call has failed. `status` is the HTTP status, or 0 if the API server did not answer."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
 
 class Cluster:
+    """One namespace, as the pod's own service account sees it. Every call blocks."""
+
     def __init__(self, namespace: str) -> None:
         settings = client.Configuration()
         try:
@@ -31,7 +35,8 @@ class Cluster:
             raise SetupError(f"the controller must run in a Kubernetes pod: {error}") from error
         settings.retries = False  # the next pass is the retry
         api = client.ApiClient(settings)
-        self._core, self._apps = client.CoreV1Api(api), client.AppsV1Api(api)
+        self._core = client.CoreV1Api(api)
+        self._apps = client.AppsV1Api(api)
         self._leases = client.CoordinationV1Api(api)
         self._namespace = namespace
 
@@ -52,29 +57,28 @@ class Cluster:
         return msgspec.json.decode(found, type=Scale)
 
     def set_scale(self, scale: Scale, replicas: int) -> None:
-        where, patch = (scale.metadata.name, self._namespace), {"spec": {"replicas": replicas}}
-        self._call(
-            self._apps.patch_namespaced_deployment_scale, *where, patch, _content_type=_MERGE
-        )
+        patch = {"spec": {"replicas": replicas}}
+        self._patch(self._apps.patch_namespaced_deployment_scale, scale.metadata.name, patch)
 
     def annotate(self, replica: Replica, annotations: dict[str, str | None]) -> None:
         patch = {"metadata": {"uid": replica.uid, "annotations": annotations}}
-        where = (replica.name, self._namespace)
-        self._call(self._core.patch_namespaced_pod, *where, patch, _content_type=_MERGE)
+        self._patch(self._core.patch_namespaced_pod, replica.name, patch)
 
     def remove(self, replica: Replica, removal: Removal) -> None:
-        where, options = (replica.name, self._namespace), client.V1DeleteOptions()
+        """Evicts or deletes the pod. If a disruption budget forbids it, the status is 429."""
+        name = replica.name
+        options = client.V1DeleteOptions()
         options.preconditions = client.V1Preconditions(uid=replica.uid)
         if removal is Removal.EVICT:
-            metadata = client.V1ObjectMeta(name=replica.name)
+            metadata = client.V1ObjectMeta(name=name)
             eviction = client.V1Eviction(metadata=metadata, delete_options=options)
-            self._call(self._core.create_namespaced_pod_eviction, *where, eviction)
+            self._call(self._core.create_namespaced_pod_eviction, name, self._namespace, eviction)
             return
         if removal is Removal.KILL:  # with 0, the pod would vanish while its process still ran
             options.grace_period_seconds = KILL_GRACE_S
-        self._call(self._core.delete_namespaced_pod, *where, body=options)
+        self._call(self._core.delete_namespaced_pod, name, self._namespace, body=options)
 
-    def tell(self, subject: Subject, reason: str, message: str, *, warning: bool) -> None:
+    def create_event(self, subject: Subject, reason: str, message: str, *, warning: bool) -> None:
         now = datetime.now(UTC)
         event = client.CoreV1Event(
             metadata=client.V1ObjectMeta(generate_name=f"{subject.name}."),
@@ -92,7 +96,7 @@ class Cluster:
         self._call(self._core.create_namespaced_event, self._namespace, event)
 
     def lease(self, name: str) -> tuple[str, str]:
-        """Its holder, or "", and its version."""
+        """Returns the Lease's holder, or "", and its version. A missing Lease is created."""
         try:
             found = self._call(self._leases.read_namespaced_lease, name, self._namespace)
         except ClusterError as error:
@@ -107,11 +111,13 @@ class Cluster:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": duration_s, "renewTime": now}
         patch = {"metadata": {"resourceVersion": version}, "spec": spec}
-        where = (name, self._namespace)
-        self._call(self._leases.patch_namespaced_lease, *where, patch, _content_type=_MERGE)
+        self._patch(self._leases.patch_namespaced_lease, name, patch)
 
     def _create_lease(self, name: str) -> bytes:
-        """Not in the chart, since Argo CD skips Leases. It goes with the account of its name."""
+        """The chart has no Lease, since Argo CD skips that kind.
+
+        The service account of the same name owns this one, so that an uninstall removes both.
+        """
         account = self._call(self._core.read_namespaced_service_account, name, self._namespace)
         uid = msgspec.json.decode(account)["metadata"]["uid"]
         owner = client.V1OwnerReference(api_version="v1", kind="ServiceAccount", name=name, uid=uid)
@@ -119,8 +125,11 @@ class Cluster:
         lease = client.V1Lease(metadata=metadata, spec=client.V1LeaseSpec())
         return self._call(self._leases.create_namespaced_lease, self._namespace, lease)
 
+    def _patch(self, method: Callable[..., Any], name: str, patch: Mapping[str, Any]) -> None:
+        self._call(method, name, self._namespace, patch, _content_type=_MERGE_PATCH)
+
     def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> bytes:
-        """Returns the body: the client's own models take far longer to parse."""
+        """Returns the raw body, since the client's own models take far longer to parse."""
         options |= {"_preload_content": False, "_request_timeout": _TIMEOUT_S}
         try:
             response = method(*arguments, **options)

@@ -1,6 +1,6 @@
-"""What each replica is owed next. No I/O and no clock.
+"""Decides what to do next about each router and worker. It does no I/O and reads no clock.
 
-It all follows from the pods as they are now, so a new controller goes on where the last one ended.
+Decisions follow from the pods' current state, so a new controller goes on where the last one ended.
 """
 
 from collections.abc import Sequence
@@ -9,12 +9,15 @@ from enum import Enum, StrEnum, auto
 
 from kvbaton.protocol.lifecycle import Order, Report, State
 
-STOP_TIMEOUT_S = 10.0
+STOP_TIMEOUT_S = 10.0  # from the order to stop until the kill
 KILL_GRACE_S = 1
 
 
-class Step(StrEnum):
-    """Shown on the pod, and as the reason of an Event."""
+class Stage(StrEnum):
+    """How far a pod is on its way out.
+
+    The values are public: each is an Event's reason, a metric's label and a pod's annotation.
+    """
 
     SERVING = "Serving"
     LEAVING = "Leaving"
@@ -29,6 +32,8 @@ class Step(StrEnum):
 
 
 class Cause(StrEnum):
+    """Why a pod should be evicted."""
+
     ANNOTATED = "an operator asked for a drain"
     CORDONED = "its node is cordoned"
     NODE_ENDING = "its node is about to end"
@@ -36,168 +41,215 @@ class Cause(StrEnum):
 
 class Removal(Enum):
     EVICT = auto()  # within the disruption budget
-    DELETE = auto()
-    KILL = auto()
+    DELETE = auto()  # without regard to the budget, but with the pod's grace period
+    KILL = auto()  # with a grace period of KILL_GRACE_S
 
 
 @dataclass(frozen=True, kw_only=True)
 class Replica:
+    """A router's or a worker's pod as Kubernetes shows it, and its own answer in this pass."""
+
     name: str
     uid: str
     role: str = ""  # router, prefill or decode
     address: str | None = None  # of its admin port, while its container runs
-    started: bool = False  # by the kubelet's probes
-    ready: bool = False  # likewise
+    started: bool = False  # it has passed its startup probe
+    ready: bool = False  # it passes its readiness probe
     outdated: bool = False  # a rollout will replace it
-    cause: Cause | None = None  # why it should go
-    deleted_at: float | None = None
-    grace_s: int = 0  # of the deletion
-    step: str = Step.SERVING
-    cost: str | None = None
+    cause: Cause | None = None
+    deleted_at: float | None = None  # when it began terminating
+    grace_s: int = 0  # the grace period of that deletion
+    # What an earlier pass wrote in its annotations
+    stage: str = Stage.SERVING
+    deletion_cost: str | None = None
+    # From its admin port. A pod that refuses our token has answered, but has no report.
     answered: bool = False
     report: Report | None = None
 
     @property
-    def routes(self) -> bool:
+    def is_router(self) -> bool:
         return self.role == "router"
 
     @property
-    def going(self) -> bool:
+    def should_leave(self) -> bool:
         return self.outdated or self.cause is not None or self.deleted_at is not None
-
-    @property
-    def ranks(self) -> str:
-        states = enumerate(self.report.ranks) if self.report else ()
-        return ", ".join(f"rank {rank} is {state}" for rank, state in states) or "no rank answers"
 
     def all_ranks_in(self, *states: State) -> bool:
         return self.report is not None and all(rank in states for rank in self.report.ranks)
+
+    def describe_ranks(self) -> str:
+        states = enumerate(self.report.ranks) if self.report else ()
+        return ", ".join(f"rank {rank} is {state}" for rank, state in states) or "no rank answers"
 
 
 @dataclass(frozen=True)
 class Decision:
     replica: Replica
-    step: Step
-    message: str
-    wanted: State | None = None
+    stage: Stage
+    message: str  # for the Event, if the stage is a new one
+    wanted: State | None = None  # the state to order the replica into
     removal: Removal | None = None
 
     @property
     def order(self) -> Order | None:
+        """What to send the replica, if it must change its state or its mark as leaving."""
         replica = self.replica
-        unmarked = replica.report is not None and replica.report.leaving != replica.going
-        return Order(replica.uid, self.wanted, replica.going) if self.wanted or unmarked else None
+        has_wrong_mark = replica.report and replica.report.leaving != replica.should_leave
+        if self.wanted or has_wrong_mark:
+            return Order(replica.uid, self.wanted, replica.should_leave)
+        return None
 
     @property
-    def cost(self) -> str | None:
-        """A ReplicaSet deletes its cheapest pod first. Coarse, since each change is a write."""
+    def deletion_cost(self) -> str | None:
+        """The cost to annotate the pod with. A ReplicaSet deletes its cheapest pod first."""
         replica = self.replica
         if replica.report is None or replica.deleted_at is not None:
-            return replica.cost
-        return str(-1 if replica.cause else replica.report.load.bit_length())
+            return replica.deletion_cost
+        if replica.cause:
+            return "-1"
+        return str(replica.report.load.bit_length())  # a logarithm, since each change is a write
 
 
 @dataclass(frozen=True)
 class Deadlines:
-    router_delay_s: float
-    drain_s: float
-    wedged_s: float
+    router_delay_s: float  # for a terminating router to leave its Service, before it drains
+    drain_s: float  # for a drain, before the order to stop
+    wedged_s: float  # for a pod to be stalled or silent, before it is killed
 
 
 class Decider:
+    """Makes one decision for each replica in each pass, and changes nothing itself.
+
+    It remembers only since when each pod has been unresponsive. Forgetting that, as a new
+    controller does, only delays a kill.
+    """
+
     def __init__(self, deadlines: Deadlines) -> None:
         self._deadlines = deadlines
-        self._troubled_since: dict[str, float] = {}  # by uid; forgetting it only delays a removal
+        self._unresponsive_since: dict[str, float] = {}  # by uid
 
     def decide(self, replicas: Sequence[Replica], now: float) -> list[Decision]:
-        self._note_trouble(replicas, now)
-        # No drain begins until every worker that is about to go has told its routers so.
-        marked = all(
-            each.report.leaving
-            for each in replicas
-            if each.going and each.report and each.all_ranks_in(State.READY)
-        )
-        decisions, present = [], [each for each in replicas if each.deleted_at is None]
+        """`replicas` must be all pods, with their reports. `now` is the wall clock's time."""
+        self._track_unresponsive(replicas, now)
+        may_drain = _all_leaving_are_marked(replicas)
+        remaining = [replica for replica in replicas if replica.deleted_at is None]
+        decisions = []
         for replica in replicas:
             if self._is_wedged(replica, now):
                 message = f"stalled or silent for {self._deadlines.wedged_s:g} s; replacing it"
-                decision = _kill(replica, Step.WEDGED, message)
+                decision = _decide_kill(replica, Stage.WEDGED, message)
             elif replica.deleted_at is not None:
-                decision = self._see_out(replica, now - replica.deleted_at, marked=marked)
-            elif replica.cause and marked:
-                alone = sum(each.routes == replica.routes for each in replicas) == 1
-                decision = _send_off(replica, replica.cause, present, alone=alone)
-            elif replica.going:
-                decision = Decision(replica, Step.LEAVING, replica.cause or "a rollout replaces it")
+                elapsed_s = now - replica.deleted_at
+                decision = self._decide_terminating(replica, elapsed_s, may_drain=may_drain)
+            elif replica.cause and may_drain:
+                has_peers = bool(_peers_of(replica, replicas))
+                decision = _decide_eviction(replica, replica.cause, remaining, has_peers=has_peers)
+            elif replica.should_leave:
+                message = replica.cause or "a rollout replaces it"
+                decision = Decision(replica, Stage.LEAVING, message)
             else:
-                decision = Decision(replica, Step.SERVING, "it stays")
-            if decision.removal and replica in present:
-                present.remove(replica)
+                decision = Decision(replica, Stage.SERVING, "it stays")
+            if decision.removal and replica in remaining:
+                remaining.remove(replica)  # so that the next decisions do not count on it
             decisions.append(decision)
         return decisions
 
-    def _note_trouble(self, replicas: Sequence[Replica], now: float) -> None:
+    def _track_unresponsive(self, replicas: Sequence[Replica], now: float) -> None:
         # If nobody answers, the fault is more likely this controller's own.
-        connected = any(replica.report for replica in replicas)
+        any_reports = any(replica.report for replica in replicas)
 
-        def troubled(replica: Replica) -> bool:
+        def is_unresponsive(replica: Replica) -> bool:
+            if not replica.started or replica.ready:  # the kubelet must agree that it is unwell
+                return False
             if replica.report:
                 return replica.report.stalled
-            # A pod that drains is unready too, so then the kubelet does not confirm the silence.
-            return connected and not replica.answered and replica.deleted_at is None
+            # A draining pod is unready anyway, so for a terminating one the kubelet proves nothing.
+            return any_reports and not replica.answered and replica.deleted_at is None
 
-        self._troubled_since = {
-            each.uid: self._troubled_since.get(each.uid, now)
-            for each in replicas
-            if each.started and not each.ready and troubled(each)
+        self._unresponsive_since = {
+            replica.uid: self._unresponsive_since.get(replica.uid, now)
+            for replica in replicas
+            if is_unresponsive(replica)
         }
 
     def _is_wedged(self, replica: Replica, now: float) -> bool:
-        return now - self._troubled_since.get(replica.uid, now) >= self._deadlines.wedged_s
+        return now - self._unresponsive_since.get(replica.uid, now) >= self._deadlines.wedged_s
 
-    def _see_out(self, replica: Replica, elapsed_s: float, *, marked: bool) -> Decision:
+    def _decide_terminating(
+        self, replica: Replica, elapsed_s: float, *, may_drain: bool
+    ) -> Decision:
+        """A terminating pod is ordered to drain, then ordered to stop, and at last killed.
+
+        The cases run from the last stage back to the first. `elapsed_s` counts from the deletion.
+        """
         if replica.address is None:
-            return Decision(replica, Step.STOPPED, "its container has ended")
-        if replica.step in (Step.KILLED, Step.WEDGED):
-            return _kill(replica, Step(replica.step), "")
-        draining_s = elapsed_s - self._deadlines.router_delay_s * replica.routes
+            return Decision(replica, Stage.STOPPED, "its container has ended")
+        if replica.stage in (Stage.KILLED, Stage.WEDGED):
+            return _decide_kill(replica, Stage(replica.stage), "")
+
+        delay_s = self._deadlines.router_delay_s if replica.is_router else 0
+        draining_s = elapsed_s - delay_s
         overdue_s = draining_s - self._deadlines.drain_s
         if overdue_s >= STOP_TIMEOUT_S:
-            return _kill(replica, Step.KILLED, "it did not stop when ordered to")
+            return _decide_kill(replica, Stage.KILLED, "it did not stop when ordered to")
         if overdue_s >= 0:
-            message = f"it has not drained within {self._deadlines.drain_s:g} s: {replica.ranks}"
-            return Decision(replica, Step.STOP_ORDERED, message, State.STOPPED)
+            ranks = replica.describe_ranks()
+            message = f"it has not drained within {self._deadlines.drain_s:g} s: {ranks}"
+            return Decision(replica, Stage.STOP_ORDERED, message, State.STOPPED)
+
         if replica.all_ranks_in(State.STOPPED):
-            return Decision(replica, Step.STOP_ORDERED, "every rank has drained", State.STOPPED)
+            return Decision(replica, Stage.STOP_ORDERED, "every rank has drained", State.STOPPED)
         if replica.all_ranks_in(State.DRAINING, State.STOPPED):
-            return Decision(
-                replica, Step.DRAINING, f"every rank has confirmed the drain: {replica.ranks}"
-            )
-        if replica.report is None and replica.step in (Step.DRAINING, Step.STOP_ORDERED):
-            return Decision(replica, Step(replica.step), "")  # it is exiting
-        if (replica.routes and draining_s < 0) or not marked:
-            return Decision(replica, Step.LEAVING, "it is being deleted")
-        return Decision(replica, Step.DRAIN_ORDERED, "it is being deleted", State.DRAINING)
+            message = f"every rank has confirmed the drain: {replica.describe_ranks()}"
+            return Decision(replica, Stage.DRAINING, message)
+        if replica.report is None and replica.stage in (Stage.DRAINING, Stage.STOP_ORDERED):
+            return Decision(replica, Stage(replica.stage), "")  # it is exiting
+        is_still_in_service = replica.is_router and draining_s < 0
+        if is_still_in_service or not may_drain:
+            return Decision(replica, Stage.LEAVING, "it is being deleted")
+        return Decision(replica, Stage.DRAIN_ORDERED, "it is being deleted", State.DRAINING)
 
 
-def _send_off(
-    replica: Replica, cause: Cause, present: Sequence[Replica], *, alone: bool
+def _all_leaving_are_marked(replicas: Sequence[Replica]) -> bool:
+    """Whether every ready pod that should leave has told its routers so.
+
+    No drain begins before that, or it could move sequences onto a worker that drains next.
+    """
+    return all(
+        replica.report.leaving
+        for replica in replicas
+        if replica.should_leave and replica.report and replica.all_ranks_in(State.READY)
+    )
+
+
+def _peers_of(replica: Replica, replicas: Sequence[Replica]) -> list[Replica]:
+    """The other routers of a router, or the other workers, of either role, of a worker."""
+    return [
+        other for other in replicas if other.is_router == replica.is_router and other is not replica
+    ]
+
+
+def _decide_eviction(
+    replica: Replica, cause: Cause, remaining: Sequence[Replica], *, has_peers: bool
 ) -> Decision:
-    """Removing the pod starts its drain and its replacement, with or without a controller."""
-    peers = [each for each in present if each.routes == replica.routes and each is not replica]
-    serving = [each for each in peers if each.ready and each.all_ranks_in(State.READY)]
-    if cause is Cause.ANNOTATED:
-        allowed = alone or not replica.ready or bool(serving)
+    """Removes the pod if one of the `remaining` pods can take its work, and otherwise waits.
+
+    The removal starts the pod's drain and its replacement, with or without a controller.
+    """
+    peers = _peers_of(replica, remaining)
+    serving = [peer for peer in peers if peer.ready and peer.all_ranks_in(State.READY)]
+    if cause is Cause.ANNOTATED:  # for a pod that has no peers, there is nobody to wait for
+        allowed = bool(serving) or not has_peers or not replica.ready
     elif cause is Cause.NODE_ENDING:  # nothing starts elsewhere until a pod here has gone
         allowed = bool(serving)
-    else:  # there may be no other node for a replacement
-        allowed = any(not each.cause for each in serving)
+    else:  # the node is cordoned, and there may be no other node for a replacement
+        allowed = any(not peer.cause for peer in serving)
     if not allowed:
-        return Decision(replica, Step.WAITING, f"{cause}, but no other pod could take its work")
+        return Decision(replica, Stage.WAITING, f"{cause}, but no other pod could take its work")
     removal = Removal.DELETE if cause is Cause.NODE_ENDING else Removal.EVICT
-    return Decision(replica, Step.EVICTED, cause, removal=removal)
+    return Decision(replica, Stage.EVICTED, cause, removal=removal)
 
 
-def _kill(replica: Replica, step: Step, message: str) -> Decision:
-    done = replica.deleted_at is not None and replica.grace_s <= KILL_GRACE_S
-    return Decision(replica, step, message, removal=None if done else Removal.KILL)
+def _decide_kill(replica: Replica, stage: Stage, message: str) -> Decision:
+    already_killed = replica.deleted_at is not None and replica.grace_s <= KILL_GRACE_S
+    return Decision(replica, stage, message, removal=None if already_killed else Removal.KILL)

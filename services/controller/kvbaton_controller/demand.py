@@ -1,113 +1,164 @@
-"""Turns workers' reports into the fleet's demand, in workers that it would keep busy.
+"""Estimates, from the workers' reports, how many workers the fleet's load would keep busy.
 
-Work counts by its kind, wherever it ran: each role helps the other out, which must not hide that
-the other is short.
+For example, if the workers together spend 180 s on prompts in a minute, the demand for prefill is 3
+workers. That includes prompts that a decode worker computed because the prefill workers had a
+queue. Counted as demand for decode, they would hide that prefill is the role with too few workers.
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from kvbaton.protocol.lifecycle import Usage
 from kvbaton.targets import STEP_SHARE_OF_GAP
 
-_OVER_LEAST = 1.5
-_SUDDEN = 0.6  # of the demand in the last eighth of a window, which is too noisy to count whole
+_HISTORY_WINDOWS = 3  # a trend compares the last window with the one two before it
+# No number of workers makes a step shorter than a nearly empty one, so the target for a step is at
+# least this many times the shortest step seen.
+_MIN_TARGET_OVER_SHORTEST_STEP = 1.5
+# A burst must not wait for the window's mean to rise, so the end of the window is also measured on
+# its own. That is too noisy to count in full.
+_BURST_SHARE_OF_WINDOW = 1 / 8
+_BURST_WEIGHT = 0.6
 
 
-class Totals(NamedTuple):
-    """Each only adds up over time, so any two give the means between them."""
+class _Totals(NamedTuple):
+    """The fleet's running totals at one time.
+
+    The growth of a total in seconds, divided by the time between two samples, is a mean number of
+    busy workers.
+    """
 
     at: float
-    prompts: float = 0
-    prompt_s: float = 0
-    queued_s: float = 0  # the exception: what was queued at that time
-    stream_s: float = 0  # at the speed of a full batch, since a smaller one has room to spare
-    paced_s: float = 0  # workers over which the streams must spread to keep their pace
-    pools_s: float = 0  # decode workers' KV pools in use
+    num_prompts: float = 0
+    prefill_s: float = 0  # spent on prompts
+    # The decode work, at the speed of a full batch, since a smaller batch has room to spare.
+    decode_s: float = 0
+    # The integral over time of the workers that would meet the target for inter-token latency.
+    latency_workers_s: float = 0
+    kv_pools_s: float = 0  # the integral over time of the decode workers' KV pools in use
+    queued_prefill_s: float = 0  # not a total: the prefill work that was queued at that time
 
 
 class Demand:
+    """Keeps a short history of the workers' reports. Each estimate is a number of workers.
+
+    Call `observe` at least once before asking for an estimate.
+    """
+
     def __init__(self, window_s: float, token_gap_s: float) -> None:
         self._window_s = window_s
-        self._step_s = STEP_SHARE_OF_GAP * token_gap_s
-        self._history: deque[Totals] = deque()
-        self._seen: dict[str, Usage] = {}
-        self._work_s = 0.0
+        self._target_step_s = STEP_SHARE_OF_GAP * token_gap_s
+        self._history: deque[_Totals] = deque()
+        self._last_usages: dict[str, Usage] = {}  # by worker
+        self._work_unit_s = 0.0  # what the fastest worker takes for one unit of work
 
     @property
-    def known_s(self) -> float:
+    def history_s(self) -> float:
+        """The time that the history covers."""
         return self._history[-1].at - self._history[0].at if self._history else 0
 
     def observe(
         self, prefill: Mapping[str, Usage], decode: Mapping[str, Usage], now: float
     ) -> None:
-        """By worker. One that is new, or has restarted, counts from its next report."""
-        usages, history = {**prefill, **decode}, self._history
-        self._work_s = min((u.work_s for u in usages.values() if u.work_s), default=self._work_s)
-        queued_s = self._work_s * sum(each.queued_work for each in usages.values())
-        before, self._seen = self._seen, usages
-        if not history or not 0 <= now - history[-1].at <= self._window_s:
-            self._history = deque([Totals(now, queued_s=queued_s)])
+        """Adds the latest report of each worker of the two roles, by the worker's uid."""
+        usages = {**prefill, **decode}
+        measured = [usage.work_s for usage in usages.values() if usage.work_s]
+        self._work_unit_s = min(measured, default=self._work_unit_s)
+        queued_prefill_s = self._work_unit_s * sum(usage.queued_work for usage in usages.values())
+        changes = self._pair_with_last(usages)
+        self._last_usages = usages
+
+        history = self._history
+        if not history or not 0 <= now - history[-1].at <= self._window_s:  # a gap restarts it
+            self._history = deque([_Totals(now, queued_prefill_s=queued_prefill_s)])
             return
-        pairs = [(before[name], new) for name, new in usages.items() if name in before]
-        pairs = [(old, new) for old, new in pairs if _follows(old, new)]
-        last, seconds = history[-1], now - history[-1].at
-        # No number of workers makes one stream faster, or a step shorter than an empty one.
-        least_s = min((u.least_step_s for u in usages.values() if u.least_step_s), default=0)
-        step_s = max(self._step_s, _OVER_LEAST * least_s)
-        paced = sum(min(each.streams, each.step_s / step_s) for each in usages.values())
-        history.append(
-            Totals(
-                now,
-                last.prompts + sum(new.prompts - old.prompts for old, new in pairs),
-                last.prompt_s + sum(new.prompt_s - old.prompt_s for old, new in pairs),
-                queued_s,
-                last.stream_s + self._work_s * sum(b.stream_work - a.stream_work for a, b in pairs),
-                last.paced_s + seconds * paced,
-                last.pools_s + seconds * sum(each.kv_share for each in decode.values()),
-            )
+        last = history[-1]
+        elapsed_s = now - last.at
+        num_prompts = sum(new.prompts - old.prompts for old, new in changes)
+        prefill_s = sum(new.prompt_s - old.prompt_s for old, new in changes)
+        decode_work = sum(new.stream_work - old.stream_work for old, new in changes)
+        latency_workers = self._workers_to_meet_latency(usages.values())
+        kv_pools = sum(usage.kv_share for usage in decode.values())
+        totals = _Totals(
+            at=now,
+            num_prompts=last.num_prompts + num_prompts,
+            prefill_s=last.prefill_s + prefill_s,
+            decode_s=last.decode_s + self._work_unit_s * decode_work,
+            latency_workers_s=last.latency_workers_s + elapsed_s * latency_workers,
+            kv_pools_s=last.kv_pools_s + elapsed_s * kv_pools,
+            queued_prefill_s=queued_prefill_s,
         )
-        while now - history[1].at >= 3 * self._window_s:
+        history.append(totals)
+        while now - history[1].at >= _HISTORY_WINDOWS * self._window_s:
             history.popleft()
 
-    def prompts(self, ahead_s: float) -> float:
-        """A full worker shows no more work done, so the queue's growth counts, and its clearing."""
-        arriving = self._expect(lambda totals: totals.prompt_s + totals.queued_s, ahead_s)
-        return arriving + self._history[-1].queued_s / self._window_s
+    def prefill_workers(self, ahead_s: float) -> float:
+        """The workers that prompts will keep busy in `ahead_s` seconds.
 
-    def prompt_s(self) -> float:
-        """The mean for one prompt."""
+        Saturated workers report no more work however much arrives, so the queue's growth counts
+        too. So does clearing the present queue within one window.
+        """
+        arriving = self._estimate(lambda each: each.prefill_s + each.queued_prefill_s, ahead_s)
+        return arriving + self._history[-1].queued_prefill_s / self._window_s
+
+    def mean_prefill_s(self) -> float:
+        """The mean time that one prompt has taken."""
         first, last = self._history[0], self._history[-1]
-        return (last.prompt_s - first.prompt_s) / max(1, last.prompts - first.prompts)
+        return (last.prefill_s - first.prefill_s) / max(1, last.num_prompts - first.num_prompts)
 
-    def streams(self, ahead_s: float) -> float:
-        return self._expect(lambda totals: totals.stream_s, ahead_s)
+    def decode_workers(self, ahead_s: float) -> float:
+        """The workers that decoding will keep busy in `ahead_s` seconds."""
+        return self._estimate(lambda totals: totals.decode_s, ahead_s)
 
-    def pace(self) -> float:
-        """Steps lengthen sharply near the limit, so a trend in them would mislead."""
-        return self._expect(lambda totals: totals.paced_s, None)
+    def latency_workers(self) -> float:
+        """The workers over which the decodes must spread to meet the inter-token latency target.
 
-    def pools(self, ahead_s: float) -> float:
-        return self._expect(lambda totals: totals.pools_s, ahead_s)
+        It is not extrapolated: steps lengthen sharply near the limit, so a trend would mislead.
+        """
+        return self._estimate(lambda totals: totals.latency_workers_s, ahead_s=None)
 
-    def _expect(self, total: Callable[[Totals], float], ahead_s: float | None) -> float:
-        """The last window's mean, carried forward if it is rising."""
-        window_s, end = self._window_s, self._history[-1]
-        start, early, middle, late = (self._at(end.at - n * window_s) for n in (3, 2, 1, 1 / 8))
+    def kv_pools(self, ahead_s: float) -> float:
+        """The decode workers' KV pools that will be full in `ahead_s` seconds."""
+        return self._estimate(lambda totals: totals.kv_pools_s, ahead_s)
 
-        def mean(first: Totals, last: Totals) -> float:
+    def _pair_with_last(self, usages: Mapping[str, Usage]) -> list[tuple[Usage, Usage]]:
+        """Each worker's last usage and its new one, unless the worker is new or has restarted."""
+        pairs = []
+        for uid, new in usages.items():
+            old = self._last_usages.get(uid)
+            if old and new.prompt_s >= old.prompt_s and new.stream_work >= old.stream_work:
+                pairs.append((old, new))
+        return pairs
+
+    def _workers_to_meet_latency(self, usages: Collection[Usage]) -> float:
+        """A worker whose steps take twice the target counts as two, if it has two sequences."""
+        shortest_s = min((usage.least_step_s for usage in usages if usage.least_step_s), default=0)
+        target_s = max(self._target_step_s, _MIN_TARGET_OVER_SHORTEST_STEP * shortest_s)
+        return sum(min(usage.streams, usage.step_s / target_s) for usage in usages)
+
+    def _estimate(self, total: Callable[[_Totals], float], ahead_s: float | None) -> float:
+        """The rate at which a total grew in the last window, extrapolated if it is rising."""
+        window_s = self._window_s
+        latest = self._history[-1]
+
+        def rate(first: _Totals, last: _Totals) -> float:
             return max(0, total(last) - total(first)) / (last.at - first.at or 1)
 
-        level = mean(middle, end)
-        if ahead_s is not None and early.at - start.at >= window_s / 2:
-            rise = (level - mean(start, early)) / 2  # over two windows, which halves the noise
-            level += max(0, rise) * (ahead_s / window_s + 0.5)
-        return max(level, _SUDDEN * mean(late, end))
+        estimate = rate(self._windows_ago(1), latest)
+        old_start, old_end = self._windows_ago(3), self._windows_ago(2)
+        if ahead_s is not None and old_end.at - old_start.at >= window_s / 2:
+            # The two means are two windows apart, which has half the noise of adjacent ones.
+            rise_per_window = (estimate - rate(old_start, old_end)) / 2
+            windows_ahead = ahead_s / window_s + 0.5  # a window's mean is half a window old
+            estimate += max(0, rise_per_window) * windows_ahead
+        burst = rate(self._windows_ago(_BURST_SHARE_OF_WINDOW), latest)
+        return max(estimate, _BURST_WEIGHT * burst)
 
-    def _at(self, at: float) -> Totals:
-        return next((each for each in reversed(self._history) if each.at <= at), self._history[0])
-
-
-def _follows(old: Usage, new: Usage) -> bool:
-    return new.prompt_s >= old.prompt_s and new.stream_work >= old.stream_work
+    def _windows_ago(self, num_windows: float) -> _Totals:
+        """The last sample that is at least that old, or else the oldest."""
+        at = self._history[-1].at - num_windows * self._window_s
+        for totals in reversed(self._history):
+            if totals.at <= at:
+                return totals
+        return self._history[0]

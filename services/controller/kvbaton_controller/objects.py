@@ -7,13 +7,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from msgspec import Struct, field
 
 from kvbaton.net.sockets import join_address
-from kvbaton_controller.decisions import Cause, Replica, Step
+from kvbaton_controller.decisions import Cause, Replica, Stage
 
-DRAIN = "kvbaton.io/drain"
-STEP = "kvbaton.io/step"
-COST = "controller.kubernetes.io/pod-deletion-cost"
-_COMPONENT = "app.kubernetes.io/component"
-_REVISION = "deployment.kubernetes.io/revision"
+DRAIN_ANNOTATION = "kvbaton.io/drain"
+STAGE_ANNOTATION = "kvbaton.io/step"
+COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
+_COMPONENT_LABEL = "app.kubernetes.io/component"
+_REVISION_ANNOTATION = "deployment.kubernetes.io/revision"
 _CONTAINER = "kvbaton"
 
 Item = TypeVar("Item")
@@ -57,6 +57,9 @@ class _Taint(_Object):
     effect: str = "NoSchedule"
 
 
+_CORDON_TAINT = _Taint(key="node.kubernetes.io/unschedulable")
+
+
 class _Toleration(_Object):
     key: str = ""
     operator: str = "Equal"
@@ -97,13 +100,16 @@ class Pod(_Object):
     spec: _PodSpec
     status: _PodStatus = field(default_factory=_PodStatus)
 
+    def tolerates(self, taint: _Taint) -> bool:
+        return any(toleration.covers(taint) for toleration in self.spec.tolerations)
+
 
 class ReplicaSet(_Object):
     metadata: _Metadata
 
 
 class Subject(NamedTuple):
-    """Of an Event."""
+    """The object that an Event is about."""
 
     api_version: str
     kind: str
@@ -132,52 +138,69 @@ class _NodeSpec(_Object):
 class Node(_Object):
     spec: _NodeSpec
 
-    def cause(self, pod: Pod, termination_taints: frozenset[str]) -> Cause | None:
-        """None for a pod that tolerates the warning: its replacement could come here again."""
+    def eviction_cause(self, pod: Pod, termination_taints: frozenset[str]) -> Cause | None:
+        """Why the pod should leave this node, if it should.
 
-        def repels(taint: _Taint) -> bool:
-            return not any(each.covers(taint) for each in pod.spec.tolerations)
-
-        if any(taint.key in termination_taints and repels(taint) for taint in self.spec.taints):
-            return Cause.NODE_ENDING
-        cordoned = self.spec.unschedulable and repels(
-            _Taint(key="node.kubernetes.io/unschedulable")
-        )
-        return Cause.CORDONED if cordoned else None
-
-
-def outdated_sets(sets: Iterable[ReplicaSet]) -> set[str]:
-    """The uids of those whose Deployment has a newer revision."""
-    by_owner: dict[str, list[tuple[int, str]]] = {}
-    for each in (each.metadata for each in sets):
-        revision = each.annotations.get(_REVISION, "")
-        for owner in each.owner_references if revision.isdecimal() else []:
-            by_owner.setdefault(owner.uid, []).append((int(revision), each.uid))
-    return {uid for revisions in by_owner.values() for _, uid in sorted(revisions)[:-1]}
+        A pod that tolerates the taint may stay, since its replacement could come here again.
+        """
+        for taint in self.spec.taints:
+            if taint.key in termination_taints and not pod.tolerates(taint):
+                return Cause.NODE_ENDING
+        if self.spec.unschedulable and not pod.tolerates(_CORDON_TAINT):
+            return Cause.CORDONED
+        return None
 
 
-def replica_of(pod: Pod, outdated: set[str], cause: Cause | None) -> Replica:
-    """`cause` is that of its node."""
-    meta, statuses = pod.metadata, pod.status.container_statuses
-    status = next((s for s in statuses if s.name == _CONTAINER), _ContainerStatus(name=""))
-    ports = [port for each in pod.spec.containers if each.name == _CONTAINER for port in each.ports]
-    port = next((port.container_port for port in ports if port.name == "admin"), None)
-    running = "running" in status.state and pod.status.pod_ip
-    if meta.annotations.get(DRAIN, "").lower() == "true" and cause is not Cause.NODE_ENDING:
+def outdated_sets(replica_sets: Iterable[ReplicaSet]) -> set[str]:
+    """The uids of the ReplicaSets whose Deployment has a newer revision."""
+    revisions_by_owner: dict[str, list[tuple[int, str]]] = {}
+    for replica_set in replica_sets:
+        metadata = replica_set.metadata
+        revision = metadata.annotations.get(_REVISION_ANNOTATION, "")
+        if revision.isdecimal():
+            for owner in metadata.owner_references:
+                revisions_by_owner.setdefault(owner.uid, []).append((int(revision), metadata.uid))
+    return {uid for revisions in revisions_by_owner.values() for _, uid in sorted(revisions)[:-1]}
+
+
+def replica_of(pod: Pod, outdated: set[str], node_cause: Cause | None) -> Replica:
+    """`outdated` comes from `outdated_sets`, and `node_cause` from `Node.eviction_cause`."""
+    metadata = pod.metadata
+    status = _container_status(pod)
+    drain_requested = metadata.annotations.get(DRAIN_ANNOTATION, "").lower() == "true"
+    cause = node_cause
+    if drain_requested and node_cause is not Cause.NODE_ENDING:  # which is the more urgent
         cause = Cause.ANNOTATED
-    ends, grace_s = meta.deletion_timestamp, meta.deletion_grace_period_seconds
+    grace_s = metadata.deletion_grace_period_seconds
+    grace_ends = metadata.deletion_timestamp
     return Replica(
-        name=meta.name,
-        uid=meta.uid,
-        role=meta.labels.get(_COMPONENT, ""),
-        address=join_address(pod.status.pod_ip, port) if running and port else None,
+        name=metadata.name,
+        uid=metadata.uid,
+        role=metadata.labels.get(_COMPONENT_LABEL, ""),
+        address=_admin_address(pod) if "running" in status.state else None,
         started=status.started,
         # When a node is lost, only the condition changes.
         ready=status.ready and _Condition(type="Ready", status="True") in pod.status.conditions,
-        outdated=any(owner.uid in outdated for owner in meta.owner_references),
+        outdated=any(owner.uid in outdated for owner in metadata.owner_references),
         cause=cause,
-        deleted_at=ends.timestamp() - grace_s if ends else None,
+        deleted_at=grace_ends.timestamp() - grace_s if grace_ends else None,
         grace_s=grace_s,
-        step=meta.annotations.get(STEP, Step.SERVING),
-        cost=meta.annotations.get(COST),
+        stage=metadata.annotations.get(STAGE_ANNOTATION, Stage.SERVING),
+        deletion_cost=metadata.annotations.get(COST_ANNOTATION),
     )
+
+
+def _container_status(pod: Pod) -> _ContainerStatus:
+    """The status of our container among any sidecars. It is blank until the pod is scheduled."""
+    for status in pod.status.container_statuses:
+        if status.name == _CONTAINER:
+            return status
+    return _ContainerStatus(name="")
+
+
+def _admin_address(pod: Pod) -> str | None:
+    ports = [port for each in pod.spec.containers if each.name == _CONTAINER for port in each.ports]
+    number = next((port.container_port for port in ports if port.name == "admin"), None)
+    if pod.status.pod_ip and number:
+        return join_address(pod.status.pod_ip, number)
+    return None

@@ -1,125 +1,161 @@
-"""One pass: look at the pods, ask each for its report, decide, and act."""
+"""One pass of the controller: list the pods, ask each for its report, decide, and act."""
 
+import contextlib
 import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
 
 from kvbaton.protocol.lifecycle import Order
 from kvbaton_controller.admin_client import AdminClient
 from kvbaton_controller.autoscaler import Autoscaler
 from kvbaton_controller.cluster import Cluster, ClusterError
-from kvbaton_controller.decisions import Cause, Decider, Decision, Replica, Step
-from kvbaton_controller.objects import COST, STEP, Node, Pod, Subject, outdated_sets, replica_of
+from kvbaton_controller.decisions import Cause, Decider, Decision, Replica, Stage
+from kvbaton_controller.objects import (
+    COST_ANNOTATION,
+    STAGE_ANNOTATION,
+    Node,
+    Pod,
+    Subject,
+    outdated_sets,
+    replica_of,
+)
 from kvbaton_controller.settings import ControllerSettings
 
 log = logging.getLogger(__name__)
 
-_SURVEY_S = 5.0  # between looks at what changes seldom, and between writes of costs
-_GONE, _OVER_BUDGET = 404, 429
+_FULL_PASS_PERIOD_S = 5.0
 
 
 class Reconciler:
-    def __init__(self, cluster: Cluster, settings: ControllerSettings) -> None:
-        self.steps = Counter(dict.fromkeys(Step, 0))
-        self.on_refusal: Callable[[], None] = lambda: None
+    """Carries out the `Decider`'s decisions, through the API server and the pods' admin ports.
+
+    Every pass orders and removes pods. Every few seconds a full pass also does what is less urgent:
+    it reads the ReplicaSets and nodes, writes deletion costs, and scales the Deployments.
+
+    One thread at a time may call `run_once`. Others may read `stage_counts`.
+    """
+
+    def __init__(
+        self, cluster: Cluster, settings: ControllerSettings, on_refusal: Callable[[], None]
+    ) -> None:
+        """`on_refusal` is called for each call that the API server refuses within a pass."""
+        self.stage_counts = Counter(dict.fromkeys(Stage, 0))  # how often a pod has entered each
         self.autoscaler = Autoscaler(cluster, settings.scaling, settings.deployments)
         self._cluster = cluster
         self._settings = settings
+        self._on_refusal = on_refusal
         self._admin_client = AdminClient(settings.cluster_tokens)
         self._decider = Decider(settings.deadlines)
-        self._surveyed_at = float("-inf")
-        self._outdated: set[str] = set()
-        self._nodes: dict[str, Node] = {}
-        self._ending: dict[str, Replica] = {}  # by uid
+        self._last_full_pass_at = float("-inf")
+        self._outdated_sets: set[str] = set()  # their uids
+        self._nodes: dict[str, Node] = {}  # by name
+        self._not_yet_stopped: dict[str, Replica] = {}  # by uid, as of the last pass
 
-    def run_once(self, leads: Callable[[], bool]) -> None:
+    def run_once(self, may_act: Callable[[], bool]) -> None:
+        """Runs one pass. Raises ClusterError if the pods cannot be listed or the API is down.
+
+        It asks `may_act` before each action, since this controller can lose the election meanwhile.
+        """
         pods = self._cluster.pods(self._settings.selector)
-        if surveying := time.monotonic() - self._surveyed_at >= _SURVEY_S:
-            self._surveyed_at = time.monotonic()
-            self._survey(pods)
-        known = [replica_of(pod, self._outdated, self._cause_of(pod)) for pod in pods]
-        replicas = self._admin_client.send_orders(
-            (replica, Order(replica.uid)) for replica in known
-        )
+        is_full_pass = time.monotonic() - self._last_full_pass_at >= _FULL_PASS_PERIOD_S
+        if is_full_pass:
+            self._last_full_pass_at = time.monotonic()
+            self._read_replica_sets()
+            self._read_nodes(pods)
+        replicas = self._ask_for_reports(pods)
         decisions = self._decider.decide(replicas, time.time())
-        if leads():
-            self._admin_client.send_orders(
-                (each.replica, each.order) for each in decisions if each.order
-            )
+        if may_act():
+            orders = [(each.replica, each.order) for each in decisions if each.order]
+            self._admin_client.send_orders(orders)
         for decision in decisions:
-            if leads():
-                self._guard(self._carry_out, decision, surveying)
-        self._see_off(decisions)
+            if may_act():
+                with self._tolerating_refusal():
+                    self._carry_out(decision, write_cost=is_full_pass)
+        self._report_gone(decisions)
         self.autoscaler.sizer.observe(replicas, time.monotonic())
-        # After the costs have been written, so that a shrink takes the least loaded.
-        for role in self.autoscaler.roles:
-            if surveying and leads():
-                self._guard(self.autoscaler.scale, role, may_be_gone=False)
+        if is_full_pass:  # after the costs are written, so that a scale-down takes the least loaded
+            self._autoscale(may_act)
 
-    def _survey(self, pods: list[Pod]) -> None:
-        """Drains go on without these, so a failure is only logged."""
+    def _read_replica_sets(self) -> None:
+        with self._tolerating_refusal():
+            self._outdated_sets = outdated_sets(self._cluster.replica_sets(self._settings.selector))
 
-        def sets() -> None:
-            self._outdated = outdated_sets(self._cluster.replica_sets(self._settings.selector))
-
-        def node(name: str) -> None:
-            self._nodes[name] = self._cluster.node(name)
-
-        self._guard(sets)
+    def _read_nodes(self, pods: list[Pod]) -> None:
         self._nodes = {}
-        for name in {pod.spec.node_name for pod in pods if self._settings.watch_nodes} - {""}:
-            self._guard(node, name)
+        if not self._settings.watch_nodes:
+            return
+        for name in {pod.spec.node_name for pod in pods if pod.spec.node_name}:
+            with self._tolerating_refusal():
+                self._nodes[name] = self._cluster.node(name)
 
-    def _cause_of(self, pod: Pod) -> Cause | None:
+    def _ask_for_reports(self, pods: list[Pod]) -> list[Replica]:
+        """An order that wants nothing only asks for the report."""
+        replicas = [replica_of(pod, self._outdated_sets, self._node_cause(pod)) for pod in pods]
+        return self._admin_client.send_orders((each, Order(each.uid)) for each in replicas)
+
+    def _node_cause(self, pod: Pod) -> Cause | None:
         node = self._nodes.get(pod.spec.node_name)
-        return node.cause(pod, self._settings.termination_taints) if node else None
+        return node.eviction_cause(pod, self._settings.termination_taints) if node else None
 
-    def _carry_out(self, decision: Decision, with_cost: bool) -> None:
+    def _carry_out(self, decision: Decision, *, write_cost: bool) -> None:
         replica = decision.replica
         try:
             if decision.removal:
                 self._cluster.remove(replica, decision.removal)
         except ClusterError as error:
-            if error.status != _OVER_BUDGET:
+            if error.status != HTTPStatus.TOO_MANY_REQUESTS:
                 raise
             message = f"{decision.message}, but the disruption budget does not allow it yet"
-            decision = dataclasses.replace(decision, step=Step.WAITING, message=message)
-        changes: dict[str, str | None] = {}
-        if decision.step != replica.step:
-            self._tell(replica, decision.step, decision.message)
-            changes[STEP] = str(decision.step)
-        if with_cost and decision.cost != replica.cost:
-            changes[COST] = decision.cost
-        if changes:
-            self._cluster.annotate(replica, changes)
+            decision = dataclasses.replace(decision, stage=Stage.WAITING, message=message)
+        annotations: dict[str, str | None] = {}
+        if decision.stage != replica.stage:
+            self._report_stage(replica, decision.stage, decision.message)
+            annotations[STAGE_ANNOTATION] = str(decision.stage)
+        if write_cost and decision.deletion_cost != replica.deletion_cost:
+            annotations[COST_ANNOTATION] = decision.deletion_cost
+        if annotations:
+            self._cluster.annotate(replica, annotations)
 
-    def _see_off(self, decisions: list[Decision]) -> None:
-        """A pod often goes before a pass has seen its container end."""
-        present = {each.replica.uid for each in decisions}
-        for uid in self._ending.keys() - present:
-            self._tell(self._ending[uid], Step.STOPPED, "the pod has gone")
-        self._ending = {
-            each.replica.uid: each.replica for each in decisions if each.step is not Step.STOPPED
+    def _report_gone(self, decisions: list[Decision]) -> None:
+        """Reports as stopped each pod that has vanished before a pass saw its container end."""
+        present = {decision.replica.uid for decision in decisions}
+        for uid in self._not_yet_stopped.keys() - present:
+            self._report_stage(self._not_yet_stopped[uid], Stage.STOPPED, "the pod has gone")
+        self._not_yet_stopped = {
+            decision.replica.uid: decision.replica
+            for decision in decisions
+            if decision.stage is not Stage.STOPPED
         }
 
-    def _tell(self, replica: Replica, step: Step, message: str) -> None:
-        self.steps[step] += 1
-        log.info("%s: %s: %s", replica.name, step, message)
-        warning = step in (Step.WAITING, Step.KILLED, Step.WEDGED)
+    def _report_stage(self, replica: Replica, stage: Stage, message: str) -> None:
+        self.stage_counts[stage] += 1
+        log.info("%s: %s: %s", replica.name, stage, message)
+        warning = stage in (Stage.WAITING, Stage.KILLED, Stage.WEDGED)
         pod = Subject("v1", "Pod", replica.name, replica.uid)
-        self._guard(lambda: self._cluster.tell(pod, step, message, warning=warning))
+        with self._tolerating_refusal():
+            self._cluster.create_event(pod, stage, message, warning=warning)
 
-    def _guard(
-        self, action: Callable[..., None], *arguments: object, may_be_gone: bool = True
-    ) -> None:
-        """One refusal must not hold up the other pods. An API server that is down ends the pass."""
+    def _autoscale(self, may_act: Callable[[], bool]) -> None:
+        for role in self.autoscaler.roles:
+            if may_act():
+                with self._tolerating_refusal(may_be_gone=False):
+                    self.autoscaler.scale(role)
+
+    @contextlib.contextmanager
+    def _tolerating_refusal(self, *, may_be_gone: bool = True) -> Iterator[None]:
+        """Logs a call that the API server refuses, so that it does not hold up the other pods.
+
+        An API server that does not answer at all ends the pass.
+        """
         try:
-            action(*arguments)
+            yield
         except ClusterError as error:
             if not error.status:
                 raise
-            if error.status != _GONE or not may_be_gone:
-                self.on_refusal()
-                log.warning("%s", error)
+            if may_be_gone and error.status == HTTPStatus.NOT_FOUND:
+                return
+            self._on_refusal()
+            log.warning("%s", error)

@@ -26,7 +26,7 @@ from kvbaton_controller.settings import ControllerSettings
 log = logging.getLogger(__name__)
 
 _PERIOD_S = 1.0
-_STUCK_S = 120.0
+_STUCK_S = 120.0  # without progress, after which it gives up the Lease and fails its probe
 
 
 @dataclass(slots=True)
@@ -36,10 +36,11 @@ class Counters:
 
 
 class Controller:
-    """`campaign` and `run_once` are called again and again, each from a thread of its own.
+    """Runs the election and, while it leads, the reconciler. `app` serves its probe and metrics.
 
-    A pass over many silent pods or through a slow API server can outlast the lease, so the lease
-    is renewed beside it, for as long as the pass makes progress.
+    `campaign` and `run_once` are called again and again, side by side, off the event loop. They
+    block, and never raise ClusterError. They are separate because a pass over many silent pods or
+    through a slow API server can outlast the Lease, which is renewed while the pass progresses.
     """
 
     def __init__(self, settings: ControllerSettings) -> None:
@@ -47,12 +48,11 @@ class Controller:
         # Pods on the host's network share a host name.
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self.election = Election(cluster, settings.lease, identity)
-        self._reconciler = Reconciler(cluster, settings)
+        self._reconciler = Reconciler(cluster, settings, self._count_refusal)
         self._counters = Counters()
-        self._reconciler.on_refusal = self._count_refusal
         self._progressed_at = time.monotonic()
         self._lease_error: ClusterError | None = None
-        self._news = ""
+        self._status = ""
         metrics = Metrics(lambda: self._counters, self._gauges, self._labelled)
         routes = [Route("/health", self._health), Route("/metrics", metrics.respond)]
         self.app = Starlette(routes=routes)
@@ -69,22 +69,22 @@ class Controller:
 
     def run_once(self) -> None:
         try:
-            if self._leads():
-                self._log(logging.INFO, "leading")
+            if self._is_leader():
+                self._set_status(logging.INFO, "leading")
                 self._reconciler.run_once(self._may_act)
             elif lease_error := self._lease_error:
-                self._log(logging.WARNING, str(lease_error))
+                self._set_status(logging.WARNING, str(lease_error))
             else:
-                self._log(logging.INFO, "standing by")
+                self._set_status(logging.INFO, "standing by")
         except ClusterError as error:
             self._counters.controller_failed_passes += 1
-            self._log(logging.WARNING, str(error))
+            self._set_status(logging.WARNING, str(error))
         self._progressed_at = time.monotonic()
 
     def _may_act(self) -> bool:
         """A pass asks this before each action, which shows that it makes progress."""
         self._progressed_at = time.monotonic()
-        return self._leads()
+        return self._is_leader()
 
     def _is_stuck(self) -> bool:
         return time.monotonic() - self._progressed_at >= _STUCK_S
@@ -92,27 +92,28 @@ class Controller:
     def _count_refusal(self) -> None:
         self._counters.controller_refusals += 1
 
-    def _leads(self) -> bool:
-        return self.election.leads(time.monotonic())
+    def _is_leader(self) -> bool:
+        return self.election.is_leader(time.monotonic())
 
-    def _log(self, level: int, news: str) -> None:
-        if news != self._news:
-            self._news = news
-            log.log(level, "%s", news)
+    def _set_status(self, level: int, status: str) -> None:
+        """Logs the status if it has changed. /health shows it too."""
+        if status != self._status:
+            self._status = status
+            log.log(level, "%s", status)
 
     async def _health(self, _: Request) -> Response:
         """An API server that is down is no reason for a restart."""
         alive = not self._is_stuck()
-        return probe_response(passed=alive, status=self._news if alive else "stuck")
+        return probe_response(passed=alive, status=self._status if alive else "stuck")
 
     def _gauges(self) -> list[Gauge]:
-        return [("controller_leader", "1 while this controller leads.", self._leads())]
+        return [("controller_leader", "1 while this controller leads.", self._is_leader())]
 
     def _labelled(self) -> list[Labelled]:
-        steps, autoscaler = self._reconciler.steps, self._reconciler.autoscaler
+        stages = self._reconciler.stage_counts
         return [
-            Labelled("controller_steps_total", "Steps that pods took.", "step", steps),
-            *autoscaler.metrics(leads=self._leads()),
+            Labelled("controller_steps_total", "Steps that pods took.", "step", stages),
+            *self._reconciler.autoscaler.metrics(is_leader=self._is_leader()),
         ]
 
 

@@ -1,4 +1,4 @@
-"""How many workers each role should have. No I/O and no clock."""
+"""Decides how many workers each role should have. It does no I/O and reads no clock."""
 
 import math
 from collections import deque
@@ -6,27 +6,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvbaton.protocol.lifecycle import Role
+from kvbaton.protocol.lifecycle import Role, Usage
 from kvbaton_controller.decisions import Replica
 from kvbaton_controller.demand import Demand
 
-_LATE = 0.05  # the share of prompts that may miss the first token's target, at the demand expected
-_PREFILL_USE, _DECODE_USE, _POOL_USE = 0.95, 0.9, 0.75
-_MARGIN = 1.05  # a role shrinks only if this much more demand would still fit
+_MAX_LATE_SHARE = 0.05  # of prompts that may miss the TTFT target, at the expected demand
+_MAX_PREFILL_UTILIZATION = 0.95
+_MAX_DECODE_UTILIZATION = 0.9
+_MAX_KV_UTILIZATION = 0.75
+_SHRINK_MARGIN = 1.05  # a role shrinks only to a size that would also fit this much more demand
 
 
 class Bounds(NamedTuple):
-    least: int
-    most: int
+    min_replicas: int
+    max_replicas: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
+    """The autoscaler's settings."""
+
     bounds: Mapping[Role, Bounds]  # of the roles that are scaled
-    first_token_s: float
-    token_gap_s: float
-    startup_s: float  # until a new worker serves
-    window_s: float  # over which demand is averaged; it must stay low for half of that again
+    first_token_s: float  # the target for TTFT
+    token_gap_s: float  # the target for inter-token latency
+    startup_s: float  # how long a new worker takes until it serves
+    window_s: float  # over which demand is averaged
 
 
 class Size(NamedTuple):
@@ -35,72 +39,122 @@ class Size(NamedTuple):
     reason: str
 
 
+class _PastNeed(NamedTuple):
+    at: float
+    replicas: int  # with the margin for shrinking
+
+
 class Sizer:
+    """Turns demand into a number of replicas for each role.
+
+    A role grows at once. It shrinks only if all of these hold:
+
+    - Every ready worker has reported for a whole window.
+    - The worker that the role last gained has had time to start.
+    - The smaller size would have been enough, with a margin, for the last half of a window.
+
+    Call `observe` in every pass, and `size` at regular intervals, with one monotonic clock.
+    """
+
     def __init__(self, scaling: Scaling) -> None:
         self._scaling = scaling
         self._demand = Demand(scaling.window_s, scaling.token_gap_s)
-        self._blind_at = -math.inf
+        self._incomplete_at = -math.inf  # when a worker's report was last missing
         self._grown_at = dict.fromkeys(scaling.bounds, -math.inf)
-        self._most_prefill = 0
-        self._held: dict[Role, deque[tuple[float, int]]] = {r: deque() for r in scaling.bounds}
+        self._max_prefill_workers = 0
+        self._past_needs = {role: deque[_PastNeed]() for role in scaling.bounds}
 
     def observe(self, replicas: Sequence[Replica], now: float) -> None:
-        usages = {r.uid: r.report.usage for r in replicas if r.report and r.report.usage}
-        prefill, decode = (
-            {r.uid: usages[r.uid] for r in replicas if r.role == role and r.uid in usages}
-            for role in (Role.PREFILL, Role.DECODE)
-        )
-        self._demand.observe(prefill, decode, now)
-        scaled = self._scaling.bounds.get(Role.PREFILL)
-        self._most_prefill = scaled.most if scaled else len(prefill)
-        silent = any(r.ready and not r.routes and r.uid not in usages for r in replicas)
-        if silent or not usages or not self._demand.known_s:
-            self._blind_at = now
+        usages = {
+            replica.uid: replica.report.usage
+            for replica in replicas
+            if replica.report and replica.report.usage
+        }
+
+        def usages_of(role: Role) -> dict[str, Usage]:
+            uids = [replica.uid for replica in replicas if replica.role == role]
+            return {uid: usages[uid] for uid in uids if uid in usages}
+
+        prefill = usages_of(Role.PREFILL)
+        self._demand.observe(prefill, usages_of(Role.DECODE), now)
+        prefill_bounds = self._scaling.bounds.get(Role.PREFILL)
+        self._max_prefill_workers = prefill_bounds.max_replicas if prefill_bounds else len(prefill)
+        ready_workers = [replica for replica in replicas if replica.ready and not replica.is_router]
+        any_silent = any(worker.uid not in usages for worker in ready_workers)
+        if any_silent or not usages or not self._demand.history_s:
+            self._incomplete_at = now
 
     def size(self, role: Role, current: int, now: float) -> Size:
-        """It grows at once. It shrinks only on a whole window of reports from every worker."""
-        scaling, (least, most) = self._scaling, self._scaling.bounds[role]
-        wanted = Size(current, 0, "demand is not known yet")
-        if self._demand.known_s >= scaling.window_s / 8:
-            wanted, held = self._need(role, 1), self._held[role]
-            held.append((now, self._need(role, _MARGIN).replicas))
-            while now - held[0][0] > scaling.window_s / 2:
-                held.popleft()
-            informed = now - self._blind_at >= scaling.window_s
-            settled = informed and now - self._grown_at[role] >= scaling.startup_s
-            kept = min(current, max(count for _, count in held)) if settled else current
-            wanted = wanted._replace(replicas=max(wanted.replicas, kept))
-        if (replicas := min(max(wanted.replicas, least), most)) > current:
+        """The size for a role that has `current` replicas. The caller is assumed to apply it."""
+        if self._demand.history_s < self._scaling.window_s / 8:
+            need = Size(current, 0, "demand is not known yet")
+            replicas = current
+        else:
+            need = self._need(role, margin=1)
+            replicas = max(need.replicas, self._replicas_to_keep(role, current, now))
+        bounds = self._scaling.bounds[role]
+        replicas = min(max(replicas, bounds.min_replicas), bounds.max_replicas)
+        if replicas > current:
             self._grown_at[role] = now
-        return wanted._replace(replicas=replicas)
+        return Size(replicas, need.demand, need.reason)
+
+    def _replicas_to_keep(self, role: Role, current: int, now: float) -> int:
+        """Notes the present need, and returns the size below which the role may not shrink yet."""
+        scaling = self._scaling
+        past_needs = self._past_needs[role]
+        past_needs.append(_PastNeed(now, self._need(role, _SHRINK_MARGIN).replicas))
+        while now - past_needs[0].at > scaling.window_s / 2:
+            past_needs.popleft()
+        has_all_reports = now - self._incomplete_at >= scaling.window_s
+        newest_has_started = now - self._grown_at[role] >= scaling.startup_s
+        if has_all_reports and newest_has_started:
+            return min(current, max(need.replicas for need in past_needs))
+        return current
 
     def _need(self, role: Role, margin: float) -> Size:
-        demand, ahead_s = self._demand, self._scaling.startup_s
-        if role is Role.PREFILL:
-            busy = margin * demand.prompts(ahead_s)
-            # Where a prompt alone nearly takes the target, more workers would not help.
-            patience = max(1, self._scaling.first_token_s / max(demand.prompt_s(), 1e-6) - 1)
-            replicas = _servers(busy, patience, self._scaling.bounds[role].most)
-            return Size(replicas, busy, f"prompts need {busy:.1f} workers")
-        spilled = max(0, demand.prompts(ahead_s) - self._most_prefill)
-        work = "streams' tokens" + " and the prompts that prefill cannot take" * bool(spilled)
+        """The size for `margin` times the demand expected by the time a new worker could serve."""
+        return self._prefill_need(margin) if role is Role.PREFILL else self._decode_need(margin)
+
+    def _prefill_need(self, margin: float) -> Size:
+        scaling = self._scaling
+        load = margin * self._demand.prefill_workers(scaling.startup_s)
+        # A prompt may queue for the TTFT target less its own prefill. If that prefill alone nearly
+        # takes the target, more workers would not help, so it may always queue for one prefill.
+        prefill_s = max(self._demand.mean_prefill_s(), 1e-6)
+        allowed_wait = max(1, scaling.first_token_s / prefill_s - 1)
+        max_workers = scaling.bounds[Role.PREFILL].max_replicas
+        replicas = _workers_by_erlang_c(load, allowed_wait, max_workers)
+        return Size(replicas, load, f"prompts need {load:.1f} workers")
+
+    def _decode_need(self, margin: float) -> Size:
+        """The largest of three needs: for compute, for inter-token latency and for KV."""
+        demand = self._demand
+        ahead_s = self._scaling.startup_s
+        prefill_overflow = max(0, demand.prefill_workers(ahead_s) - self._max_prefill_workers)
+        compute = "streams' tokens"
+        if prefill_overflow:
+            compute += " and the prompts that prefill cannot take"
         needs = {
-            work: (demand.streams(ahead_s) + spilled) / _DECODE_USE,
-            "the gaps between tokens": demand.pace(),
-            "streams' KV": demand.pools(ahead_s) / _POOL_USE,
+            compute: (demand.decode_workers(ahead_s) + prefill_overflow) / _MAX_DECODE_UTILIZATION,
+            "the gaps between tokens": demand.latency_workers(),
+            "streams' KV": demand.kv_pools(ahead_s) / _MAX_KV_UTILIZATION,
         }
-        cause = max(needs, key=needs.__getitem__)
-        need = margin * needs[cause]
-        return Size(math.ceil(need), need, f"{need:.1f} workers are needed for {cause}")
+        bottleneck = max(needs, key=lambda name: needs[name])
+        need = margin * needs[bottleneck]
+        return Size(math.ceil(need), need, f"{need:.1f} workers are needed for {bottleneck}")
 
 
-def _servers(busy: float, patience: float, most: int) -> int:
-    """The fewest with which few jobs wait for `patience` times a job's length, by Erlang's C."""
-    blocked = 1.0  # Erlang's B
-    for count in range(1, most + 1):
-        blocked = busy * blocked / (count + busy * blocked)
-        if busy <= _PREFILL_USE * count:
-            waiting = blocked / (1 - busy / count * (1 - blocked))
-            if waiting * math.exp(-(count - busy) * patience) <= _LATE:
-                return count
-    return most
+def _workers_by_erlang_c(load: float, allowed_wait: float, max_workers: int) -> int:
+    """The fewest workers with which few enough prompts wait too long, in an M/M/c queue.
+
+    `load` is the mean number of busy workers, and `allowed_wait` is in units of one mean prefill.
+    """
+    erlang_b = 1.0  # by its recurrence over the number of workers
+    for num_workers in range(1, max_workers + 1):
+        erlang_b = load * erlang_b / (num_workers + load * erlang_b)
+        if load <= _MAX_PREFILL_UTILIZATION * num_workers:
+            waiting_share = erlang_b / (1 - load / num_workers * (1 - erlang_b))  # Erlang C
+            late_share = waiting_share * math.exp(-(num_workers - load) * allowed_wait)
+            if late_share <= _MAX_LATE_SHARE:
+                return num_workers
+    return max_workers
