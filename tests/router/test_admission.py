@@ -9,8 +9,7 @@ import pytest
 from kvbaton.protocol.features import Feature
 from kvbaton_router.api import admission as module
 from kvbaton_router.api.errors import ApiError
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.schema.chat import ChatRequest
+from tests.router.rig import CHAT, spec_of
 from tests.sim.scenes import prompt, scene
 from tests.support.dialects import HELLO, JSON_FORMAT, served
 
@@ -25,9 +24,7 @@ def model(tiny):
 def admit(admission, model, **fields):
     async def on_loop():
         ticket = admission.enter()
-        admission.admit(
-            ticket, prepare(ChatRequest(messages=HELLO, **fields), model, [8192], (0, ""))
-        )
+        admission.admit(ticket, spec_of(CHAT, model, messages=HELLO, **fields))
         return ticket
 
     return asyncio.run(on_loop())

@@ -4,12 +4,10 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.protocol.messages import Token
-from kvbaton_router.api.formats.choices import ChatFormat, CompletionFormat
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.schema.chat import ChatRequest
-from kvbaton_router.schema.completions import CompletionRequest
+from kvbaton_router.api.generation import Usage
 from kvbaton_router.text.output import Piece
 from kvbaton_router.text.sections import Delta
+from tests.router.rig import CHAT, COMPLETIONS, spec_of
 from tests.support.dialects import HELLO, served
 
 TOKEN = Token(0, 0, 66)
@@ -25,23 +23,19 @@ PIECES = [
 
 
 @pytest.mark.parametrize(
-    ("shape", "kind", "fields"),
-    [
-        (ChatFormat, ChatRequest, {"messages": HELLO}),
-        (CompletionFormat, CompletionRequest, {"prompt": "Hello"}),
-    ],
+    ("dialect", "fields"), [(CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "Hello"})]
 )
-def test_the_shortcut_for_mere_text_writes_the_same_bytes(tiny, shape, kind, fields):
+def test_the_fast_path_for_mere_text_writes_the_same_bytes(tiny, dialect, fields):
     model = served(tiny)
-    source = SimpleNamespace(
-        prompt_ids=lambda _: [1], usage=lambda: {"total_tokens": 2}, system_fingerprint=str
-    )
+    progress = SimpleNamespace(usage=lambda: Usage(1, 0, 1, 0), system_fingerprint=str)
     for ids, usage, continuous in itertools.product((False, True), repeat=3):
         options = {"include_usage": usage, "continuous_usage_stats": continuous}
-        request = kind(**fields, n=2, stream=True, return_token_ids=ids, stream_options=options)
-        prepared = prepare(request, model, [8192], (0.0, ""))
-        short, general = shape(prepared, model, source), shape(prepared, model, source)
-        general._plain, general._head = False, short._head
+        spec = spec_of(
+            dialect, model, **fields, n=2, stream=True, return_token_ids=ids, stream_options=options
+        )
+        fast, general = (dialect.formatter(spec, model, progress) for _ in range(2))
+        assert fast._has_fast_path != (usage and continuous)
+        general._has_fast_path = False
         for index, pieces in enumerate([PIECES, PIECES[4:]]):
             for piece in pieces:
-                assert short.add(index, piece) == general.add(index, piece)
+                assert fast.add(index, piece) == general.add(index, piece)

@@ -16,28 +16,32 @@ from kvbaton.grammar.compiler import Compiler
 from kvbaton.grammar.guides import Guide
 from kvbaton.protocol.messages import Token
 from kvbaton.protocol.record import Sampling
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.schema.chat import ChatRequest
 from kvbaton_router.text.output import TextOutput
-from tests.support.dialects import DIALECTS, HELLO, JSON_FORMAT, SCHEMA, TOOLS, in_dialect, served
+from tests.router.rig import CHAT, spec_of
+from tests.support.dialects import (
+    HELLO,
+    JSON_FORMAT,
+    SCHEMA,
+    TEMPLATE_STYLES,
+    TOOLS,
+    in_dialect,
+    served,
+)
 from tests.support.tiny_model import EOS
 
 THREADS = ThreadPoolExecutor(1)
 
 
-@pytest.fixture(scope="module", params=DIALECTS)
+@pytest.fixture(scope="module", params=TEMPLATE_STYLES)
 def model(request, tiny, tmp_path_factory):
-    return served(in_dialect(tiny, tmp_path_factory.mktemp("dialect") / "model", request.param))
+    return served(in_dialect(tiny, tmp_path_factory.mktemp("style") / "model", request.param))
 
 
 def walks(model, count=25, **fields):
     """Yields each reply by section. It leans toward markers, so that free text soon ends."""
-    request = ChatRequest.model_validate({"messages": HELLO, **fields})
-    prepared, compiler = (
-        prepare(request, model, [8192], (0.0, "")),
-        Compiler(Checkpoint(model.folder)),
-    )
-    sampling, layout = prepared.records[0].sampling, prepared.constraints.layout
+    spec = spec_of(CHAT, model, messages=HELLO, **fields)
+    compiler = Compiler(Checkpoint(model.folder))
+    sampling, layout = spec.record(0).sampling, spec.layout
     markers = ["<think>", "</think>", "<tool_call>", "[TOOL_CALLS]", "{", "</s>"]
     hopes = [model.tokenizer.encode(each, add_special_tokens=False) for each in markers]
     hopes += [[model.tokenizer.id_of(char) for char in each] for each in markers[:4]]  # spelled

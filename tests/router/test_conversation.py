@@ -5,15 +5,12 @@ import json
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from kvbaton_router.api.body import parse
 from kvbaton_router.api.errors import ApiError
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.api.tokens import tokenize
-from kvbaton_router.schema.chat import ChatRequest
-from kvbaton_router.schema.responses import ResponsesRequest
+from kvbaton_router.api.routes.tokens import tokenize
 from kvbaton_router.schema.tokens import TokenizeRequest
 from kvbaton_router.text.tool_formats import HERMES, LLAMA3, MISTRAL
-from tests.support.dialects import DIALECTS, HELLO, TOOLS, WEATHER, in_dialect, served
+from tests.router.rig import CHAT, RESPONSES, spec_of
+from tests.support.dialects import HELLO, TEMPLATE_STYLES, TOOLS, WEATHER, in_dialect, served
 
 ARGUMENTS = {"city": "Zürich <&>", "days": [1]}
 
@@ -31,11 +28,11 @@ def history(arguments, call_id="abcdefghi", content="", text=str):
     ]
 
 
-def ids(model, kind=ChatRequest, **fields):
-    return prepare(kind.model_validate(fields), model, [8192], (0.0, "")).records[0].tokens
+def ids(model, dialect=CHAT, **fields):
+    return spec_of(dialect, model, **fields).record(0).tokens
 
 
-@pytest.fixture(params=DIALECTS)
+@pytest.fixture(params=TEMPLATE_STYLES)
 def model(request, tiny, tmp_path):
     return served(in_dialect(tiny, tmp_path / "model", request.param))
 
@@ -82,7 +79,7 @@ def test_the_items_of_a_response_mean_the_same_conversation(model):
         {"role": "user", "content": "Thanks"},
     ]
     flat = [{"type": "function", **tool["function"]} for tool in TOOLS]
-    got = ids(model, ResponsesRequest, input=items, instructions="Be brief.", tools=flat)
+    got = ids(model, RESPONSES, input=items, instructions="Be brief.", tools=flat)
     assert got == ids(model, messages=history("{}", "call_long_id"), tools=TOOLS)
 
 
@@ -97,7 +94,7 @@ def test_reasoning_items_join_their_turn(model):
         [thought(), thought("A"), thought("B"), answer],
         [thought("A"), answer, thought("B"), thought()],
     ):
-        assert ids(model, ResponsesRequest, input=[question, *turn, question]) == expected
+        assert ids(model, RESPONSES, input=[question, *turn, question]) == expected
 
 
 def test_any_run_of_items_makes_a_prompt_or_a_clear_error(model):
@@ -109,8 +106,7 @@ def test_any_run_of_items_makes_a_prompt_or_a_clear_error(model):
     prompts = []
     for run in [*zip(items), *itertools.product(items, repeat=2)]:
         with contextlib.suppress(ApiError):
-            request = parse(json.dumps({"input": run}).encode(), ResponsesRequest)
-            prompts.append(prepare(request, model, [8192], (0.0, "")).records[0].tokens)
+            prompts.append(ids(model, RESPONSES, input=run))
     assert len(prompts) > len(items)
     assert all(prompts)
 
@@ -138,8 +134,8 @@ def test_indentation_cannot_blow_a_prompt_up_without_bound(tiny, tmp_path):
 
 
 def test_the_template_tells_the_format_and_an_unknown_one_is_refused(tiny, tmp_path):
-    for dialect, expected in {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL}.items():
-        assert served(in_dialect(tiny, tmp_path / dialect, dialect)).tool_format == expected
+    for style, expected in {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL}.items():
+        assert served(in_dialect(tiny, tmp_path / style, style)).tool_format == expected
     (other := tmp_path / "other.jinja").write_text("{{ tools }}<tool_call><function=f>")
     with pytest.raises(ApiError, match="--tool-call-parser"):
         ids(served(tiny, chat_template=other), messages=HELLO, tools=TOOLS)
@@ -156,4 +152,4 @@ def test_enable_thinking_reaches_the_template(tiny, tmp_path):
     overruled = {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}
     assert ids(model, messages=HELLO, **overruled) == on
     assert tokenize(TokenizeRequest(messages=HELLO, enable_thinking=False), model)["tokens"] == off
-    assert ids(model, ResponsesRequest, input=HELLO, enable_thinking=False) == off
+    assert ids(model, RESPONSES, input=HELLO, enable_thinking=False) == off

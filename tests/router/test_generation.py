@@ -2,11 +2,10 @@ import asyncio
 from types import SimpleNamespace
 
 from kvbaton.protocol.messages import Token
-from kvbaton_router.api import reply
 from kvbaton_router.api.generation import Generation
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.schema.chat import ChatRequest
+from kvbaton_router.api.routes import reply
 from kvbaton_router.supervision.state import Sequence
+from tests.router.rig import CHAT, spec_of
 from tests.support.dialects import HELLO, served
 
 
@@ -21,9 +20,12 @@ def test_a_client_that_never_reads_is_dropped_and_a_quiet_stream_is_not(monkeypa
         async def send(message):
             await asyncio.sleep(0 if reads or "status" in message else 60)
 
-        shape, ended = SimpleNamespace(streams=True, opening=bytes, add=bytes, closing=bytes), []
+        formatter, ended = SimpleNamespace(opening=bytes, add=bytes, closing=bytes), []
         generation = SimpleNamespace(pieces=pieces, close=int)
-        await reply.Reply(generation, shape, ended.append)({}, asyncio.Event().wait, send)
+        response = reply.Reply(
+            generation, formatter, stream=True, error_body=str, on_status=int, on_end=ended.append
+        )
+        await response({}, asyncio.Event().wait, send)
         return ended
 
     assert [asyncio.run(outcome(reads)) for reads in (True, False)] == [["ok"], ["cancelled"]]
@@ -37,9 +39,9 @@ def test_choices_first_appear_in_order_whichever_is_the_fastest(tiny):
         return Sequence(record, siblings)
 
     async def run():
-        prepared = prepare(ChatRequest(messages=HELLO, n=3), model, [8192], (0.0, ""))
+        spec = spec_of(CHAT, model, messages=HELLO, n=3)
         dispatcher = SimpleNamespace(submit=submit, num_slots=lambda: 256)
-        generation = Generation(prepared, model.tokenizer, dispatcher, int)
+        generation = Generation(spec, model.tokenizer, dispatcher, int)
         pieces, seen = generation.pieces(), []
         for index in (2, 0, 1, 2):
             generation.sequences[index].output.append(Token(0, 0, 66))

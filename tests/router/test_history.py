@@ -5,10 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvbaton_router.api.conversation import render
-from kvbaton_router.schema.chat import ChatRequest
-from kvbaton_router.schema.responses import ResponsesRequest
 from kvbaton_router.text.template import ChatTemplate
+from tests.router.rig import CHAT, RESPONSES, spec_of
 from tests.support.dialects import TOOLS, served
 from tests.support.tiny_model import TEMPLATE
 
@@ -69,9 +67,12 @@ def prompt(tiny):
     models = {k: replace(plain, template=ChatTemplate(v, {})) for k, v in TEMPLATES.items()}
 
     def rendered(template, messages=None, **fields):
+        model = models[template]
         if messages is None:
-            return render(ResponsesRequest.model_validate(fields).as_chat(), models[template])
-        return render(ChatRequest.model_validate({"messages": messages} | fields), models[template])
+            spec = spec_of(RESPONSES, model, **fields)
+        else:
+            spec = spec_of(CHAT, model, messages=messages, **fields)
+        return model.tokenizer.decode(list(spec.prompts[0].token_ids))
 
     return rendered
 

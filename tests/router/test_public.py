@@ -1,54 +1,24 @@
 """The API's application by itself, with no server and no worker."""
 
 import asyncio
-import json
 import threading
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from kvbaton_router.api import body_queue, public, tokens
-from kvbaton_router.api.admission import Ticket
+from kvbaton_router.api.body import queue as body_queue
 from kvbaton_router.api.errors import ApiError
+from kvbaton_router.api.routes import generate, tokens
+from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, Api
 from tests.support.dialects import HELLO, served
 
 LARGE = {"prompt": "a" * 500_000}
 
 
-class Api:
-    def __init__(self, folder):
-        self.admission = mock.Mock(open_requests=0, open_bytes=0, reply_bytes=0)
-        self.admission.worker_limits.return_value = [8192]
-        self.admission.enter.side_effect = lambda *_: Ticket(self.admission)
-        self.admission.enter_without_workers = self.admission.enter
-        self.dispatcher, self.observer, self.checker = mock.Mock(), mock.Mock(), mock.Mock()
-        self.dispatcher.num_slots.return_value = 256
-        parts = (served(folder), self.dispatcher, self.admission, self.checker)
-        settings = SimpleNamespace(api_key=None, allowed_origins=[])
-        self._app = public.PublicApi(*parts, settings, self.observer).app
-
-    async def post(self, path, body, leave=None):
-        """Returns the status. The client goes away once `leave` is set."""
-        parts, sent = [{"type": "http.request", "body": json.dumps(body).encode()}], []
-
-        async def receive():
-            if parts:
-                return parts.pop()
-            await (leave or asyncio.Event()).wait()
-            return {"type": "http.disconnect"}
-
-        async def send(message):
-            sent.append(message)
-
-        scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
-        await self._app(scope, receive, send)
-        return sent[0]["status"]
-
-
 @pytest.fixture
 def api(tiny):
-    return Api(tiny)
+    return Api(served(tiny))
 
 
 @pytest.fixture
@@ -82,8 +52,8 @@ async def queue_up(api, count, path, body, leave=None):
 
 
 def test_the_bodies_of_clients_that_left_are_never_tokenised(api, gate, monkeypatch):
-    prepare = mock.Mock()
-    monkeypatch.setattr(public, "prepare", prepare)
+    parse = mock.Mock()
+    monkeypatch.setattr(generate, "parse", parse)
 
     async def run():
         leave = asyncio.Event()
@@ -96,7 +66,7 @@ def test_the_bodies_of_clients_that_left_are_never_tokenised(api, gate, monkeypa
 
     asyncio.run(run())
     assert len(gate.sizes) == 3  # the two that had begun, and the last
-    prepare.assert_not_called()
+    parse.assert_not_called()
     assert [call.args[1] for call in api.observer.end.call_args_list] == ["cancelled"] * 3
 
 
@@ -142,18 +112,18 @@ def test_a_schema_is_not_waited_for_once_its_client_has_left(api):
 
 
 @pytest.mark.parametrize(
-    ("path", "name", "body"),
+    ("dialect", "body"),
     [
-        ("/v1/chat/completions", "ChatFormat", {"messages": HELLO, "n": 2}),
-        ("/v1/completions", "CompletionFormat", {"prompt": "a", "stream": True}),
-        ("/v1/responses", "ResponsesFormat", {"input": "a"}),
+        (CHAT, {"messages": HELLO, "n": 2}),
+        (COMPLETIONS, {"prompt": "a", "stream": True}),
+        (RESPONSES, {"input": "a"}),
     ],
 )
-def test_a_format_that_fails_to_start_leaves_nothing_behind(api, monkeypatch, path, name, body):
-    monkeypatch.setattr(public, name, mock.Mock(side_effect=ZeroDivisionError))
+def test_a_formatter_that_fails_to_start_leaves_nothing_behind(api, monkeypatch, dialect, body):
+    monkeypatch.setattr(type(dialect), "formatter", mock.Mock(side_effect=ZeroDivisionError))
     api.dispatcher.submit.side_effect = lambda record, *_, **__: mock.Mock(record=record)
     with pytest.raises(ZeroDivisionError):
-        asyncio.run(api.post(path, body))
+        asyncio.run(api.post(dialect.path, body))
     assert (api.admission.open_requests, api.admission.open_bytes) == (0, 0)
     assert api.dispatcher.release.call_count == api.dispatcher.submit.call_count == body.get("n", 1)
     assert [call.args[1] for call in api.observer.end.call_args_list] == ["internal"]

@@ -7,19 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.protocol.messages import Token
-from kvbaton_router.api.formats.choices import ChatFormat, CompletionFormat
-from kvbaton_router.api.formats.responses import ResponsesFormat
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.schema.chat import ChatRequest
-from kvbaton_router.schema.completions import CompletionRequest
-from kvbaton_router.schema.responses import ResponsesRequest
+from kvbaton_router.api.generation import Usage
 from kvbaton_router.text.output import TextOutput
-from tests.support.dialects import DIALECTS, HELLO, TOOLS, in_dialect, served
+from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, spec_of
+from tests.support.dialects import HELLO, TEMPLATE_STYLES, TOOLS, in_dialect, served
 from tests.support.tiny_model import save_tokenizer
 
-FORMATS = {ChatRequest: ChatFormat, CompletionRequest: CompletionFormat}
-COUNTS = ["prompt_tokens", "completion_tokens", "total_tokens"]
-USAGE = dict.fromkeys(COUNTS, 0) | {"prompt_tokens_details": {}, "completion_tokens_details": {}}
 CALL = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 FLAT_TOOLS = [{"type": "function", "name": "now"}]
 
@@ -27,18 +20,17 @@ FLAT_TOOLS = [{"type": "function", "name": "now"}]
 @pytest.fixture(scope="module", params=["hermes", "hermes in plain text"])
 def model(request, tiny, tmp_path_factory):
     folder = in_dialect(tiny, tmp_path_factory.mktemp("replies") / "model", request.param)
-    save_tokenizer(folder, special=["<|im_start|>", "<|pad|>"], **DIALECTS[request.param])
+    save_tokenizer(folder, special=["<|im_start|>", "<|pad|>"], **TEMPLATE_STYLES[request.param])
     return served(folder)
 
 
-def run(model, written, kind, **fields):
-    """The plain reply, or the events of the stream, if the model writes that text and EOS."""
-    prepared = prepare(kind.model_validate(fields), model, [8192], (0.0, ""))
+def run(model, written, dialect, **fields):
+    """The whole reply, or the events of the stream, if the model writes that text and EOS."""
+    spec = spec_of(dialect, model, **fields)
     ids = model.tokenizer.encode(written + "</s>", add_special_tokens=False)
-    source = SimpleNamespace(usage=lambda: USAGE, prompt_ids=lambda _: [], system_fingerprint=str)
-    reply = FORMATS.get(kind, ResponsesFormat)(prepared, model, source)
-    sampling, layout = prepared.records[0].sampling, prepared.constraints.layout
-    output = TextOutput(model.tokenizer, sampling, prepared.request.stop, layout)
+    progress = SimpleNamespace(usage=lambda: Usage(0, 0, 0, 0), system_fingerprint=str)
+    reply = dialect.formatter(spec, model, progress)
+    output = TextOutput(model.tokenizer, spec.record(0).sampling, spec.stop, spec.layout)
     pieces = output.take(deque(Token(0, 0, each) for each in ids))
     lines = b"".join(reply.add(0, piece) for piece in pieces).splitlines()
     events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
@@ -48,10 +40,8 @@ def run(model, written, kind, **fields):
 def chat(model, written, **fields):
     """The reasoning, the content, the called names and the finish reason, streamed or not."""
     fields = {"messages": HELLO} | fields
-    (choice,) = run(model, written, ChatRequest, **fields)["choices"]
-    chunks = [
-        each["choices"][0] for each in run(model, written, ChatRequest, stream=True, **fields)
-    ]
+    (choice,) = run(model, written, CHAT, **fields)["choices"]
+    chunks = [each["choices"][0] for each in run(model, written, CHAT, stream=True, **fields)]
 
     def joined(parts):
         calls = [call["function"] for part in parts for call in part.get("tool_calls", [])]
@@ -68,14 +58,14 @@ def chat(model, written, **fields):
 
 def complete(model, written, **fields):
     fields = {"prompt": "Hello", "max_tokens": 99} | fields
-    (choice,) = run(model, written, CompletionRequest, **fields)["choices"]
-    chunks = run(model, written, CompletionRequest, stream=True, **fields)
+    (choice,) = run(model, written, COMPLETIONS, **fields)["choices"]
+    chunks = run(model, written, COMPLETIONS, stream=True, **fields)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
     return choice["text"]
 
 
 def respond(model, written, **fields):
-    return run(model, written, ResponsesRequest, **{"input": "Hello"} | fields)["output"]
+    return run(model, written, RESPONSES, **{"input": "Hello"} | fields)["output"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +121,7 @@ def test_a_stop_string_that_names_the_end_of_the_reasoning_stops_there(model):
 
 
 def test_a_model_that_does_not_think_stops_at_its_first_blank(tiny):
-    written = run(served(tiny), "\n\n\n", ChatRequest, messages=HELLO, stop="\n", stream=True)
+    written = run(served(tiny), "\n\n\n", CHAT, messages=HELLO, stop="\n", stream=True)
     assert [chunk["choices"][0]["finish_reason"] for chunk in written] == ["stop"]
 
 
@@ -149,7 +139,7 @@ def test_a_call_in_reasoning_that_never_closes_is_returned(model):
 def test_a_call_id_follows_from_the_seed_and_the_prompt(model):
     def call_ids(question, seed=1):
         fields = {"messages": [{"role": "user", "content": question}], "tools": TOOLS}
-        (choice,) = run(model, CALL * 2, ChatRequest, seed=seed, **fields)["choices"]
+        (choice,) = run(model, CALL * 2, CHAT, seed=seed, **fields)["choices"]
         (item,) = respond(model, CALL, seed=seed, input=question + "?", tools=FLAT_TOOLS)
         return [item["call_id"], *(call["id"] for call in choice["message"]["tool_calls"])]
 

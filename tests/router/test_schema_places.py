@@ -4,20 +4,15 @@ import json
 
 import pytest
 
-from kvbaton_router.api.body import parse
 from kvbaton_router.api.errors import ApiError
-from kvbaton_router.api.formats.base import encode
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.schema.chat import ChatRequest
-from kvbaton_router.schema.completions import CompletionRequest
-from kvbaton_router.schema.responses import ResponsesRequest
+from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, context, spec_of
 from tests.support.dialects import HELLO, JSON_FORMAT, SCHEMA, served
 
 NAMED = JSON_FORMAT["json_schema"]
 ROUTES = {
-    "chat": (ChatRequest, {"messages": HELLO}),
-    "completions": (CompletionRequest, {"prompt": "a"}),
-    "responses": (ResponsesRequest, {"input": "a"}),
+    "chat": (CHAT, {"messages": HELLO}),
+    "completions": (COMPLETIONS, {"prompt": "a"}),
+    "responses": (RESPONSES, {"input": "a"}),
 }
 
 
@@ -26,9 +21,8 @@ def grammar(tiny):
     model = served(tiny)
 
     def of(route, **fields):
-        kind, prompt = ROUTES[route]
-        request = parse(encode(prompt | fields), kind)
-        return prepare(request, model, [8192], (0.0, "")).constraints.grammar
+        dialect, prompt = ROUTES[route]
+        return spec_of(dialect, model, **prompt | fields).sampling.grammar
 
     return of
 
@@ -159,9 +153,9 @@ def test_an_empty_schema_does_not_hide_another(grammar):
 
 
 def test_responses_that_make_no_valid_chat_request_are_refused(tiny):
-    request = ResponsesRequest(input="a").model_copy(update={"top_logprobs": 21})
+    request = RESPONSES.request_type(input="a").model_copy(update={"top_logprobs": 21})
     with pytest.raises(ApiError) as refusal:
-        prepare(request, served(tiny), [8192], (0.0, ""))
+        RESPONSES.to_spec(request, context(served(tiny)))
     assert (refusal.value.status, refusal.value.param) == (400, "top_logprobs")
 
 

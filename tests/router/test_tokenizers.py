@@ -13,12 +13,10 @@ from kvbaton.errors import SetupError
 from kvbaton.grammar.compiler import Compiler
 from kvbaton.grammar.guides import Guide
 from kvbaton.protocol.messages import Token
-from kvbaton_router.api.prepare import prepare
-from kvbaton_router.schema.chat import ChatRequest
-from kvbaton_router.schema.completions import CompletionRequest
 from kvbaton_router.text.output import TextOutput
 from kvbaton_router.text.tokenizer import Tokenizer
-from tests.support.dialects import DIALECTS, HELLO, TOOLS, save_sentencepiece, served
+from tests.router.rig import CHAT, COMPLETIONS, spec_of
+from tests.support.dialects import HELLO, TEMPLATE_STYLES, TOOLS, save_sentencepiece, served
 from tests.support.tiny_model import edit_json, save_tokenizer
 
 THREADS = ThreadPoolExecutor(1)
@@ -29,21 +27,21 @@ def listed(content, special=False, **flags):
     return plain | {"content": content, "special": special} | flags
 
 
-def prepared(model, **fields):
-    kind = CompletionRequest if "prompt" in fields else ChatRequest
-    return prepare(kind.model_validate({"messages": HELLO} | fields), model, [8192], (0.0, ""))
+def spec_for(model, **fields):
+    dialect = COMPLETIONS if "prompt" in fields else CHAT
+    return spec_of(dialect, model, messages=HELLO, **fields)
 
 
 def text_of(model, ids, **fields):
-    ready = prepared(model, **fields)
-    output = TextOutput(model.tokenizer, ready.records[0].sampling, [], ready.constraints.layout)
+    spec = spec_for(model, **fields)
+    output = TextOutput(model.tokenizer, spec.record(0).sampling, [], spec.layout)
     pieces = output.take(deque(Token(0, 0, each) for each in [*ids, *model.eos_ids]))
     return "".join(delta.text for piece in pieces for delta in piece.deltas)
 
 
 def allows(model, ids, **fields):
     """Whether a worker's masks let the model write these tokens, and then EOS."""
-    sampling = prepared(model, **fields).records[0].sampling
+    sampling = spec_for(model, **fields).record(0).sampling
     guide = Guide(Compiler(Checkpoint(model.folder)), sampling, model.vocab_size)
     for length, token in enumerate([*ids, *model.eos_ids]):
         if not int.from_bytes(guide.follow(ids[:length], THREADS).result(), "little") >> token & 1:
@@ -107,7 +105,7 @@ def test_a_token_that_the_model_has_no_embedding_for_stays_text(tiny_copy):
     edit_json(tiny_copy / "tokenizer_config.json", unk_token="[UNK]", pad_token="[PAD]")
     model = served(tiny_copy)
     assert model.tokenizer.encode("a [PAD] b[UNK]", add_special_tokens=True) == [*as_text, 258]
-    assert prepared(model, prompt="a [PAD] b").records
+    assert spec_for(model, prompt="a [PAD] b").prompts
 
 
 @pytest.mark.parametrize("given", [[], {"a": listed("<a>")}, {"9": "<a>"}, {"9": {"special": 1}}])
@@ -118,7 +116,7 @@ def test_a_malformed_list_of_added_tokens_is_named(tiny_copy, given):
 
 
 def test_a_grammar_takes_markers_that_only_the_tokenizers_config_lists(tiny_copy):
-    save_tokenizer(tiny_copy, DIALECTS["hermes"]["template"])
+    save_tokenizer(tiny_copy, TEMPLATE_STYLES["hermes"]["template"])
     markers = {"258": listed("<tool_call>"), "259": listed("</tool_call>")}
     edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder=markers)
     model = served(tiny_copy)
@@ -140,7 +138,7 @@ def test_a_chat_reply_is_as_the_decoder_gives_and_a_completion_goes_on(tiny_copy
     model, prompt = served(tiny_copy), [inner.token_to_id("▁a")]
     for ids in runs_of(inner, ["<s>", "▁", "▁▁", "▁▁▁", "a", "▁a", "<0x20>"], 2):
         assert text_of(model, ids) == inner.decode(ids)
-        (echo,) = prepared(model, prompt=prompt, echo=True).echoes
+        echo = spec_for(model, prompt=prompt, echo=True).prompts[0].echo
         assert echo.text + text_of(model, ids, prompt=prompt) == inner.decode(prompt + ids)
 
 
@@ -168,7 +166,7 @@ def test_a_choice_that_begins_with_a_space_keeps_it(tiny_copy, decoder):
 
 
 def test_a_call_may_begin_with_a_space(tiny_copy):
-    save_tokenizer(tiny_copy, DIALECTS["llama3"]["template"])
+    save_tokenizer(tiny_copy, TEMPLATE_STYLES["llama3"]["template"])
     inner, call = save_sentencepiece(tiny_copy), '{"name": "now", "parameters": {}}'
     ids = inner.encode(call, add_special_tokens=False).ids
     for fields in ({"tool_choice": "required"}, {"guided_regex": "a"}):
@@ -177,13 +175,13 @@ def test_a_call_may_begin_with_a_space(tiny_copy):
 
 
 def test_the_grammar_of_a_byte_level_tokenizer_has_no_space_before_it(tiny):
-    grammar = prepared(served(tiny), guided_regex="a").constraints.grammar
+    grammar = spec_for(served(tiny), guided_regex="a").sampling.grammar
     assert grammar == '%llguidance {"no_forcing": true}\nstart:  body\nbody: /(?:a)/'
 
 
 def test_a_grammar_needs_upgraded_workers_only_if_their_masks_differ(tiny, tiny_copy):
     def needs(folder, **fields):
-        return prepared(served(folder), **fields).records[0].needs
+        return spec_for(served(folder), **fields).record(0).needs
 
     assert needs(tiny, guided_choice=["a"]) == ()
     edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder=NEW)

@@ -32,7 +32,7 @@ _MISTRAL = """\
 {% if id | length != 9 %}{{ raise_exception("bad id") }}{% endif %}{{ id }}{% endfor %}
 {% if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | tojson }}{% endif %}{% endfor %}"""
 
-DIALECTS = {
+TEMPLATE_STYLES = {
     "none": {"template": TEMPLATE},
     "hermes": {
         "template": _HERMES,
@@ -58,9 +58,9 @@ TOOLS = [{"type": "function", "function": each} for each in (WEATHER, {"name": "
 JSON_FORMAT = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
 
 
-def in_dialect(tiny, folder, dialect):
+def in_dialect(tiny, folder, style):
     shutil.copytree(tiny, folder)
-    save_tokenizer(folder, **DIALECTS[dialect])
+    save_tokenizer(folder, **TEMPLATE_STYLES[style])
     return folder
 
 

@@ -3,13 +3,15 @@
 import asyncio
 
 from kvbaton.protocol.lifecycle import State
-from kvbaton_router.api.errors import ApiError, overloaded
-from kvbaton_router.api.prepare import Prepared
+from kvbaton.protocol.record import Record
+from kvbaton_router.api.errors import ApiError, bad_request, overloaded
 from kvbaton_router.api.reply_memory import USUAL_OUTPUT_TOKENS, ReplyMemory
+from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.supervision.supervisor import Supervisor
 
 _MAX_OPEN_BYTES = 256 << 20  # of the bodies of all open requests
+_SMALL_BODY_BYTES = 16 << 10
 # What the router keeps for replies until they end.
 _MAX_REPLY_BYTES = 512 << 20  # for one request's generated tokens
 _ADMITTED_REPLY_BYTES = 1 << 30  # for all requests; past this, only small ones are admitted
@@ -18,21 +20,27 @@ _SMALL_REPLY_BYTES = 128 << 10
 
 
 class Ticket:
-    """Counts a request, its body and its reply's memory against the limits until it leaves."""
+    """Counts a request, its body and its reply's memory against the limits.
+
+    Whoever gets one from `Admission` must call `leave` exactly once.
+    """
 
     def __init__(self, admission: "Admission") -> None:
         self._admission = admission
-        self._bytes = 0
+        self._body_bytes = 0
         self._reply_bytes = 0
         self._token_bytes = 0
-        self._tokens = self._reserved_tokens = 0
+        self._num_tokens = 0
+        self._reserved_tokens = 0
         admission.open_requests += 1
 
     def hold(self, size: int) -> None:
+        """Counts more bytes of the body. Raises ApiError if the open bodies take too much."""
         # A small request always gets in, so that large ones cannot shut the others out.
-        if self._bytes + size > 16 << 10 and self._admission.open_bytes + size > _MAX_OPEN_BYTES:
+        is_small = self._body_bytes + size <= _SMALL_BODY_BYTES
+        if not is_small and self._admission.open_bytes + size > _MAX_OPEN_BYTES:
             raise overloaded(f"the open requests hold {_MAX_OPEN_BYTES >> 20} MiB")
-        self._bytes += size
+        self._body_bytes += size
         self._admission.open_bytes += size
 
     def reserve(self, memory: ReplyMemory) -> None:
@@ -48,13 +56,13 @@ class Ticket:
 
     def count_tokens(self, generated: int) -> None:
         """Raises ApiError for a reply that has outgrown its reservation and cannot have more."""
-        self._tokens += generated
-        if self._tokens <= self._reserved_tokens:
+        self._num_tokens += generated
+        if self._num_tokens <= self._reserved_tokens:
             return
-        self._check_own_size(self._tokens)
+        self._check_own_size(self._num_tokens)
         if self._admission.reply_bytes > _MAX_ALL_REPLY_BYTES:
             raise overloaded(f"the open replies hold {_MAX_ALL_REPLY_BYTES >> 20} MiB")
-        more = self._tokens - self._reserved_tokens + USUAL_OUTPUT_TOKENS
+        more = self._num_tokens - self._reserved_tokens + USUAL_OUTPUT_TOKENS
         self._reserved_tokens += more
         self._add_reply_bytes(more * self._token_bytes)
 
@@ -73,68 +81,87 @@ class Ticket:
     def leave(self) -> None:
         self._admission.reply_bytes -= self._reply_bytes
         self._admission.open_requests -= 1
-        self._admission.open_bytes -= self._bytes
+        self._admission.open_bytes -= self._body_bytes
 
 
 class Admission:
     """Admits a request in two steps: `enter` before its body is read, `admit` once it is parsed.
 
     A request is refused for its own expected wait and memory, never for another request's wait.
+    Only the event loop may use this class and its tickets.
     """
 
     def __init__(self, supervisor: Supervisor, settings: RouterSettings) -> None:
-        self.open_requests = self.open_bytes = self.reply_bytes = 0
+        self.open_requests = 0
+        self.open_bytes = 0  # of their bodies
+        self.reply_bytes = 0  # reserved for their replies
         self._state = State.STARTING
         self._supervisor = supervisor
         self._settings = settings
 
     @property
     def state(self) -> State:
-        if self._state is State.STARTING and (
-            len(self._supervisor.fleet.workers) >= self._settings.initial_workers
-        ):
+        """The router is starting until its initial workers have joined."""
+        has_workers = len(self._supervisor.fleet.workers) >= self._settings.initial_workers
+        if self._state is State.STARTING and has_workers:
             self._state = State.READY
         return self._state
 
     def drain(self) -> None:
         self._state = self._state.toward(State.DRAINING)
 
-    def worker_limits(self) -> list[int]:
+    def worker_max_lens(self) -> tuple[int, ...]:
         """The lengths up to which ready workers take sequences."""
-        return list(self._supervisor.fleet.limits)
+        return tuple(self._supervisor.fleet.limits)
 
     def why_unready(self) -> str | None:
         if self.state is not State.READY:
             return f"the router is {self.state}"
-        return None if self.worker_limits() else "no worker is ready"
+        return None if self.worker_max_lens() else "no worker is ready"
 
     def enter(self) -> Ticket:
-        """Raises ApiError for a request that must not come in."""
+        """Raises ApiError if the router cannot generate, or has too many open requests."""
         if reason := self.why_unready():
-            raise ApiError(503, reason, code="unavailable")
+            raise _unavailable(reason)
         return self.enter_without_workers()
 
     def enter_without_workers(self) -> Ticket:
+        """Like `enter`, for a request that the router answers by itself."""
         if self.open_requests >= self._settings.max_sequences:
             raise overloaded(f"{self.open_requests} requests are open")
         return Ticket(self)
 
-    def admit(self, ticket: Ticket, prepared: Prepared) -> None:
+    def admit(self, ticket: Ticket, spec: GenerationSpec) -> None:
         """Raises ApiError for a request that there is no room or time for."""
-        sequences, limit = len(prepared.records), self._settings.max_sequences
-        if sequences > limit:
-            raise ApiError(400, f"{sequences} choices exceed the limit of {limit}", param="n")
-        ticket.reserve(ReplyMemory.of(prepared))
-        if len(self._supervisor.sequences) + sequences > limit:
+        limit = self._settings.max_sequences
+        if spec.num_choices > limit:
+            message = f"{spec.num_choices} choices exceed the limit of {limit}"
+            raise bad_request(spec.names.num_choices, message)
+        ticket.reserve(ReplyMemory.of(spec))
+        if len(self._supervisor.sequences) + spec.num_choices > limit:
             raise overloaded(f"the limit of {limit} sequences is reached")
-        longest = max(prepared.records, key=lambda record: record.max_len)
-        wait_s = self._supervisor.expected_wait_s(longest, asyncio.get_running_loop().time())
+        now = asyncio.get_running_loop().time()
+        wait_s = self._supervisor.expected_wait_s(_longest_record(spec), now)
         if wait_s is None:
-            if reason := self.why_unready():
-                raise ApiError(503, reason, code="unavailable")
-            if longest.needs and not self._supervisor.fleet.has_features(longest.needs):
-                reason = f"this request needs upgraded workers, with {', '.join(longest.needs)}"
-                raise ApiError(503, reason, code="unavailable")
-            raise overloaded("no worker has room for this request")
+            raise self._why_no_worker(spec)
         if wait_s > self._settings.max_queue_wait_s:
             raise overloaded(f"this request would wait about {wait_s:.0f} s for its turn")
+
+    def _why_no_worker(self, spec: GenerationSpec) -> ApiError:
+        if reason := self.why_unready():
+            return _unavailable(reason)
+        if spec.needs and not self._supervisor.fleet.has_features(spec.needs):
+            return _unavailable(
+                f"this request needs upgraded workers, with {', '.join(spec.needs)}"
+            )
+        return overloaded("no worker has room for this request")
+
+
+def _longest_record(spec: GenerationSpec) -> Record:
+    max_lens = [len(prompt.token_ids) + prompt.max_tokens for prompt in spec.prompts]
+    longest_prompt = max_lens.index(max(max_lens))
+    return spec.record(longest_prompt * spec.choices_per_prompt)
+
+
+def _unavailable(reason: str) -> ApiError:
+    return ApiError(503, reason, code="unavailable")

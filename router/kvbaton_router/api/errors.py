@@ -1,11 +1,14 @@
-"""Errors in OpenAI's shape."""
+"""The errors that clients see, and their HTTP responses."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+
+from kvbaton_router.schema.fields import Json
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {
@@ -16,6 +19,11 @@ _HEADERS = {
 
 
 class ApiError(Exception):
+    """Why a request was refused or failed, in no dialect's format.
+
+    `param` is the request's field that is at fault, and `code` names the cause for programs.
+    """
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -24,19 +32,8 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self) -> dict[str, Any]:
-        fallback = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, fallback)
-        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": fields}
 
-    def response(self) -> Response:
-        headers = dict(_HEADERS.get(self.status, {}))
-        if self.code == "worker_crash":  # OpenAI's clients retry a 500, and would crash more
-            headers["X-Should-Retry"] = "false"
-        elif self.status in (429, 503):  # they obey this exactly, in place of their own jitter
-            headers["Retry-After"] = str(random.randint(1, 4))
-        return JSONResponse(self.body(), self.status, headers)
+ErrorBody = Callable[[ApiError], Json]
 
 
 def bad_request(param: str | None, message: str, code: str | None = None) -> ApiError:
@@ -57,14 +54,38 @@ def client_left() -> ApiError:
     return ApiError(499, "the client closed the connection")
 
 
-async def respond_to_error(_: Request, error: Exception) -> Response:
+def openai_error_body(error: ApiError) -> Json:
+    """The routes that belong to no dialect use this format too."""
+    fallback = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _TYPES.get(error.status, fallback)
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+def error_response(error: Exception, body: ErrorBody = openai_error_body) -> Response:
+    """The status and headers are the same in every dialect. An unexpected error gives a 500."""
     if isinstance(error, ApiError):
-        return error.response()
+        return JSONResponse(body(error), error.status, _headers(error))
     if isinstance(error, HTTPException):
-        response = ApiError(error.status_code, error.detail).response()
+        response = error_response(ApiError(error.status_code, error.detail), body)
         response.headers.update(error.headers or {})
         return response
-    return ApiError(500, "the router failed on this request; its log has the cause").response()
+    internal = ApiError(500, "the router failed on this request; its log has the cause")
+    return error_response(internal, body)
 
 
-HANDLERS: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), respond_to_error)
+def _headers(error: ApiError) -> dict[str, str]:
+    headers = dict(_HEADERS.get(error.status, {}))
+    if error.code == "worker_crash":  # OpenAI's clients retry a 500, and would crash more workers
+        headers["X-Should-Retry"] = "false"
+    elif error.status in (429, 503):  # they obey this exactly, in place of their own jitter
+        headers["Retry-After"] = str(random.randint(1, 4))
+    return headers
+
+
+async def _respond_to_error(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+# An application's `exception_handlers`.
+HANDLERS: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _respond_to_error)

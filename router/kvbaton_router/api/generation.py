@@ -1,142 +1,176 @@
-"""One request's choices, from submission to release. Streamed and plain replies both read this."""
+"""Runs a spec: submits its choices, and turns their tokens into events that any dialect formats."""
 
 import asyncio
 import dataclasses
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import chain, islice, repeat
-from typing import Any
+from typing import NamedTuple
 
 from kvbaton_router.api.errors import ApiError
-from kvbaton_router.api.prepare import Prepared
+from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.dispatcher import Dispatcher
-from kvbaton_router.schema.completions import CompletionRequest
 from kvbaton_router.supervision.placement import MOST_OF_SLOTS
-from kvbaton_router.supervision.state import Sequence
+from kvbaton_router.supervision.state import Failure, Sequence
 from kvbaton_router.text.echo import Echo
 from kvbaton_router.text.output import Piece, TextOutput
 from kvbaton_router.text.tokenizer import Tokenizer
 
 # Well inside the idle timeouts of common proxies.
-_QUIET_S = 15
+_PING_PERIOD_S = 15
 # A slow client's backlog is worked off in parts, so that other streams go on meanwhile.
 _TOKENS_AT_ONCE = 256
 
 
+class Usage(NamedTuple):
+    """Token counts over all choices. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt tokens
+    output_tokens: int
+    reasoning_tokens: int  # of the output tokens
+
+
 class _Choice:
-    def __init__(self, seq: Sequence, index: int, prepared: Prepared, tokenizer: Tokenizer) -> None:
-        request, self.seq = prepared.request, seq
-        self._echo = prepared.echoes[index // request.n] if prepared.echoes else None
-        self._only_echoes = isinstance(request, CompletionRequest) and request.only_echoes
-        self.begun = False
-        self._echoed: Iterator[Piece] | None = None
-        stops = [stop for stop in request.stop if stop and not prepared.constraints.only_calls]
-        offset = len(self._echo.text) if self._echo else 0
-        layout = prepared.constraints.layout
-        prompt = islice(seq.record.tokens, seq.record.prompt_len)
-        if not seq.record.sampling.grammar and tokenizer.special_ids.issuperset(prompt):
+    """Reads one sequence as pieces of text: first the echo, if there is one, then the output."""
+
+    def __init__(
+        self, seq: Sequence, index: int, spec: GenerationSpec, tokenizer: Tokenizer
+    ) -> None:
+        prompt = spec.prompt_of(index)
+        self.seq = seq
+        self.has_begun = False  # its first token has arrived
+        self._prompt_ids = prompt.token_ids
+        self._echo_only = spec.echo_only
+        self._echo = prompt.echo  # until all of it has been taken
+        self._echo_pieces: Iterator[Piece] | None = None
+        layout = spec.layout
+        if not spec.sampling.grammar and tokenizer.special_ids.issuperset(prompt.token_ids):
             layout = dataclasses.replace(layout, drops_first_space=True)  # the text begins here
-        self.output = TextOutput(tokenizer, seq.record.sampling, stops, layout, offset)
+        offset = len(prompt.echo.text) if prompt.echo else 0
+        self.output = TextOutput(tokenizer, seq.record.sampling, spec.stop, layout, offset)
 
     def take(self) -> Iterator[Piece]:
-        """Goes on from where the last call ended."""
-        self.begun = self.begun or bool(self.seq.output)
+        """Goes on from the last piece that the caller took, which may be in mid-echo."""
+        if self.seq.output:
+            self.has_begun = True
         pieces = self.output.take(self.seq.output)
-        # The prompt's logprobs come before the first token.
-        return chain(self._take_echo(self._echo), pieces) if self._echo and self.begun else pieces
+        # The prompt's logprobs are complete once the first token has arrived.
+        if self._echo and self.has_begun:
+            return chain(self._take_echo(self._echo), pieces)
+        return pieces
 
     def _take_echo(self, echo: Echo) -> Iterator[Piece]:
-        self._echoed = self._echoed or echo.pieces(self.seq.scores)
-        for piece in self._echoed:
-            if self._only_echoes and piece.token.position == self.seq.record.prompt_len - 1:
-                self.output.finished, piece = True, piece._replace(finish_reason="length")
+        if self._echo_pieces is None:
+            self._echo_pieces = echo.pieces(self._prompt_ids, self.seq.scores)
+        for piece in self._echo_pieces:
+            if self._echo_only and piece.token.position == len(self._prompt_ids) - 1:
+                self.output.finished = True
+                piece = piece._replace(finish_reason="length")
             yield piece
         self._echo = None
         self.seq.scores.clear()
 
 
 class Generation:
-    """Submits a request's choices and reads their tokens. It must be closed, however it ends.
+    """The choices of one spec, from their submission to their release.
 
-    `count_tokens` is told how many tokens have been generated, and may raise ApiError.
+    It submits them when it is made, and its owner must close it, however it ends. Streamed and
+    whole replies both read `pieces`. Only the event loop may use it.
+
+    `count_tokens` is told how many more tokens have been generated, and may raise ApiError.
     """
 
     def __init__(
         self,
-        prepared: Prepared,
+        spec: GenerationSpec,
         tokenizer: Tokenizer,
         dispatcher: Dispatcher,
         count_tokens: Callable[[int], None],
     ) -> None:
-        request, records = prepared.request, prepared.records
-        self._n = request.n
-        self._grammar_param = prepared.constraints.param
-        self._usage: dict[str, Any] | None = None
+        self.sequences: list[Sequence] = []  # by the index of the choice
+        self._spec = spec
         self._dispatcher = dispatcher
         self._count_tokens = count_tokens
+        self._deferred: deque[Sequence] = deque()
         self._updated = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
-        by_prompt: list[list[Sequence]] = [[] for _ in records[:: request.n]]
-        # The other choices start as the first ones end, behind the requests that came meanwhile.
-        at_once = max(1, int(MOST_OF_SLOTS * dispatcher.num_slots())) if len(records) > 1 else 1
-        self.sequences = [
-            dispatcher.submit(
-                record, by_prompt[index // request.n], self._updated, deferred=index >= at_once
-            )
-            for index, record in enumerate(records)
-        ]
-        self._deferred = deque(self.sequences[at_once:])
+        self._ping_timer: asyncio.TimerHandle | None = None
+        self._usage: Usage | None = None  # remembered until more tokens are taken
         try:
+            self._submit()
             self._choices = [
-                _Choice(seq, i, prepared, tokenizer) for i, seq in enumerate(self.sequences)
+                _Choice(seq, index, spec, tokenizer) for index, seq in enumerate(self.sequences)
             ]
         except BaseException:
             self.close()
             raise
 
-    def _wake_later(self) -> asyncio.TimerHandle:
-        """At a fixed period: a timer for each token would cost more than the token."""
+    def _submit(self) -> None:
+        """Choices beyond a share of the fleet's slots are deferred, and start as the others end.
 
-        def wake() -> None:
-            self._updated.set()
-            self._timer = self._wake_later()
-
-        return asyncio.get_running_loop().call_later(_QUIET_S, wake)
+        They then queue behind the requests that came meanwhile.
+        """
+        spec = self._spec
+        max_at_once = 1
+        if spec.num_choices > 1:
+            max_at_once = max(1, int(MOST_OF_SLOTS * self._dispatcher.num_slots()))
+        siblings: list[Sequence] = []
+        for index in range(spec.num_choices):
+            if index % spec.choices_per_prompt == 0:
+                siblings = []
+            deferred = index >= max_at_once
+            record = spec.record(index)
+            seq = self._dispatcher.submit(record, siblings, self._updated, deferred=deferred)
+            self.sequences.append(seq)
+            if deferred:
+                self._deferred.append(seq)
 
     async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """Yields what is new, by choice; an empty list now and then. Raises ApiError."""
-        self._timer = self._wake_later()
+        """Yields the new pieces, each with the index of its choice, until all choices have ended.
+
+        A quiet generation yields an empty list now and then, so that its stream can send a ping.
+        If a choice fails, this raises ApiError once the pieces before the failure are out.
+        """
+        self._schedule_ping()
         unfinished = dict(enumerate(self._choices))
         while unfinished:
             await self._updated.wait()
             self._updated.clear()
-            new: list[tuple[int, Piece]] = []
-            generated = 0
-            failure, share = None, -(-_TOKENS_AT_ONCE // len(unfinished))
-            for index, choice in list(unfinished.items()):
-                if index % self._n and not self._choices[index - 1].begun:
-                    continue  # the openai client's stream helper needs choices to appear in order
-                seq, output = choice.seq, choice.output
-                taken_before = output.count
-                new += zip(repeat(index), islice(choice.take(), share))
-                generated += output.count - taken_before
-                if output.finished:
-                    self._finish(seq)
-                    del unfinished[index]
-                elif seq.output:
-                    self._updated.set()
-                else:
-                    failure = failure or seq.failure
-            self._count_tokens(generated)
-            self._usage = None
-            behind = self._updated.is_set()
+            new, failure = self._take_pieces(unfinished)
+            has_more = self._updated.is_set()
             yield new
-            if behind:
+            if has_more:
                 await asyncio.sleep(0)
             elif failure:
-                status = {"grammar_failed": 400, "no_worker": 503}.get(failure.code, 500)
-                param = self._grammar_param if status == 400 else None
-                raise ApiError(status, failure.message, param=param, code=failure.code)
+                raise self._as_api_error(failure)
+
+    def _take_pieces(
+        self, unfinished: dict[int, _Choice]
+    ) -> tuple[list[tuple[int, Piece]], Failure | None]:
+        """Removes ended choices from `unfinished`, and sets `_updated` if tokens are left."""
+        new: list[tuple[int, Piece]] = []
+        failure = None
+        num_generated = 0
+        share = math.ceil(_TOKENS_AT_ONCE / len(unfinished))
+        for index, choice in list(unfinished.items()):
+            if index % self._spec.choices_per_prompt and not self._choices[index - 1].has_begun:
+                continue  # the openai client's stream helper needs choices to appear in order
+            seq = choice.seq
+            output = choice.output
+            num_before = output.num_tokens
+            new += zip(repeat(index), islice(choice.take(), share))
+            num_generated += output.num_tokens - num_before
+            if output.finished:
+                self._finish(seq)
+                del unfinished[index]
+            elif seq.output:
+                self._updated.set()
+            elif failure is None:
+                failure = seq.failure
+        self._count_tokens(num_generated)
+        self._usage = None
+        return new, failure
 
     def _finish(self, seq: Sequence) -> None:
         self._dispatcher.release(seq)  # after a stop string it would run on
@@ -144,34 +178,41 @@ class Generation:
         if self._deferred:
             self._dispatcher.start(self._deferred.popleft())
 
+    def _as_api_error(self, failure: Failure) -> ApiError:
+        if failure.code == "grammar_failed":
+            param = self._spec.grammar_origin.param
+            return ApiError(400, failure.message, param=param, code=failure.code)
+        status = 503 if failure.code == "no_worker" else 500
+        return ApiError(status, failure.message, code=failure.code)
+
+    def _schedule_ping(self) -> None:
+        """The period is fixed, since a timer for each token would cost more than the token."""
+        self._ping_timer = asyncio.get_running_loop().call_later(_PING_PERIOD_S, self._ping)
+
+    def _ping(self) -> None:
+        self._updated.set()
+        self._schedule_ping()
+
     def system_fingerprint(self) -> str:
         """Names the workers' fingerprint. During a rollout, the choices may have several."""
         fingerprints = {seq.fingerprint for seq in self.sequences if seq.fingerprint}
         return "+".join(sorted(fingerprint.short for fingerprint in fingerprints))
 
-    def prompt_ids(self, index: int) -> list[int]:
-        record = self.sequences[index].record
-        return record.tokens[: record.prompt_len]
-
-    def usage(self) -> dict[str, Any]:
-        self._usage = self._usage or self._count()
+    def usage(self) -> Usage:
+        """Counts the tokens of the pieces that have been yielded so far."""
+        if self._usage is None:
+            first_choices = self.sequences[:: self._spec.choices_per_prompt]
+            outputs = [choice.output for choice in self._choices]
+            self._usage = Usage(
+                prompt_tokens=sum(seq.record.prompt_len for seq in first_choices),
+                cached_tokens=sum(seq.cached_tokens or 0 for seq in first_choices),
+                output_tokens=sum(output.num_tokens for output in outputs),
+                reasoning_tokens=sum(output.sections.reasoning_pieces for output in outputs),
+            )
         return self._usage
 
-    def _count(self) -> dict[str, Any]:
-        firsts = self.sequences[:: self._n]  # a prompt counts once, however many choices it has
-        prompt = sum(seq.record.prompt_len for seq in firsts)
-        completion = sum(choice.output.count for choice in self._choices)
-        reasoning = sum(choice.output.sections.reasoning_pieces for choice in self._choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens or 0 for s in firsts)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
-
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        if self._ping_timer:
+            self._ping_timer.cancel()
         for seq in self.sequences:
             self._dispatcher.release(seq)

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvbaton.protocol.record import Sampling
-from kvbaton_router.api.prepare import Prepared
+from kvbaton_router.api.spec.types import GenerationSpec, Prompt
 from kvbaton_router.backlog import token_bytes
-from kvbaton_router.schema.responses import ResponsesRequest
 
 USUAL_OUTPUT_TOKENS = 1024  # a reply may be allowed the whole context, and seldom takes it
 _PROMPT_TOKEN_BYTES = 8  # each choice has a list of its own
@@ -20,21 +18,30 @@ class ReplyMemory:
     expected_tokens: int  # over all choices
 
     @classmethod
-    def of(cls, prepared: Prepared) -> "ReplyMemory":
-        request, records = prepared.request, prepared.records
-        # The last event of a stream of /v1/responses repeats the whole reply.
-        is_kept = not request.stream or isinstance(prepared.given, ResponsesRequest)
-        logprob_bytes = 0
-        if is_kept and request.alternatives is not None:
-            logprob_bytes = _KEPT_LOGPROB_BYTES * (1 + request.alternatives)
-        score_bytes = token_bytes(records[0].sampling) + logprob_bytes
-        prompt_bytes = _PROMPT_TOKEN_BYTES * sum(record.prompt_len for record in records)
-        prompt_bytes += score_bytes * sum(record.unscored for record in records)
-        expected_tokens = sum(_expected_length(record.sampling) for record in records)
-        return cls(prompt_bytes, _OUTPUT_TOKEN_BYTES + logprob_bytes, expected_tokens)
+    def of(cls, spec: GenerationSpec) -> "ReplyMemory":
+        logprob_bytes = _kept_logprob_bytes(spec)
+        num_prompt_tokens = sum(len(prompt.token_ids) for prompt in spec.prompts)
+        prompt_bytes = _PROMPT_TOKEN_BYTES * num_prompt_tokens
+        if spec.prompt_logprobs:
+            num_logprobs = num_prompt_tokens - len(spec.prompts)  # a first token has none
+            prompt_bytes += num_logprobs * (token_bytes(spec.sampling) + logprob_bytes)
+        expected_tokens = sum(_expected_length(prompt, spec) for prompt in spec.prompts)
+        return cls(
+            prompt_bytes=prompt_bytes * spec.choices_per_prompt,
+            token_bytes=_OUTPUT_TOKEN_BYTES + logprob_bytes,
+            expected_tokens=expected_tokens * spec.choices_per_prompt,
+        )
 
 
-def _expected_length(sampling: Sampling) -> int:
-    if not sampling.stop_token_ids:
-        return sampling.max_tokens
-    return min(sampling.max_tokens, max(sampling.min_tokens, USUAL_OUTPUT_TOKENS))
+def _kept_logprob_bytes(spec: GenerationSpec) -> int:
+    """For one token. A stream keeps no logprobs, unless it ends by repeating the whole reply."""
+    is_kept = not spec.reply.stream or spec.reply.repeats_at_end
+    if not is_kept or spec.sampling.logprobs is None:
+        return 0
+    return _KEPT_LOGPROB_BYTES * (1 + spec.sampling.logprobs)
+
+
+def _expected_length(prompt: Prompt, spec: GenerationSpec) -> int:
+    if not spec.sampling.stop_token_ids:
+        return prompt.max_tokens
+    return min(prompt.max_tokens, max(spec.sampling.min_tokens, USUAL_OUTPUT_TOKENS))

@@ -1,1 +1,1 @@
-"""The fields of requests and replies, and their limits. Null means absent."""
+"""Fields of requests and replies that belong to no single dialect, and their limits."""

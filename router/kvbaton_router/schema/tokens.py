@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from kvbaton_router.schema.chat import MAX_MESSAGES, Conversation, Message
-from kvbaton_router.schema.common import Fields, Many
+from kvbaton_router.schema.conversation import MAX_MESSAGES, Conversation, Message
+from kvbaton_router.schema.fields import Fields, Many
 
 
 class TokenizeRequest(Conversation):
@@ -18,10 +18,11 @@ class TokenizeRequest(Conversation):
 
     @model_validator(mode="after")
     def _needs_one_input(self) -> Self:
-        if (self.prompt is None) != bool(self.messages):
+        has_prompt = self.prompt is not None
+        if has_prompt == bool(self.messages):
             raise ValueError("give either prompt or messages")
         if "add_special_tokens" not in self.model_fields_set:
-            self.add_special_tokens = self.prompt is not None
+            self.add_special_tokens = has_prompt
         return self
 
 

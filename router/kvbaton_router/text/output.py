@@ -37,7 +37,7 @@ class TextOutput:
         offset: int = 0,
     ) -> None:
         self.sections = Sections(layout)
-        self.count = 0  # tokens taken; those after a stop string never are
+        self.num_tokens = 0  # that were taken; those after a stop string never are
         self.finished = False
         self._tokenizer = tokenizer
         self._sampling = sampling
@@ -60,8 +60,8 @@ class TextOutput:
             yield self._next(pending.popleft())
 
     def _next(self, token: Token) -> Piece:
-        self.count += 1
-        reason = self._sampling.finish_reason(self.count, token.token)
+        self.num_tokens += 1
+        reason = self._sampling.finish_reason(self.num_tokens, token.token)
         hidden = reason == "stop" or token.token in self._hidden.ids
         data = b"" if hidden else self._bytes_of(token.token)
         text = self._utf8.decode(data, final=reason is not None)
@@ -70,7 +70,7 @@ class TextOutput:
             self.finished = reason is not None
             return Piece(token, text, offset, reason, self.sections.feed(text, final=self.finished))
 
-        may_stop = self.count > self._sampling.min_tokens
+        may_stop = self.num_tokens > self._sampling.min_tokens
         if stops := self._stops_everywhere:
             text += self._hidden.placeholders.get(token.token, "")
             text = stops.feed(text, may_stop=may_stop, final=reason is not None)

@@ -8,6 +8,7 @@ from itertools import islice
 
 import msgspec
 
+SHORT_ID_LENGTH = 9
 # Each try may read to the end of the text.
 _MAX_CALLS_TRIED = 256
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -18,7 +19,7 @@ class ToolFormat:
     opening: str  # with none, the calls are the whole reply
     closing: str = ""  # with none, the calls after an opening form a JSON list
     arguments_key: str = "arguments"
-    short_ids: bool = False  # its template takes only ids of nine letters or digits
+    short_ids: bool = False  # its template takes only ids of SHORT_ID_LENGTH letters or digits
 
     @property
     def sign(self) -> str:

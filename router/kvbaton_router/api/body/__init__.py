@@ -1,0 +1,1 @@
+"""A request's body, from the socket to its validated fields."""

@@ -1,0 +1,98 @@
+"""From a chat request to its spec."""
+
+from kvbaton_router.api.dialects.chat.described import ChatCompletion
+from kvbaton_router.api.dialects.chat.formatter import ChatFormatter
+from kvbaton_router.api.dialects.chat.request import ChatRequest
+from kvbaton_router.api.dialects.interface import Formatter, Progress
+from kvbaton_router.api.dialects.openai.dialect import (
+    WHEN_NOT_STRICT,
+    OpenAiDialect,
+    answer_format,
+    field_names,
+    reply_options,
+    sampling_params,
+)
+from kvbaton_router.api.errors import bad_request
+from kvbaton_router.api.spec.building import build_spec
+from kvbaton_router.api.spec.checks import check_model
+from kvbaton_router.api.spec.constraints import constrain_turn
+from kvbaton_router.api.spec.context import RequestContext
+from kvbaton_router.api.spec.conversation import render_conversation
+from kvbaton_router.api.spec.prompts import tokenize_prompts
+from kvbaton_router.api.spec.tools import ToolDefinition, ToolUse
+from kvbaton_router.api.spec.types import GenerationSpec
+from kvbaton_router.schema import places
+from kvbaton_router.schema.conversation import Tool
+from kvbaton_router.served import ServedModel
+
+_NAMES = field_names(prompt="messages")
+
+
+class ChatDialect(OpenAiDialect[ChatRequest]):
+    path = "/v1/chat/completions"
+    request_type = ChatRequest
+    summary = "Answer a conversation"
+    reply_type = ChatCompletion
+
+    def to_spec(self, request: ChatRequest, context: RequestContext) -> GenerationSpec:
+        model = context.model
+        check_model(request.model, model)
+        text = render_conversation(
+            request.template_turns(),
+            request.template_tools(),
+            request.template_variables(),
+            model,
+            _NAMES.prompt,
+        )
+        answer = answer_format(request)
+        constraints = constrain_turn(text, answer, _tool_use(request), request.stop, model, _NAMES)
+        prompts = tokenize_prompts(
+            [text],
+            model,
+            _NAMES,
+            add_special_tokens=request.add_special_tokens,
+            choices_per_prompt=request.n,
+            num_logprobs=request.top_logprobs if request.logprobs else None,
+        )
+        if request.top_logprobs and not request.logprobs:
+            raise bad_request("top_logprobs", "top_logprobs needs logprobs to be true")
+        params = sampling_params(request)
+        reply = reply_options(request, include_reasoning=request.include_reasoning)
+        return build_spec(
+            context, _NAMES, prompts, constraints, params, reply, cache_salt=request.cache_salt
+        )
+
+    def formatter(self, spec: GenerationSpec, model: ServedModel, progress: Progress) -> Formatter:
+        return ChatFormatter(spec, model, progress)
+
+
+def _tool_use(request: ChatRequest) -> ToolUse:
+    choice = request.tool_choice
+    allowed: list[str] | None = None
+    must_call = choice.type == "required"
+    if choice.type == "none":
+        allowed = []
+    elif choice.type == "function" and choice.function:
+        allowed = [choice.function.name]
+        must_call = True
+    elif choice.type == "allowed_tools" and choice.allowed_tools:
+        allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+        must_call = choice.allowed_tools.mode == "required"
+    return ToolUse(
+        tools=[_definition(tool) for tool in request.tools],
+        allowed=allowed,
+        must_call=must_call,
+        parallel=request.parallel_tool_calls and choice.type != "function",
+        when_loose=WHEN_NOT_STRICT,
+    )
+
+
+def _definition(tool: Tool) -> ToolDefinition:
+    """Finds the schema and `strict` wherever in the tool the client put them."""
+    parameters = (
+        tool.function.parameters
+        or places.tool_schema(tool.given["function"])
+        or places.tool_schema(tool.given)
+    )
+    strict = tool.function.strict or tool.given.get("strict") is True
+    return ToolDefinition(tool.function.name, parameters, strict)

@@ -1,0 +1,56 @@
+"""How all of OpenAI's replies write logprobs and the ids of tool calls."""
+
+import functools
+import hashlib
+import struct
+
+import msgspec
+
+from kvbaton_router.api.dialects.interface import Formatter, Progress
+from kvbaton_router.api.spec.types import GenerationSpec
+from kvbaton_router.schema.fields import Json
+from kvbaton_router.served import ServedModel
+from kvbaton_router.text.output import Piece
+from kvbaton_router.text.tool_formats import SHORT_ID_LENGTH
+
+encode = msgspec.json.Encoder().encode
+
+
+class OpenAiFormatter(Formatter):
+    def __init__(self, spec: GenerationSpec, model: ServedModel, progress: Progress) -> None:
+        self._spec = spec
+        self._options = spec.reply
+        self._has_logprobs = spec.sampling.logprobs is not None
+        self._tokenizer = model.tokenizer
+        self._progress = progress
+
+    def _spell(self, token: int) -> str:
+        data = self._tokenizer.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _token_logprobs(self, piece: Piece) -> msgspec.Raw:
+        def entry(token: int, logprob: float | None) -> Json:
+            data = self._tokenizer.bytes_of(token)
+            return {"token": self._spell(token), "logprob": logprob, "bytes": list(data)}
+
+        top = [entry(token, logprob) for token, logprob in piece.token.top or []]
+        own = entry(piece.token.token, piece.token.logprob)
+        return msgspec.Raw(encode(own | {"top_logprobs": top}))
+
+    def _call_id(self, index: int, number: int) -> str:
+        """Follows from the seed and the prompt, so that a seeded request repeats in full."""
+        key = struct.pack("<2Q", index, number) + self._seed_and_prompt_digest
+        digest = hashlib.sha256(key).hexdigest()
+        tool_format = self._spec.layout.tools
+        if tool_format and tool_format.short_ids:
+            return digest[:SHORT_ID_LENGTH]
+        return f"call_{digest[:24]}"
+
+    @functools.cached_property
+    def _seed_and_prompt_digest(self) -> bytes:
+        """Only a conversation has calls, and that is a single prompt."""
+        prompt = self._spec.prompts[0]
+        return hashlib.sha256(encode([prompt.seed % 2**64, prompt.token_ids])).digest()

@@ -1,0 +1,46 @@
+"""The reply, as /openapi.json describes it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from kvbaton_router.api.dialects.openai.described import TokenLogprob
+
+
+class OutputPart(BaseModel):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+    logprobs: list[TokenLogprob] = []
+
+
+class OutputItem(BaseModel):
+    id: str
+    type: Literal["message", "reasoning", "function_call"]
+    status: Literal["completed", "incomplete"]
+    content: list[OutputPart] = []
+    call_id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens: int
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+    total_tokens: int
+
+
+class Response(BaseModel):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
+    output: list[OutputItem]
+    tools: list[dict[str, Any]]
+    system_fingerprint: str
+    usage: ResponseUsage

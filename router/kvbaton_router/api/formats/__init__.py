@@ -1,1 +1,0 @@
-"""What a generation looks like to the client of each route."""

@@ -1,0 +1,104 @@
+"""Writes a generation to its client, and stops as soon as the client leaves."""
+
+import asyncio
+from collections.abc import Callable
+from itertools import starmap
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvbaton_router.api.dialects.interface import Formatter
+from kvbaton_router.api.errors import ApiError, ErrorBody, error_response
+from kvbaton_router.api.generation import Generation
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_PING = b": ping\n\n"
+_SEND_TIMEOUT_S = 300
+
+
+class Reply(Response):
+    """The HTTP response to a request that was admitted. It owns the generation, and closes it.
+
+    `on_status` is given the HTTP status when that is sent. `on_end` is called exactly once, with
+    "ok", "cancelled" or the code of an error.
+    """
+
+    def __init__(
+        self,
+        generation: Generation,
+        formatter: Formatter,
+        *,
+        stream: bool,
+        error_body: ErrorBody,
+        on_status: Callable[[int], None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        super().__init__()
+        self._generation = generation
+        self._formatter = formatter
+        self._stream = stream
+        self._error_body = error_body
+        self._on_status = on_status
+        self._on_end = on_end
+        self._ending = "cancelled"
+        self._num_writes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        write = self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+        writing = asyncio.ensure_future(write)
+        # The body has been read, so all that can still be received is the disconnection.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            while not (writing.done() or leaving.done()):
+                writes_before = self._num_writes
+                await asyncio.wait(
+                    [writing, leaving], timeout=_SEND_TIMEOUT_S, return_when="FIRST_COMPLETED"
+                )
+                if self._stream and self._num_writes == writes_before:
+                    break  # even a quiet stream writes pings, so this client has stopped reading
+            if writing.done() and (error := writing.exception()):
+                self._ending = "internal"
+                raise error
+        finally:
+            writing.cancel()
+            leaving.cancel()
+            self._generation.close()
+            self._on_end(self._ending)
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for new in self._generation.pieces():
+                for index, piece in new:
+                    self._formatter.add(index, piece)
+            body = msgspec.json.encode(self._formatter.whole())
+            response = Response(body, media_type="application/json")
+            self._ending = "ok"
+        except ApiError as error:
+            response = error_response(error, self._error_body)
+            self._ending = error.code or "internal"
+        self._on_status(response.status_code)
+        await response(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        async def write(body: bytes, *, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+            self._num_writes += 1
+
+        self._on_status(200)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            if opening := self._formatter.opening():
+                await write(opening)
+            async for new in self._generation.pieces():
+                await write(b"".join(starmap(self._formatter.add, new)) or _PING)
+            last = self._formatter.closing()
+            self._ending = "ok"
+        except ApiError as error:
+            last = self._formatter.failure(error)
+            self._ending = error.code or "internal"
+        await write(last, more=False)

@@ -1,0 +1,124 @@
+"""The form of a reply: which sections it may have, and the grammar that enforces them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from kvbaton_router.api.errors import bad_request
+from kvbaton_router.api.spec.tools import ToolDefinition, ToolUse, arguments_expression
+from kvbaton_router.api.spec.types import FieldNames, GrammarOrigin, SchemaUse
+from kvbaton_router.served import ServedModel
+from kvbaton_router.text import grammars
+from kvbaton_router.text.sections import END_THINK, THINK, Layout
+
+_MAX_TOTAL_GRAMMAR_BYTES = 16 << 20  # over all choices, since each record holds the grammar
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """The structured output that a request asks for."""
+
+    expression: str  # from `grammars.json_value`, `grammars.regex` or `grammars.choice`
+    param: str  # the field that asks for it
+    strict: bool = True
+    when_loose: str = ""  # as in SchemaUse
+
+    def schemas(self) -> list[SchemaUse]:
+        if not grammars.is_json_value(self.expression):
+            return []
+        return [SchemaUse(self.expression, self.param, self.strict, self.when_loose)]
+
+
+@dataclass(frozen=True)
+class Constraints:
+    layout: Layout
+    grammar: str = ""  # empty if the model writes freely
+    origin: GrammarOrigin = field(default_factory=GrammarOrigin)
+    must_call: bool = False  # the reply consists of tool calls
+
+
+def constrain_text(answer: AnswerFormat | None) -> Constraints:
+    """For a reply that continues a raw prompt, and so has no sections. Raises ApiError."""
+    if answer is None:
+        return Constraints(Layout())
+    grammar = grammars.Grammar(Layout(), {}).write(answer.expression, {}, must_call=False)
+    _check_size(grammar, answer.param)
+    return Constraints(Layout(), grammar, GrammarOrigin(answer.param, tuple(answer.schemas())))
+
+
+def constrain_turn(
+    prompt: str,
+    answer: AnswerFormat | None,
+    tool_use: ToolUse,
+    stop: Sequence[str],
+    model: ServedModel,
+    names: FieldNames,
+) -> Constraints:
+    """For the assistant's turn after a rendered conversation. Raises ApiError."""
+    tools = tool_use.callable_tools(names)
+    prompt_end = prompt[-64:].rstrip()
+    layout = Layout(
+        thinking="begun" if prompt_end.endswith(THINK) else "maybe",
+        # Waiting for reasoning would carry a model that has none past such a stop string.
+        blanks_before_thinking=model.thinks or not any(each.isspace() for each in stop),
+        drops_first_space=model.tokenizer.drops_first_space,
+    )
+    if tools:
+        if model.tool_format is None:
+            cause = "this model's way of writing tool calls is unknown; see --tool-call-parser"
+            raise bad_request(names.tools, cause, "unsupported_parameter")
+        layout = replace(
+            layout,
+            tools=model.tool_format,
+            names=frozenset(tool.name for tool in tools),
+            parallel=tool_use.parallel,
+            mixed=answer is None,
+        )
+    if answer is None and not _calls_need_grammar(tools, tool_use):
+        return Constraints(layout)
+    if layout.thinking == "maybe" and (prompt_end.endswith(END_THINK) or not model.thinks):
+        layout = replace(layout, thinking="never")
+    return _with_grammar(layout, answer, tools, tool_use, model, names)
+
+
+def _calls_need_grammar(tools: list[ToolDefinition], tool_use: ToolUse) -> bool:
+    some_are_forbidden = 0 < len(tools) < len(tool_use.tools)
+    return tool_use.must_call or some_are_forbidden or any(tool.strict for tool in tools)
+
+
+def _with_grammar(
+    layout: Layout,
+    answer: AnswerFormat | None,
+    tools: list[ToolDefinition],
+    tool_use: ToolUse,
+    model: ServedModel,
+    names: FieldNames,
+) -> Constraints:
+    arguments = {tool.name: arguments_expression(tool, names.tools) for tool in tools}
+    schemas = [
+        SchemaUse(arguments[tool.name], names.tools, tool.strict, tool_use.when_loose, tool.name)
+        for tool in tools
+    ]
+    param = names.tools
+    expression = None
+    if answer and not tool_use.must_call:
+        param = answer.param
+        expression = answer.expression
+        schemas += answer.schemas()
+    writer = grammars.Grammar(layout, model.tokenizer.added_ids)
+    grammar = writer.write(expression, arguments, must_call=tool_use.must_call)
+    _check_size(grammar, param)
+    return Constraints(layout, grammar, GrammarOrigin(param, tuple(schemas)), tool_use.must_call)
+
+
+def _check_size(grammar: str, param: str) -> None:
+    if len(grammar.encode()) > grammars.MAX_BYTES:
+        raise bad_request(param, f"{param} is larger than {grammars.MAX_BYTES >> 10} KiB")
+
+
+def check_total_size(
+    grammar: str, num_choices: int, origin: GrammarOrigin, names: FieldNames
+) -> None:
+    if len(grammar.encode()) * num_choices > _MAX_TOTAL_GRAMMAR_BYTES:
+        limit = f"{_MAX_TOTAL_GRAMMAR_BYTES >> 20} MiB"
+        message = f"{origin.param} times the number of choices exceeds {limit}"
+        raise bad_request(names.num_choices, message)

@@ -1,0 +1,127 @@
+"""The generation spec: what a request asks for, in no dialect and with nothing left to decide."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from kvbaton.protocol.record import Record, Sampling
+from kvbaton_router.text.echo import Echo
+from kvbaton_router.text.sections import Layout
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One prompt, with the settings that are resolved for each prompt separately."""
+
+    token_ids: tuple[int, ...]
+    max_tokens: int
+    seed: int
+    echo: Echo | None  # the prompt's text, if the reply begins with it
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    """What the client wants to see of a generation. None of this changes a token."""
+
+    stream: bool = False
+    repeats_at_end: bool = False  # the stream's last event holds the whole reply once more
+    include_reasoning: bool = True
+    token_ids: bool = False
+    final_usage: bool = False  # a stream ends with the usage
+    continuous_usage: bool = False  # and each of its events has the usage so far
+
+
+@dataclass(frozen=True, kw_only=True)
+class FieldNames:
+    """What a dialect calls the fields of its requests, for error messages.
+
+    A dialect may leave out a field that it lacks, since no error can be about that one.
+    """
+
+    prompt: str
+    num_choices: str = ""
+    echo: str = ""
+    min_tokens: str = ""
+    stop_token_ids: str = ""
+    ignore_eos: str = ""
+    logit_bias: str = ""
+    tools: str = ""
+    tool_choice: str = ""
+
+
+@dataclass(frozen=True)
+class SchemaUse:
+    """A JSON schema within a grammar, and where the request gave it."""
+
+    expression: str
+    param: str
+    strict: bool
+    when_loose: str  # how a client makes it loose, as in "With strict: false"; empty if none can
+    tool: str = ""  # the name, if the schema is a tool's
+
+
+@dataclass(frozen=True)
+class GrammarOrigin:
+    """The parts of a request that its grammar was written from, so that an error can name them."""
+
+    param: str = ""
+    schemas: tuple[SchemaUse, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSpec:
+    """A request with everything resolved. It is immutable, plain data.
+
+    Nothing random, clocked or dependent on the fleet is decided after it, so two generations from
+    one spec give the same bytes, on workers with one fingerprint. The exceptions are the two facts
+    that a reply reports about those workers: their fingerprint, and the tokens they had cached.
+
+    A request has `choices_per_prompt` choices for each prompt, numbered prompt by prompt. Each
+    choice becomes one record, and so one sequence.
+    """
+
+    id: str  # 32 hex digits, to which a dialect adds its prefix
+    created_at: float  # by the router's wall clock
+    request_id: str  # the one in the log, which orders requests of the same instant
+    model_name: str
+
+    prompts: tuple[Prompt, ...]
+    choices_per_prompt: int
+    sampling: Sampling  # `record` fills in max_tokens, seed and choice
+    prompt_logprobs: bool
+    cache_salt: str
+    needs: tuple[str, ...]  # the features that a worker must have
+
+    stop: tuple[str, ...]
+    layout: Layout
+    echo_only: bool  # the reply ends with its prompt, and hides the one token that is generated
+    reply: ReplyOptions
+
+    # The dialect's own words. They change no token, so they do not count in comparisons.
+    names: FieldNames = field(compare=False)
+    grammar_origin: GrammarOrigin = field(compare=False)
+    repeated_fields: bytes = field(default=b"", compare=False)  # read only by its formatter
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.choices_per_prompt
+
+    def prompt_of(self, index: int) -> Prompt:
+        return self.prompts[index // self.choices_per_prompt]
+
+    def record(self, index: int) -> Record:
+        """Returns a new record for the choice with this index, which the caller may change."""
+        prompt = self.prompt_of(index)
+        choice = index % self.choices_per_prompt
+        sampling = replace(
+            self.sampling, max_tokens=prompt.max_tokens, seed=prompt.seed, choice=choice
+        )
+        return Record(
+            age=(self.created_at, f"{self.request_id}-{index:04}"),
+            tokens=list(prompt.token_ids),
+            prompt_len=len(prompt.token_ids),
+            sampling=sampling,
+            cache_salt=self.cache_salt,
+            unscored=len(prompt.token_ids) - 1 if self.prompt_logprobs else 0,
+            needs=self.needs,
+        )

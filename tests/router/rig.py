@@ -1,0 +1,104 @@
+"""The router's API with no server and no worker."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+from unittest import mock
+
+from kvbaton.protocol.messages import Token
+from kvbaton_router.api.admission import Ticket
+from kvbaton_router.api.body.parsing import parse
+from kvbaton_router.api.dialects.chat.dialect import ChatDialect
+from kvbaton_router.api.dialects.completions.dialect import CompletionsDialect
+from kvbaton_router.api.dialects.registry import DIALECTS
+from kvbaton_router.api.dialects.responses.dialect import ResponsesDialect
+from kvbaton_router.api.public import PublicApi
+from kvbaton_router.api.spec.context import RequestContext
+from kvbaton_router.supervision.state import Failure, Sequence
+
+CHAT, COMPLETIONS, RESPONSES = ChatDialect(), CompletionsDialect(), ResponsesDialect()
+
+
+def context(model):
+    """The same one each time."""
+    return RequestContext(
+        model=model,
+        worker_max_lens=(8192,),
+        request_id="req_1",
+        spec_id="0123456789abcdef" * 2,
+        now=1000.0,
+        random_seed=5,
+    )
+
+
+def spec_of(dialect, model, /, **fields):
+    request = parse(json.dumps(fields).encode(), dialect.request_type)
+    return dialect.to_spec(request, context(model))
+
+
+class ScriptedDispatcher:
+    """Answers each record at once with the tokens of `written`, and then with `failure` if set."""
+
+    def __init__(self, model, written, failure=None):
+        self.records = []
+        self._ids = model.tokenizer.encode(written, add_special_tokens=False)
+        self._failure = failure and Failure(failure, "the worker failed")
+
+    def submit(self, record, siblings, updated, deferred):
+        self.records.append(record)
+        seq = Sequence(record, siblings, failure=self._failure)
+        logprob = None if record.sampling.logprobs is None else -1.0
+        for position, token in enumerate(self._ids, record.prompt_len):
+            seq.output.append(Token(0, position, token, logprob))
+        updated.set()
+        return seq
+
+    def num_slots(self):
+        return 256
+
+    def release(self, seq):
+        pass
+
+
+async def call(app, scope, body=None, leave=None):
+    """Returns the status and the body. The client goes away once `leave` is set."""
+    parts = [] if body is None else [{"type": "http.request", "body": body}]
+    sent = []
+
+    async def receive():
+        if parts:
+            return parts.pop()
+        await (leave or asyncio.Event()).wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    await app({"type": "http", "headers": [], "query_string": b""} | scope, receive, send)
+    return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+
+class Api:
+    """The application, with mocks for all that is not given."""
+
+    def __init__(self, model, dispatcher=None, dialects=DIALECTS, api_key=None):
+        self.admission = mock.Mock(open_requests=0, open_bytes=0, reply_bytes=0)
+        self.admission.worker_max_lens.return_value = (8192,)
+        self.admission.enter.side_effect = lambda *_: Ticket(self.admission)
+        self.admission.enter_without_workers = self.admission.enter
+        self.dispatcher = dispatcher or mock.Mock(num_slots=lambda: 256)
+        self.observer = mock.Mock()
+        self.checker = mock.Mock()
+        settings = SimpleNamespace(api_key=api_key, allowed_origins=[])
+        self.app = PublicApi(
+            model, self.dispatcher, self.admission, self.checker, settings, self.observer, dialects
+        ).app
+
+    async def request(self, method, path, body=None, leave=None):
+        scope = {"method": method, "path": path}
+        return await call(self.app, scope, json.dumps(body).encode(), leave)
+
+    async def post(self, path, body, leave=None):
+        """Returns the status."""
+        status, _ = await self.request("POST", path, body, leave)
+        return status
