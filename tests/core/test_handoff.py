@@ -112,7 +112,7 @@ def test_a_read_past_its_deadline_gives_way_to_recompute():
     seq = router.submit(prompt(2 * B), max_tokens=5)
     world.run_until(seq.record.finish_reason, within_s=2)
     assert (world.total("recomputed_tokens"), world.total("kv_transfer_bytes")) == (2 * B, 0)
-    assert world.workers[0].engine.pool.used == 0
+    assert world.workers[0].engine.pool.num_used == 0
     world.release_reads()
     world.finish()
     assert_exact(seq)

@@ -1,6 +1,9 @@
+"""Which prefixes are found again, and which blocks are evicted first."""
+
 import pytest
 
 from kvbaton.core.blocks import BlockPool
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
@@ -59,12 +62,13 @@ def test_siblings_compute_their_prompt_once():
 
 
 def test_eviction_takes_the_end_of_the_least_recent_prefix():
-    pool = BlockPool(4)
+    cache = PrefixCache()
+    pool = BlockPool(4, cache)
     for name in (b"a", b"b"):
-        blocks = pool.claim(2)
+        blocks = pool.allocate(2)
         for index, block in enumerate(blocks):
-            pool.publish(block, name + bytes([index]))
+            cache.cache_block(block, name + bytes([index]), index)
         pool.release(blocks)
-    assert pool.claim(4, pool.match([b"b\0"])) is None
-    pool.claim(1)
-    assert [len(pool.match([name + b"\0", name + b"\1"])) for name in (b"a", b"b")] == [1, 2]
+    assert pool.allocate(4, cache.match([b"b\0"])) is None
+    pool.allocate(1)
+    assert [len(cache.match([name + b"\0", name + b"\1"])) for name in (b"a", b"b")] == [1, 2]

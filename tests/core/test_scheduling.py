@@ -2,9 +2,10 @@
 
 import pytest
 
-from kvbaton.core.budget import Budget
+from kvbaton.core.budget import TokenBudget
 from kvbaton.core.plan import Chunk
 from kvbaton.core.scheduler import Scheduler
+from kvbaton.core.sequence import SequencePhase
 from kvbaton.core.step_time import Costs, StepTimeModel
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
@@ -33,7 +34,7 @@ def test_a_full_pool_preempts_and_every_output_is_unchanged(roles, overlap):
     ("method", "right", "wrong"),
     [
         (Scheduler._preempt_for, "if victim is seq or", "if True or"),
-        (Scheduler._join, "record.prompt_len", "len(record.tokens)"),
+        (Scheduler._introduce_to_runner, "record.prompt_len", "len(record.tokens)"),
     ],
     ids=["nothing is preempted", "the output becomes part of the prompt"],
 )
@@ -50,13 +51,15 @@ def local(worker, seq):
 
 STATES = {
     "finished": lambda p, d, seq: seq.record.finish_reason(),
-    "queued": lambda p, d, seq: p and not p.blocks,
-    "mid-chunk": lambda p, d, seq: p and p.steps_in_flight and 0 < p.computed < 2 * B,
+    "queued": lambda p, d, seq: p and not p.block_table,
+    "mid-chunk": lambda p, d, seq: (
+        p and p.num_steps_in_flight and 0 < p.num_computed_tokens < 2 * B
+    ),
     "leased": lambda p, d, seq: seq.handoff and seq.handoff.cut,
-    "awaiting KV": lambda p, d, seq: d and d.incoming and d.blocks,
+    "awaiting KV": lambda p, d, seq: d and d.is_incoming and d.block_table,
     "committing": lambda p, d, seq: seq.handoff and seq.handoff.closing,
-    "decoding": lambda p, d, seq: d and d.samples_in_flight,
-    "preempted": lambda p, d, seq: d and not d.incoming and not d.blocks,
+    "decoding": lambda p, d, seq: d and d.num_samples_in_flight,
+    "preempted": lambda p, d, seq: d and not d.is_incoming and not d.block_table,
 }
 
 
@@ -77,11 +80,11 @@ def test_an_ended_sequence_is_released_without_more_traffic(state, overlap):
 
 @pytest.mark.parametrize(
     "wrong",
-    ["if not granted:", "if not granted and not self._releases.clear():"],
+    ["if not scheduled:", "if not scheduled and not self._released_ids.clear():"],
     ids=["releases wait for traffic", "releases are dropped on an empty step"],
 )
 def test_the_release_test_catches(monkeypatch, wrong):
-    plant(monkeypatch, Scheduler.plan, "if not granted and not self._releases:", wrong)
+    plant(monkeypatch, Scheduler.schedule, "if not scheduled and not self._released_ids:", wrong)
     with pytest.raises(AssertionError, match="runner"):
         test_an_ended_sequence_is_released_without_more_traffic("finished", True)
 
@@ -109,8 +112,8 @@ def test_unfinished_chunks_beside_decodes_sample_nothing(roles, overlap, blocks)
 @pytest.mark.parametrize(
     ("method", "right", "wrong"),
     [
-        (Budget._grant, "samples=length == owed", "samples=True"),
-        (Scheduler.complete, "by_identity[seq.id, end]", "results[step.index((seq, chunk))]"),
+        (TokenBudget.divide, "samples=length == num_tokens", "samples=True"),
+        (Scheduler.complete_step, "by_position[seq.id, end]", "results[step.index((seq, chunk))]"),
     ],
     ids=["an unfinished chunk samples", "results are matched by row"],
 )
@@ -125,14 +128,14 @@ def test_a_second_preemption_during_a_chunked_recompute_changes_nothing(overlap)
     world, router = scene("mixed", budget=8, overlap=overlap)
     (worker,) = world.workers
     seq = router.submit(prompt(5), max_tokens=80, **SAMPLED)
-    for due in (lambda s: len(s.record.tokens) > 50, lambda s: 0 < s.computed < 40):
+    for due in (lambda s: len(s.record.tokens) > 50, lambda s: 0 < s.num_computed_tokens < 40):
         world.run_until(lambda due=due: (s := local(worker, seq)) and due(s))
         held = local(worker, seq)
-        held.horizon = 0
-        world.run_until(lambda held=held: not held.steps_in_flight)
-        held.horizon = held.record.max_len
+        worker.engine.scheduler.pause(held)
+        world.run_until(lambda held=held: not held.num_steps_in_flight)
+        worker.engine.scheduler.unpause(held)
         worker.engine.scheduler.evict(held)
-        worker.engine.pool.release(worker.engine.pool.claim(64))  # empties the cache
+        worker.engine.pool.release(worker.engine.pool.allocate(64))  # empties the cache
     world.finish()
     assert_exact(seq)
     assert [token.position for token in world.seen(m.Token)] == list(range(5, 85))
@@ -147,9 +150,14 @@ def test_a_sequence_that_stops_with_a_step_in_flight_keeps_its_blocks_until_that
     first = router.submit(prompt(20), max_tokens=9, stop_token_ids=stop)
     second = router.submit(prompt(30), max_tokens=9)
     engine = world.workers[1].engine
-    world.run_until(lambda: any(seq.closed for step in engine.scheduler.steps for seq, _ in step))
-    assert engine.scheduler.incoming
-    assert engine.pool.used
+
+    def one_is_closing():
+        in_steps = (seq for step in engine.scheduler.steps_in_flight for seq, _ in step)
+        return any(seq.phase is SequencePhase.CLOSING for seq in in_steps)
+
+    world.run_until(one_is_closing)
+    assert engine.scheduler.waiting_to_receive
+    assert engine.pool.num_used
     assert not engine.destination.reading
     world.finish()
     assert_exact(first, second)
@@ -183,21 +191,21 @@ def test_beside_a_stream_decode_sizes_chunks_by_the_measured_time_of_its_steps(g
 
 
 def test_prompts_keep_a_share_of_steps_that_streams_have_filled():
-    pace = StepTimeModel(Costs())
-    pace.learn([Chunk(0, 0, 1, [], True)], 0.001)
-    pace.learn([Chunk(0, 0, 1, [], True)] * 200 + [Chunk(1, 0, 16, [], False)], 0.216)
+    step_time = StepTimeModel(Costs())
+    step_time.observe_step([Chunk(0, 0, 1, [], True)], 0.001)
+    step_time.observe_step([Chunk(0, 0, 1, [], True)] * 200 + [Chunk(1, 0, 16, [], False)], 0.216)
     for gap_s, work in ((0.15, 400), (0.25, 250), (0.4, 300), (1, 400)):
-        assert pace.work_within(0.1, gap_s) == pytest.approx(work)
+        assert step_time.work_budget(0.1, gap_s) == pytest.approx(work)
 
 
 def test_a_chunk_shrinks_with_its_context_and_one_paused_step_changes_little():
-    pace = StepTimeModel(Costs(key=0.001))
+    step_time = StepTimeModel(Costs(key=0.001))
     for start in (0, 4000):
-        length = pace.length_for(start, 500)
-        assert pace.work(start, length) <= 500 < pace.work(start, length + 1)
+        length = step_time.max_chunk_len(start, 500)
+        assert step_time.chunk_work(start, length) <= 500 < step_time.chunk_work(start, length + 1)
     for took_s in (0.1, 60):
-        pace.learn([Chunk(0, 0, 100, [], False)], took_s)
-    assert pace.work_within(0.1, 0.25) == pytest.approx(105 / 1.75)
+        step_time.observe_step([Chunk(0, 0, 100, [], False)], took_s)
+    assert step_time.work_budget(0.1, 0.25) == pytest.approx(105 / 1.75)
 
 
 @pytest.mark.parametrize(

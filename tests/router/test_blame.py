@@ -18,7 +18,7 @@ def busy_with(world, seq):
 
     def find():
         for worker in world.workers:
-            chunks = (each for step in worker.engine.scheduler.steps for each, _ in step)
+            chunks = (each for step in worker.engine.scheduler.steps_in_flight for each, _ in step)
             if worker.alive and any(each.record.age == seq.record.age for each in chunks):
                 return worker if seq.source and seq.source.started else None
         return None

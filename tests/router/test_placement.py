@@ -137,7 +137,11 @@ def test_every_router_learns_the_caches_and_forgets_what_has_left_them():
     world.finish()
     world.run_for(0.1)
     assert any(each.removed for each in world.seen(m.Cached))
-    marks = {mark for worker in world.workers[1:] for mark in worker.engine.pool.marks.values()}
+    marks = {
+        mark
+        for worker in world.workers[1:]
+        for mark in worker.engine.prefix_cache.prefix_keys.values()
+    }
     assert [set(router.supervisor.fleet.prefixes.holders) for router in world.routers] == [
         marks
     ] * 2

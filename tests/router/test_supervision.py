@@ -89,7 +89,7 @@ def test_with_no_peer_that_has_room_a_drain_finishes_in_place(peer):
         world.connect()
     if peer in ("full", "draining"):
         other = router.submit(prompt(13 * B), max_tokens=5 * B)
-        world.run_until(lambda: world.workers[1].engine.pool.used)
+        world.run_until(lambda: world.workers[1].engine.pool.num_used)
         if peer == "draining":
             world.workers[1].drain()
     world.workers[0].drain()

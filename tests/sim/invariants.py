@@ -2,24 +2,35 @@
 
 from collections import Counter
 
+from kvbaton.core.sequence import SequencePhase
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 
 def check_worker(worker):
     engine, pool, scheduler = worker.engine, worker.engine.pool, worker.engine.scheduler
-    retiring = {seq for step in scheduler.steps for seq, _ in step if seq.closed}
-    owners = Counter(block for seq in (*scheduler.running, *retiring) for block in seq.blocks)
-    assert owners == pool.holders, "a held block has no owner, or the reverse"
-    states = [*pool.free, *pool.cached, *pool.holders, *(pool.quarantined - pool.holders.keys())]
+    closing = {
+        seq
+        for step in scheduler.steps_in_flight
+        for seq, _ in step
+        if seq.phase is SequencePhase.CLOSING
+    }
+    owners = Counter(block for seq in (*scheduler.running, *closing) for block in seq.block_table)
+    assert owners == pool.ref_counts, "a held block has no owner, or the reverse"
+    states = [
+        *pool.free,
+        *pool.evictable,
+        *pool.ref_counts,
+        *(pool.quarantined - pool.ref_counts.keys()),
+    ]
     assert sorted(states) == list(range(pool.size)), "a block is in two states, or in none"
-    queued = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.incoming)
+    queued = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.waiting_to_receive)
     assert queued == len(engine.sequences), "a sequence is in two queues, or in none"
 
     assert len(scheduler.running) <= engine.config.max_running, "too many sequences hold blocks"
     reads = (engine.destination.imports[seq].read for seq in engine.destination.reading.values())
     assert sum(len(read.local_blocks) for read in reads) <= (pool.size + 1) // 2, "too many reads"
-    if any(seq.alone for step in scheduler.steps for seq, _ in step):
-        assert sum(map(len, scheduler.steps)) == 1, "a suspect does not run alone"
+    if any(seq.isolated for step in scheduler.steps_in_flight for seq, _ in step):
+        assert sum(map(len, scheduler.steps_in_flight)) == 1, "a suspect does not run alone"
 
     written = set()
     for plan in worker.plans:
@@ -31,7 +42,7 @@ def check_worker(worker):
         reader = engine.destination.reading.get(read.id)
         for block in read.local_blocks:
             assert block not in written, "a read and a step write to one block"
-            kept = block in reader.blocks if reader else block in pool.quarantined
+            kept = block in reader.block_table if reader else block in pool.quarantined
             assert kept, "a read can write to a block that is up for reuse"
             assert owners[block] == bool(reader), "a read writes to another sequence's block"
 
@@ -56,11 +67,11 @@ def held(world):
         if worker.alive:
             engine = worker.engine
             found |= {
-                f"{worker.name} blocks": engine.pool.used,
+                f"{worker.name} blocks": engine.pool.num_used,
                 f"{worker.name} sequences": len(engine.sequences),
                 f"{worker.name} runner": len(worker.device.runner.sequences),
                 f"{worker.name} grammars": len(worker.device.guides),
-                f"{worker.name} leases": len(engine.source.leases),
+                f"{worker.name} leases": len(engine.source.exports),
                 f"{worker.name} imports": len(engine.destination.imports),
                 f"{worker.name} reads": len(engine.destination.reading) + len(worker.reads),
             }

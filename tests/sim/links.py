@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from kvbaton.core.destination import ImportPhase
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.frames import FrameDecoder, Unreadable
@@ -148,8 +149,8 @@ class Link:
             self.world.record(self.worker, message)
             if isinstance(message, m.Resume) and not message.commit:
                 seq = engine.sequences.get((self.id, message.epoch))
-                state = engine.destination.imports.get(seq)
-                if state and state.complete:
+                incoming = engine.destination.imports.get(seq)
+                if incoming and incoming.phase is ImportPhase.FETCHED:
                     self.world.marks["a complete read was not committed"] += 1
             engine.on_message(self.id, message)
 

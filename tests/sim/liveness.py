@@ -41,11 +41,11 @@ def _is_behind_real_work(worker, seq):
     engine, age = worker.engine, seq.record.age
     if len(engine.scheduler.running) >= engine.config.max_running:
         return True
-    if engine.pool.available <= blocks_for(len(seq.record.tokens)):
+    if engine.pool.num_available <= blocks_for(len(seq.record.tokens)):
         return True
-    step = engine.scheduler.steps[0]
+    step = engine.scheduler.steps_in_flight[0]
     if any(
-        other.record.age == age or other.alone or chunk.num_known_tokens > 1
+        other.record.age == age or other.isolated or chunk.num_known_tokens > 1
         for other, chunk in step
     ):
         return True

@@ -111,13 +111,13 @@ class SimWorker(Node):
         actions = self.engine.poll(self.clock)
         for router, messages in actions.messages.items():
             self.links[router].to_router(messages)
-        for each in actions.compiles:
-            self.compiling.add(each.id)
-            self.device.guides.open(each.id, each.sampling, each.output, int)
+        for each in actions.grammars_to_compile:
+            self.compiling.add(each.seq_id)
+            self.device.guides.open(each.seq_id, each.sampling, each.output, int)
             is_fatal = each.sampling.grammar == self.fatal_grammar
-            ending = (self.kill,) if is_fatal else (self._compiled, each.id)
+            ending = (self.kill,) if is_fatal else (self._compiled, each.seq_id)
             self.world.after(self.world.duration(0.03), self.act, *ending)
-        for discarded in actions.discards:
+        for discarded in actions.grammars_to_discard:
             self.device.guides.close(discarded)
         for plan in actions.plans:
             assert self.compiling.isdisjoint(c.id for c in plan.chunks), "a step awaits a grammar"
@@ -127,7 +127,7 @@ class SimWorker(Node):
         for read in actions.reads:
             self.reads[read.id] = read
             self.world.after(self.world.duration(0.002), self._fetch, read)
-        self.forgotten.update(actions.forget)
+        self.forgotten.update(actions.peers_to_forget)
         if CHECKED:
             invariants.check_worker(self)
             free = set(self.engine.pool.free)
@@ -178,7 +178,7 @@ class SimWorker(Node):
         for block, content in zip(read.local_blocks, data, strict=False):
             self.device.write(block, content)
         del self.reads[read.id]
-        if read.id in self.engine.destination.abandoned:
+        if read.id in self.engine.destination.abandoned_reads:
             self.world.marks["an abandoned read landed"] += 1
         self.engine.on_read(read.id, ok)
 

@@ -20,17 +20,21 @@ from tests.support.planting import plant
 
 SEEDS = range(1500)
 FAULTS = {
-    "no commit check": (Destination.resume, "resume.commit and state.complete", "state.complete"),
-    "no quarantine": (Destination.evicting, "self._pool.quarantine(read.local_blocks)", "pass"),
+    "no commit check": (Destination.on_resume, "if resume.commit and ", "if "),
+    "no quarantine": (
+        Destination._abandon_read,
+        "self._pool.quarantine(read.local_blocks)",
+        "pass",
+    ),
     "a lease with a step in flight": (
-        Source.offer,
-        "seq.computed - seq.computed % BLOCK_TOKENS",
-        "seq.scheduled - seq.scheduled % BLOCK_TOKENS",
+        Source._extend_lease,
+        "seq.num_computed_tokens // BLOCK_TOKENS",
+        "seq.num_planned_tokens // BLOCK_TOKENS",
     ),
     "a release dropped on an empty step": (
-        Scheduler.plan,
-        "not self._releases:",
-        "not self._releases.clear():",
+        Scheduler.schedule,
+        "not self._released_ids:",
+        "not self._released_ids.clear():",
     ),
     "a token accepted twice": (
         Supervisor._on_token,
@@ -43,7 +47,7 @@ FAULTS = {
         "",
     ),
     "a wrong guess taken for right": (Runner._deliver_all, "!= [pick.guess]", "== []"),
-    "blocks freed under a step": (Scheduler.remove, "if seq.steps_in_flight:", "if False:"),
+    "blocks freed under a step": (Scheduler.remove, "if seq.num_steps_in_flight:", "if False:"),
 }
 # Each with what the simulator must say of it.
 FAULTS_OF_LIVENESS = {
@@ -64,7 +68,7 @@ FAULTS_OF_LIVENESS = {
         "a sound request failed.*worker_crash",
     ),
     "an unreadable message dropped in silence": (
-        (Engine.on_message, "self._outbox.send(router, m.Failed(epoch, fault))", "pass"),
+        (Engine.on_message, "self._outbox.send(router_id, m.Failed(epoch, fault))", "pass"),
         "nothing more happens",
     ),
 }

@@ -3,7 +3,12 @@
 from bisect import bisect_left
 from itertools import islice
 
-from kvbaton.protocol.prefixes import MARK_BLOCKS, MARK_TOKENS, extend_hashes, mark_of
+from kvbaton.protocol.prefixes import (
+    PREFIX_KEY_BLOCKS,
+    PREFIX_KEY_TOKENS,
+    extend_hashes,
+    prefix_key,
+)
 from kvbaton_router.supervision.state import Sequence, Worker
 
 _MOST_HOLDERS = 8
@@ -26,9 +31,9 @@ class PrefixIndex:
     def match(self, seq: Sequence) -> "Match":
         """Hashes only as much of the prompt as some worker has."""
         record, hashes, marks = seq.record, seq.siblings[0].hashes, []
-        for count in range(1, (record.prompt_len - record.unscored - 1) // MARK_TOKENS + 1):
-            extend_hashes(hashes, record.tokens, record.cache_salt, count * MARK_BLOCKS)
-            if (mark := mark_of(hashes[count * MARK_BLOCKS - 1])) not in self.holders:
+        for count in range(1, (record.prompt_len - record.unscored - 1) // PREFIX_KEY_TOKENS + 1):
+            extend_hashes(hashes, record.tokens, record.cache_salt, count * PREFIX_KEY_BLOCKS)
+            if (mark := prefix_key(hashes[count * PREFIX_KEY_BLOCKS - 1])) not in self.holders:
                 break
             marks.append(mark)
         best: dict[Worker, None] = {}
@@ -47,4 +52,4 @@ class Match:
 
     def uncached(self, worker: Worker) -> int:
         held = bisect_left(self._marks, True, key=lambda mark: mark not in worker.marks)
-        return self._tokens - held * MARK_TOKENS
+        return self._tokens - held * PREFIX_KEY_TOKENS

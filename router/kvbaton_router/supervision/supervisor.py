@@ -212,7 +212,7 @@ class Supervisor:
 
     def _on_token(self, seq: Sequence, source: Stay, token: m.Token) -> None:
         record = seq.record
-        if record.take_score(token.position):
+        if record.accept_prompt_logprobs(token.position):
             seq.scores.append(token)
             self._note_progress(seq, source)
         if token.position != len(record.tokens):

@@ -1,4 +1,4 @@
-"""Decode protects the gap between tokens: beside streams, a prompt gets only part of the target."""
+"""The size of a decode or mixed worker's steps."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,20 @@ from kvbaton.targets import STEP_SHARE_OF_GAP
 
 @dataclass(frozen=True)
 class DecodePolicy:
+    """Protects inter-token latency: a step with a prefill takes only a part of that target.
+
+    A decode worker keeps to the limit even while nothing decodes, since a handoff may come at any
+    time. A mixed worker seldom gets one, so it does not. See `kvbaton.core.budget.Policy`.
+    """
+
     max_batch_tokens: int
     token_gap_s: float
-    mixed: bool = False  # streams seldom come to it from other workers
+    mixed: bool = False
 
-    def step_s(self, *, decoding: bool, incoming: bool) -> float | None:
-        # A stream that arrives waits for the step that runs, and then for its own.
-        if incoming:
-            return STEP_SHARE_OF_GAP * self.token_gap_s / 2
-        return STEP_SHARE_OF_GAP * self.token_gap_s if decoding or not self.mixed else None
+    def step_time_limit_s(self, *, has_decodes: bool, delays_decode: bool) -> float | None:
+        limit_s = STEP_SHARE_OF_GAP * self.token_gap_s
+        if delays_decode:
+            return limit_s / 2  # that sequence waits for two steps: this one, and then its own
+        if self.mixed and not has_decodes:
+            return None
+        return limit_s

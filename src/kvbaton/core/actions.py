@@ -10,6 +10,8 @@ from kvbaton.protocol.record import Sampling
 
 @dataclass(frozen=True, slots=True)
 class Read:
+    """Copy blocks from another worker's pool to this one's, and then call `Engine.on_read`."""
+
     id: int
     source: Endpoint
     remote_blocks: list[int]
@@ -18,32 +20,37 @@ class Read:
 
 @dataclass(frozen=True, slots=True)
 class Compile:
-    """Makes a sequence's grammar ready for the token after `output`."""
+    """Make a grammar ready for the token after `output`, and then call `Engine.on_compiled`."""
 
-    id: int
+    seq_id: int
     sampling: Sampling
     output: list[int]
 
 
 @dataclass(slots=True)
 class Actions:
-    messages: dict[int, list[ToRouter]] = field(default_factory=dict)  # by router; one frame each
+    """All that one `Engine.poll` asks for. Send the messages first, and run the plans in order."""
+
+    messages: dict[int, list[ToRouter]] = field(default_factory=dict)  # one frame for each router
     plans: list[Plan] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
-    forget: list[str] = field(default_factory=list)
-    compiles: list[Compile] = field(default_factory=list)
-    discards: list[int] = field(default_factory=list)  # sequences whose grammars are done with
+    peers_to_forget: list[str] = field(default_factory=list)  # workers that have gone
+    grammars_to_compile: list[Compile] = field(default_factory=list)
+    grammars_to_discard: list[int] = field(default_factory=list)  # by the sequence's id
 
 
 class Outbox:
+    """Collects the actions of an engine's parts until the next poll."""
+
     def __init__(self) -> None:
         self.actions = Actions()
 
-    def send(self, router: int, message: ToRouter) -> None:
-        self.actions.messages.setdefault(router, []).append(message)
+    def send(self, router_id: int, message: ToRouter) -> None:
+        self.actions.messages.setdefault(router_id, []).append(message)
 
     def reply(self, seq: Sequence, message: ToRouter) -> None:
-        self.send(seq.router, message)
+        """Sends a message to the router that the sequence came from."""
+        self.send(seq.router_id, message)
 
     def take(self) -> Actions:
         actions, self.actions = self.actions, Actions()

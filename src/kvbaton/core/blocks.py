@@ -1,87 +1,82 @@
-"""The KV pool's blocks: who holds them, and which full ones can be found again by their tokens."""
+"""The allocator of KV blocks."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from kvbaton.protocol.prefixes import mark_of
+from kvbaton.core.prefix_cache import PrefixCache
 
 
 class BlockPool:
-    """Every block is free, cached, held or quarantined."""
+    """Hands out the ids of a fixed number of KV blocks, and counts the references to each.
 
-    def __init__(self, size: int) -> None:
+    A block with references is in a sequence's block table. One with none is in one of three states:
+
+    - free: it holds nothing of use.
+    - evictable: the prefix cache can still find it. It is used again only when no block is free.
+    - quarantined: an abandoned read may still write to it, so it cannot be used until that ends.
+
+    The pool never touches the KV itself. Whoever releases a block must know that no step in flight
+    writes to it.
+    """
+
+    def __init__(self, size: int, prefix_cache: PrefixCache) -> None:
         self.size = size
+        self.ref_counts: dict[int, int] = {}  # only of the blocks that have references
         self.free = list(reversed(range(size)))
-        self.cached: OrderedDict[int, None] = OrderedDict()  # unheld, least recently used first
-        self.holders: dict[int, int] = {}
-        self.quarantined: set[int] = set()  # an abandoned read may still write to these
-        self.marks: dict[int, int] = {}  # by block: those findable blocks that routers know of
-        self.news: dict[int, bool] = {}  # by mark: whether it has come or gone
-        self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self.evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.quarantined: set[int] = set()
+        self._prefix_cache = prefix_cache
 
     @property
-    def available(self) -> int:
-        return len(self.free) + len(self.cached)
+    def num_available(self) -> int:
+        return len(self.free) + len(self.evictable)
 
     @property
-    def used(self) -> int:
-        return self.size - self.available
+    def num_used(self) -> int:
+        """Counts the blocks that have references or are in quarantine."""
+        return self.size - self.num_available
 
-    def match(self, hashes: Sequence[bytes]) -> list[int]:
-        """The blocks of the longest known prefix."""
-        blocks = []
-        for block_hash in hashes:
-            if (block := self._by_hash.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def allocate(self, num_new: int, cached: Sequence[int] = ()) -> list[int] | None:
+        """Takes a reference to each `cached` block and to `num_new` others, and returns them all.
 
-    def claim(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Holds `shared` and `count` fresh blocks, or nothing if they are not all to be had."""
-        if count + sum(block in self.cached for block in shared) > self.available:
+        `cached` must come straight from the prefix cache's `match`. If too few blocks are
+        available, nothing changes and the result is None.
+        """
+        num_revived = len([block for block in cached if block in self.evictable])
+        if num_new + num_revived > self.num_available:
             return None
-        for block in shared:
-            self.cached.pop(block, None)
-            self.holders[block] = self.holders.get(block, 0) + 1
-        return [*shared, *(self._take() for _ in range(count))]
+        for block in cached:
+            self.evictable.pop(block, None)
+            self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
+        new = [self._allocate_one() for _ in range(num_new)]
+        return [*cached, *new]
 
-    def publish(self, block: int, block_hash: bytes, *, marked: bool = False) -> None:
-        """Makes a full, proven block findable. Nothing may write to it again."""
-        if block_hash not in self._by_hash:
-            self._by_hash[block_hash] = block
-            self._hash_of[block] = block_hash
-            if marked:
-                self.marks[block] = mark = mark_of(block_hash)
-                self.news[mark] = True
-
-    def release(self, blocks: Sequence[int]) -> None:
-        # Last block first: a prefix is useless once its start is evicted.
-        for block in reversed(blocks):
-            self.holders[block] -= 1
-            if self.holders[block]:
+    def release(self, block_table: Sequence[int]) -> None:
+        """Drops one reference to each block."""
+        # The last block is to be evicted first, since a prefix is useless without its start.
+        for block in reversed(block_table):
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
                 continue
-            del self.holders[block]
-            if block in self._hash_of:
-                self.cached[block] = None
+            del self.ref_counts[block]
+            if block in self._prefix_cache.block_hashes:
+                self.evictable[block] = None
             elif block not in self.quarantined:
                 self.free.append(block)
 
     def quarantine(self, blocks: Sequence[int]) -> None:
-        """Keeps held blocks from being reused after their release, until `lift`."""
+        """Keeps blocks from being used again until `end_quarantine`. Call it before `release`."""
         self.quarantined.update(blocks)
 
-    def lift(self, blocks: Sequence[int]) -> None:
+    def end_quarantine(self, blocks: Sequence[int]) -> None:
         self.quarantined.difference_update(blocks)
-        self.free.extend(block for block in blocks if block not in self.holders)
+        self.free.extend(block for block in blocks if block not in self.ref_counts)
 
-    def _take(self) -> int:
+    def _allocate_one(self) -> int:
         if self.free:
             block = self.free.pop()
         else:
-            block, _ = self.cached.popitem(last=False)
-            del self._by_hash[self._hash_of.pop(block)]
-            if block in self.marks:
-                self.news[self.marks.pop(block)] = False
-        self.holders[block] = 1
+            block, _ = self.evictable.popitem(last=False)
+            self._prefix_cache.evict(block)
+        self.ref_counts[block] = 1
         return block

@@ -1,120 +1,158 @@
-"""Shares out one step's tokens among the sequences that hold blocks, oldest first."""
+"""The token budget: how many tokens of each running sequence the next step computes."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
-from kvbaton.core.blocks import BlockPool
-from kvbaton.core.counters import Counters
 from kvbaton.core.plan import Chunk
 from kvbaton.core.sequence import Sequence
-from kvbaton.core.step_time import MIN_CHUNK, StepTimeModel
+from kvbaton.core.step_time import MIN_PREFILL_CHUNK, StepTimeModel
 from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
-from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
-_CHEAP_ROWS = 16  # a step with no more rows waits for its weights, so guesses cost it little
+# The chunks of one step, each with its sequence.
+ScheduledChunks = list[tuple[Sequence, Chunk]]
+
+# A step with no more rows than this is bound by reading the weights, so draft tokens cost little.
+_MEMORY_BOUND_ROWS = 16
 
 
 def max_logits_rows(max_running: int) -> int:
-    """Prompt logprobs and guesses use the rows that sequences leave, so few slots keep them all."""
+    """Returns how many rows of one step may produce logits.
+
+    Each running sequence may need one. Prompt logprobs and draft tokens use the rest, so a worker
+    with few slots keeps the usual number of rows.
+    """
     return max(max_running, DEFAULT_MAX_RUNNING)
 
 
 class Policy(Protocol):
-    """What makes a role."""
+    """Says how large a step may be. This is all that differs between the roles of workers."""
 
     @property
-    def max_batch_tokens(self) -> int: ...
+    def max_batch_tokens(self) -> int:
+        """The most tokens that one step computes, like vLLM's `max_num_batched_tokens`."""
 
     @property
-    def token_gap_s(self) -> float: ...
+    def token_gap_s(self) -> float:
+        """The target for inter-token latency."""
 
-    def step_s(self, *, decoding: bool, incoming: bool) -> float | None:
-        """How long a step with a prompt may take, by the streams that are here or on their way."""
+    def step_time_limit_s(self, *, has_decodes: bool, delays_decode: bool) -> float | None:
+        """Returns how long a step with a prefill should take at most, or None for no limit.
+
+        `has_decodes` says that the step also decodes. `delays_decode` says that a sequence outside
+        the step may have to wait for its end to decode: one that a handoff is bringing here, or
+        one that takes turns with an isolated sequence. The answer must depend on nothing else.
+        """
 
 
-class Budget:
+@dataclass(slots=True)
+class _Remaining:
+    """What is left of one step's budget."""
+
+    tokens: int
+    prefill_tokens: int  # fewer, so that every decode keeps its token
+    prefill_work: float | None  # None if the step has no time limit
+    logits_rows: int  # beyond one for each sequence
+    min_prefill_chunk: int = MIN_PREFILL_CHUNK  # whatever the time limit, so one prefill advances
+
+
+class TokenBudget:
+    """Divides one step's tokens among sequences, oldest first. It changes no sequence.
+
+    A decode gets its one token. A prefill gets the longest chunk that fits in the tokens, the time
+    and the rows of logits that are left.
+    """
+
     def __init__(
-        self,
-        pool: BlockPool,
-        policy: Policy,
-        pace: StepTimeModel,
-        counters: Counters,
-        speculative_tokens: int,
-        max_running: int,
+        self, policy: Policy, step_time: StepTimeModel, max_running: int, speculative_tokens: int
     ) -> None:
-        self.policy = policy
-        self.max_running = max_running
-        self._pool = pool
-        self._pace = pace
-        self._counters = counters
-        self._speculative_tokens = speculative_tokens
+        self.max_batch_tokens = policy.max_batch_tokens
+        self.speculative_tokens = speculative_tokens
+        self._policy = policy
+        self._step_time = step_time
+        self._max_logits_rows = max_logits_rows(max_running)
 
-    def share(
-        self, runnable: list[Sequence], *, streams_wait: bool
-    ) -> list[tuple[Sequence, Chunk]]:
-        """`streams_wait`: a stream that is not in this step waits for it to end."""
-        granted = list(self._grant(runnable, streams_wait))
-        if self._speculative_tokens:
-            self._add_drafts(granted)
-        return granted
+    def divide(self, runnable: list[Sequence], *, delays_decode: bool) -> ScheduledChunks:
+        """Each sequence must have the blocks for all of its `num_tokens_to_compute`.
 
-    def _grant(
-        self, runnable: list[Sequence], streams_wait: bool
-    ) -> Iterator[tuple[Sequence, Chunk]]:
-        owing = [(seq, owed) for seq in runnable if (owed := seq.owed)]
-        decoding = sum(owed == 1 for _, owed in owing)
-        budget = self.policy.max_batch_tokens
-        prompt_budget, work = (
-            max(1, budget - decoding),
-            self._prompt_work(owing, decoding, streams_wait),
+        `Policy.step_time_limit_s` explains `delays_decode`.
+        """
+        demand: dict[Sequence, int] = {}
+        for seq in runnable:
+            num_tokens = seq.num_tokens_to_compute
+            if num_tokens:
+                demand[seq] = num_tokens
+        if not demand:
+            return []
+        remaining = self._whole_budget(demand, delays_decode)
+        scheduled = []
+        for seq, num_tokens in demand.items():
+            if not remaining.tokens:
+                break
+            length = 1 if num_tokens == 1 else self._take_prefill(seq, num_tokens, remaining)
+            if length:
+                remaining.tokens -= length
+                scheduled.append((seq, _make_chunk(seq, length, samples=length == num_tokens)))
+        return scheduled
+
+    def num_spare_rows(self, scheduled: ScheduledChunks) -> int:
+        """Counts the rows that draft tokens may add to a step. It can be negative."""
+        num_rows = sum(chunk.length for _, chunk in scheduled)
+        return min(_MEMORY_BOUND_ROWS, self.max_batch_tokens) - num_rows
+
+    def max_draft_tokens(self, seq: Sequence, chunk: Chunk) -> int:
+        if not chunk.samples or seq.record.sampling.grammar:
+            return 0
+        # The step samples one token beyond its draft tokens.
+        num_before_pause = seq.pause_at_len - len(seq.record.tokens) - 1
+        return min(self.speculative_tokens, num_before_pause)
+
+    def _whole_budget(self, demand: dict[Sequence, int], delays_decode: bool) -> _Remaining:
+        decodes = [seq for seq, num_tokens in demand.items() if num_tokens == 1]
+        has_prefills = len(decodes) < len(demand)
+        return _Remaining(
+            tokens=self.max_batch_tokens,
+            prefill_tokens=max(1, self.max_batch_tokens - len(decodes)),
+            prefill_work=self._prefill_work(decodes, delays_decode) if has_prefills else None,
+            logits_rows=self._max_logits_rows - len(demand),
         )
-        spare_logits, least = max_logits_rows(self.max_running) - len(owing), MIN_CHUNK
-        for seq, owed in owing:
-            length, scores = min(owed, budget, prompt_budget if owed > 1 else 1), 0
-            if length > 1 and work is not None:
-                length = min(length, max(least, self._pace.length_for(seq.scheduled, work)))
-                work -= self._pace.work(seq.scheduled, length)
-                least = 0  # one prompt always advances
-            if not length:
-                continue
-            if seq.record.unscored:
-                length = min(length, 1 + spare_logits)
-                spare_logits -= length - 1
-                scores = max(0, min(length, seq.record.prompt_len - 1 - seq.scheduled))
-            budget -= length
-            prompt_budget -= length if owed > 1 else 0
-            chunk = Chunk(seq.id, seq.scheduled, length, list(seq.blocks), samples=length == owed)
-            chunk.num_prompt_logprobs = scores
-            seq.scheduled += length
-            seq.steps_in_flight += 1
-            seq.samples_in_flight += chunk.samples
-            yield seq, chunk
 
-    def _prompt_work(
-        self, owing: list[tuple[Sequence, int]], decoding: int, streams_wait: bool
-    ) -> float | None:
-        """How much a step may take on beside its streams. None for no limit."""
-        if decoding == len(owing):
+    def _prefill_work(self, decodes: list[Sequence], delays_decode: bool) -> float | None:
+        """Returns the work that a step has time for beside its decodes, or None for no limit."""
+        limit_s = self._policy.step_time_limit_s(
+            has_decodes=bool(decodes), delays_decode=delays_decode
+        )
+        if limit_s is None:
             return None
-        if (step_s := self.policy.step_s(decoding=decoding > 0, incoming=streams_wait)) is None:
-            return None
-        streams = sum(self._pace.work(seq.scheduled, 1) for seq, owed in owing if owed == 1)
-        return max(0, self._pace.work_within(step_s, self.policy.token_gap_s) - streams)
+        step_work = self._step_time.work_budget(limit_s, self._policy.token_gap_s)
+        decode_work = sum(self._step_time.chunk_work(seq.num_planned_tokens, 1) for seq in decodes)
+        return max(0, step_work - decode_work)
 
-    def _add_drafts(self, granted: list[tuple[Sequence, Chunk]]) -> None:
-        """It takes no room from others. With guesses on, steps do not overlap."""
-        spare = min(_CHEAP_ROWS, self.policy.max_batch_tokens) - sum(c.length for _, c in granted)
-        for seq, chunk in granted:
-            record = seq.record
-            most = min(spare, self._speculative_tokens, seq.horizon - len(record.tokens) - 1)
-            if most <= 0 or not chunk.samples or record.sampling.grammar:
-                continue
-            drafts = seq.drafter.guess(record.tokens, most)
-            missing = blocks_for(seq.scheduled + len(drafts)) - len(seq.blocks)
-            if missing > 0:
-                seq.blocks += self._pool.claim(missing) or []
-                chunk.blocks = list(seq.blocks)
-            chunk.draft_tokens = drafts[: len(seq.blocks) * BLOCK_TOKENS - seq.scheduled]
-            chunk.length += len(chunk.draft_tokens)
-            spare -= len(chunk.draft_tokens)
-            self._counters.drafted_tokens += len(chunk.draft_tokens)
+    def _take_prefill(self, seq: Sequence, num_tokens: int, remaining: _Remaining) -> int:
+        """Returns the length of a prefill's chunk, and charges it to the limits on prefill."""
+        length = min(num_tokens, remaining.tokens, remaining.prefill_tokens)
+        if length > 1:
+            length = self._take_time(seq.num_planned_tokens, length, remaining)
+        if length > 1 and seq.record.unscored:  # every row gives prompt logprobs
+            length = min(length, 1 + remaining.logits_rows)
+            remaining.logits_rows -= length - 1
+        remaining.prefill_tokens -= length
+        return length
+
+    def _take_time(self, start: int, length: int, remaining: _Remaining) -> int:
+        """Shortens a prefill's chunk to the time that the step has left."""
+        if remaining.prefill_work is None:
+            return length
+        affordable = self._step_time.max_chunk_len(start, remaining.prefill_work)
+        length = min(length, max(remaining.min_prefill_chunk, affordable))
+        remaining.prefill_work -= self._step_time.chunk_work(start, length)
+        remaining.min_prefill_chunk = 0
+        return length
+
+
+def _make_chunk(seq: Sequence, length: int, *, samples: bool) -> Chunk:
+    start = seq.num_planned_tokens
+    chunk = Chunk(seq.id, start, length, list(seq.block_table), samples)
+    if seq.record.unscored:
+        num_prompt_tokens_after = seq.record.prompt_len - 1 - start
+        chunk.num_prompt_logprobs = max(0, min(length, num_prompt_tokens_after))
+    return chunk

@@ -1,7 +1,8 @@
 """The destination's half of a handoff: read leased blocks, and use them only after a commit."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from kvbaton.core.actions import Outbox, Read
 from kvbaton.core.blocks import BlockPool
@@ -10,29 +11,74 @@ from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.protocol.messages import Endpoint, Fetched, FetchFailed, Lease, Resume
 from kvbaton.protocol.record import BLOCK_TOKENS
+from kvbaton.protocol.transitions import transition
+
+
+class ImportPhase(Enum):
+    """Nothing leads back to READING: a commit covers only the reads before it was asked for."""
+
+    AWAITING_LEASE = auto()
+    READING = auto()  # it reads blocks as they are leased
+    FETCHED = auto()  # it has every block of the final lease, and has told the router
+    FAILED = auto()  # it cannot get the blocks, and has told the router
+    EVICTED = auto()  # it had every block, and lost them to an older sequence
+    COMMITTED = auto()  # the sequence goes on from the KV that was read
+    RECOMPUTING = auto()  # the sequence goes on from its record
+
+
+# In every phase but FETCHED, Resume leads to RECOMPUTING whether or not it brings a commit.
+IMPORT_TRANSITIONS: dict[ImportPhase, set[ImportPhase]] = {
+    ImportPhase.AWAITING_LEASE: {
+        ImportPhase.READING,  # the first Lease comes
+        ImportPhase.FAILED,  # the source has another fingerprint
+        ImportPhase.RECOMPUTING,
+    },
+    ImportPhase.READING: {
+        ImportPhase.FETCHED,  # it catches up with the final lease
+        ImportPhase.FAILED,  # a read fails, or passes its deadline
+        ImportPhase.RECOMPUTING,
+    },
+    ImportPhase.FETCHED: {
+        ImportPhase.COMMITTED,  # Resume comes with a commit
+        ImportPhase.RECOMPUTING,  # Resume comes without one
+        ImportPhase.EVICTED,  # the sequence is preempted
+    },
+    ImportPhase.FAILED: {ImportPhase.RECOMPUTING},
+    ImportPhase.EVICTED: {ImportPhase.RECOMPUTING},
+    ImportPhase.COMMITTED: set(),
+    ImportPhase.RECOMPUTING: set(),
+}
 
 
 @dataclass(slots=True)
-class _Import:
+class Import:
+    """The KV of one incoming sequence, on its way here."""
+
     source: Endpoint
-    leased: list[int] | None = None  # until the first lease
-    final: bool = False
-    held: int = 0  # leading blocks that are here, from the cache or from reads
-    read: Read | None = None
-    has_read: bool = False
-    reported: Fetched | None = None  # the latest word to the router that it has caught up
-    # Reading has ended, well or badly. A commit covers only the reads before it was asked for,
-    # so nothing is read after this, even if eviction takes the blocks.
-    over: bool = False
-    complete: bool = False
+    phase: ImportPhase = ImportPhase.AWAITING_LEASE
+    leased_blocks: list[int] = field(default_factory=list)  # in the source's pool
+    lease_is_final: bool = False
+    num_filled_blocks: int = 0  # at the block table's start, from the prefix cache or from reads
+    read: Read | None = None  # in flight; there is one at a time, and only while READING
+    has_read: bool = False  # a read has succeeded, which shows that the transport works
+    last_report: Fetched | None = None
+
+    def move_to(self, phase: ImportPhase) -> None:
+        self.phase = transition(IMPORT_TRANSITIONS, self.phase, phase)
 
 
 class Destination:
     """Reads the blocks that other workers have leased to this one.
 
-    A read cannot be cancelled, so the blocks of one that is given up stay in quarantine until it
+    A read of memory that the source has reused succeeds too. So nothing that was read is computed
+    on, or enters the prefix cache, until Resume says that the source has committed. In every other
+    case the sequence is recomputed from its record.
+
+    A read cannot be cancelled, so the blocks of one that is abandoned stay in quarantine until it
     ends. Reads in flight therefore hold at most half of the blocks outside quarantine, and a source
     with a read that hangs is read one block at a time until a read of it succeeds.
+
+    A Lease or a Resume for a sequence that is not incoming is ignored.
     """
 
     def __init__(
@@ -44,12 +90,11 @@ class Destination:
         block_bytes: int,
         timeout_s: float,
     ) -> None:
-        self.imports: dict[Sequence, _Import] = {}
-        self.reading: dict[int, Sequence] = {}
-        self.abandoned: dict[int, Read] = {}
-        self.hung_sources: set[str] = set()
-        # By read, abandoned or not, until it ends or is overdue.
-        self._deadlines: dict[int, float] = {}
+        self.imports: dict[Sequence, Import] = {}
+        self.reading: dict[int, Sequence] = {}  # by the id of its read in flight
+        self.abandoned_reads: dict[int, Read] = {}  # by id
+        self.hung_sources: set[str] = set()  # with an overdue read, and no success since
+        self._deadlines: dict[int, float] = {}  # by read, abandoned or not, until it is overdue
         self._read_ids = itertools.count()
         self._scheduler = scheduler
         self._pool = pool
@@ -58,118 +103,151 @@ class Destination:
         self._block_bytes = block_bytes
         self._timeout_s = timeout_s
 
-    def receive(self, seq: Sequence, source: Endpoint) -> None:
-        self.imports[seq] = _Import(source)
-
-    def expects_stream(self) -> bool:
-        """Whether a sequence that has output already waits only for its cut-over."""
+    def expects_decode(self) -> bool:
+        """Whether a sequence that is decoding elsewhere has caught up, and so is about to move."""
         return any(
-            state.reported and len(seq.record.tokens) > seq.record.prompt_len
-            for seq, state in self.imports.items()
+            incoming.last_report and len(seq.record.tokens) > seq.record.prompt_len
+            for seq, incoming in self.imports.items()
         )
 
+    # What the router sends
+
+    def begin(self, seq: Sequence, source: Endpoint, *, same_fingerprint: bool) -> None:
+        self.imports[seq] = Import(source)
+        self._scheduler.pause(seq)
+        self._scheduler.reserve(seq, 0, may_preempt=False)
+        if not same_fingerprint:
+            self._fail(seq)
+
     def on_lease(self, seq: Sequence, lease: Lease) -> None:
-        if state := self.imports.get(seq):
-            state.leased = (state.leased or []) + lease.blocks
-            state.final = seq.may_preempt = lease.final
-            seq.expected = min(lease.tokens, seq.record.max_len)
-
-    def on_read(self, read_id: int, ok: bool) -> None:
-        """The read has ended, and will write no more."""
-        self._deadlines.pop(read_id, None)
-        if abandoned := self.abandoned.pop(read_id, None):
-            self._pool.lift(abandoned.local_blocks)
-            self.hung_sources &= {read.source.name for read in self.abandoned.values()}
+        incoming = self.imports.get(seq)
+        if incoming is None:
             return
-        seq = self.reading.pop(read_id)
-        state = self.imports[seq]
-        assert state.read
-        state.held += len(state.read.local_blocks)
-        state.read = None
-        if ok:
-            state.has_read = True
-            self.hung_sources.discard(state.source.name)
-        else:
-            self.fail(seq)
+        if incoming.phase is ImportPhase.AWAITING_LEASE:
+            incoming.move_to(ImportPhase.READING)
+        incoming.leased_blocks += lease.blocks
+        incoming.lease_is_final = lease.final
+        # Until the cut, the sequence loses no time by waiting for blocks here.
+        self._scheduler.reserve(seq, lease.tokens, may_preempt=lease.final)
 
-    def fail(self, seq: Sequence) -> None:
-        self.imports[seq].over = True
-        self._outbox.reply(seq, FetchFailed(seq.epoch))
-
-    def resume(self, seq: Sequence, resume: Resume) -> None:
-        if (state := self.imports.get(seq)) is None:
+    def on_resume(self, seq: Sequence, resume: Resume) -> None:
+        incoming = self.imports.get(seq)
+        if incoming is None:
             return
-        if state.read:
+        if incoming.read:  # no step may write to the blocks that it can still write to
             self._scheduler.evict(seq)
         del self.imports[seq]
-        seq.record.tokens = resume.tokens
-        seq.record.computed_before = resume.computed_before
-        seq.record.unscored = resume.unscored
-        computed = seq.computed
-        if resume.commit and state.complete:
-            computed = max(computed, min(seq.expected, len(resume.tokens) - 1))
-            blocks_read = state.held - seq.computed // BLOCK_TOKENS
-            self._counters.kv_transfer_bytes += blocks_read * self._block_bytes
+        num_valid_tokens = seq.num_computed_tokens  # from this worker's own prefix cache
+        if resume.commit and incoming.phase is ImportPhase.FETCHED:
+            incoming.move_to(ImportPhase.COMMITTED)
+            # The last token is always computed, since its logits are needed.
+            num_read_tokens = min(seq.num_leased_tokens, len(resume.tokens) - 1)
+            num_valid_tokens = max(num_valid_tokens, num_read_tokens)
+            num_read_blocks = incoming.num_filled_blocks - seq.num_computed_tokens // BLOCK_TOKENS
+            self._counters.kv_transfer_bytes += num_read_blocks * self._block_bytes
             self._counters.kv_transfers += 1
         else:
+            incoming.move_to(ImportPhase.RECOMPUTING)
             self._counters.kv_transfer_failures += 1
-        self._scheduler.resume(seq, computed)
+        self._scheduler.resume(seq, resume, num_valid_tokens)
 
-    def admitted(self, seq: Sequence) -> None:
-        self.imports[seq].held = seq.computed // BLOCK_TOKENS
+    # What the scheduler does
 
-    def evicting(self, seq: Sequence) -> None:
-        if (state := self.imports.get(seq)) is None:
+    def on_admitted(self, seq: Sequence) -> None:
+        self.imports[seq].num_filled_blocks = seq.num_computed_tokens // BLOCK_TOKENS
+
+    def on_evicting(self, seq: Sequence) -> None:
+        """An import that is still READING starts over when its sequence is admitted again."""
+        incoming = self.imports.get(seq)
+        if incoming is None:
             return
-        state.complete = False
-        if read := state.read:
-            # Nothing can cancel a read: its bytes may land at any later time.
-            self._pool.quarantine(read.local_blocks)
-            self.abandoned[read.id] = read
-            del self.reading[read.id]
-            state.read = None
+        self._abandon_read(incoming)
+        if incoming.phase is ImportPhase.FETCHED:
+            incoming.move_to(ImportPhase.EVICTED)
 
-    def drop(self, seq: Sequence) -> None:
-        self.evicting(seq)
-        self.imports.pop(seq, None)
+    def forget(self, seq: Sequence) -> None:
+        """Call when a sequence ends, before its blocks are released."""
+        if incoming := self.imports.pop(seq, None):
+            self._abandon_read(incoming)
 
-    def expire(self, now: float) -> None:
-        for read_id in [each for each, deadline in self._deadlines.items() if now >= deadline]:
+    # Reads
+
+    def start_reads(self, now: float) -> None:
+        """Reads what has been leased, and tells the router of each import that has caught up."""
+        if not self.imports:
+            return
+        for seq in self._scheduler.running:
+            incoming = self.imports.get(seq)
+            if incoming is None or incoming.phase is not ImportPhase.READING or incoming.read:
+                continue
+            if incoming.num_filled_blocks >= len(incoming.leased_blocks):
+                self._report_caught_up(seq, incoming)
+            else:
+                self._start_read(seq, incoming, now)
+
+    def on_read(self, read_id: int, ok: bool) -> None:
+        """Call once for each read, when it has ended and will write no more."""
+        self._deadlines.pop(read_id, None)
+        if abandoned := self.abandoned_reads.pop(read_id, None):
+            self._pool.end_quarantine(abandoned.local_blocks)
+            self.hung_sources &= {read.source.name for read in self.abandoned_reads.values()}
+            return
+        seq = self.reading.pop(read_id)
+        incoming = self.imports[seq]
+        assert incoming.read
+        incoming.num_filled_blocks += len(incoming.read.local_blocks)
+        incoming.read = None
+        if ok:
+            incoming.has_read = True
+            self.hung_sources.discard(incoming.source.name)
+        else:
+            self._fail(seq)
+
+    def abandon_overdue(self, now: float) -> None:
+        overdue = [read_id for read_id, deadline in self._deadlines.items() if now >= deadline]
+        for read_id in overdue:
             del self._deadlines[read_id]
             if seq := self.reading.get(read_id):
-                self._scheduler.evict(seq)
-                self.fail(seq)
-            self.hung_sources.add(self.abandoned[read_id].source.name)
+                self._scheduler.evict(seq)  # which abandons the read
+                self._fail(seq)
+            self.hung_sources.add(self.abandoned_reads[read_id].source.name)
 
-    def fetch(self, running: list[Sequence], now: float) -> None:
-        for seq in running if self.imports else ():
-            state = self.imports.get(seq)
-            if state is None or state.leased is None or state.read or state.over:
-                continue
-            end = min(len(state.leased), len(seq.blocks))
-            if state.held < end:
-                self._start_read(seq, state, state.leased[state.held : end], now)
-            elif state.held >= len(state.leased):
-                self._report_caught_up(seq, state)
+    def _start_read(self, seq: Sequence, incoming: Import, now: float) -> None:
+        start = incoming.num_filled_blocks
+        end = min(len(incoming.leased_blocks), len(seq.block_table))
+        end = min(end, start + self._max_read_blocks(incoming.source))
+        if end <= start:
+            return  # until the block table grows, or a read in flight ends or is overdue
+        remote_blocks = incoming.leased_blocks[start:end]
+        local_blocks = seq.block_table[start:end]
+        read = Read(next(self._read_ids), incoming.source, remote_blocks, local_blocks)
+        incoming.read = read
+        self.reading[read.id] = seq
+        self._deadlines[read.id] = now + self._timeout_s
+        self._outbox.actions.reads.append(read)
 
-    def _start_read(self, seq: Sequence, state: _Import, remote: list[int], now: float) -> None:
-        usable_blocks = self._pool.size - len(self._pool.quarantined)
-        in_flight = (self.imports[each].read for each in self.reading.values())
-        room = (usable_blocks + 1) // 2 - sum(len(read.local_blocks) for read in in_flight if read)
-        if state.source.name in self.hung_sources:
-            room = min(room, 1)
-        if room <= 0:
-            return  # a read in flight will end or time out
-        remote = remote[:room]
-        local = seq.blocks[state.held : state.held + len(remote)]
-        state.read = Read(next(self._read_ids), state.source, remote, local)
-        self._deadlines[state.read.id] = now + self._timeout_s
-        self.reading[state.read.id] = seq
-        self._outbox.actions.reads.append(state.read)
+    def _max_read_blocks(self, source: Endpoint) -> int:
+        num_usable = self._pool.size - len(self._pool.quarantined)
+        reads = (self.imports[seq].read for seq in self.reading.values())
+        num_in_flight = sum(len(read.local_blocks) for read in reads if read)
+        limit = (num_usable + 1) // 2 - num_in_flight
+        return min(limit, 1) if source.name in self.hung_sources else limit
 
-    def _report_caught_up(self, seq: Sequence, state: _Import) -> None:
-        report = Fetched(seq.epoch, state.final, state.has_read)
-        if report != state.reported:
-            state.reported = report
-            state.over = state.complete = state.final
+    def _abandon_read(self, incoming: Import) -> None:
+        if read := incoming.read:
+            self._pool.quarantine(read.local_blocks)
+            self.abandoned_reads[read.id] = read
+            del self.reading[read.id]
+            incoming.read = None
+
+    def _report_caught_up(self, seq: Sequence, incoming: Import) -> None:
+        if incoming.lease_is_final:
+            incoming.move_to(ImportPhase.FETCHED)
+        report = Fetched(seq.epoch, incoming.lease_is_final, incoming.has_read)
+        if report != incoming.last_report:
+            incoming.last_report = report
             self._outbox.reply(seq, report)
+
+    def _fail(self, seq: Sequence) -> None:
+        self.imports[seq].move_to(ImportPhase.FAILED)
+        self._outbox.reply(seq, FetchFailed(seq.epoch))

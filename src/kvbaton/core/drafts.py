@@ -1,26 +1,47 @@
-"""Guesses a sequence's next tokens: those that followed when its last few occurred before."""
+"""Proposes draft tokens for speculative decoding by n-gram lookup, with no draft model."""
 
 from array import array
 
-_LONGEST, _SHORTEST = 4, 2  # tokens that must match
-_REACH_BYTES = 4 << 15
+_MAX_NGRAM = 4
+_MIN_NGRAM = 2
+_MIN_DRAFT_LIMIT = 2
+_TOKEN_BYTES = 4
+_SEARCHED_BYTES = _TOKEN_BYTES << 15  # only a sequence's latest tokens are searched
 
 
 class Drafter:
-    def __init__(self) -> None:
-        self._seen = bytearray()
-        self._trust = 2  # how many to guess: wrong guesses cost a row each
+    """Finds where one sequence's last few tokens occurred before, and proposes what followed."""
 
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        seen = self._seen
-        seen += array("i", tokens[len(seen) // 4 :]).tobytes()
-        for size in range(min(_LONGEST, len(tokens) - 1), _SHORTEST - 1, -1):
-            at = seen.rfind(seen[-4 * size :], max(0, len(seen) - _REACH_BYTES), len(seen) - 4)
-            if at >= 0 and at % 4 == 0:
-                # Past the end, the match would go on repeating itself.
-                following = tokens[at // 4 + size : at // 4 + size + most]
-                return (following * most)[: min(most, self._trust)]
+    def __init__(self) -> None:
+        self._history = bytearray()  # the tokens as bytes, which `rfind` searches quickly
+        self._draft_limit = _MIN_DRAFT_LIMIT  # a rejected draft token wastes a row of the step
+
+    def propose(self, tokens: list[int], max_drafts: int) -> list[int]:
+        """`tokens` is the whole sequence, and must only have grown since the last call."""
+        num_known = len(self._history) // _TOKEN_BYTES
+        self._history += array("i", tokens[num_known:]).tobytes()
+        for ngram_len in range(min(_MAX_NGRAM, len(tokens) - 1), _MIN_NGRAM - 1, -1):
+            match_end = self._find_earlier(ngram_len)
+            if match_end is not None:
+                following = tokens[match_end : match_end + max_drafts]
+                # A match near the end is taken for a cycle, which would go on repeating itself.
+                repeated = following * max_drafts
+                return repeated[: min(max_drafts, self._draft_limit)]
         return []
 
-    def learn(self, guessed: int, right: int) -> None:
-        self._trust = 2 * guessed + 1 if right == guessed else max(2, right + 1)
+    def observe(self, num_drafted: int, num_accepted: int) -> None:
+        """Drafts more after a step that accepted all, and otherwise about as many as it did."""
+        if num_accepted == num_drafted:
+            self._draft_limit = 2 * num_drafted + 1
+        else:
+            self._draft_limit = max(_MIN_DRAFT_LIMIT, num_accepted + 1)
+
+    def _find_earlier(self, ngram_len: int) -> int | None:
+        """Returns the position that follows the latest earlier occurrence of the last n-gram."""
+        history = self._history
+        ngram = history[-_TOKEN_BYTES * ngram_len :]
+        search_from = max(0, len(history) - _SEARCHED_BYTES)
+        offset = history.rfind(ngram, search_from, len(history) - _TOKEN_BYTES)
+        if offset < 0 or offset % _TOKEN_BYTES:
+            return None
+        return offset // _TOKEN_BYTES + ngram_len

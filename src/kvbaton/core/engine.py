@@ -3,15 +3,19 @@
 import itertools
 from dataclasses import dataclass, field
 
-from kvbaton.core.actions import Actions, Compile, Outbox
+from kvbaton.core.actions import Actions, Outbox
 from kvbaton.core.blocks import BlockPool
-from kvbaton.core.budget import Budget, Policy
+from kvbaton.core.budget import Policy, TokenBudget
 from kvbaton.core.counters import Counters
 from kvbaton.core.destination import Destination
+from kvbaton.core.grammars import Grammars
 from kvbaton.core.plan import Sampled
-from kvbaton.core.routers import Router, Routers
+from kvbaton.core.prefix_cache import PrefixCache
+from kvbaton.core.quarantine import QuarantineWatchdog
+from kvbaton.core.record_check import why_unrunnable
+from kvbaton.core.routers import Routers
 from kvbaton.core.scheduler import Scheduler
-from kvbaton.core.sequence import Sequence
+from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.core.source import Source
 from kvbaton.core.step_time import Costs, StepTimeModel
 from kvbaton.core.usage import UsageMeter
@@ -20,49 +24,58 @@ from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State, Usage
-from kvbaton.protocol.record import Record
-
-_MOST_IN_QUARANTINE = 0.75  # of the pool
 
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
     fingerprint: Fingerprint
-    blocks: int
+    blocks: int  # in the KV pool
     block_bytes: int
-    max_len: int
+    max_len: int  # of one sequence, prompt and output together
     vocab_size: int
     costs: Costs = field(default_factory=Costs)
-    overlap: bool = True
-    speculative_tokens: int = 0  # tokens to guess in a step, for each sequence
+    overlap: bool = True  # plan a step while the one before it runs
+    speculative_tokens: int = 0  # the most draft tokens for one sequence in one step
     max_sequences: int = 4096  # running and waiting together
-    max_running: int = m.DEFAULT_MAX_RUNNING
+    max_running: int = m.DEFAULT_MAX_RUNNING  # the number of slots
     features: tuple[str, ...] = FEATURES
-    lease_timeout_s: float = 30.0
-    transfer_timeout_s: float = 10.0
-    quarantine_timeout_s: float = 30.0
+    lease_timeout_s: float = 30.0  # from a handoff's cut until its source goes on by itself
+    transfer_timeout_s: float = 10.0  # for one read
+    quarantine_timeout_s: float = 30.0  # for which quarantine may starve the worker
 
 
 class Engine:
+    """Makes all of a worker's decisions, and carries out none of them.
+
+    The caller reports each event through an `on_` method, and then calls `poll`, which returns the
+    messages to send, the steps to run, the KV to read and the grammars to compile. The Driver does
+    that in a real worker, and the simulator does it on virtual time.
+
+    The engine owns the worker's sequences and the bookkeeping of its KV pool. It has no lock: one
+    thread must make every call to it and to its parts. In a worker that is the event loop's.
+
+    A router's message may be late, repeated or unreadable, and then affects at most the sequence
+    that it names. So an exception means a bug. The engine must not be used after one: the worker
+    exits, and routers resume its sequences elsewhere.
+    """
+
     def __init__(self, config: EngineConfig, policy: Policy) -> None:
         self.config = config
         self.state = State.READY
-        self.leaving = False
+        self.leaving = False  # the controller will drain this worker soon
         self.counters = Counters()
-        self.pool = BlockPool(config.blocks)
+        self.sequences: dict[tuple[int, int], Sequence] = {}  # by router id and epoch
+        self._seq_ids = itertools.count()
         self._outbox = Outbox()
-        self.pace = StepTimeModel(config.costs)
-        self._meter = UsageMeter(self.pool, self.pace, self.counters)
-        budget = Budget(
-            self.pool,
-            policy,
-            self.pace,
-            self.counters,
-            config.speculative_tokens,
-            config.max_running,
+
+        self.prefix_cache = PrefixCache()
+        self.pool = BlockPool(config.blocks, self.prefix_cache)
+        self._step_time = StepTimeModel(config.costs)
+        budget = TokenBudget(policy, self._step_time, config.max_running, config.speculative_tokens)
+        self.scheduler = Scheduler(
+            self.pool, self.prefix_cache, budget, config.max_running, self.counters, listener=self
         )
-        self.scheduler = Scheduler(self.pool, budget, self.counters, self)
-        self.source = Source(self._outbox, self.counters, config.lease_timeout_s)
+        self.source = Source(self.scheduler, self._outbox, self.counters, config.lease_timeout_s)
         self.destination = Destination(
             self.scheduler,
             self.pool,
@@ -71,23 +84,24 @@ class Engine:
             config.block_bytes,
             config.transfer_timeout_s,
         )
-        self.sequences: dict[tuple[int, int], Sequence] = {}  # by router and epoch
-        self._routers = Routers(self.pool, self._outbox)
-        self._compiling: dict[int, Sequence] = {}
-        self._ids = itertools.count()
-        self._unstarved_at = 0.0
+        self._routers = Routers(self.prefix_cache, self._outbox)
+        self._grammars = Grammars(self._outbox)
+        self._meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
+        self._quarantine_watchdog = QuarantineWatchdog(
+            self.pool, self.scheduler, self.destination, config.quarantine_timeout_s
+        )
 
     def status(self) -> m.Status:
-        running = len(self.scheduler.running)
+        num_running = len(self.scheduler.running)
         return m.Status(
             state=self.state,
-            running=running,
-            waiting=len(self.sequences) - running,
-            kv_blocks_used=self.pool.used,
+            running=num_running,
+            waiting=len(self.sequences) - num_running,
+            kv_blocks_used=self.pool.num_used,
             leaving=self.leaving,
-            # Rounded, or every step would be news.
-            prompt_token_s=float(f"{self.pace.work_s:.0e}"),
-            decode_step_s=float(f"{self.pace.decode_step_s:.0e}"),
+            # These are rounded, or every step would change the status and send it to every router.
+            prompt_token_s=_one_significant_digit(self._step_time.work_unit_s),
+            decode_step_s=_one_significant_digit(self._step_time.decode_step_s),
             hung_sources=tuple(sorted(self.destination.hung_sources)),
         )
 
@@ -96,213 +110,218 @@ class Engine:
 
     # Events
 
-    def on_router(self, router: int, features: frozenset[str]) -> None:
-        self._routers.connected[router] = Router(features)
+    def on_router(self, router_id: int, features: frozenset[str]) -> None:
+        """A router has connected. Each link needs an id of its own, even to the same router."""
+        self._routers.add(router_id, features)
 
-    def on_congestion(self, router: int, congested: bool) -> None:
+    def on_congestion(self, router_id: int, congested: bool) -> None:
         """No tokens are computed for a router while it is behind in reading them."""
-        if self._routers.connected[router].congested != congested:
-            self._routers.connected[router].congested = congested
-            for seq in self.sequences.values():
-                if seq.router == router:
-                    seq.throttled = congested
+        self._routers.set_congested(router_id, congested, self.sequences.values())
 
-    def on_router_lost(self, router: int) -> None:
-        del self._routers.connected[router]
-        for seq in [seq for seq in self.sequences.values() if seq.router == router]:
-            self._close(seq)
+    def on_router_lost(self, router_id: int) -> None:
+        """Ends the sequences of a link that has ended."""
+        self._routers.remove(router_id)
+        for seq in list(self.sequences.values()):
+            if seq.router_id == router_id:
+                self._remove(seq)
 
-    def on_message(self, router: int, message: m.ToWorker | Unreadable) -> None:
+    def on_message(self, router_id: int, message: m.ToWorker | Unreadable) -> None:
         match message:
             case m.Run() | m.Receive():
-                self._accept(router, message)
-            case m.About(epoch) if seq := self.sequences.get((router, epoch)):
-                self._on_order(seq, message)
+                self._on_new_sequence(router_id, message)
+            case m.About(epoch):
+                if seq := self.sequences.get((router_id, epoch)):
+                    self._on_order(seq, message)
             case m.Forget(peer):
-                self._outbox.actions.forget.append(peer)
+                self._outbox.actions.peers_to_forget.append(peer)
             case m.Drain():
                 self.drain()
             case Unreadable(int(epoch), reason):
                 fault = f"the worker cannot read a message about this request: {reason}"
-                self._outbox.send(router, m.Failed(epoch, fault))
-                if seq := self.sequences.get((router, epoch)):
-                    self._close(seq)
+                self._outbox.send(router_id, m.Failed(epoch, fault))
+                if seq := self.sequences.get((router_id, epoch)):
+                    self._remove(seq)
 
     def on_step(self, results: list[Sampled], took_s: float) -> None:
-        chunks = [chunk for _, chunk in self.scheduler.steps[0]]
-        self._meter.add(chunks, took_s)
-        self.pace.learn(chunks, took_s)
-        for seq, result in self.scheduler.complete(results):
-            if not seq.closed:
+        """The oldest step in flight has ended. Call it once for each plan, even an empty one."""
+        chunks = [chunk for _, chunk in self.scheduler.steps_in_flight[0]]
+        self._meter.observe_step(chunks, took_s)
+        self._step_time.observe_step(chunks, took_s)
+        for seq, result in self.scheduler.complete_step(results):
+            if seq.phase is SequencePhase.RUNNING:  # an earlier result may have ended it
                 self._on_result(seq, result)
 
     def on_compiled(self, seq_id: int) -> None:
-        if seq := self._compiling.pop(seq_id, None):
-            seq.compiling = False
+        self._grammars.on_compiled(seq_id)
 
     def on_read(self, read_id: int, ok: bool) -> None:
+        """A read has ended, and will write no more. Until then its blocks are not used again."""
         self.destination.on_read(read_id, ok)
 
     def drain(self) -> None:
+        """Asks the routers to move the sequences away. The state is STOPPED once none is left."""
         self.state = self.state.toward(State.DRAINING)
 
+    def set_leaving(self, leaving: bool) -> None:
+        self.leaving = leaving
+
+    # Actions
+
     def poll(self, now: float) -> Actions:
-        """Call after any event, and now and then without one, so that deadlines pass."""
-        self.source.expire(now)
-        self.destination.expire(now)
-        while self._may_plan() and (plan := self.scheduler.plan()):
-            self._outbox.actions.plans.append(plan)
-        self.source.offer(self.scheduler.running, now)
-        self.destination.fetch(self.scheduler.running, now)
-        self._escape_quarantine(now)
-        if not self.sequences and not self.scheduler.steps:
-            self.state = self.state.toward(State.STOPPED)
+        """Returns what to do. Call it after any event, and now and then so that deadlines pass.
+
+        `now` is in seconds, on any clock that never goes back.
+        """
+        self.source.revoke_overdue(now)
+        self.destination.abandon_overdue(now)
+        self._plan_steps()
+        self.source.send_leases(now)
+        self.destination.start_reads(now)
+        self._update_state(now)
         self._routers.report_state(self.status())
-        self._routers.report_steps(self.scheduler.steps, self._compiling.values())
+        self._routers.report_steps(
+            self.scheduler.steps_in_flight, self._grammars.compiling.values()
+        )
         return self._outbox.take()
 
-    def _may_plan(self) -> bool:
-        steps = self.scheduler.steps
-        if len(steps) != 1 or not self.config.overlap or self.config.speculative_tokens:
-            return not steps
-        # A step queued now would lengthen the pause of a stream that is about to move here.
-        # Behind a step with a prompt, which is long, overlap would also gain little.
-        if self.destination.imports and any(chunk.length > 1 for _, chunk in steps[0]):
+    def _plan_steps(self) -> None:
+        while not self.scheduler.steps_in_flight or self._may_overlap():
+            plan = self.scheduler.schedule()
+            if plan is None:
+                return
+            self._outbox.actions.plans.append(plan)
+
+    def _may_overlap(self) -> bool:
+        """Whether a second step may be queued behind the one in flight."""
+        steps = self.scheduler.steps_in_flight
+        if len(steps) > 1 or not self.config.overlap or self.config.speculative_tokens:
             return False
-        return not self.destination.expects_stream()
+        if not self.destination.imports:
+            return True
+        # A queued step would lengthen the pause of a sequence that is about to move here.
+        # Behind a step with a prefill, which is long, overlap would also gain little.
+        has_prefill = any(chunk.length > 1 for _, chunk in steps[0])
+        return not has_prefill and not self.destination.expects_decode()
 
-    def _on_result(self, seq: Sequence, result: Sampled) -> None:
-        token = m.Token(seq.epoch, result.position, result.token, result.logprob, result.top)
-        if result.token < 0:
-            self._outbox.reply(seq, m.Failed(seq.epoch, "the model's logits are not finite"))
-            self._close(seq)
-        elif result.dead_end:
-            reason = "the grammar is too complex, or has reached a dead end"
-            self._outbox.reply(seq, m.Failed(seq.epoch, reason, "grammar_failed"))
-            self._close(seq)
-        elif result.position >= seq.record.prompt_len:
-            seq.alone, seq.has_output = False, True
-            self.scheduler.append(seq, result.token)
-            self._outbox.reply(seq, token)
-            if seq.record.finish_reason():
-                self._close(seq)
-        elif seq.record.take_score(result.position):
-            self._outbox.reply(seq, token)
+    def _update_state(self, now: float) -> None:
+        if self._quarantine_watchdog.has_timed_out(now):
+            if self.state is State.READY:
+                self.drain()
+            else:  # no peer took the sequences, but routers have their records
+                self.state = self.state.toward(State.STOPPED)
+        if not self.sequences and not self.scheduler.steps_in_flight:
+            self.state = self.state.toward(State.STOPPED)  # which only a draining worker does
 
-    def _escape_quarantine(self, now: float) -> None:
-        """Only a restart frees the blocks of a read that never ends."""
-        scheduler = self.scheduler
-        starved = (
-            self.pool.quarantined
-            and not (scheduler.steps or self.destination.reading)
-            and (scheduler.waiting or scheduler.incoming or any(s.owed for s in scheduler.running))
-        )
-        mostly_lost = len(self.pool.quarantined) > _MOST_IN_QUARANTINE * self.pool.size
-        if not (starved or mostly_lost):
-            self._unstarved_at = now
-        elif now - self._unstarved_at >= self.config.quarantine_timeout_s:
-            # First drain. If no peer takes the sequences, stop: routers hold their records.
-            self._unstarved_at = now
-            self.state = self.state.toward(State.STOPPED).toward(State.DRAINING)
+    # The SchedulerListener
 
-    # What the scheduler reports
-
-    def admitted(self, seq: Sequence) -> None:
-        if seq.incoming:
-            self.destination.admitted(seq)
+    def on_admitted(self, seq: Sequence) -> None:
+        if seq.is_incoming:
+            self.destination.on_admitted(seq)
         else:
-            self._compile_grammar(seq)
-            self._outbox.reply(seq, m.Started(seq.epoch, seq.computed))
+            self._grammars.compile(seq)  # an isolated sequence's has waited until here
+            self._outbox.reply(seq, m.Started(seq.epoch, seq.num_computed_tokens))
 
-    def evicting(self, seq: Sequence) -> None:
+    def on_evicting(self, seq: Sequence) -> None:
         self.source.revoke(seq, kv_kept=False)
-        self.destination.evicting(seq)
+        self.destination.on_evicting(seq)
 
-    def retired(self, seq: Sequence) -> None:
-        if seq.has_grammar:
-            self._compiling.pop(seq.id, None)
-            self._outbox.actions.discards.append(seq.id)
+    def on_closed(self, seq: Sequence) -> None:
+        self._grammars.discard(seq)
 
-    # What routers order
+    # A sequence's life
 
-    def _accept(self, router: int, message: m.Run | m.Receive) -> None:
-        record, epoch = message.record, message.epoch
-        if (router, epoch) in self.sequences:
+    def _on_new_sequence(self, router_id: int, message: m.Run | m.Receive) -> None:
+        if (router_id, message.epoch) in self.sequences:
             return
-        if fault := self._find_fault(record):
-            self._outbox.send(router, m.Failed(epoch, fault))
-            return
-        if not self._has_room(message):
-            self._outbox.send(router, m.Refused(epoch))
-            return
-        seq = Sequence(next(self._ids), router, epoch, record, horizon=record.max_len)
-        seq.throttled = self._routers.connected[router].congested
-        if isinstance(message, m.Receive):
-            seq.horizon, seq.incoming, seq.may_preempt = 0, True, False
-            self.destination.receive(seq, message.source)
-            if message.fingerprint != self.config.fingerprint:
-                self.destination.fail(seq)
-        else:
-            seq.alone = message.alone
+        config = self.config
+        fault = why_unrunnable(
+            message.record,
+            max_len=config.max_len,
+            vocab_size=config.vocab_size,
+            features=config.features,
+        )
+        if fault:
+            self._outbox.send(router_id, m.Failed(message.epoch, fault))
+        elif not self._has_room_for(message):
+            self._outbox.send(router_id, m.Refused(message.epoch))
+        elif isinstance(message, m.Run):
+            seq = self._add(router_id, message, SequencePhase.WAITING, isolated=message.alone)
             if message.export:
-                seq.horizon = len(record.tokens) + 1
-                self.source.export(seq)
-        if not seq.alone:  # a suspect's grammar may be what crashes, so it waits for its turn too
-            self._compile_grammar(seq)
-        self.sequences[router, epoch] = seq
-        self.scheduler.add(seq)
+                self.scheduler.pause_after_next_token(seq)
+                self.source.begin(seq)
+        else:
+            seq = self._add(router_id, message, SequencePhase.WAITING_TO_RECEIVE, isolated=False)
+            same_fingerprint = message.fingerprint == config.fingerprint
+            self.destination.begin(seq, message.source, same_fingerprint=same_fingerprint)
 
-    def _compile_grammar(self, seq: Sequence) -> None:
-        record = seq.record
-        if record.sampling.grammar and not seq.has_grammar:
-            seq.has_grammar = seq.compiling = True
-            self._compiling[seq.id] = seq
-            output = record.tokens[record.prompt_len :]
-            self._outbox.actions.compiles.append(Compile(seq.id, record.sampling, output))
-
-    def _has_room(self, message: m.Run | m.Receive) -> bool:
+    def _has_room_for(self, message: m.Run | m.Receive) -> bool:
         limit = self.config.max_sequences
         if isinstance(message, m.Receive) and message.needs_slot:
             limit = min(limit, self.config.max_running)
         return len(self.sequences) < limit
 
-    def _find_fault(self, record: Record) -> str | None:
-        """The router has checked all this, but a step must never depend on that."""
-        sampling = record.sampling
-        if missing := sorted(set(record.needs).difference(self.config.features)):
-            return f"the worker lacks the feature {missing[0][:100]!r}"
-        if record.max_len > self.config.max_len:
-            return f"{record.max_len} tokens exceed the worker's limit of {self.config.max_len}"
-        if record.prompt_len > len(record.tokens) or record.finish_reason():
-            return "the record has nothing left to generate"
-        if record.unscored >= record.prompt_len:
-            return "the record wants more logprobs than its prompt has"
-        ids = itertools.chain(record.tokens, sampling.stop_token_ids, dict(sampling.logit_bias))
-        if max(ids) >= self.config.vocab_size:
-            return f"a token id is outside the vocabulary of {self.config.vocab_size}"
-        return None
+    def _add(
+        self, router_id: int, message: m.Run | m.Receive, phase: SequencePhase, *, isolated: bool
+    ) -> Sequence:
+        seq = Sequence(
+            id=next(self._seq_ids),
+            router_id=router_id,
+            epoch=message.epoch,
+            record=message.record,
+            phase=phase,
+            pause_at_len=message.record.max_len,
+            isolated=isolated,
+        )
+        self.sequences[router_id, seq.epoch] = seq
+        self._routers.apply_congestion(seq)
+        if not isolated:  # the grammar may be what crashes workers, so it waits for its turn too
+            self._grammars.compile(seq)
+        self.scheduler.add(seq)
+        return seq
 
     def _on_order(self, seq: Sequence, message: m.ToWorker) -> None:
         match message:
             case m.Cancel():
-                self._close(seq)
-            case m.Export():
-                self.source.export(seq)
-                if not seq.blocks:
+                self._remove(seq)
+            case m.Export() if not seq.is_incoming:
+                self.source.begin(seq)
+                if not seq.block_table:
                     self.source.revoke(seq, kv_kept=False)
             case m.Cut():
                 self.source.cut(seq)
             case m.Keep():
-                self.source.revoke(seq, kv_kept=bool(seq.blocks))
-            case m.Commit() if self.source.commit(seq):
-                self._close(seq)
+                self.source.revoke(seq, kv_kept=bool(seq.block_table))
+            case m.Commit():
+                if self.source.commit(seq):
+                    self._remove(seq)
             case m.Lease():
                 self.destination.on_lease(seq, message)
             case m.Resume():
-                self.destination.resume(seq, message)
+                self.destination.on_resume(seq, message)
 
-    def _close(self, seq: Sequence) -> None:
-        del self.sequences[seq.router, seq.epoch]
-        self.source.drop(seq)
-        self.destination.drop(seq)
+    def _on_result(self, seq: Sequence, result: Sampled) -> None:
+        token = m.Token(seq.epoch, result.position, result.token, result.logprob, result.top)
+        if result.token < 0:
+            self._outbox.reply(seq, m.Failed(seq.epoch, "the model's logits are not finite"))
+            self._remove(seq)
+        elif result.dead_end:
+            reason = "the grammar is too complex, or has reached a dead end"
+            self._outbox.reply(seq, m.Failed(seq.epoch, reason, "grammar_failed"))
+            self._remove(seq)
+        elif result.position >= seq.record.prompt_len:
+            self.scheduler.append_token(seq, result.token)
+            self._outbox.reply(seq, token)
+            if seq.record.finish_reason():
+                self._remove(seq)
+        elif self.scheduler.accept_prompt_logprobs(seq, result.position):
+            self._outbox.reply(seq, token)
+
+    def _remove(self, seq: Sequence) -> None:
+        del self.sequences[seq.router_id, seq.epoch]
+        self.source.forget(seq)
+        self.destination.forget(seq)
         self.scheduler.remove(seq)
+
+
+def _one_significant_digit(value: float) -> float:
+    return float(f"{value:.0e}")

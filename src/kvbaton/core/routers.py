@@ -4,61 +4,81 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvbaton.core.actions import Outbox
-from kvbaton.core.blocks import BlockPool
-from kvbaton.core.plan import Chunk
+from kvbaton.core.budget import ScheduledChunks
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.sequence import Sequence
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.features import Feature
 
-_Chunks = list[tuple[int, int, int]]
-
 
 @dataclass(slots=True)
-class Router:
+class _Router:
     features: frozenset[str]
-    congested: bool = False  # it has yet to read much of what it was sent
+    is_congested: bool = False  # it has yet to read much of what it was sent
     last_status: m.Status | None = None
-    last_chunks: _Chunks = field(default_factory=list)
+    last_chunks: list[m.ChunkReport] = field(default_factory=list)
 
 
 class Routers:
-    """Sends each router what has changed since its last report, and a new router everything."""
+    """Sends each router what has changed since its last report, and a new router everything.
 
-    def __init__(self, pool: BlockPool, outbox: Outbox) -> None:
-        self.connected: dict[int, Router] = {}
-        self._pool = pool
+    It is the only writer of `Sequence.router_is_congested`.
+    """
+
+    def __init__(self, prefix_cache: PrefixCache, outbox: Outbox) -> None:
+        self._connected: dict[int, _Router] = {}  # by id
+        self._prefix_cache = prefix_cache
         self._outbox = outbox
 
+    def add(self, router_id: int, features: frozenset[str]) -> None:
+        self._connected[router_id] = _Router(features)
+
+    def remove(self, router_id: int) -> None:
+        del self._connected[router_id]
+
+    def set_congested(self, router_id: int, congested: bool, sequences: Iterable[Sequence]) -> None:
+        """`sequences` are all that the worker has."""
+        router = self._connected[router_id]
+        if router.is_congested != congested:
+            router.is_congested = congested
+            for seq in sequences:
+                self.apply_congestion(seq)
+
+    def apply_congestion(self, seq: Sequence) -> None:
+        seq.router_is_congested = self._connected[seq.router_id].is_congested
+
     def report_state(self, status: m.Status) -> None:
-        cache_events, self._pool.news = self._pool.news, {}
-        for router_id, router in self.connected.items():
+        """Reports the worker's status, and then the changes to its prefix cache."""
+        cache_events = self._prefix_cache.take_cache_events()
+        prefix_keys = self._prefix_cache.prefix_keys
+        for router_id, router in self._connected.items():
             is_new = router.last_status is None
             if router.last_status != status:
                 router.last_status = status
                 self._outbox.send(router_id, status)
-            if is_new and self._pool.marks:
-                self._outbox.send(router_id, m.Cached(list(self._pool.marks.values())))
+            if is_new and prefix_keys:
+                self._outbox.send(router_id, m.Cached(added=list(prefix_keys.values())))
             elif cache_events and not is_new:
-                added = [mark for mark, present in cache_events.items() if present]
-                self._outbox.send(router_id, m.Cached(added, list(cache_events.keys() - added)))
+                added = [key for key, is_cached in cache_events.items() if is_cached]
+                removed = list(cache_events.keys() - added)
+                self._outbox.send(router_id, m.Cached(added, removed))
 
-    def report_steps(
-        self, steps: Iterable[list[tuple[Sequence, Chunk]]], compiling: Iterable[Sequence]
-    ) -> None:
-        """Streams are left out, so a worker that only decodes sends nothing.
+    def report_steps(self, steps: Iterable[ScheduledChunks], compiling: Iterable[Sequence]) -> None:
+        """Reports the work in flight, so that routers know what a crash interrupted.
 
-        A suspect's grammar counts as its first position while it is being compiled.
+        A router can tell the position of a decode by itself, so a worker that only decodes sends
+        nothing. While an isolated sequence's grammar compiles, that counts as its first position.
         """
-        by_router: dict[int, _Chunks] = {}
+        by_router: dict[int, list[m.ChunkReport]] = {}
         for seq in compiling:
-            if seq.alone:
-                by_router.setdefault(seq.router, []).append((seq.epoch, 0, 1))
+            if seq.isolated:
+                by_router.setdefault(seq.router_id, []).append((seq.epoch, 0, 1))
         for step in steps:
             for seq, chunk in step:
                 if not seq.has_output or chunk.num_known_tokens > 1:
                     report = (seq.epoch, chunk.start, chunk.start + chunk.length)
-                    by_router.setdefault(seq.router, []).append(report)
-        for router_id, router in self.connected.items():
+                    by_router.setdefault(seq.router_id, []).append(report)
+        for router_id, router in self._connected.items():
             chunks = by_router.get(router_id, [])
             if chunks != router.last_chunks and Feature.STEP_REPORTS in router.features:
                 router.last_chunks = chunks

@@ -1,26 +1,30 @@
-"""Decides who holds blocks, and follows each step to its end. Older sequences always come first."""
+"""Decides which sequences hold blocks, plans each step, and follows it to its end."""
 
 from bisect import insort
 from collections import deque
 from typing import Protocol
 
 from kvbaton.core.blocks import BlockPool
-from kvbaton.core.budget import Budget
+from kvbaton.core.budget import ScheduledChunks, TokenBudget
 from kvbaton.core.counters import Counters
 from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
-from kvbaton.core.sequence import Sequence
-from kvbaton.protocol.prefixes import MARK_BLOCKS
+from kvbaton.core.prefix_cache import PrefixCache
+from kvbaton.core.sequence import Sequence, SequencePhase
+from kvbaton.protocol.messages import Resume
 from kvbaton.protocol.record import BLOCK_TOKENS, Age, blocks_for
 
 
-class Observer(Protocol):
-    def admitted(self, seq: Sequence) -> None: ...
+class SchedulerListener(Protocol):
+    """Is called in the middle of the scheduler's work, so it must change no sequence's phase."""
 
-    def evicting(self, seq: Sequence) -> None:
-        """Called while the sequence still holds its blocks."""
+    def on_admitted(self, seq: Sequence) -> None:
+        """The sequence has just got a slot and its blocks."""
 
-    def retired(self, seq: Sequence) -> None:
-        """It is closed, and in no step."""
+    def on_evicting(self, seq: Sequence) -> None:
+        """The sequence is about to lose its blocks, and still holds them."""
+
+    def on_closed(self, seq: Sequence) -> None:
+        """The sequence has ended, is in no step, and has released its blocks."""
 
 
 def _age(seq: Sequence) -> Age:
@@ -28,221 +32,395 @@ def _age(seq: Sequence) -> Age:
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill, a prefix cache and preemption by recompute.
+
+    It owns each sequence from `add` to `remove`: its phase, its block table, its token counts and
+    its record. Other parts of the engine change those only through the methods here.
+
+    Three rules always hold.
+
+    - Older sequences come first. Only the youngest is preempted, so the oldest can always advance.
+    - A sequence keeps its blocks while a step that has it is in flight, even if it has ended.
+    - Steps end in the order of their plans: each plan from `schedule` needs one `complete_step`.
+
+    A call that does not fit a sequence's phase is a programming error, and raises.
+    """
+
     def __init__(
-        self, pool: BlockPool, budget: Budget, counters: Counters, observer: Observer
+        self,
+        pool: BlockPool,
+        prefix_cache: PrefixCache,
+        budget: TokenBudget,
+        max_running: int,
+        counters: Counters,
+        listener: SchedulerListener,
     ) -> None:
-        self.running: list[Sequence] = []  # these lists are oldest first
+        # These three lists are sorted oldest first.
+        self.running: list[Sequence] = []  # those that have a slot: RUNNING and RECEIVING
         self.waiting: list[Sequence] = []
-        self.incoming: list[Sequence] = []  # destinations: they wait for room, not for compute
-        self.steps: deque[list[tuple[Sequence, Chunk]]] = deque()  # in flight
-        self._retiring = 0  # closed sequences whose blocks a step can still write to
-        self._releases: list[int] = []
-        self._isolating = False  # the latest step is a suspect's, and has nothing else
+        self.waiting_to_receive: list[Sequence] = []  # these need blocks, but no tokens of a step
+        self.steps_in_flight: deque[ScheduledChunks] = deque()
+        self._num_closing = 0
+        self._released_ids: list[int] = []  # that the next plan must tell the runner to forget
+        self._isolated_step_in_flight = False  # no step may be planned behind it
+        self._isolated_had_last_turn = False  # so the next step belongs to the other sequences
         self._pool = pool
+        self._prefix_cache = prefix_cache
         self._budget = budget
+        self._max_running = max_running
         self._counters = counters
-        self._observer = observer
+        self._listener = listener
+
+    # Sequences
 
     def add(self, seq: Sequence) -> None:
+        """Queues a sequence that is WAITING or WAITING_TO_RECEIVE."""
         insort(self._queue_of(seq), seq, key=_age)
 
     def remove(self, seq: Sequence) -> None:
-        """The one way out, for a sequence that finished, failed, moved or was cancelled."""
-        seq.closed = True
-        (self.running if seq.blocks else self._queue_of(seq)).remove(seq)
-        if seq.steps_in_flight:
-            self._retiring += 1
+        """Ends a sequence, whether it finished, failed, moved away or was cancelled."""
+        self._queue_of(seq).remove(seq)
+        if seq.num_steps_in_flight:
+            seq.move_to(SequencePhase.CLOSING)
+            self._num_closing += 1
         else:
-            self._release(seq)
+            self._close(seq)
 
     def evict(self, seq: Sequence) -> None:
-        """Takes a sequence's KV, and nothing else. It must have no step in flight."""
-        self._observer.evicting(seq)
+        """Takes a sequence's slot and blocks, and queues it again. It must be in no step."""
+        self._listener.on_evicting(seq)
         self.running.remove(seq)
-        self._release(seq)
+        self._release_blocks(seq)
+        seq.move_to(SequencePhase.WAITING_TO_RECEIVE if seq.is_incoming else SequencePhase.WAITING)
         self.add(seq)
 
-    def resume(self, seq: Sequence, computed: int) -> None:
-        """Lets a destination run, from the `computed` positions that it holds."""
-        if not seq.blocks:
-            self.incoming.remove(seq)
-        seq.incoming, seq.may_preempt, seq.expected = False, True, 0
-        seq.horizon = seq.record.max_len
-        if seq.blocks:
-            seq.scheduled = computed
-            self._prove(seq, computed)
+    # Handoffs
+
+    def pause(self, seq: Sequence) -> None:
+        """Plans no more steps for the sequence. It keeps its slot and its blocks."""
+        seq.pause_at_len = 0
+
+    def pause_after_next_token(self, seq: Sequence) -> None:
+        seq.pause_at_len = len(seq.record.tokens) + 1
+
+    def unpause(self, seq: Sequence) -> None:
+        seq.pause_at_len = seq.record.max_len
+
+    def reserve(self, seq: Sequence, num_tokens: int, *, may_preempt: bool) -> None:
+        """Asks that an incoming sequence get blocks for the KV of this many tokens."""
+        seq.num_leased_tokens = min(num_tokens, seq.record.max_len)
+        seq.may_preempt = may_preempt
+
+    def resume(self, seq: Sequence, progress: Resume, num_computed_tokens: int) -> None:
+        """Brings an incoming sequence's record up to date, and lets steps compute it.
+
+        Its blocks must hold valid KV for the first `num_computed_tokens` tokens.
+        """
+        seq.record.tokens = progress.tokens
+        seq.record.computed_before = progress.computed_before
+        seq.record.unscored = progress.unscored
+        seq.num_leased_tokens = 0
+        seq.may_preempt = True
+        self.unpause(seq)
+        if seq.phase is SequencePhase.RECEIVING:
+            seq.move_to(SequencePhase.RUNNING)
+            seq.num_planned_tokens = num_computed_tokens
+            self._mark_computed(seq, num_computed_tokens)
         else:
+            seq.move_to(SequencePhase.WAITING)
+            self.waiting_to_receive.remove(seq)
             self.add(seq)
 
-    def plan(self) -> Plan | None:
-        """Plans the next step, which may queue behind one in flight."""
-        if self._isolating and self.steps:
-            return None
-        runnable = self._find_runnable()
-        streams_wait = any(seq.incoming for seq in self.running)
-        if any(seq.alone for seq in runnable):
-            streams_wait = streams_wait or any(seq.has_output for seq in runnable)
-            runnable = self._take_turns(runnable)
-        granted = self._budget.share(runnable, streams_wait=streams_wait)
-        if not granted and not self._releases:
-            return None
-        self._isolating = any(seq.alone for seq, _ in granted)
-        joins = [self._join(seq) for seq, _ in granted if not seq.joined]
-        self.steps.append(granted)
-        releases, self._releases = self._releases, []
-        return Plan(releases, joins, [chunk for _, chunk in granted])
+    # Planning a step
 
-    def complete(self, results: list[Sampled]) -> list[tuple[Sequence, Sampled]]:
-        """Ends the oldest step in flight. Returns the samples of sequences that still want them."""
-        by_identity = {(result.id, result.position): result for result in results}
-        step = self.steps.popleft()
-        self._counters.steps += bool(step)
-        delivered = []
-        for seq, chunk in step:
-            seq.steps_in_flight -= 1
-            seq.samples_in_flight -= chunk.samples
-            end = chunk.start + chunk.num_known_tokens
-            self._count(seq, chunk.start, end)
-            if not seq.closed:
-                self._prove(seq, end)
-                scored = range(chunk.start + 1, chunk.start + 1 + chunk.num_prompt_logprobs)
-                delivered += [(seq, by_identity[seq.id, position]) for position in scored]
-                if chunk.samples:
-                    delivered.append((seq, by_identity[seq.id, end]))
-                if chunk.draft_tokens:
-                    places = ((seq.id, end + 1 + i) for i in range(len(chunk.draft_tokens)))
-                    gained = [by_identity[place] for place in places if place in by_identity]
-                    seq.drafter.learn(len(chunk.draft_tokens), len(gained))
-                    delivered += [(seq, result) for result in gained]
-            elif not seq.steps_in_flight:
-                self._retiring -= 1
-                self._release(seq)
-        return delivered
-
-    def append(self, seq: Sequence, token: int) -> None:
-        """Takes in a sample. If a guess was right, the KV of the token before it is there."""
-        if (position := len(seq.record.tokens)) > seq.scheduled:
-            self._counters.accepted_draft_tokens += 1
-            self._count(seq, seq.scheduled, position)
-            self._prove(seq, position)
-            seq.scheduled = position
-        seq.record.tokens.append(token)
+    def schedule(self) -> Plan | None:
+        """Plans the next step, which may queue behind one in flight. None means nothing to do."""
+        if self._isolated_step_in_flight:
+            return None
+        scheduled = self._choose_chunks(self._find_runnable())
+        if not scheduled and not self._released_ids:
+            return None
+        if self._budget.speculative_tokens:
+            self._add_draft_tokens(scheduled)
+        return self._begin_step(scheduled)
 
     def _find_runnable(self) -> list[Sequence]:
-        """Grows and admits sequences, and returns those that may be in the next step.
+        """Gives out blocks, and returns the sequences that may be in the next step.
 
-        A shortage pauses the younger ones, so that the youngest soon has no step in flight.
+        A sequence cannot be preempted while it is in a step. So when an older one lacks blocks,
+        the younger ones are left out, until the youngest is in no step and can be preempted.
         """
-        starved = next((seq for seq in self.running if not self._grow(seq)), None)
-        while head := self._next_in_line():
-            # The oldest takes its room. Otherwise two workers could each be full of sequences
-            # that wait for room on the other.
-            oldest = head.may_preempt and all(_age(head) < _age(seq) for seq in self.running[:1])
-            if starved and not oldest:
-                break
-            if self._admit(head):
-                continue
-            if not (oldest and self.running):
-                break
-            if not self._preempt_for(head):
-                return []
-        return [seq for seq in self.running if not starved or _age(seq) < _age(starved)]
+        starved = self._grow_running()
+        unadmitted = self._admit_waiting(only_the_oldest=starved is not None)
+        if unadmitted and self._outranks_all_running(unadmitted):
+            return []
+        if starved:
+            return [seq for seq in self.running if _age(seq) < _age(starved)]
+        return list(self.running)
+
+    def _choose_chunks(self, runnable: list[Sequence]) -> ScheduledChunks:
+        receiving = SequencePhase.RECEIVING
+        delays_decode = any(seq.phase is receiving for seq in self.running)
+        if any(seq.isolated for seq in runnable):
+            delays_decode = delays_decode or any(seq.has_output for seq in runnable)
+            runnable = self._take_turns(runnable)
+        return self._budget.divide(runnable, delays_decode=delays_decode)
 
     def _take_turns(self, runnable: list[Sequence]) -> list[Sequence]:
-        """A suspect's steps alternate with everyone else's, and overlap with none of them."""
-        suspects = [seq for seq in runnable if seq.alone and seq.owed]
-        others = [seq for seq in runnable if not seq.alone]
-        others_are_due = self._isolating and any(seq.owed for seq in others)
-        if others_are_due or not suspects:
+        """An isolated sequence's steps alternate with the others', and overlap with none."""
+        isolated = [seq for seq in runnable if seq.isolated and seq.num_tokens_to_compute]
+        others = [seq for seq in runnable if not seq.isolated]
+        others_have_work = any(seq.num_tokens_to_compute for seq in others)
+        if not isolated or (self._isolated_had_last_turn and others_have_work):
             return others
-        return [] if self.steps else suspects
+        return [] if self.steps_in_flight else isolated
 
-    def _grow(self, seq: Sequence) -> bool:
-        missing = blocks_for(max(seq.scheduled + seq.owed, seq.expected)) - len(seq.blocks)
-        if missing <= 0:
-            return True
-        while (blocks := self._pool.claim(missing)) is None:
+    def _add_draft_tokens(self, scheduled: ScheduledChunks) -> None:
+        """Fills a small step's spare rows. Steps do not overlap under speculative decoding."""
+        num_spare_rows = self._budget.num_spare_rows(scheduled)
+        for seq, chunk in scheduled:
+            if num_spare_rows <= 0:
+                break
+            max_drafts = min(num_spare_rows, self._budget.max_draft_tokens(seq, chunk))
+            if max_drafts > 0:
+                self._extend_chunk(seq, chunk, seq.drafter.propose(seq.record.tokens, max_drafts))
+                num_spare_rows -= len(chunk.draft_tokens)
+
+    def _extend_chunk(self, seq: Sequence, chunk: Chunk, draft_tokens: list[int]) -> None:
+        """Adds the draft tokens for which there are blocks. They never preempt a sequence."""
+        end = chunk.start + chunk.length
+        num_missing = blocks_for(end + len(draft_tokens)) - len(seq.block_table)
+        if num_missing > 0:
+            seq.block_table += self._pool.allocate(num_missing) or []
+            chunk.blocks = list(seq.block_table)
+        chunk.draft_tokens = draft_tokens[: len(seq.block_table) * BLOCK_TOKENS - end]
+        chunk.length += len(chunk.draft_tokens)
+        self._counters.drafted_tokens += len(chunk.draft_tokens)
+
+    def _begin_step(self, scheduled: ScheduledChunks) -> Plan:
+        new_sequences = []
+        for seq, chunk in scheduled:
+            seq.num_planned_tokens += chunk.num_known_tokens
+            seq.num_steps_in_flight += 1
+            if chunk.samples:
+                seq.num_samples_in_flight += 1
+            if not seq.known_to_runner:
+                new_sequences.append(self._introduce_to_runner(seq))
+        self.steps_in_flight.append(scheduled)
+        is_isolated = any(seq.isolated for seq, _ in scheduled)
+        self._isolated_step_in_flight = is_isolated
+        self._isolated_had_last_turn = is_isolated
+        released_ids, self._released_ids = self._released_ids, []
+        return Plan(released_ids, new_sequences, [chunk for _, chunk in scheduled])
+
+    def _introduce_to_runner(self, seq: Sequence) -> NewSequence:
+        seq.known_to_runner = True
+        record = seq.record
+        return NewSequence(seq.id, list(record.tokens), record.prompt_len, record.sampling)
+
+    # Blocks for running sequences
+
+    def _grow_running(self) -> Sequence | None:
+        """Gives running sequences the blocks that they need. Returns the first that got none."""
+        for seq in self.running:
+            num_tokens = seq.num_planned_tokens + seq.num_tokens_to_compute
+            num_missing = blocks_for(max(num_tokens, seq.num_leased_tokens)) - len(seq.block_table)
+            if num_missing > 0 and not self._grow(seq, num_missing):
+                return seq
+        return None
+
+    def _grow(self, seq: Sequence, num_blocks: int) -> bool:
+        blocks = self._pool.allocate(num_blocks)
+        while blocks is None:
             if not self._preempt_for(seq):
                 return False
-        seq.blocks += blocks
+            blocks = self._pool.allocate(num_blocks)
+        seq.block_table += blocks
         return True
 
     def _preempt_for(self, seq: Sequence) -> bool:
+        """Evicts the youngest running sequence for the sake of `seq`, if that can be done yet."""
+        if not self.running or self._num_closing:  # a closing sequence is about to free blocks
+            return False
         victim = self.running[-1]
         # Waiting for a victim's steps to end means that no result can outlive its blocks.
-        if victim is seq or victim.steps_in_flight or self._retiring:
+        if victim is seq or victim.num_steps_in_flight:
             return False
-        self._counters.preemptions += not victim.incoming
+        if not victim.is_incoming:
+            self._counters.preemptions += 1
         self.evict(victim)
         return True
 
+    # Admission
+
+    def _admit_waiting(self, *, only_the_oldest: bool) -> Sequence | None:
+        """Admits sequences in the order of their ages. Returns the first that has to wait."""
+        while seq := self._next_in_line():
+            is_oldest = self._outranks_all_running(seq)
+            if only_the_oldest and not is_oldest:
+                return seq
+            if self._admit(seq):
+                continue
+            if not (is_oldest and self._preempt_for(seq)):
+                return seq
+        return None
+
+    def _outranks_all_running(self, seq: Sequence) -> bool:
+        """Whether a waiting sequence may take its room from the running ones.
+
+        If none could, two workers could each be full of sequences that wait for room on the other.
+        """
+        if not seq.may_preempt:
+            return False
+        return not self.running or _age(seq) < _age(self.running[0])
+
     def _next_in_line(self) -> Sequence | None:
-        heads = self.incoming[:1]
+        heads = self.waiting_to_receive[:1]
         first = next(filter(self._may_start, self.waiting), None)
-        if first and self._has_compute_for(first):
+        if first and self._step_has_room_for(first) and not self._awaits_shared_prefix(first):
             heads.append(first)
         return min(heads, key=_age, default=None)
 
     def _may_start(self, seq: Sequence) -> bool:
-        """One suspect runs at a time, and the others in line do not wait behind the rest."""
-        if seq.compiling:
+        """A sequence that may not start is passed over, and holds up none behind it."""
+        if seq.awaits_grammar:
             return False
-        return not (seq.alone and any(other.alone for other in self.running))
-
-    def _has_compute_for(self, seq: Sequence) -> bool:
-        """Admitting a prompt before its turn would only hold blocks and miss cache hits."""
-        older = [other for other in self.running if _age(other) < _age(seq)]
-        owed = sum(other.owed for other in older if other.owed > 1)
-        if owed >= self._budget.policy.max_batch_tokens:
-            return False
-        hashes = seq.reusable_hashes()
-        hits = len(self._pool.match(hashes))
-        return hits == len(hashes) or not any(
-            other.hashes[hits : hits + 1] == [hashes[hits]]
-            and other.computed < (hits + 1) * BLOCK_TOKENS <= other.scheduled + other.owed
-            for other in older
-        )
-
-    def _admit(self, seq: Sequence) -> bool:
-        if len(self.running) >= self._budget.max_running:
-            return False
-        length = max(len(seq.record.tokens), seq.expected)
-        needed = min(blocks_for(length) + 1, blocks_for(seq.record.max_len))
-        hits = self._pool.match(seq.reusable_hashes())
-        if (blocks := self._pool.claim(needed - len(hits), hits)) is None:
-            return False
-        self._queue_of(seq).remove(seq)
-        insort(self.running, seq, key=_age)
-        seq.blocks = blocks
-        seq.computed = seq.scheduled = len(hits) * BLOCK_TOKENS
-        self._counters.prefix_cache_hit_tokens += seq.computed
-        self._observer.admitted(seq)
+        if seq.isolated:  # one runs at a time
+            return not any(other.isolated for other in self.running)
         return True
 
-    def _queue_of(self, seq: Sequence) -> list[Sequence]:
-        return self.incoming if seq.incoming else self.waiting
+    def _step_has_room_for(self, seq: Sequence) -> bool:
+        """A prompt that was admitted before its turn would only hold blocks and miss cache hits."""
+        demands = (other.num_tokens_to_compute for other in self._running_before(seq))
+        num_prefill_tokens = sum(num_tokens for num_tokens in demands if num_tokens > 1)
+        return num_prefill_tokens < self._budget.max_batch_tokens
 
-    def _prove(self, seq: Sequence, computed: int) -> None:
-        for index in range(seq.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):
-            marked = (index + 1) % MARK_BLOCKS == 0
-            self._pool.publish(seq.blocks[index], seq.block_hashes(index + 1)[index], marked=marked)
-        seq.computed = computed
+    def _awaits_shared_prefix(self, seq: Sequence) -> bool:
+        """Whether an older sequence is about to compute this one's first uncached block."""
+        hashes = seq.reusable_hashes()
+        index = len(self._prefix_cache.match(hashes))
+        if index == len(hashes):
+            return False
+        block_end = (index + 1) * BLOCK_TOKENS
+        for other in self._running_before(seq):
+            if index < len(other.block_hashes) and other.block_hashes[index] == hashes[index]:
+                will_reach = other.num_planned_tokens + other.num_tokens_to_compute
+                if other.num_computed_tokens < block_end <= will_reach:
+                    return True
+        return False
 
-    def _release(self, seq: Sequence) -> None:
-        self._pool.release(seq.blocks)
-        seq.blocks, seq.computed, seq.scheduled = [], 0, 0
-        if seq.joined:
-            seq.joined = False
-            self._releases.append(seq.id)
-        if seq.closed:
-            self._observer.retired(seq)
+    def _running_before(self, seq: Sequence) -> list[Sequence]:
+        age = _age(seq)
+        return [other for other in self.running if other.record.age < age]
 
-    def _join(self, seq: Sequence) -> NewSequence:
-        seq.joined = True
-        record = seq.record
-        return NewSequence(seq.id, list(record.tokens), record.prompt_len, record.sampling)
+    def _admit(self, seq: Sequence) -> bool:
+        """Gives a sequence a slot, and blocks for its tokens and one more, if all are to be had."""
+        if len(self.running) >= self._max_running:
+            return False
+        num_tokens = max(len(seq.record.tokens), seq.num_leased_tokens)
+        num_blocks = min(blocks_for(num_tokens) + 1, blocks_for(seq.record.max_len))
+        cached = self._prefix_cache.match(seq.reusable_hashes())
+        block_table = self._pool.allocate(num_blocks - len(cached), cached)
+        if block_table is None:
+            return False
+        self._queue_of(seq).remove(seq)
+        seq.move_to(SequencePhase.RECEIVING if seq.is_incoming else SequencePhase.RUNNING)
+        insort(self.running, seq, key=_age)
+        seq.block_table = block_table
+        seq.num_computed_tokens = seq.num_planned_tokens = len(cached) * BLOCK_TOKENS
+        self._counters.prefix_cache_hit_tokens += seq.num_computed_tokens
+        self._listener.on_admitted(seq)
+        return True
 
-    def _count(self, seq: Sequence, start: int, end: int) -> None:
+    # The end of a step
+
+    def complete_step(self, results: list[Sampled]) -> list[tuple[Sequence, Sampled]]:
+        """Ends the oldest step in flight, and returns the results of sequences that are running.
+
+        The results may come in any order. Those returned are in order of position for each
+        sequence, and the caller passes each to `append_token` or `accept_prompt_logprobs`.
+        """
+        by_position = {(result.id, result.position): result for result in results}
+        step = self.steps_in_flight.popleft()
+        self._isolated_step_in_flight = False
+        if step:
+            self._counters.steps += 1
+        delivered: list[tuple[Sequence, Sampled]] = []
+        for seq, chunk in step:
+            seq.num_steps_in_flight -= 1
+            if chunk.samples:
+                seq.num_samples_in_flight -= 1
+            end = chunk.start + chunk.num_known_tokens
+            self._count_computed(seq, chunk.start, end)
+            if seq.phase is SequencePhase.RUNNING:
+                self._mark_computed(seq, end)
+                for position in range(chunk.start + 1, chunk.start + 1 + chunk.num_prompt_logprobs):
+                    delivered.append((seq, by_position[seq.id, position]))
+                if chunk.samples:
+                    delivered.append((seq, by_position[seq.id, end]))
+                if chunk.draft_tokens:
+                    delivered += self._results_of_drafts(seq, chunk, by_position)
+            elif not seq.num_steps_in_flight:
+                self._num_closing -= 1
+                self._close(seq)
+        return delivered
+
+    def append_token(self, seq: Sequence, token: int) -> None:
+        """Adds a sampled token to the record."""
+        position = len(seq.record.tokens)
+        if position > seq.num_planned_tokens:
+            # The token before this one was an accepted draft token, so the step has written its KV.
+            self._counters.accepted_draft_tokens += 1
+            self._count_computed(seq, seq.num_planned_tokens, position)
+            self._mark_computed(seq, position)
+            seq.num_planned_tokens = position
+        seq.record.tokens.append(token)
+        seq.has_output = True
+        seq.isolated = False
+
+    def accept_prompt_logprobs(self, seq: Sequence, position: int) -> bool:
+        """Whether they were still wanted. A recompute gives those of some positions again."""
+        return seq.record.accept_prompt_logprobs(position)
+
+    def _results_of_drafts(
+        self, seq: Sequence, chunk: Chunk, by_position: dict[tuple[int, int], Sampled]
+    ) -> list[tuple[Sequence, Sampled]]:
+        """The runner gives one more result for each draft token that it accepted."""
+        first = chunk.start + chunk.num_known_tokens + 1
+        keys = [(seq.id, first + offset) for offset in range(len(chunk.draft_tokens))]
+        results = [(seq, by_position[key]) for key in keys if key in by_position]
+        seq.drafter.observe(num_drafted=len(keys), num_accepted=len(results))
+        return results
+
+    def _mark_computed(self, seq: Sequence, num_tokens: int) -> None:
+        """Notes that this many tokens have valid KV, and caches the blocks that they fill."""
+        for index in range(seq.num_computed_tokens // BLOCK_TOKENS, num_tokens // BLOCK_TOKENS):
+            self._prefix_cache.cache_block(seq.block_table[index], seq.block_hash(index), index)
+        seq.num_computed_tokens = num_tokens
+
+    def _count_computed(self, seq: Sequence, start: int, end: int) -> None:
         self._counters.computed_tokens += end - start
         self._counters.recomputed_tokens += max(0, min(end, seq.record.computed_before) - start)
         seq.record.computed_before = max(seq.record.computed_before, end)
+
+    # Leaving a queue
+
+    def _queue_of(self, seq: Sequence) -> list[Sequence]:
+        if seq.phase is SequencePhase.WAITING:
+            return self.waiting
+        if seq.phase is SequencePhase.WAITING_TO_RECEIVE:
+            return self.waiting_to_receive
+        return self.running
+
+    def _close(self, seq: Sequence) -> None:
+        seq.move_to(SequencePhase.CLOSED)
+        self._release_blocks(seq)
+        self._listener.on_closed(seq)
+
+    def _release_blocks(self, seq: Sequence) -> None:
+        self._pool.release(seq.block_table)
+        seq.block_table = []
+        seq.num_computed_tokens = seq.num_planned_tokens = 0
+        if seq.known_to_runner:
+            seq.known_to_runner = False
+            self._released_ids.append(seq.id)

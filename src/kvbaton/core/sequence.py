@@ -1,54 +1,124 @@
-"""A sequence as one worker sees it."""
+"""A sequence as one worker sees it, and the phases that it goes through there."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from kvbaton.core.drafts import Drafter
 from kvbaton.protocol.prefixes import extend_hashes
 from kvbaton.protocol.record import BLOCK_TOKENS, Record
+from kvbaton.protocol.transitions import transition
+
+
+class SequencePhase(Enum):
+    """A sequence begins as WAITING, or on a handoff's destination as WAITING_TO_RECEIVE."""
+
+    WAITING = auto()  # it has no blocks
+    RUNNING = auto()  # it has a slot and blocks, and steps may compute it
+    WAITING_TO_RECEIVE = auto()  # a handoff is to bring its KV, and it has no blocks for that
+    RECEIVING = auto()  # it has a slot and blocks, which reads fill. No step computes it
+    CLOSING = auto()  # it has ended, but a step in flight still writes to its blocks
+    CLOSED = auto()
+
+
+SEQUENCE_TRANSITIONS: dict[SequencePhase, set[SequencePhase]] = {
+    SequencePhase.WAITING: {
+        SequencePhase.RUNNING,  # it is admitted
+        SequencePhase.CLOSED,
+    },
+    SequencePhase.RUNNING: {
+        SequencePhase.WAITING,  # it is preempted
+        SequencePhase.CLOSING,
+        SequencePhase.CLOSED,
+    },
+    SequencePhase.WAITING_TO_RECEIVE: {
+        SequencePhase.RECEIVING,  # it is admitted
+        SequencePhase.WAITING,  # Resume comes while it has no blocks, so it will be recomputed
+        SequencePhase.CLOSED,
+    },
+    SequencePhase.RECEIVING: {
+        SequencePhase.RUNNING,  # Resume comes
+        SequencePhase.WAITING_TO_RECEIVE,  # it is preempted, or a read is abandoned
+        SequencePhase.CLOSED,
+    },
+    SequencePhase.CLOSING: {
+        SequencePhase.CLOSED,  # its last step ends
+    },
+    SequencePhase.CLOSED: set(),
+}
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One choice of one request, for as long as this worker has it under one epoch.
+
+    Every part of the engine reads it. Only the Scheduler writes it, apart from the two conditions
+    at the end, which name their own writers.
+    """
+
     id: int  # unique on this worker
-    router: int
+    router_id: int
     epoch: int
     record: Record
-    horizon: int  # no step is planned once the sequence has, or is about to have, this many tokens
-    alone: bool = False  # it may crash the worker, so it shares no step until its next token
-    throttled: bool = False  # its router has fallen behind in reading
+    phase: SequencePhase
+    # No step is planned once the sequence has this many tokens, counting those in flight. It is the
+    # record's `max_len`, unless a handoff stops the sequence sooner.
+    pause_at_len: int
+    isolated: bool = False  # it may crash the worker, so it shares no step until its next token
     has_output: bool = False  # this worker has sampled a token for it
-    has_grammar: bool = False  # the worker has begun to compile one for it
-    compiling: bool = False  # its grammar is not ready
 
-    # A destination only holds room, for `expected` tokens, until the router sends the record.
-    incoming: bool = False
-    expected: int = 0
-    may_preempt: bool = True  # false while another worker is still making progress on it
+    block_table: list[int] = field(default_factory=list)  # empty while it waits
+    num_computed_tokens: int = 0  # whose KV an ended step wrote, or a handoff committed
+    num_planned_tokens: int = 0  # the same, plus those that steps in flight compute
+    num_steps_in_flight: int = 0
+    num_samples_in_flight: int = 0  # tokens that those steps will add to the record
+    known_to_runner: bool = False  # a plan has given the runner its tokens
 
-    blocks: list[int] = field(default_factory=list)  # empty while it waits
-    hashes: list[bytes] = field(default_factory=list)
+    # On a handoff's destination, until Resume
+    num_leased_tokens: int = 0  # the block table must have room for these
+    may_preempt: bool = True  # false while the source is still making progress on it
+
+    block_hashes: list[bytes] = field(default_factory=list)  # as many as were needed so far
     drafter: Drafter = field(default_factory=Drafter)
-    computed: int = 0  # positions whose KV is written and proven
-    scheduled: int = 0  # the same, once the steps in flight have ended
-    steps_in_flight: int = 0
-    samples_in_flight: int = 0
-    joined: bool = False  # the runner has its tokens
-    closed: bool = False
+
+    # Either of these keeps the sequence out of steps, whatever its phase.
+    awaits_grammar: bool = False  # written by Grammars
+    router_is_congested: bool = False  # written by Routers
+
+    def move_to(self, phase: SequencePhase) -> None:
+        self.phase = transition(SEQUENCE_TRANSITIONS, self.phase, phase)
 
     @property
-    def owed(self) -> int:
-        """Positions to compute before the next token can be sampled."""
-        length = len(self.record.tokens) + self.samples_in_flight
-        if length >= self.horizon or self.compiling or self.throttled:
-            return 0
-        return length - self.scheduled
+    def is_incoming(self) -> bool:
+        """Whether this worker is its handoff's destination, and may not compute it yet."""
+        return self.phase in (SequencePhase.WAITING_TO_RECEIVE, SequencePhase.RECEIVING)
 
-    def block_hashes(self, blocks: int) -> list[bytes]:
-        """At least that many."""
-        extend_hashes(self.hashes, self.record.tokens, self.record.cache_salt, blocks)
-        return self.hashes
+    @property
+    def num_tokens_to_compute(self) -> int:
+        """Counts the tokens that new steps must compute before the next one can be sampled.
+
+        That is 1 for a decode, more for a prefill or a recompute, and 0 while no step may have it.
+        """
+        if self.awaits_grammar or self.router_is_congested:
+            return 0
+        num_tokens = len(self.record.tokens) + self.num_samples_in_flight
+        if num_tokens >= self.pause_at_len:
+            return 0
+        return num_tokens - self.num_planned_tokens
+
+    def block_hash(self, index: int) -> bytes:
+        """The block at that index of the block table must be full."""
+        self._hash_blocks(index + 1)
+        return self.block_hashes[index]
 
     def reusable_hashes(self) -> list[bytes]:
-        """Of the blocks that a cache may supply. A position whose logits are wanted is computed."""
-        blocks = (len(self.record.tokens) - self.record.unscored - 1) // BLOCK_TOKENS
-        return self.block_hashes(blocks)[:blocks]
+        """Returns the hashes of the blocks that the prefix cache may supply.
+
+        A position whose logits are wanted must be computed. That is always so of the last one, and
+        also of those that still have to give prompt logprobs.
+        """
+        num_blocks = (len(self.record.tokens) - self.record.unscored - 1) // BLOCK_TOKENS
+        self._hash_blocks(num_blocks)
+        return self.block_hashes[:num_blocks]
+
+    def _hash_blocks(self, num_blocks: int) -> None:
+        extend_hashes(self.block_hashes, self.record.tokens, self.record.cache_salt, num_blocks)

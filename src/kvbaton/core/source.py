@@ -1,67 +1,140 @@
 """The source's half of a handoff: lease finished blocks, cut, then commit or revoke."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from kvbaton.core.actions import Outbox
 from kvbaton.core.counters import Counters
+from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.protocol.messages import Committed, Lease, Revoked
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
+from kvbaton.protocol.transitions import transition
+
+
+class ExportPhase(Enum):
+    REQUESTED = auto()  # the router has asked for a lease, and none has been sent
+    LEASING = auto()  # the sequence goes on, and each block is leased once it is full
+    CUT = auto()  # the sequence has stopped, and the final lease has been sent
+    COMMITTED = auto()  # the sequence belongs to the destination
+    REVOKED = auto()  # the sequence stays here
+
+
+EXPORT_TRANSITIONS: dict[ExportPhase, set[ExportPhase]] = {
+    ExportPhase.REQUESTED: {
+        ExportPhase.LEASING,  # the sequence has blocks
+        ExportPhase.CUT,  # it has also stopped, so the first lease is the final one
+        ExportPhase.REVOKED,  # Keep comes, or the sequence has no blocks
+    },
+    ExportPhase.LEASING: {
+        ExportPhase.CUT,  # the sequence is paused, and its last step has ended
+        ExportPhase.REVOKED,  # Keep comes, or the sequence is preempted
+    },
+    ExportPhase.CUT: {
+        ExportPhase.COMMITTED,  # Commit comes
+        ExportPhase.REVOKED,  # Keep comes, the sequence is preempted, or the deadline passes
+    },
+    ExportPhase.COMMITTED: set(),
+    ExportPhase.REVOKED: set(),
+}
 
 
 @dataclass(slots=True)
-class _Lease:
-    offered: bool = False  # the first lease goes out even if empty: it says how far there is to go
-    blocks: int = 0
-    deadline: float | None = None  # set at the cut, when the sequence starts to wait on others
+class Export:
+    """The lease on one sequence's blocks."""
+
+    phase: ExportPhase = ExportPhase.REQUESTED
+    num_leased_blocks: int = 0
+    deadline: float = 0.0  # set at the cut, when the sequence begins to wait for others
+
+    def move_to(self, phase: ExportPhase) -> None:
+        self.phase = transition(EXPORT_TRANSITIONS, self.phase, phase)
 
 
 class Source:
-    def __init__(self, outbox: Outbox, counters: Counters, timeout_s: float) -> None:
-        self.leases: dict[Sequence, _Lease] = {}
+    """Lets other workers read the KV of this worker's sequences.
+
+    A lease tells a destination which blocks hold finished KV. It takes no reference to them: the
+    sequence keeps its blocks as any other does, and if it loses them, the lease is revoked. That is
+    always safe, since a destination uses nothing that it has read until the source commits.
+
+    Each export ends in at most one Committed or Revoked. An order that does not fit its phase has
+    crossed a Revoked on the link, and is ignored.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, outbox: Outbox, counters: Counters, timeout_s: float
+    ) -> None:
+        self.exports: dict[Sequence, Export] = {}
+        self._scheduler = scheduler
         self._outbox = outbox
         self._counters = counters
         self._timeout_s = timeout_s
 
-    def export(self, seq: Sequence) -> None:
-        self.leases.setdefault(seq, _Lease())
+    def begin(self, seq: Sequence) -> None:
+        """Leases the sequence's blocks from the next poll on, while it keeps running."""
+        self.exports.setdefault(seq, Export())
 
     def cut(self, seq: Sequence) -> None:
-        if seq in self.leases:
-            seq.horizon = 0
+        """Pauses the sequence. The final lease follows when its steps in flight have ended."""
+        if seq in self.exports:
+            self._scheduler.pause(seq)
 
     def commit(self, seq: Sequence) -> bool:
-        """Whether the lease has held, so that the sequence is now the destination's."""
-        lease = self.leases.get(seq)
-        if lease is None or lease.deadline is None:
+        """Returns whether the lease has held. If so, the caller must remove the sequence."""
+        export = self.exports.get(seq)
+        if export is None or export.phase is not ExportPhase.CUT:
             return False
+        export.move_to(ExportPhase.COMMITTED)
+        del self.exports[seq]
         self._outbox.reply(seq, Committed(seq.epoch))
         return True
 
     def revoke(self, seq: Sequence, *, kv_kept: bool) -> None:
-        """Always safe: a destination uses nothing without a commit."""
-        if self.leases.pop(seq, None):
-            seq.horizon = seq.record.max_len
-            self._counters.lease_revocations += 1
-            self._outbox.reply(seq, Revoked(seq.epoch, kv_kept))
+        """Ends the sequence's lease, if it has one, and lets the sequence go on here."""
+        export = self.exports.pop(seq, None)
+        if export is None:
+            return
+        export.move_to(ExportPhase.REVOKED)
+        self._scheduler.unpause(seq)
+        self._counters.lease_revocations += 1
+        self._outbox.reply(seq, Revoked(seq.epoch, kv_kept))
 
-    def drop(self, seq: Sequence) -> None:
-        self.leases.pop(seq, None)
+    def forget(self, seq: Sequence) -> None:
+        """Call when a sequence ends. Its router needs no message about the lease."""
+        self.exports.pop(seq, None)
 
-    def expire(self, now: float) -> None:
-        for seq, lease in list(self.leases.items()):
-            if lease.deadline is not None and now >= lease.deadline:
+    def revoke_overdue(self, now: float) -> None:
+        for seq, export in list(self.exports.items()):
+            if export.phase is ExportPhase.CUT and now >= export.deadline:
                 self.revoke(seq, kv_kept=True)
 
-    def offer(self, running: list[Sequence], now: float) -> None:
-        for seq in running if self.leases else ():
-            lease = self.leases.get(seq)
-            if lease is None or lease.deadline is not None:
-                continue
-            final = len(seq.record.tokens) >= seq.horizon and not seq.steps_in_flight
-            tokens = seq.computed if final else seq.computed - seq.computed % BLOCK_TOKENS
-            if final or blocks_for(tokens) > lease.blocks or not lease.offered:
-                blocks = seq.blocks[lease.blocks : blocks_for(tokens)]
-                lease.offered, lease.blocks = True, blocks_for(tokens)
-                lease.deadline = now + self._timeout_s if final else None
-                self._outbox.reply(seq, Lease(seq.epoch, blocks, tokens, final))
+    def send_leases(self, now: float) -> None:
+        """Leases the blocks that steps have finished since the last call."""
+        if not self.exports:
+            return
+        for seq in self._scheduler.running:
+            export = self.exports.get(seq)
+            if export and export.phase is not ExportPhase.CUT:
+                self._extend_lease(seq, export, now)
+
+    def _extend_lease(self, seq: Sequence, export: Export, now: float) -> None:
+        is_paused = len(seq.record.tokens) >= seq.pause_at_len
+        num_full_blocks = seq.num_computed_tokens // BLOCK_TOKENS
+        if is_paused and not seq.num_steps_in_flight:
+            export.move_to(ExportPhase.CUT)
+            export.deadline = now + self._timeout_s
+            self._send_lease(seq, export, seq.num_computed_tokens)
+        elif export.phase is ExportPhase.REQUESTED:
+            # The first lease goes out even if it is empty: it says how far there is to read.
+            export.move_to(ExportPhase.LEASING)
+            self._send_lease(seq, export, num_full_blocks * BLOCK_TOKENS)
+        elif num_full_blocks > export.num_leased_blocks:
+            self._send_lease(seq, export, num_full_blocks * BLOCK_TOKENS)
+
+    def _send_lease(self, seq: Sequence, export: Export, num_tokens: int) -> None:
+        num_blocks = blocks_for(num_tokens)
+        new_blocks = seq.block_table[export.num_leased_blocks : num_blocks]
+        export.num_leased_blocks = num_blocks
+        is_final = export.phase is ExportPhase.CUT
+        self._outbox.reply(seq, Lease(seq.epoch, new_blocks, num_tokens, is_final))

@@ -1,67 +1,93 @@
-"""Learns how long steps take, so that a chunk of a prompt can be sized in seconds."""
+"""Learns how long steps take, so that a prefill chunk can be sized in seconds.
+
+A step's time is taken to be proportional to its *work*. One unit of work is what one token costs in
+the layers' matrix multiplications. Attention and the logits add to that, as `Costs` says.
+"""
 
 import math
 from dataclasses import dataclass
 
 from kvbaton.core.plan import Chunk
 
-MIN_CHUNK = 16
-_UNMEASURED_WORK = 64
-_LONE_KEY_FACTOR = 4  # one row's attention waits for memory, and a chunk's does not
-_MOST_OF_GAP = 0.75
-_WEIGHT = 0.25  # of the latest step
+MIN_PREFILL_CHUNK = 16  # tokens; a step with no chunk this long is timed as a decode step
+_UNMEASURED_WORK_BUDGET = 64  # until the first prefill has been timed
+_DECODE_ATTENTION_FACTOR = 4  # a decode's attention waits for memory, and a prefill's does not
+_MAX_SHARE_OF_GAP = 0.75  # of the inter-token latency target, for a step that prefill lengthens
+_MIN_PREFILL_SHARE = 0.25  # of the decodes' time
+_SMOOTHING = 0.25  # the latest step's weight in a moving average
+_MAX_OUTLIER = 4  # times the moving average
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In units of work: what one row costs in the layers' products."""
+    """What a model's other operations cost, in units of work."""
 
-    key: float = 0.0  # for one row to attend to one key
-    logits: float = 0.0
+    key: float = 0.0  # for one token to attend to one key
+    logits: float = 0.0  # for one token's logits
 
 
 class StepTimeModel:
+    """Keeps moving averages of this worker's speed. Each is 0 until a step has measured it."""
+
     def __init__(self, costs: Costs) -> None:
-        self.work_s = 0.0  # for one unit, in steps with a prompt
-        self.decode_step_s = 0.0  # for a step without one
+        self.work_unit_s = 0.0  # the time for one unit of work, in a step with a prefill
+        self.decode_step_s = 0.0  # the time of a step that only decodes
         self._costs = costs
-        self._streams_work = 0.0  # in the latest step
+        self._last_decode_work = 0.0  # in the latest step
 
-    def work(self, start: int, length: int) -> float:
+    def chunk_work(self, start: int, length: int) -> float:
+        """Returns the work of computing `length` tokens that follow `start` computed ones."""
         if length == 1:
-            return 1 + self._costs.logits + _LONE_KEY_FACTOR * self._costs.key * start
-        return length * (1 + self._costs.key * (start + length / 2))
+            return 1 + self._costs.logits + _DECODE_ATTENTION_FACTOR * self._costs.key * start
+        mean_context_len = start + length / 2
+        return length * (1 + self._costs.key * mean_context_len)
 
-    def length_for(self, start: int, work: float) -> int:
-        """Of the longest chunk within that work."""
-        first, key, work = 1 + self._costs.key * start, self._costs.key, max(work, 0)
-        return int(2 * work / (first + math.sqrt(first * first + 2 * key * work)))
+    def max_chunk_len(self, start: int, work: float) -> int:
+        """Inverts `chunk_work`: returns the length of the longest prefill chunk within `work`."""
+        work = max(work, 0)
+        key = self._costs.key
+        first_token_work = 1 + key * start
+        # This form of the quadratic formula also holds when keys cost nothing.
+        root = math.sqrt(first_token_work * first_token_work + 2 * key * work)
+        return int(2 * work / (first_token_work + root))
 
-    def work_within(self, step_s: float, gap_s: float) -> float:
-        """If decoding alone takes nearly `step_s`, prompts get as much time again.
+    def work_budget(self, time_limit_s: float, token_gap_s: float) -> float:
+        """Returns the work that a step with a prefill may have, its decodes included.
 
-        They get as little as a quarter, for the sake of a `gap_s` that the streams can still meet.
+        That is what fits in `time_limit_s`. But if the decodes take most of that time, prefill
+        would starve, so it gets as much time as they do. While the decodes can still meet the
+        inter-token latency target, `token_gap_s`, prefill gets as little as a quarter of that.
         """
-        shared_s = 2 * self.decode_step_s
-        if self.decode_step_s < gap_s:
-            shared_s = min(shared_s, max(_MOST_OF_GAP * gap_s, 1.25 * self.decode_step_s))
-        return max(step_s, shared_s) / self.work_s if self.work_s else _UNMEASURED_WORK
+        if not self.work_unit_s:
+            return _UNMEASURED_WORK_BUDGET
+        fair_step_s = 2 * self.decode_step_s
+        if self.decode_step_s < token_gap_s:
+            shortest_step_s = (1 + _MIN_PREFILL_SHARE) * self.decode_step_s
+            fair_step_s = min(fair_step_s, max(_MAX_SHARE_OF_GAP * token_gap_s, shortest_step_s))
+        return max(time_limit_s, fair_step_s) / self.work_unit_s
 
-    def learn(self, chunks: list[Chunk], took_s: float) -> None:
+    def observe_step(self, chunks: list[Chunk], took_s: float) -> None:
         if not chunks:
             return
-        streams = sum(self.work(chunk.start, 1) for chunk in chunks if chunk.num_known_tokens == 1)
-        if any(chunk.num_known_tokens >= MIN_CHUNK for chunk in chunks):
-            work = sum(self.work(chunk.start, chunk.length) for chunk in chunks)
-            self.work_s = _blend(self.work_s, took_s / work)
-            # While prompts keep coming, this is the only sign that the streams have changed.
-            left = min(1, streams / (self._streams_work or 1))
-            self.decode_step_s = max(self.decode_step_s * left, self.work_s * streams)
+        decodes = [chunk for chunk in chunks if chunk.num_known_tokens == 1]
+        decode_work = sum(self.chunk_work(chunk.start, 1) for chunk in decodes)
+        if any(chunk.num_known_tokens >= MIN_PREFILL_CHUNK for chunk in chunks):
+            work = sum(self.chunk_work(chunk.start, chunk.length) for chunk in chunks)
+            self.work_unit_s = _moving_average(self.work_unit_s, took_s / work)
+            self._infer_decode_step_s(decode_work)
         else:
-            self.decode_step_s = _blend(self.decode_step_s, took_s)
-        self._streams_work = streams
+            self.decode_step_s = _moving_average(self.decode_step_s, took_s)
+        self._last_decode_work = decode_work
+
+    def _infer_decode_step_s(self, decode_work: float) -> None:
+        """While prefills keep coming, no step only decodes, so its time must follow the work."""
+        share_left = min(1, decode_work / (self._last_decode_work or 1))
+        self.decode_step_s = max(self.decode_step_s * share_left, self.work_unit_s * decode_work)
 
 
-def _blend(old: float, new: float) -> float:
-    """One step in which the process was paused must not count for much."""
-    return old + _WEIGHT * (min(new, 4 * old) - old) if old else new
+def _moving_average(average: float, sample: float) -> float:
+    if not average:
+        return sample
+    # One step during which the process was paused must not count for much.
+    sample = min(sample, _MAX_OUTLIER * average)
+    return average + _SMOOTHING * (sample - average)

@@ -15,6 +15,8 @@ from kvbaton.protocol.record import Count, Record, TokenId
 VERSION = 1
 DEFAULT_MAX_RUNNING = 256  # also the limit of a worker that states none
 
+ChunkReport = tuple[int, Count, Count]  # an epoch, the first position, and the end
+
 
 class Endpoint(Struct, frozen=True):
     """How to read a worker's KV pool."""
@@ -92,7 +94,7 @@ class Lease(About):
 class Run(About):
     record: Record
     export: bool = False  # lease blocks as they fill, and cut after one token
-    alone: bool = False  # share no step until the next token: the sequence may crash workers
+    alone: bool = False  # isolate the sequence: it may crash workers, so it is to share no step
 
 
 class Export(About):
@@ -170,7 +172,7 @@ class Computing(Message):
     Each chunk is an epoch, a first position and an end. A report replaces the one before it.
     """
 
-    chunks: list[tuple[int, Count, Count]] = []
+    chunks: list[ChunkReport] = []
 
 
 class Started(About):

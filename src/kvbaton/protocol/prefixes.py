@@ -1,4 +1,4 @@
-"""The names of prefixes. Workers cache blocks under them, and tell routers a sample of them."""
+"""How a prefix is named: by a block hash within a worker, and by a shorter key to its routers."""
 
 import hashlib
 from array import array
@@ -6,18 +6,22 @@ from collections.abc import Sequence
 
 from kvbaton.protocol.record import BLOCK_TOKENS
 
-MARK_BLOCKS = 4  # routers know a cache in steps of this many blocks
-MARK_TOKENS = MARK_BLOCKS * BLOCK_TOKENS
+# Only a prefix whose length is a multiple of this has a key, so routers know no shorter match.
+PREFIX_KEY_BLOCKS = 4
+PREFIX_KEY_TOKENS = PREFIX_KEY_BLOCKS * BLOCK_TOKENS
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], salt: str, blocks: int) -> None:
-    """Grows `hashes` to `blocks`. Each covers the salt and every token up to its block's end."""
-    for index in range(len(hashes), blocks):
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], salt: str, num_blocks: int) -> None:
+    """Appends to `hashes` until it has one for each of the first `num_blocks` blocks.
+
+    A block's hash covers the salt and every token up to that block's end.
+    """
+    for index in range(len(hashes), num_blocks):
         parent = b"block" + hashes[-1] if hashes else b"salt" + salt.encode()
         block = array("i", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
         hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
 
 
-def mark_of(block_hash: bytes) -> int:
-    """Short, since a collision costs a router only a worse choice."""
+def prefix_key(block_hash: bytes) -> int:
+    """Shortens the hash of a prefix's last block. A collision only worsens a router's choice."""
     return int.from_bytes(block_hash[:7])

@@ -57,11 +57,12 @@ class Record(Struct, omit_defaults=True):
     def max_len(self) -> int:
         return self.prompt_len + self.sampling.max_tokens
 
-    def take_score(self, position: int) -> bool:
-        """Whether this is the prompt position that was wanted next."""
-        wanted = self.unscored > 0 and position == self.prompt_len - self.unscored
-        self.unscored -= wanted
-        return wanted
+    def accept_prompt_logprobs(self, position: int) -> bool:
+        """If this is the prompt position whose logprobs are wanted next, counts it as delivered."""
+        if not self.unscored or position != self.prompt_len - self.unscored:
+            return False
+        self.unscored -= 1
+        return True
 
     def finish_reason(self) -> FinishReason | None:
         """Router and worker both decide by this, so no message has to say that a sequence ended."""

@@ -55,7 +55,7 @@ class Driver:
         self._apply(self.engine.drain)
 
     def set_leaving(self, leaving: bool) -> None:
-        self._apply(setattr, self.engine, "leaving", leaving)
+        self._apply(self.engine.set_leaving, leaving)
 
     async def serve_router(self, stream: Link) -> None:
         router = next(self._router_ids)
@@ -114,16 +114,16 @@ class Driver:
         for router, messages in actions.messages.items():
             if stream := self._routers.get(router):
                 stream.send(messages)
-        for each in actions.compiles:
-            on_ready = functools.partial(self._from_thread(self.engine.on_compiled), each.id)
-            self.model.guides.open(each.id, each.sampling, each.output, on_ready)
-        for discarded in actions.discards:
+        for each in actions.grammars_to_compile:
+            on_ready = functools.partial(self._from_thread(self.engine.on_compiled), each.seq_id)
+            self.model.guides.open(each.seq_id, each.sampling, each.output, on_ready)
+        for discarded in actions.grammars_to_discard:
             self.model.guides.close(discarded)
         for plan in actions.plans:
             self.steps.submit(plan)
         for read in actions.reads:
             self.group.read(read)
-        for peer in actions.forget:
+        for peer in actions.peers_to_forget:
             self.group.forget(peer)
         if self.engine.state is not State.READY and not self._told_followers:
             self._told_followers = True

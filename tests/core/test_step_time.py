@@ -12,17 +12,17 @@ def streams(count):
 
 
 def test_the_streams_step_shrinks_with_them_while_prompts_keep_coming():
-    pace = StepTimeModel(Costs())
-    pace.learn(streams(150), 0.3)
-    pace.learn([*streams(3), Chunk(9, 0, 47, [], False)], 0.1)
-    assert pace.decode_step_s == pytest.approx(0.006)
+    step_time = StepTimeModel(Costs())
+    step_time.observe_step(streams(150), 0.3)
+    step_time.observe_step([*streams(3), Chunk(9, 0, 47, [], False)], 0.1)
+    assert step_time.decode_step_s == pytest.approx(0.006)
 
 
 def test_a_step_of_guesses_is_no_prompt():
-    pace, chunk = StepTimeModel(Costs()), Chunk(0, 100, 16, [], True)
+    step_time, chunk = StepTimeModel(Costs()), Chunk(0, 100, 16, [], True)
     chunk.draft_tokens = [1] * 15
-    pace.learn([chunk], 0.01)
-    assert (pace.work_s, pace.decode_step_s) == (0, 0.01)
+    step_time.observe_step([chunk], 0.01)
+    assert (step_time.work_unit_s, step_time.decode_step_s) == (0, 0.01)
 
 
 def test_a_second_prompt_does_not_lengthen_a_step():
