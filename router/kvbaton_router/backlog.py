@@ -41,6 +41,6 @@ class Backlog:
             return
         for seq, size in sizes.items():
             # A draining worker may be the last that can finish the sequence.
-            if size > _OWN_BYTES and seq.source and seq.source.worker.ready:
+            if size > _OWN_BYTES and seq.assignment and seq.assignment.worker.ready:
                 self._paused.add(seq)
                 self._supervisor.pause(seq)

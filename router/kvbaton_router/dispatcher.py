@@ -113,8 +113,10 @@ class Dispatcher:
             worker = self.supervisor.fleet.workers.get(hello.id)
             if worker is None:
                 raise
-            if worker.ready or worker.stays:
-                log.warning("lost %s with %d sequences: %s", hello.id, len(worker.stays), error)
+            if worker.ready or worker.assignments:
+                log.warning(
+                    "lost %s with %d sequences: %s", hello.id, len(worker.assignments), error
+                )
             else:
                 log.info("%s has stopped", hello.id)
         finally:
@@ -206,5 +208,5 @@ class Dispatcher:
     async def _drain(self, link: WorkerLink, worker_id: str) -> None:
         await link.stream.drained()
         link.draining = None
-        self.supervisor.on_drained(worker_id)
+        self.supervisor.on_flushed(worker_id)
         self._poll()

@@ -7,6 +7,7 @@ import torch
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import Record, Sampling
+from kvbaton_router.supervision.phases import HandoffPhase
 from tests.sim.nodes import fingerprint
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
@@ -122,7 +123,7 @@ def test_what_was_read_after_the_source_reused_its_blocks_is_neither_used_nor_ca
     world, router = scene(("prefill", {"blocks": 4}), "decode", budget=200)
     world.hold_reads = True
     seq = router.submit(prompt(2 * B + 1), max_tokens=9)
-    world.run_until(lambda: world.held_reads and seq.handoff.cut)
+    world.run_until(lambda: world.held_reads and seq.handoff.phase is HandoffPhase.CUT)
     router.links["prefill-0"].delay(router, 1)  # the router hears of the revocation late
     older = router.submit(prompt(3 * B), max_tokens=1)
     older.record.age = (-1.0, "")
@@ -142,7 +143,7 @@ def test_a_replayed_handoff_finds_nothing_to_harm():
     world.finish()
     old = [each for each in world.trace if isinstance(each[1], m.Lease | m.Commit | m.Resume)]
     second = router.submit(prompt(5 * B), max_tokens=9)
-    while second.remaining:
+    while second.num_tokens_left:
         for worker, message in old:
             router.links[worker.name].to_worker([message])
         world.run_for(0.01)

@@ -9,6 +9,7 @@ from kvbaton.core.sequence import SequencePhase
 from kvbaton.core.step_time import Costs, StepTimeModel
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
+from kvbaton_router.supervision.phases import HandoffPhase
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 from tests.support.planting import plant
 
@@ -55,9 +56,9 @@ STATES = {
     "mid-chunk": lambda p, d, seq: (
         p and p.num_steps_in_flight and 0 < p.num_computed_tokens < 2 * B
     ),
-    "leased": lambda p, d, seq: seq.handoff and seq.handoff.cut,
+    "leased": lambda p, d, seq: seq.handoff and seq.handoff.phase is HandoffPhase.CUT,
     "awaiting KV": lambda p, d, seq: d and d.is_incoming and d.block_table,
-    "committing": lambda p, d, seq: seq.handoff and seq.handoff.closing,
+    "committing": lambda p, d, seq: seq.handoff and seq.handoff.phase is HandoffPhase.COMMITTING,
     "decoding": lambda p, d, seq: d and d.num_samples_in_flight,
     "preempted": lambda p, d, seq: d and not d.is_incoming and not d.block_table,
 }

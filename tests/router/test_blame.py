@@ -7,6 +7,7 @@ import pytest
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import Record, Sampling
+from kvbaton_router.supervision.phases import AssignmentPhase
 from tests.sim.devices import VOCAB
 from tests.sim.scenes import assert_exact, prompt, scene
 
@@ -20,7 +21,11 @@ def busy_with(world, seq):
         for worker in world.workers:
             chunks = (each for step in worker.engine.scheduler.steps_in_flight for each, _ in step)
             if worker.alive and any(each.record.age == seq.record.age for each in chunks):
-                return worker if seq.source and seq.source.started else None
+                return (
+                    worker
+                    if seq.assignment and seq.assignment.phase is AssignmentPhase.RUNNING
+                    else None
+                )
         return None
 
     world.run_until(find, within_s=60)

@@ -7,6 +7,7 @@ import pytest
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import Record, Sampling
+from kvbaton_router.supervision.phases import AssignmentPhase
 from kvbaton_router.supervision.placement import Placement
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
@@ -138,7 +139,8 @@ def test_a_worker_whose_pool_is_mostly_in_quarantine_drains_and_stops():
 
 def test_an_open_breaker_leaves_the_sources_other_pairs_alone():
     world, router = scene("prefill", "decode", "decode")
-    router.supervisor.fleet.breakers.trip("prefill-0", "decode-1", router.clock)
+    fleet = router.supervisor.fleet
+    fleet.breakers.trip(fleet.workers["prefill-0"], fleet.workers["decode-1"], router.clock)
     sequences = [router.submit(prompt(3 * B, i), max_tokens=20) for i in range(4)]
     world.finish()
     assert_exact(*sequences)
@@ -170,7 +172,7 @@ def test_the_expected_wait_is_near_the_real_one_whatever_is_short(options, lengt
     world.run_for(4)
     expected_s, sent_at = expected_wait_s(router), world.now
     seq = router.submit(prompt(B, 99), max_tokens=5)
-    world.run_until(lambda: seq.source and seq.source.started)
+    world.run_until(lambda: seq.assignment and seq.assignment.phase is AssignmentPhase.RUNNING)
     assert expected_s == pytest.approx(world.now - sent_at, rel=0.35)
 
 

@@ -50,7 +50,7 @@ def test_small_messages_pass_the_records_that_wait_and_each_epoch_keeps_its_orde
     assert queue.take() == [run(1, big), run(4, 10), m.Cut(1), m.Cancel(9)]
     for expected in ([run(2, big), m.Export(2)], [run(5, big)], []):
         assert queue.is_full
-        queue.on_drained()
+        queue.on_flushed()
         assert queue.take() == expected
     assert not queue.is_full
 
@@ -83,7 +83,7 @@ def test_a_message_that_the_router_cannot_read_fails_only_the_sequence_that_it_n
     world, router = scene("mixed")
     bad, good = (router.submit(prompt(B, i), max_tokens=50) for i in range(2))
     world.run_until(lambda: bad.output)
-    token = {"type": "Token", "epoch": bad.source.epoch, "position": 0, "token": -1}
+    token = {"type": "Token", "epoch": bad.assignment.epoch, "position": 0, "token": -1}
     router.links["mixed-0"].to_router([{"type": "Novelty"}, 7, token])
     world.finish()
     assert "the router cannot read a message" in bad.failure.message

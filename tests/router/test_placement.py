@@ -66,8 +66,8 @@ def test_an_idle_prefill_worker_keeps_a_stream_that_decode_has_no_room_for():
     hog = router.submit(prompt(100), max_tokens=90)
     world.run_until(lambda: len(hog.output) > 5)
     seq = router.submit(prompt(100, 1), max_tokens=20)
-    world.run_until(lambda: not seq.remaining)
-    assert hog.remaining
+    world.run_until(lambda: not seq.num_tokens_left)
+    assert hog.num_tokens_left
     world.finish()
     assert_exact(hog, seq)
     assert_moved(world, 1)
@@ -90,7 +90,11 @@ def test_a_busy_decode_worker_still_gets_the_turn_that_it_has_cached():
     second = router.submit(first.record.tokens + prompt(30), max_tokens=5)
     other = router.submit(prompt(30, 1), max_tokens=5)
     world.finish()
-    assert (second.cached_tokens, second.lent, other.lent) == (336, False, True)
+    assert (second.cached_tokens, second.decodes_on_prefill, other.decodes_on_prefill) == (
+        336,
+        False,
+        True,
+    )
 
 
 def test_prefill_keeps_no_stream_that_would_leave_prompts_no_room():
@@ -108,7 +112,7 @@ def test_the_choices_of_a_prompt_are_lent_together():
     world.run_until(lambda: len(hog.output) > 5)
     choices = router.submit_choices(prompt(100, 1), 3, max_tokens=20)
     world.finish()
-    assert [seq.lent for seq in choices] == [True] * 3
+    assert [seq.decodes_on_prefill for seq in choices] == [True] * 3
     assert_moved(world, 1)
 
 
@@ -142,7 +146,7 @@ def test_every_router_learns_the_caches_and_forgets_what_has_left_them():
         for worker in world.workers[1:]
         for mark in worker.engine.prefix_cache.prefix_keys.values()
     }
-    assert [set(router.supervisor.fleet.prefixes.holders) for router in world.routers] == [
+    assert [set(router.supervisor.fleet.prefixes.workers_by_key) for router in world.routers] == [
         marks
     ] * 2
 

@@ -28,8 +28,10 @@ def test_a_fault_after_any_message_changes_nothing(fault, victim):
         world.trace.clear()
         neighbour = router.submit(prompt(3), max_tokens=12, **SAMPLED)
         seq = router.submit(prompt(2 * B + 3), max_tokens=12, **SAMPLED)
-        world.run_until(lambda w=world, n=messages, s=seq: len(w.trace) >= n or not s.remaining)
-        if not seq.remaining:
+        world.run_until(
+            lambda w=world, n=messages, s=seq: len(w.trace) >= n or not s.num_tokens_left
+        )
+        if not seq.num_tokens_left:
             break
         FAULTS[fault](world.workers[victim])
         world.run_until(lambda router=router: not router.supervisor.sequences, within_s=5)
@@ -67,7 +69,7 @@ def test_a_moving_stream_waits_for_one_step_of_a_busy_destination_at_most():
     world, router = scene("mixed", "mixed")
     seq, other = (router.submit(prompt(B, i), max_tokens=60) for i in range(2))
     world.run_until(lambda: seq.output and other.output)
-    (source,) = [worker for worker in world.workers if worker.hello is seq.source.worker.hello]
+    (source,) = [worker for worker in world.workers if worker.hello is seq.assignment.worker.hello]
     source.drain()
     world.run_until(lambda: world.seen(m.Resume))
     moved_at, ahead = len(seq.output), len(other.output)
@@ -204,7 +206,7 @@ def test_a_destination_with_room_comes_before_one_with_fewer_sequences():
     running.append(router.submit(prompt(B), max_tokens=20 * B))
     world.run_until(lambda: len(running[1].output) > 3)
     seq = router.submit(prompt(30 * B), max_tokens=5)
-    world.run_until(lambda: not seq.remaining, within_s=1)
+    world.run_until(lambda: not seq.num_tokens_left, within_s=1)
     world.finish()
     assert_exact(seq, *running)
     assert_moved(world, 3)

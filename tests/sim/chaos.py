@@ -130,8 +130,11 @@ class Story:
         for number in range(4):
             seq = router.submit([number] * 5, max_tokens=6)
             world.run_until(lambda seq=seq: seq.output)
-            first_at, pair = world.now, seq.source and (seq.source.worker, _destination_of(seq))
-            world.run_until(lambda seq=seq: not seq.remaining)
+            first_at, pair = (
+                world.now,
+                seq.assignment and (seq.assignment.worker, _destination_of(seq)),
+            )
+            world.run_until(lambda seq=seq: not seq.num_tokens_left)
             if world.now - first_at >= _SHORTEST_READ_DEADLINE_S:
                 assert pair not in failed_pairs, "hanging reads stall one request after another"
                 failed_pairs.add(pair)
@@ -161,7 +164,9 @@ class Story:
 
     def marks(self):
         world, marks = self.world, self.world.marks
-        marks[LENT] += sum(seq.lent for router in world.routers for seq in router.submitted)
+        marks[LENT] += sum(
+            seq.decodes_on_prefill for router in world.routers for seq in router.submitted
+        )
         marks[HALF_SCORED] += sum(bool(each.unscored) for each in world.seen(m.Resume))
         marks["a breaker opened"] += world.total("transfer_breaker_trips")
         marks.update({name: world.total(name) for name in COUNTERS})

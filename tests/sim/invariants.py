@@ -48,16 +48,18 @@ def check_worker(worker):
 
 
 def check_router(supervisor):
-    stays = 0
+    num_assignments = 0
     for seq in supervisor.sequences:
         assert len(seq.record.tokens) == seq.record.prompt_len + len(seq.output)
-        assert seq.source or not seq.handoff, "a handoff has no source"
-        for stay in (seq.source, seq.handoff and seq.handoff.destination):
-            if stay:
-                stays += 1
-                assert stay.worker.stays[stay.epoch] is stay
-                assert seq.fingerprint in (None, stay.worker.hello.fingerprint)
-    assert stays == sum(len(w.stays) for w in supervisor.fleet.workers.values()), "a stay leaked"
+        assert seq.assignment or not seq.handoff, "a handoff has no source"
+        for assignment in (seq.assignment, seq.handoff and seq.handoff.destination):
+            if assignment:
+                num_assignments += 1
+                assert assignment.worker.assignments[assignment.epoch] is assignment
+                assert seq.fingerprint in (None, assignment.worker.hello.fingerprint)
+    assert num_assignments == sum(len(w.assignments) for w in supervisor.fleet.workers.values()), (
+        "an assignment leaked"
+    )
 
 
 def held(world):
@@ -81,12 +83,12 @@ def held(world):
             found[f"router {index}"] = len(supervisor.sequences) + len(supervisor.unstarted)
             for name, worker in supervisor.fleet.workers.items():
                 queued = worker.queued_tokens + len(worker.start_queue) + worker.send_queue.num_held
-                found[f"router {index} on {name}"] = len(worker.stays) + queued
+                found[f"router {index} on {name}"] = len(worker.assignments) + queued
     return {name: count for name, count in found.items() if count}
 
 
 def scores(seq):
-    return [(token.position, token.logprob, token.top) for token in seq.scores]
+    return [(token.position, token.logprob, token.top) for token in seq.prompt_logprobs]
 
 
 def output(seq):

@@ -130,7 +130,7 @@ class Link:
 
     def _tell_drained(self):
         if self.open:
-            self.router.supervisor.on_drained(self.worker.name)
+            self.router.supervisor.on_flushed(self.worker.name)
 
     def _carry(self, node, event, *arguments):
         world = self.world

@@ -28,9 +28,11 @@ class Liveness:
 
     def _could_advance(self, seq):
         fitting = [worker for worker in self._world.workers if _is_healthy_and_fits(worker, seq)]
-        if seq.source is None:
+        if seq.assignment is None:
             return any(not worker.plans for worker in fitting)
-        own = next(each for each in self._world.workers if each.hello is seq.source.worker.hello)
+        own = next(
+            each for each in self._world.workers if each.hello is seq.assignment.worker.hello
+        )
         return bool(fitting) and not _is_behind_real_work(own, seq)
 
 

@@ -6,14 +6,15 @@ from enum import Enum, auto
 from itertools import combinations
 
 from kvbaton.protocol.features import Feature
-from kvbaton_router.supervision.state import Crash, Sequence, Stay, Worker
+from kvbaton_router.supervision.state import Assignment, Crash, Sequence, Worker
 
 # Deaths closer together than this are one wave. It is also the time that a worker whose link
 # broke has to come back before a sequence can be blamed for it.
 QUIET_S = 3.0
-_LONGEST_HOLD_S = 30.0
-_CRASHES_TO_SUSPECT = 4  # wherever they happened
-_ISOLATED_CRASHES_TO_CONVICT = 3  # wherever and whenever they happened
+_MAX_HOLD_S = 30.0
+_CRASHES_TO_SUSPECT = 4  # at any positions
+_EARLIER_CRASHES_TO_CONVICT = 2  # at the position of an isolated crash
+_ISOLATED_CRASHES_TO_CONVICT = 3  # at any positions, and in a wave or not
 _REMEMBERED_DEATHS = 1024
 
 
@@ -25,7 +26,7 @@ class Verdict(Enum):
 
 
 class Blame:
-    """Keeps the evidence against each sequence, which its next token wipes out.
+    """Gathers the evidence against each sequence in its `crashes`, which its next token wipes out.
 
     A token is a pure function of the record, so a request that crashes a worker does so at the
     same position every time. Two crashes at one position make a sequence a suspect. It is guilty
@@ -35,26 +36,27 @@ class Blame:
     """
 
     def __init__(self) -> None:
-        # The times of the deaths that no suspect's step explains, by worker id and oldest first.
-        self._unexplained: OrderedDict[str, float] = OrderedDict()
+        # The times of the deaths that no isolated step explains, by worker id and oldest first.
+        self._unexplained_deaths: OrderedDict[str, float] = OrderedDict()
 
     def on_link_broken(self, worker: Worker, now: float) -> None:
-        """Takes the worker for dead until `on_worker_back`. Call it while the stays are open."""
-        sources = [stay for stay in worker.stays.values() if stay is stay.sequence.source]
-        positions = _positions_in_flight(worker, sources)
+        """Takes the worker for dead until `on_worker_back`. Its assignments must still be open."""
+        # A handoff's destination has computed nothing for the sequence.
+        present = [each for each in worker.assignments.values() if each is each.sequence.assignment]
+        positions = _positions_in_flight(worker, present)
         # A draining worker exits by itself once a broken link has taken its sequences.
-        on_trial = [stay for stay in positions if stay.alone and worker.ready]
-        if on_trial:
-            _mark(on_trial, positions, worker, now, isolated=True)
-            return
-        _mark(sources, positions, worker, now, isolated=False)
-        if worker.ready or worker.stays:  # otherwise it has merely finished its drain
-            self._unexplained[worker.hello.id] = now
-            if len(self._unexplained) > _REMEMBERED_DEATHS:
-                self._unexplained.popitem(last=False)
+        on_trial = [each for each in positions if each.isolated and worker.ready]
+        for seq, interrupted in _by_sequence(on_trial or present, positions).items():
+            seq.crashes.append(Crash(worker.hello.id, now, interrupted, isolated=bool(on_trial)))
+        has_finished_drain = not worker.ready and not worker.assignments
+        if not on_trial and not has_finished_drain:
+            self._unexplained_deaths[worker.hello.id] = now
+            if len(self._unexplained_deaths) > _REMEMBERED_DEATHS:
+                self._unexplained_deaths.popitem(last=False)
 
     def on_worker_back(self, worker_id: str, sequences: Iterable[Sequence]) -> None:
-        self._unexplained.pop(worker_id, None)
+        """A worker's id is new at each start, so one that comes back had only lost its link."""
+        self._unexplained_deaths.pop(worker_id, None)
         for seq in sequences:
             if seq.crashes:
                 seq.crashes = [crash for crash in seq.crashes if crash.worker_id != worker_id]
@@ -62,7 +64,8 @@ class Blame:
     def is_suspect(self, seq: Sequence) -> bool:
         if len(seq.crashes) >= _CRASHES_TO_SUSPECT:
             return True
-        return any(_at_one_position(*pair) for pair in combinations(seq.crashes, 2))
+        pairs = combinations(seq.crashes, 2)
+        return any(_share_a_position(first, second) for first, second in pairs)
 
     def verdict(self, seq: Sequence, now: float) -> Verdict:
         """Says what may be done with a sequence that has no worker."""
@@ -73,71 +76,73 @@ class Blame:
             return Verdict.HOLD
         if self._is_guilty(seq.crashes):
             return Verdict.GUILTY
-        if waited_s < _LONGEST_HOLD_S and not self._was_quiet_around(now):
+        if waited_s < _MAX_HOLD_S and not self._was_quiet_around(now):
             return Verdict.HOLD
         return Verdict.ISOLATE
 
     def _is_guilty(self, crashes: list[Crash]) -> bool:
         *earlier, latest = crashes
-        repeats = sum(_at_one_position(latest, crash) for crash in earlier)
-        if latest.isolated and repeats >= 2 and self._was_quiet_around(latest.at):
+        alike = [crash for crash in earlier if _share_a_position(latest, crash)]
+        is_repeated = len(alike) >= _EARLIER_CRASHES_TO_CONVICT
+        if latest.isolated and is_repeated and self._was_quiet_around(latest.at):
             return True
-        return sum(crash.isolated for crash in crashes) >= _ISOLATED_CRASHES_TO_CONVICT
+        isolated = [crash for crash in crashes if crash.isolated]
+        return len(isolated) >= _ISOLATED_CRASHES_TO_CONVICT
 
     def _was_quiet_around(self, moment: float) -> bool:
-        """Looks at the latest death that came before the quiet time's end."""
-        for died_at in reversed(self._unexplained.values()):
+        """Whether no worker died unexplained within QUIET_S of that moment, before or after."""
+        for died_at in reversed(self._unexplained_deaths.values()):
             if died_at < moment + QUIET_S:
                 return died_at <= moment - QUIET_S
         return True
 
 
-def _mark(
-    stays: list[Stay], positions: dict[Stay, range], worker: Worker, now: float, *, isolated: bool
-) -> None:
-    for seq, interrupted in _by_sequence(stays, positions).items():
-        seq.crashes.append(Crash(worker.hello.id, now, interrupted, isolated))
-
-
-def _at_one_position(first: Crash, second: Crash) -> bool:
+def _share_a_position(first: Crash, second: Crash) -> bool:
     start = max(first.positions.start, second.positions.start)
     return start < min(first.positions.stop, second.positions.stop)
 
 
-def _positions_in_flight(worker: Worker, sources: list[Stay]) -> dict[Stay, range]:
-    """Has an entry for each stay that was in a step of the worker."""
-    positions: dict[Stay, range] = {}
-    for epoch, start, end in worker.computing:
-        if stay := worker.stays.get(epoch):
-            positions[stay] = _span(positions.get(stay), range(start, end))
+def _positions_in_flight(worker: Worker, present: list[Assignment]) -> dict[Assignment, range]:
+    """Returns what the worker's steps were computing, for each assignment that was in one."""
+    positions: dict[Assignment, range] = {}
+    for epoch, start, end in worker.chunks_in_flight:
+        if assignment := worker.assignments.get(epoch):
+            positions[assignment] = _covering(positions.get(assignment), range(start, end))
     reports_steps = Feature.STEP_REPORTS in worker.hello.features
-    for stay in sources:
-        length = len(stay.sequence.record.tokens)
-        if stay.has_output:
-            positions.setdefault(stay, range(length - 1, length + 1))
-        elif stay.start_confirmed and not reports_steps:
-            positions[stay] = range(length)
+    for assignment in present:
+        length = len(assignment.sequence.record.tokens)
+        if assignment.has_output:  # decodes are not reported, and two may have been in flight
+            positions.setdefault(assignment, range(length - 1, length + 1))
+        elif assignment.has_reported_start and not reports_steps:
+            positions[assignment] = range(length)
     return positions
 
 
-def _by_sequence(stays: list[Stay], positions: dict[Stay, range]) -> dict[Sequence, range]:
+def _by_sequence(
+    assignments: list[Assignment], positions: dict[Assignment, range]
+) -> dict[Sequence, range]:
     """Until their first tokens, the choices of a prompt are the same work and share its blame."""
-    found: dict[Sequence, range] = {}
-    prompts: dict[Sequence, range] = {}  # by the first choice
-    for stay in stays:
-        seq, interrupted = stay.sequence, positions.get(stay, range(0))
+    by_sequence: dict[Sequence, range] = {}
+    by_first_choice: dict[Sequence, range] = {}
+    for assignment in assignments:
+        seq = assignment.sequence
+        interrupted = positions.get(assignment, range(0))
         if seq.num_generated:
-            found[seq] = interrupted
+            by_sequence[seq] = interrupted
         else:
-            prompts[seq.siblings[0]] = _span(prompts.get(seq.siblings[0]), interrupted)
-    for first, interrupted in prompts.items():
+            first = seq.siblings[0]
+            by_first_choice[first] = _covering(by_first_choice.get(first), interrupted)
+    for first, interrupted in by_first_choice.items():
         for seq in first.siblings:
             if not (seq.num_generated or seq.paused):
-                found[seq] = interrupted
-    return found
+                by_sequence[seq] = interrupted
+    return by_sequence
 
 
-def _span(first: range | None, second: range) -> range:
-    if not (first and second):
-        return first or second
+def _covering(first: range | None, second: range) -> range:
+    """Returns the shortest range that has the positions of both."""
+    if not first:
+        return second
+    if not second:
+        return first
     return range(min(first.start, second.start), max(first.stop, second.stop))

@@ -1,128 +1,103 @@
-"""The connected workers, the stays on them, and the messages waiting to go to them."""
+"""The workers that a router is connected to."""
 
 import itertools
 from collections import Counter
 
-from msgspec.structs import replace
-
-from kvbaton.protocol import messages as m
-from kvbaton.protocol.record import Record
+from kvbaton.protocol.messages import Status
 from kvbaton_router.supervision.breakers import Breakers
+from kvbaton_router.supervision.counters import Counters
 from kvbaton_router.supervision.prefixes import PrefixIndex
-from kvbaton_router.supervision.state import Change, Counters, Event, Sequence, Stay, Worker
+from kvbaton_router.supervision.state import Sequence, Worker
 
-_SAMPLE = 8
-
-
-def snapshot(record: Record) -> Record:
-    """A message is sent later than it is made, and by then the record may have grown."""
-    return replace(record, tokens=list(record.tokens))
+_SAMPLE_SIZE = 8  # of each role
+_GOLDEN_RATIO_FRACTION = 0.6180339887498949
 
 
 class Fleet:
+    """Knows which workers there are, which are ready, what they cache and whose KV they can read.
+
+    A worker is in it from its first Status until its link ends. Change a worker's status only with
+    `set_status`, which keeps the lists of ready workers right. Code outside this package only
+    reads the fleet, on the Supervisor's thread.
+    """
+
     def __init__(self, counters: Counters) -> None:
-        self.workers: dict[str, Worker] = {}
-        self.now = 0.0  # of the supervisor's latest poll
+        self.workers: dict[str, Worker] = {}  # by id
+        self.now = 0.0  # the time of the supervisor's latest poll
         self.prefixes = PrefixIndex()
         self.breakers = Breakers(counters)
-        self.limits: Counter[int] = Counter()  # ready workers, by the longest sequence they take
-        self._ready: dict[bool, list[Worker]] = {True: [], False: []}  # by `prefills`
+        self.limits: Counter[int] = Counter()  # how many ready workers have each `max_len`
+        self._ready_prefill: list[Worker] = []
+        self._ready_decode: list[Worker] = []
         self._draws = itertools.count()
-        self._with_messages: dict[Worker, None] = {}
-        self._epochs = itertools.count()
-        self._events: list[Event] = []
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.hello.id] = worker
-        self._note(worker, +1)
+        if worker.ready:
+            self._add_ready(worker)
 
     def remove(self, worker_id: str) -> Worker:
-        self._note(worker := self.workers.pop(worker_id), -1)
-        self.prefixes.update(worker, [], list(worker.marks))
+        """Forgets a worker. The caller must close its assignments."""
+        worker = self.workers.pop(worker_id)
+        if worker.ready:
+            self._remove_ready(worker)
+        self.prefixes.update(worker, added=[], removed=list(worker.prefix_keys))
         self.breakers.forget(worker_id)
-        self._with_messages.pop(worker, None)
         return worker
 
-    def set_status(self, worker: Worker, status: m.Status) -> None:
-        if changed := status.state is not worker.status.state:
-            self._note(worker, -1)
+    def set_status(self, worker: Worker, status: Status) -> None:
+        was_ready = worker.ready
         worker.status = status
-        if changed:
-            self._note(worker, +1)
+        if was_ready and not worker.ready:
+            self._remove_ready(worker)
+        elif worker.ready and not was_ready:
+            self._add_ready(worker)
+
+    def is_connected(self, worker: Worker) -> bool:
+        return self.workers.get(worker.hello.id) is worker
 
     def accepts_more(self) -> bool:
-        return any(worker.accepts_more for ready in self._ready.values() for worker in ready)
+        ready = itertools.chain(self._ready_prefill, self._ready_decode)
+        return any(worker.accepts_more for worker in ready)
 
     def has_worker_for(self, seq: Sequence) -> bool:
+        """Whether some worker fits the sequence, even one that is full."""
         return any(worker.fits(seq) for worker in self.workers.values())
 
     def has_features(self, needs: tuple[str, ...]) -> bool:
-        return any(worker.ready and worker.has(needs) for worker in self.workers.values())
+        return any(worker.ready and worker.has_features(needs) for worker in self.workers.values())
 
     def num_slots(self) -> int:
-        """Counts those of the ready workers that streams run on."""
-        workers = self._ready[False] or self._ready[True]
+        """Counts the slots of the ready decode workers, or if there are none, of the others."""
+        workers = self._ready_decode or self._ready_prefill
         return sum(worker.hello.max_running for worker in workers)
 
     def is_small(self) -> bool:
         """Whether a sample has every ready worker."""
-        return all(len(ready) <= _SAMPLE for ready in self._ready.values())
+        return max(len(self._ready_prefill), len(self._ready_decode)) <= _SAMPLE_SIZE
 
     def sample(self) -> list[Worker]:
-        """A few ready workers of each role, and other ones the next time."""
-        sample: list[Worker] = []
-        for ready in self._ready.values():
-            sample += (
-                ready if len(ready) <= _SAMPLE else [self._draw(ready) for _ in range(_SAMPLE)]
-            )
-        return sample
+        """Returns a few ready workers of each role. A large fleet gives other ones each time."""
+        return self._sample_of(self._ready_prefill) + self._sample_of(self._ready_decode)
+
+    def _sample_of(self, workers: list[Worker]) -> list[Worker]:
+        if len(workers) <= _SAMPLE_SIZE:
+            return workers
+        return [self._draw(workers) for _ in range(_SAMPLE_SIZE)]
 
     def _draw(self, workers: list[Worker]) -> Worker:
-        # Steps of the golden ratio cover any number of workers evenly, and replay in the simulator.
-        return workers[int(next(self._draws) * 0.6180339887498949 % 1 * len(workers))]
+        # Multiples of the golden ratio cover any number of workers evenly. Unlike random numbers,
+        # they also replay in the simulator.
+        fraction = (next(self._draws) * _GOLDEN_RATIO_FRACTION) % 1
+        return workers[int(fraction * len(workers))]
 
-    def _note(self, worker: Worker, change: int) -> None:
-        if worker.ready:
-            ready = self._ready[worker.prefills]
-            ready.append(worker) if change > 0 else ready.remove(worker)
-            self.limits += Counter({worker.hello.max_len: change})
+    def _add_ready(self, worker: Worker) -> None:
+        self._ready_in_role_of(worker).append(worker)
+        self.limits[worker.hello.max_len] += 1
 
-    def open(self, worker: Worker, seq: Sequence) -> Stay:
-        stay = Stay(next(self._epochs), worker, seq)
-        worker.stays[stay.epoch] = stay
-        return stay
+    def _remove_ready(self, worker: Worker) -> None:
+        self._ready_in_role_of(worker).remove(worker)
+        self.limits -= Counter([worker.hello.max_len])  # which also drops a count of 0
 
-    def close(self, stay: Stay) -> None:
-        """For a stay that its worker has ended already."""
-        self.queue_tokens(stay, 0)
-        stay.worker.start_queue.discard(stay.epoch)
-        del stay.worker.stays[stay.epoch]
-
-    def cancel(self, stay: Stay) -> None:
-        self.close(stay)
-        self.send(stay.worker, m.Cancel(stay.epoch))
-
-    def queue_tokens(self, stay: Stay, tokens: int) -> None:
-        stay.worker.queued_tokens += tokens - stay.queued_tokens
-        stay.queued_tokens = tokens
-
-    def send(self, worker: Worker, message: m.ToWorker) -> None:
-        if self.workers.get(worker.hello.id) is worker:
-            worker.send_queue.put(message)
-            self._with_messages[worker] = None
-
-    def on_drained(self, worker: Worker) -> None:
-        worker.send_queue.on_drained()
-        self._with_messages[worker] = None
-
-    def tell(self, change: Change, stay: Stay) -> None:
-        self._events.append(Event(change, stay.sequence, stay.worker.hello))
-
-    def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
-        return events
-
-    def take_messages(self) -> dict[str, list[m.ToWorker]]:
-        workers, self._with_messages = self._with_messages, {}
-        taken = {worker.hello.id: worker.send_queue.take() for worker in workers}
-        return {worker_id: messages for worker_id, messages in taken.items() if messages}
+    def _ready_in_role_of(self, worker: Worker) -> list[Worker]:
+        return self._ready_prefill if worker.is_prefill else self._ready_decode

@@ -1,151 +1,266 @@
 """Moves a sequence with its KV: from prefill to decode, or off a draining worker.
 
+    source                     router                     destination
+      <-- Run(export) or Export  |
+                                 |  Receive -->
+      Lease -->                  |  Lease -->             reads, while the source goes on
+                                 |  <-- Fetched
+      <-- Cut                    |                        (after a prefill, the source cuts itself)
+      Lease(final) -->           |  Lease(final) -->      reads the rest
+                                 |  <-- Fetched(final)
+      <-- Commit                 |
+      Committed -->              |  Resume(commit) -->    decodes
+
 The router carries every message between source and destination. So workers need no connections
 to each other beyond NIXL's, and a destination's failure leaves the lease intact for the next one.
+`phases.py` has the phases and their transitions.
 """
 
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.features import Feature
-from kvbaton_router.supervision.fleet import Fleet, snapshot
+from kvbaton_router.supervision.assignments import Assignments
+from kvbaton_router.supervision.counters import Counters
+from kvbaton_router.supervision.events import Change
+from kvbaton_router.supervision.fleet import Fleet
+from kvbaton_router.supervision.outbox import Outbox
+from kvbaton_router.supervision.phases import AssignmentPhase, HandoffPhase, TransferPhase
 from kvbaton_router.supervision.placement import Placer
-from kvbaton_router.supervision.state import Change, Counters, Handoff, Sequence, Stay, Worker
+from kvbaton_router.supervision.state import Assignment, Handoff, Sequence, Transfer, Worker
 
 
-class Coordinator:
-    def __init__(self, fleet: Fleet, placer: Placer, counters: Counters) -> None:
-        self._placer = placer
+class HandoffCoordinator:
+    """Owns every Handoff and Transfer, and makes a destination the sequence's assignment.
+
+    The `on_` methods note what a worker has said, and `advance` gives the orders that follow from
+    that. A message that does not fit the phase changes no phase, and never raises.
+    """
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        placer: Placer,
+        assignments: Assignments,
+        outbox: Outbox,
+        counters: Counters,
+    ) -> None:
         self._fleet = fleet
+        self._breakers = fleet.breakers
+        self._placer = placer
+        self._assignments = assignments
+        self._outbox = outbox
         self._counters = counters
 
-    def advance(self, seq: Sequence, source: Stay) -> None:
-        """Takes the next step, if one is due. Calling it again is harmless."""
-        chosen = None
-        if seq.handoff is None:
-            if not (chosen := self._placer.destination(seq, source.worker, may_probe=True)):
-                return
-            seq.handoff = Handoff(after_prompt=False)
-            self._fleet.send(source.worker, m.Export(source.epoch))
+    def expect_after_prefill(self, seq: Sequence) -> None:
+        """Call when the sequence is sent in a Run with `export`."""
+        seq.handoff = Handoff(HandoffPhase.CUTTING, follows_prefill=True)
+
+    # Orders
+
+    def advance(self, seq: Sequence, source: Assignment) -> None:
+        """Gives the next order, if one is due. `source` is the sequence's RUNNING assignment.
+
+        It begins a handoff if the sequence should move. Calling it again is harmless.
+        """
         handoff = seq.handoff
-        if handoff.closing:
-            return
-        if self._should_drop_destination(source, handoff):
-            self.drop_destination(seq)
-        if handoff.destination is None:
-            self._name_destination(seq, source, handoff, chosen)
-        elif handoff.fetched:
-            handoff.closing = True
-            self._fleet.send(source.worker, m.Commit(source.epoch))
-        elif handoff.failed and handoff.cut:
-            self._fleet.cancel(source)
-            self.resume(seq, Change.RECOMPUTE)
-        elif self._should_cut(source, handoff):
-            handoff.cut_ordered = True
-            self._fleet.send(source.worker, m.Cut(source.epoch))
+        if handoff is None:
+            self._begin_if_wanted(seq, source)
+        elif handoff.phase in (HandoffPhase.COMMITTING, HandoffPhase.KEEPING):
+            pass  # the source's answer will end it
+        elif handoff.transfer is None:
+            self._find_new_destination(source, handoff)
+        else:
+            self._follow_transfer(source, handoff, handoff.transfer)
 
-    def on_source(self, seq: Sequence, source: Stay, message: m.ToRouter) -> None:
-        if (handoff := seq.handoff) is None:
-            return
-        match message:
-            case m.Lease(_, blocks, tokens, final):
-                handoff.blocks += blocks
-                handoff.tokens, handoff.cut = tokens, final
-                seq.record.computed_before = max(seq.record.computed_before, tokens)
-                if stay := handoff.destination:
-                    self._fleet.send(stay.worker, m.Lease(stay.epoch, blocks, tokens, final))
-            case m.Committed():
-                self._fleet.close(source)
-                migrated = not (handoff.after_prompt or source.worker.ready)
-                if self.resume(seq, Change.MIGRATION if migrated else Change.HANDOFF):
-                    self._counters.migrations += migrated
-                    self._counters.handoffs += not migrated
-            case m.Revoked(_, kv_kept) if not kv_kept and handoff.cut and handoff.destination:
-                self._fleet.cancel(source)
-                self.resume(seq, Change.RECOMPUTE)
-            case m.Revoked(_, kv_kept):
-                self.drop_destination(seq)
-                seq.handoff, source.started = None, kv_kept
+    def _begin_if_wanted(self, seq: Sequence, source: Assignment) -> None:
+        if worker := self._placer.choose_destination(seq, source.worker, may_probe=True):
+            seq.handoff = Handoff(HandoffPhase.LEASING, follows_prefill=False)
+            self._outbox.send(source.worker, m.Export(source.epoch))
+            self._begin_transfer(source, seq.handoff, worker)
 
-    def on_destination(self, seq: Sequence, destination: Stay, message: m.ToRouter) -> None:
-        assert seq.source
-        assert seq.handoff
-        handoff, hello = seq.handoff, destination.worker.hello
-        pair = (seq.source.worker.hello.id, hello.id)
-        match message:
-            case m.Fetched(_, final, has_read):
-                handoff.caught_up, handoff.fetched = True, final
-                if has_read or (final and Feature.READ_REPORTS not in hello.features):
-                    self._fleet.breakers.on_success(*pair)
-            case m.FetchFailed():
-                handoff.failed = True
-                self._fleet.breakers.on_failure(*pair, self._fleet.now)
-            case m.Refused() | m.Failed():
-                if isinstance(message, m.Failed):
-                    seq.rejected_by.add(hello.id)
-                self.drop_destination(seq)
+    def _follow_transfer(self, source: Assignment, handoff: Handoff, transfer: Transfer) -> None:
+        destination = transfer.destination.worker
+        if not destination.ready:
+            self._find_new_destination(source, handoff)
+        elif transfer.phase is TransferPhase.FETCHED:
+            handoff.move_to(HandoffPhase.COMMITTING)
+            self._outbox.send(source.worker, m.Commit(source.epoch))
+        elif transfer.phase is TransferPhase.FAILED and handoff.phase is HandoffPhase.CUT:
+            self._recompute_on_destination(source)
+        elif source.worker.ready and self._breakers.is_open(source.worker, destination):
+            # A draining source cannot keep the sequence, so it pays no heed to a breaker.
+            self._follow_transfer_past_breaker(source, handoff, transfer)
+        elif handoff.phase is HandoffPhase.LEASING and transfer.phase is not TransferPhase.READING:
+            # Little is left to read, so the pause is short. After a failure, waiting gains nothing.
+            finishes_prefill_first = source.queued_tokens > 0 and source.worker.ready
+            if not finishes_prefill_first:
+                self._cut(source, handoff)
 
-    def resume(self, seq: Sequence, how: Change) -> bool:
-        """The source is gone. Gives the record to the destination, if there is one."""
-        stay = seq.handoff.destination if seq.handoff else None
-        seq.source, seq.handoff = stay, None
-        if stay:
-            stay.started = True
-            self._fleet.tell(how, stay)
-            record, commit = snapshot(seq.record), how is not Change.RECOMPUTE
-            progress = (record.tokens, record.computed_before, commit, record.unscored)
-            self._fleet.send(stay.worker, m.Resume(stay.epoch, *progress))
-        return stay is not None
-
-    def drop_destination(self, seq: Sequence) -> None:
-        if (handoff := seq.handoff) and handoff.destination:
-            self._fleet.cancel(handoff.destination)
-            self._fleet.tell(Change.ABANDONED, handoff.destination)
-            handoff.destination = None
-            handoff.caught_up = handoff.fetched = handoff.failed = False
-
-    def _name_destination(
-        self, seq: Sequence, source: Stay, handoff: Handoff, chosen: Worker | None
+    def _follow_transfer_past_breaker(
+        self, source: Assignment, handoff: Handoff, transfer: Transfer
     ) -> None:
-        worker = chosen or self._placer.destination(seq, source.worker, may_probe=False)
-        if worker is None:
-            handoff.closing = True
-            self._fleet.send(source.worker, m.Keep(source.epoch))
+        """Only a probe goes on. Its source is not cut until a read has closed the breaker."""
+        if not transfer.probes_breaker or transfer.phase is TransferPhase.FAILED:
+            self._find_new_destination(source, handoff)
+        elif handoff.phase is HandoffPhase.LEASING and not _reports_reads(transfer):
+            self._cut(source, handoff)  # only a whole handoff can show that such a worker reads
+
+    def _cut(self, source: Assignment, handoff: Handoff) -> None:
+        handoff.move_to(HandoffPhase.CUTTING)
+        self._outbox.send(source.worker, m.Cut(source.epoch))
+
+    def _find_new_destination(self, source: Assignment, handoff: Handoff) -> None:
+        """Abandons any transfer. With no worker for a new one, the source keeps the sequence."""
+        seq = source.sequence
+        self.abandon_transfer(seq)
+        if worker := self._placer.choose_destination(seq, source.worker, may_probe=False):
+            self._begin_transfer(source, handoff, worker)
+        else:
+            handoff.move_to(HandoffPhase.KEEPING)
+            self._outbox.send(source.worker, m.Keep(source.epoch))
+
+    def _begin_transfer(self, source: Assignment, handoff: Handoff, worker: Worker) -> None:
+        probes_breaker = self._breakers.is_open(source.worker, worker)
+        if probes_breaker:
+            self._breakers.on_probe(source.worker, worker, self._fleet.now)
+        destination = self._assignments.open(worker, source.sequence, AssignmentPhase.RECEIVING)
+        handoff.transfer = Transfer(destination, probes_breaker)
+        self._outbox.report(Change.TRANSFER, destination)
+        receive = m.Receive(
+            destination.epoch,
+            record=source.sequence.record.snapshot(),
+            source=source.worker.hello.endpoint,
+            fingerprint=source.worker.hello.fingerprint,
+            needs_slot=source.worker.ready,
+        )
+        self._outbox.send(worker, receive)
+        if handoff.num_leased_tokens is not None:
+            lease_so_far = m.Lease(
+                destination.epoch,
+                blocks=list(handoff.leased_blocks),
+                tokens=handoff.num_leased_tokens,
+                final=handoff.phase is HandoffPhase.CUT,
+            )
+            self._outbox.send(worker, lease_so_far)
+
+    # What the source says
+
+    def on_source_message(self, source: Assignment, message: m.ToRouter) -> None:
+        handoff = source.sequence.handoff
+        if handoff is None:
             return
-        pair = (source.worker.hello.id, worker.hello.id)
-        handoff.is_probe = self._fleet.breakers.is_open(*pair)
-        if handoff.is_probe:
-            self._fleet.breakers.on_probe(*pair, self._fleet.now)
-        handoff.destination = stay = self._fleet.open(worker, seq)
-        self._fleet.tell(Change.TRANSFER, stay)
-        hello, record = source.worker.hello, snapshot(seq.record)
-        needs_slot = source.worker.ready
-        receive = m.Receive(stay.epoch, record, hello.endpoint, hello.fingerprint, needs_slot)
-        self._fleet.send(worker, receive)
-        if handoff.tokens is not None:
-            lease = m.Lease(stay.epoch, list(handoff.blocks), handoff.tokens, handoff.cut)
-            self._fleet.send(worker, lease)
+        match message:
+            case m.Lease():
+                self._on_lease(source, handoff, message)
+            case m.Committed():
+                self._on_committed(source, handoff)
+            case m.Revoked():
+                self._on_revoked(source, handoff, kv_kept=message.kv_kept)
 
-    def _is_blocked(self, source: Stay, handoff: Handoff) -> bool:
-        """Whether a breaker is open between the two, and the source could keep the sequence."""
-        if handoff.destination is None or not source.worker.ready:
-            return False
-        destination = handoff.destination.worker
-        return self._fleet.breakers.is_open(source.worker.hello.id, destination.hello.id)
+    def _on_lease(self, source: Assignment, handoff: Handoff, lease: m.Lease) -> None:
+        handoff.leased_blocks += lease.blocks
+        handoff.num_leased_tokens = lease.tokens
+        if lease.final and handoff.phase in (HandoffPhase.LEASING, HandoffPhase.CUTTING):
+            handoff.move_to(HandoffPhase.CUT)
+        record = source.sequence.record
+        record.computed_before = max(record.computed_before, lease.tokens)
+        if destination := handoff.destination:
+            passed_on = m.Lease(destination.epoch, lease.blocks, lease.tokens, lease.final)
+            self._outbox.send(destination.worker, passed_on)
 
-    def _should_drop_destination(self, source: Stay, handoff: Handoff) -> bool:
-        if handoff.destination and not handoff.destination.worker.ready:
-            return True
-        if not self._is_blocked(source, handoff) or handoff.fetched:
-            return False
-        if handoff.failed:
-            return not handoff.cut  # a stream that has paused already is recomputed
-        return not handoff.is_probe
+    def _on_committed(self, source: Assignment, handoff: Handoff) -> None:
+        self._assignments.close(source)
+        is_migration = not handoff.follows_prefill and not source.worker.ready
+        change = Change.MIGRATION if is_migration else Change.HANDOFF
+        if not self.resume_on_destination(source.sequence, change):
+            return
+        if is_migration:
+            self._counters.migrations += 1
+        else:
+            self._counters.handoffs += 1
 
-    def _should_cut(self, source: Stay, handoff: Handoff) -> bool:
-        if handoff.after_prompt or handoff.cut_ordered:
+    def _on_revoked(self, source: Assignment, handoff: Handoff, *, kv_kept: bool) -> None:
+        was_cut = handoff.phase in (HandoffPhase.CUT, HandoffPhase.COMMITTING)
+        if was_cut and handoff.transfer and not kv_kept:
+            # It must be recomputed somewhere, and the source has just been short of blocks.
+            self._recompute_on_destination(source)
+            return
+        self.abandon(source.sequence)
+        if not kv_kept and source.phase is AssignmentPhase.RUNNING:
+            source.move_to(AssignmentPhase.QUEUED)
+
+    # What the destination says
+
+    def on_destination_message(self, destination: Assignment, message: m.ToRouter) -> None:
+        seq = destination.sequence
+        assert seq.assignment
+        assert seq.handoff
+        assert seq.handoff.transfer
+        source, transfer = seq.assignment, seq.handoff.transfer
+        match message:
+            case m.Fetched():
+                self._on_fetched(source, seq.handoff, transfer, message)
+            case m.FetchFailed():
+                if transfer.is_reading:
+                    transfer.move_to(TransferPhase.FAILED)
+                self._breakers.on_failure(source.worker, destination.worker, self._fleet.now)
+            case m.Refused():
+                self.abandon_transfer(seq)
+            case m.Failed():
+                seq.rejected_by.add(destination.worker.hello.id)
+                self.abandon_transfer(seq)
+
+    def _on_fetched(
+        self, source: Assignment, handoff: Handoff, transfer: Transfer, fetched: m.Fetched
+    ) -> None:
+        if fetched.final and handoff.phase is HandoffPhase.CUT and transfer.is_reading:
+            transfer.move_to(TransferPhase.FETCHED)
+        elif transfer.phase is TransferPhase.READING:
+            transfer.move_to(TransferPhase.CAUGHT_UP)
+        if fetched.has_read or (fetched.final and not _reports_reads(transfer)):
+            self._breakers.on_success(source.worker, transfer.destination.worker)
+
+    # Endings
+
+    def resume_on_destination(self, seq: Sequence, change: Change) -> bool:
+        """Ends the handoff of a sequence whose assignment has just been closed.
+
+        Returns whether there was a destination to take over. If not, the sequence has no worker.
+        """
+        destination = seq.handoff.destination if seq.handoff else None
+        seq.assignment = destination
+        seq.handoff = None
+        if destination is None:
             return False
-        if handoff.destination and self._is_blocked(source, handoff):
-            # Only a whole handoff can probe a worker that does not say when it has read.
-            return Feature.READ_REPORTS not in handoff.destination.worker.hello.features
-        # The stream pauses only for the tail. A prompt stays on prefill, unless that is leaving.
-        in_prompt = source.queued_tokens and source.worker.ready
-        return (handoff.caught_up or handoff.failed) and not in_prompt
+        destination.move_to(AssignmentPhase.RUNNING)
+        self._outbox.report(change, destination)
+        resume = m.Resume(
+            destination.epoch,
+            tokens=list(seq.record.tokens),
+            computed_before=seq.record.computed_before,
+            commit=change is not Change.RECOMPUTE,
+            unscored=seq.record.unscored,
+        )
+        self._outbox.send(destination.worker, resume)
+        return True
+
+    def abandon(self, seq: Sequence) -> None:
+        """Ends the handoff, if there is one. The source's lease must have ended, or be about to."""
+        self.abandon_transfer(seq)
+        seq.handoff = None
+
+    def abandon_transfer(self, seq: Sequence) -> None:
+        """Cancels the destination, if there is one. The lease stays for the next."""
+        handoff = seq.handoff
+        if handoff and handoff.transfer:
+            self._assignments.cancel(handoff.transfer.destination)
+            self._outbox.report(Change.ABANDONED, handoff.transfer.destination)
+            handoff.transfer = None
+
+    def _recompute_on_destination(self, source: Assignment) -> None:
+        self._assignments.cancel(source)
+        self.resume_on_destination(source.sequence, Change.RECOMPUTE)
+
+
+def _reports_reads(transfer: Transfer) -> bool:
+    """A destination of the first release does not say whether it has read anything."""
+    return Feature.READ_REPORTS in transfer.destination.worker.hello.features

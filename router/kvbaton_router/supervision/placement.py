@@ -1,199 +1,236 @@
-"""Chooses workers. It weighs a sample of a large fleet, so its cost does not grow with that."""
+"""Chooses the worker that starts a sequence, and the destination of a handoff."""
 
 from collections import Counter
 from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple
 
-from kvbaton.protocol.record import blocks_for
 from kvbaton.targets import Targets
+from kvbaton_router.supervision.adaptive import AdaptiveRoles, Roles
 from kvbaton_router.supervision.fleet import Fleet
-from kvbaton_router.supervision.prefixes import Match
+from kvbaton_router.supervision.prefixes import PrefixMatch
 from kvbaton_router.supervision.state import Sequence, Worker
 
-_SHORT_TOKENS = 64  # a handoff would save its decode worker less than one small chunk
-# In queued prompt tokens. A token that is computed again delays this sequence and all after it.
-_UNCACHED_WEIGHT, _STREAM_WEIGHT = 8, 32
-_SPARE_STREAMS = 8
-_MOST_SAMPLES = 4
-_SEARCH_PERIOD_S = 0.1  # for the streams that a prefill worker keeps for lack of a destination
-MOST_OF_SLOTS = 0.75  # that the choices of one request may take
-_USUAL_OUTPUT = 1024  # a chat without a limit may fill the context, and seldom does
-_BUSY = 0.15  # of the gap's target, in a step that only decodes
+MOST_OF_SLOTS = 0.75  # the share of the slots that the choices of one request may take
+
+# A start's cost is counted in queued prompt tokens.
+_UNCACHED_TOKEN_COST = 8  # a token that is computed again delays this sequence and all after it
+_SEQUENCE_COST = 32  # for each that the worker has
+_CROWDING_MARGIN = 8  # sequences, beyond twice those of the least loaded decode worker
+_MAX_SAMPLES = 4
+_SEARCH_PERIOD_S = 0.1  # for the decodes that a prefill worker keeps for lack of a destination
 
 
 class Placement(StrEnum):
-    SPLIT = "split"
-    ADAPTIVE = "adaptive"
+    SPLIT = "split"  # a prefill worker computes every prompt, and a decode worker takes over
+    ADAPTIVE = "adaptive"  # one worker does both where that is better; see adaptive.py
 
 
-class Start(NamedTuple):
+class StartDecision(NamedTuple):
     worker: Worker
-    tokens: int  # that it will have to compute
-    export: bool = False  # hand the sequence on after one token
-    lent: bool = False  # a prefill worker that is to keep it
+    num_uncached_tokens: int  # that it will have to compute
+    export: bool = False  # it is to hand the sequence off after one token
+    decodes_on_prefill: bool = False  # it is a prefill worker, and is to keep the sequence
 
 
 class Placer:
+    """Chooses workers, and leaves it to the caller to send them anything.
+
+    It weighs a sample of a large fleet, together with the workers that have the prompt cached, so
+    its cost does not grow with the fleet. The same question may thus get another answer next time.
+    """
+
     def __init__(self, fleet: Fleet, placement: Placement, targets: Targets) -> None:
         self._fleet = fleet
         self._breakers = fleet.breakers
-        self._adaptive = placement is Placement.ADAPTIVE
-        self._targets = targets
+        self._placement = placement
+        self._adaptive = AdaptiveRoles(targets)
 
-    def start(self, seq: Sequence) -> Start | None:
-        """Where to compute a sequence from its record."""
+    # Where a sequence starts
+
+    def choose_start(self, seq: Sequence) -> StartDecision | None:
+        """Says where to compute a sequence from its record, or None if no worker accepts it."""
         match = self._fleet.prefixes.match(seq)
-        beside = _worker_of_siblings(seq)
-        usable = self._candidates(lambda worker: _can_start(worker, seq), seq)
-        usable += [w for w in (*match.best, beside) if w and _can_start(w, seq)]
-        if len(seq.crashes) > 1:  # a sick host, whose worker dies of any step, must not frame it
-            usable = [worker for worker in usable if worker.has_served] or usable
-        decoders = [worker for worker in usable if not worker.prefills]
-        # Past this, a popular prefix is worth computing on one more worker.
-        crowded = 2 * min((worker.load for worker in decoders), default=0) + _SPARE_STREAMS
-
-        def rank(worker: Worker) -> tuple[bool, bool, int]:
-            if worker.prefills:
-                avoided = not worker.has_free_slot
-            else:
-                avoided = worker.load > crowded or _is_full(worker, seq)
-            avoided = avoided or worker.send_queue.num_held > 0
-            return worker is not beside, avoided, worker.queued_tokens + _weigh(worker, match)
-
-        paired = [w for w in usable if w.prefills and self._has_partner(w, decoders)]
-        if not (direct := min(decoders or usable, key=rank, default=None)):
+        sibling_worker = _worker_of_siblings(seq)
+        candidates = self._start_candidates(seq, match, sibling_worker)
+        if not candidates:
             return None
-        if not (prefill := min(paired, key=rank, default=None)):
-            return Start(direct, match.uncached(direct))
-        if self._adaptive and prefill is not beside:
-            if direct is beside:
-                return Start(direct, match.uncached(direct))
-            return self._adapt(seq, match, direct, prefill)
-        lent = any(each.lent for each in seq.siblings if each.source)
-        return Start(prefill, match.uncached(prefill), not lent and seq.remaining > 1, lent)
+        decode_workers = [worker for worker in candidates if not worker.is_prefill]
+        prefill_workers = [
+            worker
+            for worker in candidates
+            if worker.is_prefill and self._can_hand_off(worker, decode_workers)
+        ]
+        rank = partial(_start_rank, seq, match, sibling_worker, _crowded_load(decode_workers))
+        if not prefill_workers:
+            worker = min(decode_workers or candidates, key=rank)
+            return StartDecision(worker, match.num_uncached_tokens(worker))
 
-    def destination(self, seq: Sequence, source: Worker, *, may_probe: bool) -> Worker | None:
-        """Where a sequence should move to, if anywhere.
-
-        `may_probe`: the source goes on with the sequence while the destination reads.
-        """
-        if seq.remaining <= 1 or (source.ready and (seq.lent or not source.prefills)):
-            return None
-
-        now = self._fleet.now
-        keeps_stream = may_probe and source.ready
-        if keeps_stream and now < source.next_search_at:
-            return None  # this is asked at every token
-
-        def is_cut_off(worker: Worker) -> bool:
-            return self._breakers.is_open(source.hello.id, worker.hello.id)
-
-        def can_receive(worker: Worker) -> bool:
-            if not _can_start(worker, seq) or worker.hello.id in seq.rejected_by:
-                return False
-            if worker.hello.fingerprint != source.hello.fingerprint:
-                return False
-            if not source.ready:
-                # It decodes until there is a slot, and recompute ends a drain if reads fail.
-                return True
-            if worker.prefills or not worker.has_free_slot:
-                return False
-            if may_probe:
-                return self._breakers.allows_probe(source.hello.id, worker.hello.id, now)
-            return not is_cut_off(worker)
-
-        if not (usable := self._candidates(can_receive, seq)):
-            if keeps_stream:
-                source.next_search_at = now + _SEARCH_PERIOD_S
-            return None
-        match = self._fleet.prefixes.match(seq)
-        usable += filter(can_receive, match.best)
-        decoders = [worker for worker in usable if not worker.prefills]
-
-        def rank(worker: Worker) -> tuple[bool, bool, float]:
-            # During a rollout most workers are leaving, and they must share the new work.
-            avoided = not source.ready and (worker.status.leaving or is_cut_off(worker))
-            # What it has cached need not be read, which saves far less than computing it would.
-            cost = worker.load + match.uncached(worker) / len(seq.record.tokens)
-            return _is_full(worker, seq), avoided, cost
-
-        return min(decoders or usable, key=rank)
-
-    def _has_partner(self, prefill: Worker, decoders: list[Worker]) -> bool:
-        return any(
-            decode.hello.fingerprint == prefill.hello.fingerprint
-            and self._breakers.allows_probe(prefill.hello.id, decode.hello.id, self._fleet.now)
-            for decode in decoders
+        prefill = min(prefill_workers, key=rank)
+        decode = min(decode_workers, key=rank)
+        if self._placement is Placement.SPLIT or prefill is sibling_worker:
+            roles = _roles_of_siblings(seq)
+        elif decode is sibling_worker:
+            roles = Roles.DECODE_ONLY
+        else:
+            roles = self._adaptive.choose(seq, match, prefill, decode)
+        worker = decode if roles is Roles.DECODE_ONLY else prefill
+        return StartDecision(
+            worker,
+            match.num_uncached_tokens(worker),
+            export=roles is Roles.PREFILL_THEN_DECODE and seq.num_tokens_left > 1,
+            decodes_on_prefill=roles is Roles.PREFILL_ONLY,
         )
 
-    def _adapt(self, seq: Sequence, match: Match, decode: Worker, prefill: Worker) -> Start:
-        """Each side lends itself to the other's work, as far as that side is the busier."""
-        here, there = match.uncached(decode), match.uncached(prefill)
-        wait_here, wait_there = self._wait(decode, here), self._wait(prefill, there)
-        if prefill.status.prompt_token_s and decode.status.prompt_token_s:
-            # A short prompt takes one step anywhere, and may be all that decode has ever timed.
-            slowness = decode.status.prompt_token_s / prefill.status.prompt_token_s
-            wait_here += max(0, wait_here - _SHORT_TOKENS) * (slowness - 1)
-        busy = self._share_of_streams(decode) >= _BUSY and prefill.load < decode.load
-        busy = busy and there <= here + _SHORT_TOKENS  # or decode's cache is worth more
-        lent = (busy or _is_full(decode, seq)) and _can_spare(prefill, seq)
-        if here <= _SHORT_TOKENS or 2 * here <= there:
-            direct = not lent and wait_here <= wait_there + _SHORT_TOKENS
-        else:
-            late = wait_there * prefill.status.prompt_token_s > self._targets.first_token_s / 4
-            behind = prefill.queued_tokens > 0 and wait_here < wait_there
-            direct = behind and (late or not decode.load)
-        if (direct or _is_full(prefill, seq)) and not _is_full(decode, seq):
-            return Start(decode, here)
-        return Start(prefill, there, not lent and seq.remaining > 1, lent)
+    def _start_candidates(
+        self, seq: Sequence, match: PrefixMatch, sibling_worker: Worker | None
+    ) -> list[Worker]:
+        candidates = self._sample_usable(seq, lambda worker: worker.accepts(seq))
+        candidates += [worker for worker in match.best_workers if worker.accepts(seq)]
+        if sibling_worker and sibling_worker.accepts(seq):
+            candidates.append(sibling_worker)
+        if len(seq.crashes) > 1:
+            # On a faulty host, each new worker dies of its first step, and the sequence is blamed.
+            proven = [worker for worker in candidates if worker.has_served]
+            return proven or candidates
+        return candidates
 
-    def _wait(self, worker: Worker, tokens: int) -> float:
-        """Until the first token, in prompt tokens. Streams take up to half of each step."""
-        return (worker.queued_tokens + tokens) / max(0.5, 1 - 2 * self._share_of_streams(worker))
+    def _can_hand_off(self, prefill: Worker, decode_workers: list[Worker]) -> bool:
+        return any(
+            decode.hello.fingerprint == prefill.hello.fingerprint
+            and self._breakers.allows_probe(prefill, decode, self._fleet.now)
+            for decode in decode_workers
+        )
 
-    def _share_of_streams(self, worker: Worker) -> float:
-        """Of the target for the gap between tokens."""
-        return bool(worker.load) * worker.status.decode_step_s / self._targets.token_gap_s
+    # Where a sequence moves to
 
-    def _candidates(self, is_usable: Callable[[Worker], bool], seq: Sequence) -> list[Worker]:
+    def choose_destination(
+        self, seq: Sequence, source: Worker, *, may_probe: bool
+    ) -> Worker | None:
+        """Says where a sequence should move to. None means that it should stay, or has to.
+
+        `may_probe` says that the source goes on with the sequence while the destination reads, so
+        no stream waits for a read that hangs. This is asked at every token, and must then be cheap.
+        """
+        if not _should_move(seq, source):
+            return None
+        can_wait = may_probe and source.ready
+        if can_wait and self._fleet.now < source.next_search_at:
+            return None
+        can_receive = partial(self._can_receive, seq, source, may_probe=may_probe)
+        candidates = self._sample_usable(seq, can_receive)
+        if not candidates:
+            if can_wait:
+                source.next_search_at = self._fleet.now + _SEARCH_PERIOD_S
+            return None
+        match = self._fleet.prefixes.match(seq)
+        candidates += filter(can_receive, match.best_workers)
+        decode_workers = [worker for worker in candidates if not worker.is_prefill]
+        rank = partial(self._destination_rank, seq, match, source)
+        return min(decode_workers or candidates, key=rank)
+
+    def _can_receive(
+        self, seq: Sequence, source: Worker, worker: Worker, *, may_probe: bool
+    ) -> bool:
+        if not worker.accepts(seq) or worker.hello.id in seq.rejected_by:
+            return False
+        if worker.hello.fingerprint != source.hello.fingerprint:
+            return False
+        if not source.ready:
+            # In a drain any worker will do. The source decodes until the destination has a slot,
+            # and if reads fail, the destination recomputes.
+            return True
+        if worker.is_prefill or not worker.has_free_slot:
+            return False
+        if may_probe:
+            return self._breakers.allows_probe(source, worker, self._fleet.now)
+        return not self._breakers.is_open(source, worker)
+
+    def _destination_rank(
+        self, seq: Sequence, match: PrefixMatch, source: Worker, worker: Worker
+    ) -> tuple[bool, bool, float]:
+        """The lowest is the best."""
+        # Only a drain avoids workers that are leaving. During a rollout most of them are, and they
+        # must share the new work.
+        is_avoided = not source.ready and (
+            worker.status.leaving or self._breakers.is_open(source, worker)
+        )
+        # What the worker has cached need not be read. Reads are cheap, so that only breaks a tie.
+        share_to_read = match.num_uncached_tokens(worker) / len(seq.record.tokens)
+        return worker.is_full_for(seq), is_avoided, worker.load + share_to_read
+
+    # Both
+
+    def _sample_usable(self, seq: Sequence, is_usable: Callable[[Worker], bool]) -> list[Worker]:
+        """Samples until it has a good decode worker. With none at all, it searches the fleet."""
         found: list[Worker] = []
-        for _ in range(1 if self._fleet.is_small() else _MOST_SAMPLES):
+        num_samples = 1 if self._fleet.is_small() else _MAX_SAMPLES
+        for _ in range(num_samples):
             found += filter(is_usable, self._fleet.sample())
-            if any(not (w.prefills or w.status.leaving or _is_full(w, seq)) for w in found):
-                break
-        if any(not worker.prefills for worker in found):
+            if any(_is_good_for_decode(worker, seq) for worker in found):
+                return found
+        if any(not worker.is_prefill for worker in found):
             return found
         return list(filter(is_usable, self._fleet.workers.values()))
 
 
+def _start_rank(
+    seq: Sequence,
+    match: PrefixMatch,
+    sibling_worker: Worker | None,
+    crowded_load: int,
+    worker: Worker,
+) -> tuple[bool, bool, int]:
+    """The lowest is the best: the siblings' worker, then those with room, then the cheapest."""
+    if worker.is_prefill:
+        lacks_room = not worker.has_free_slot
+    else:
+        lacks_room = worker.load > crowded_load or worker.is_full_for(seq)
+    link_is_behind = worker.send_queue.num_held > 0
+    cost = (
+        worker.queued_tokens
+        + _UNCACHED_TOKEN_COST * match.num_uncached_tokens(worker)
+        + _SEQUENCE_COST * worker.load
+    )
+    return worker is not sibling_worker, lacks_room or link_is_behind, cost
+
+
+def _crowded_load(decode_workers: list[Worker]) -> int:
+    """Beyond this load, a popular prefix is worth computing on one more worker."""
+    least_load = min((worker.load for worker in decode_workers), default=0)
+    return 2 * least_load + _CROWDING_MARGIN
+
+
 def _worker_of_siblings(seq: Sequence) -> Worker | None:
-    """Choices start together: they share their prompt's KV, and if it is fatal, their victims."""
+    """Returns a worker that is computing this prompt for other choices, and can take one more.
+
+    Choices start together to share their prompt's KV, and so that a fatal prompt kills only once.
+    """
     if len(seq.siblings) == 1:
         return None
-    starting = (each.source for each in seq.siblings if each.source and each.source.queued_tokens)
-    for worker, count in Counter(stay.worker for stay in starting).items():
-        if seq.crashes or worker.prefills or count < MOST_OF_SLOTS * worker.hello.max_running:
+    assignments = (sibling.assignment for sibling in seq.siblings)
+    num_starting = Counter(each.worker for each in assignments if each and each.queued_tokens)
+    for worker, count in num_starting.items():
+        if seq.crashes or worker.is_prefill or count < MOST_OF_SLOTS * worker.hello.max_running:
             return worker
     return None
 
 
-def _can_start(worker: Worker, seq: Sequence) -> bool:
-    return worker.accepts_more and worker.fits(seq)
+def _roles_of_siblings(seq: Sequence) -> Roles:
+    """A prefill worker that keeps one choice of a prompt keeps the others too."""
+    if any(sibling.decodes_on_prefill for sibling in seq.siblings if sibling.assignment):
+        return Roles.PREFILL_ONLY
+    return Roles.PREFILL_THEN_DECODE
 
 
-def _weigh(worker: Worker, match: Match) -> int:
-    return _UNCACHED_WEIGHT * match.uncached(worker) + _STREAM_WEIGHT * worker.load
-
-
-def _can_spare(prefill: Worker, seq: Sequence) -> bool:
-    """Half of its pool and slots stay for prompts, which cannot preempt the older streams."""
-    if prefill.load >= prefill.hello.max_running // 2:
+def _should_move(seq: Sequence, source: Worker) -> bool:
+    if seq.num_tokens_left <= 1:
         return False
-    needed = blocks_for(len(seq.record.tokens) + min(seq.remaining, _USUAL_OUTPUT))
-    return prefill.status.kv_blocks_used + needed <= prefill.hello.endpoint.blocks // 2
+    if not source.ready:
+        return True
+    return source.is_prefill and not seq.decodes_on_prefill
 
 
-def _is_full(worker: Worker, seq: Sequence) -> bool:
-    free = worker.hello.endpoint.blocks - worker.status.kv_blocks_used
-    return free <= blocks_for(len(seq.record.tokens)) or not worker.has_free_slot
+def _is_good_for_decode(worker: Worker, seq: Sequence) -> bool:
+    return not (worker.is_prefill or worker.status.leaving or worker.is_full_for(seq))

@@ -11,45 +11,59 @@ from kvbaton.protocol.prefixes import (
 )
 from kvbaton_router.supervision.state import Sequence, Worker
 
-_MOST_HOLDERS = 8
+_ENOUGH_WORKERS = 8  # for placement to choose among
+
+
+class PrefixMatch:
+    """How much of one sequence each worker has cached."""
+
+    def __init__(self, num_tokens: int, keys: list[int], best_workers: list[Worker]) -> None:
+        self.best_workers = best_workers  # some of those that have the most of it
+        self._num_tokens = num_tokens
+        self._keys = keys  # of its prefixes that any worker has, shortest first
+
+    def num_uncached_tokens(self, worker: Worker) -> int:
+        # The keys that a worker has come first, so a binary search finds where they end.
+        num_keys = bisect_left(self._keys, True, key=lambda key: key not in worker.prefix_keys)
+        return self._num_tokens - num_keys * PREFIX_KEY_TOKENS
 
 
 class PrefixIndex:
+    """Is only a hint for placement: it lags behind the workers, and an error costs only time."""
+
     def __init__(self) -> None:
-        self.holders: dict[int, dict[Worker, None]] = {}  # by mark
+        self.workers_by_key: dict[int, dict[Worker, None]] = {}  # sets that keep their order
 
     def update(self, worker: Worker, added: list[int], removed: list[int]) -> None:
-        for mark in worker.marks.intersection(removed):
-            worker.marks.remove(mark)
-            del self.holders[mark][worker]
-            if not self.holders[mark]:
-                del self.holders[mark]
-        worker.marks.update(added)
-        for mark in added:
-            self.holders.setdefault(mark, {})[worker] = None
+        for key in worker.prefix_keys.intersection(removed):
+            worker.prefix_keys.remove(key)
+            del self.workers_by_key[key][worker]
+            if not self.workers_by_key[key]:
+                del self.workers_by_key[key]
+        worker.prefix_keys.update(added)
+        for key in added:
+            self.workers_by_key.setdefault(key, {})[worker] = None
 
-    def match(self, seq: Sequence) -> "Match":
-        """Hashes only as much of the prompt as some worker has."""
-        record, hashes, marks = seq.record, seq.siblings[0].hashes, []
-        for count in range(1, (record.prompt_len - record.unscored - 1) // PREFIX_KEY_TOKENS + 1):
-            extend_hashes(hashes, record.tokens, record.cache_salt, count * PREFIX_KEY_BLOCKS)
-            if (mark := prefix_key(hashes[count * PREFIX_KEY_BLOCKS - 1])) not in self.holders:
+    def match(self, seq: Sequence) -> PrefixMatch:
+        keys = self._cached_keys(seq)
+        best_workers: dict[Worker, None] = {}
+        for key in reversed(keys):
+            if len(best_workers) >= _ENOUGH_WORKERS:
                 break
-            marks.append(mark)
-        best: dict[Worker, None] = {}
-        for mark in reversed(marks):
-            if len(best) >= _MOST_HOLDERS:
+            best_workers |= dict.fromkeys(islice(self.workers_by_key[key], _ENOUGH_WORKERS))
+        return PrefixMatch(len(seq.record.tokens), keys, list(best_workers))
+
+    def _cached_keys(self, seq: Sequence) -> list[int]:
+        """Hashes only as much of the prompt as some worker has, and once for all of its choices."""
+        record = seq.record
+        hashes = seq.siblings[0].block_hashes
+        num_reusable_tokens = record.prompt_len - record.unscored - 1
+        keys = []
+        for index in range(num_reusable_tokens // PREFIX_KEY_TOKENS):
+            num_blocks = (index + 1) * PREFIX_KEY_BLOCKS
+            extend_hashes(hashes, record.tokens, record.cache_salt, num_blocks)
+            key = prefix_key(hashes[num_blocks - 1])
+            if key not in self.workers_by_key:
                 break
-            best |= dict.fromkeys(islice(self.holders[mark], _MOST_HOLDERS))
-        return Match(len(record.tokens), marks, list(best))
-
-
-class Match:
-    def __init__(self, tokens: int, marks: list[int], best: list[Worker]) -> None:
-        self.best = best  # some of the workers that have the most of it
-        self._tokens = tokens
-        self._marks = marks
-
-    def uncached(self, worker: Worker) -> int:
-        held = bisect_left(self._marks, True, key=lambda mark: mark not in worker.marks)
-        return self._tokens - held * PREFIX_KEY_TOKENS
+            keys.append(key)
+        return keys

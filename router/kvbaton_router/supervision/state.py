@@ -1,46 +1,59 @@
-"""What a router knows of its workers and sequences."""
+"""What a router knows of its workers and sequences.
+
+Only this package writes any of it, except that a sequence's reader takes from `output` and
+`prompt_logprobs`.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import NamedTuple
 
-from kvbaton.counters import counter
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
-from kvbaton.protocol.messages import Hello, Status, Token
-from kvbaton.protocol.record import Record
+from kvbaton.protocol.messages import ChunkReport, Hello, Status, Token
+from kvbaton.protocol.record import Record, blocks_for
+from kvbaton.protocol.transitions import transition
+from kvbaton_router.supervision.phases import (
+    ASSIGNMENT_TRANSITIONS,
+    HANDOFF_TRANSITIONS,
+    TRANSFER_TRANSITIONS,
+    AssignmentPhase,
+    HandoffPhase,
+    TransferPhase,
+)
 from kvbaton_router.supervision.send_queue import SendQueue
-from kvbaton_router.supervision.worker_queue import WorkerQueue
+from kvbaton_router.supervision.start_queue import StartQueue
 
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """One connection to one incarnation."""
+    """A worker as seen over one link. If the link breaks and is made again, so is this object."""
 
     hello: Hello
     status: Status
     send_queue: SendQueue
-    start_queue: WorkerQueue = field(default_factory=WorkerQueue)
-    computing: list[tuple[int, int, int]] = field(default_factory=list)  # as it last reported
-    stays: dict[int, "Stay"] = field(default_factory=dict)  # this router's, by epoch
-    queued_tokens: int = 0  # that this router has sent it to compute
+    start_queue: StartQueue = field(default_factory=StartQueue)
+    assignments: dict[int, "Assignment"] = field(default_factory=dict)  # this router's, by epoch
+    queued_tokens: int = 0  # the sum over those assignments
+    chunks_in_flight: list[ChunkReport] = field(default_factory=list)  # as it last reported
+    prefix_keys: set[int] = field(default_factory=set)  # of the prefixes in its cache
     has_served: bool = False  # it has sent this router a token
-    next_search_at: float = 0.0  # for a destination for the streams that it keeps
-    marks: set[int] = field(default_factory=set)  # of the prefixes in its cache
+    next_search_at: float = 0.0  # until then, no destination is sought for its sequences
 
     @property
     def ready(self) -> bool:
         return self.status.state is State.READY
 
     @property
-    def prefills(self) -> bool:
+    def is_prefill(self) -> bool:
+        """Supervision treats every other worker, mixed ones too, as a decode worker."""
         return self.hello.role is Role.PREFILL
 
     @property
     def load(self) -> int:
+        """Counts its sequences, running and waiting."""
         # The status counts other routers' sequences too, but lags behind this one's.
-        return max(len(self.stays), self.status.running + self.status.waiting)
+        return max(len(self.assignments), self.status.running + self.status.waiting)
 
     @property
     def has_free_slot(self) -> bool:
@@ -48,9 +61,10 @@ class Worker:
 
     @property
     def accepts_more(self) -> bool:
+        """Whether it would queue one more sequence, and not refuse it."""
         return self.load < self.hello.max_sequences
 
-    def has(self, features: tuple[str, ...]) -> bool:
+    def has_features(self, features: tuple[str, ...]) -> bool:
         return all(feature in self.hello.features for feature in features)
 
     def fits(self, seq: "Sequence") -> bool:
@@ -60,40 +74,71 @@ class Worker:
             self.ready
             and record.max_len <= hello.max_len
             and (seq.fingerprint is None or seq.fingerprint == hello.fingerprint)
-            and (not record.needs or self.has(record.needs))
+            and (not record.needs or self.has_features(record.needs))
         )
+
+    def accepts(self, seq: "Sequence") -> bool:
+        return self.accepts_more and self.fits(seq)
+
+    def is_full_for(self, seq: "Sequence") -> bool:
+        """Whether the sequence would have to wait there for blocks or for a slot."""
+        num_free_blocks = self.hello.endpoint.blocks - self.status.kv_blocks_used
+        return num_free_blocks <= blocks_for(len(seq.record.tokens)) or not self.has_free_slot
 
 
 @dataclass(eq=False, slots=True)
-class Stay:
+class Assignment:
     """One sequence on one worker, under one epoch."""
 
     epoch: int
     worker: Worker
     sequence: "Sequence"
-    started: bool = False  # it holds blocks there
-    start_confirmed: bool = False  # by the worker's Started, which a destination does not send
+    phase: AssignmentPhase
+    queued_tokens: int = 0  # that the worker must compute for its first token; 0 after that
+
+    # The Supervisor writes these, and Blame weighs them if the worker dies.
+    isolated: bool = False  # it shares no step until its next token
+    has_reported_start: bool = False  # the worker has sent Started, which a destination does not
     has_output: bool = False  # the worker has sent a token for it
-    alone: bool = False  # it shares no step until its next token
-    queued_tokens: int = 0  # until its first token there
+
+    def move_to(self, phase: AssignmentPhase) -> None:
+        self.phase = transition(ASSIGNMENT_TRANSITIONS, self.phase, phase)
+
+
+@dataclass(slots=True)
+class Transfer:
+    """One destination's attempt to read a handoff's KV."""
+
+    destination: Assignment
+    # It began although the breaker between the two workers was open, to see if reads work again.
+    probes_breaker: bool
+    phase: TransferPhase = TransferPhase.READING
+
+    @property
+    def is_reading(self) -> bool:
+        return self.phase in (TransferPhase.READING, TransferPhase.CAUGHT_UP)
+
+    def move_to(self, phase: TransferPhase) -> None:
+        self.phase = transition(TRANSFER_TRANSITIONS, self.phase, phase)
 
 
 @dataclass(slots=True)
 class Handoff:
-    """A lease on the source's blocks, and how far a destination has got with it."""
+    """A lease on the source's blocks, and the transfer that reads them, if there is one."""
 
-    after_prompt: bool  # the source cuts by itself, after one token
-    blocks: list[int] = field(default_factory=list)
-    tokens: int | None = None  # until the first lease
-    cut_ordered: bool = False
-    cut: bool = False
-    closing: bool = False  # the source is about to answer with Committed or Revoked
+    phase: HandoffPhase
+    follows_prefill: bool  # it was asked for in Run, and not in the middle of a sequence
+    # All that has been leased so far, for a destination that is named later.
+    leased_blocks: list[int] = field(default_factory=list)
+    num_leased_tokens: int | None = None  # None until the first lease
+    transfer: Transfer | None = None
 
-    destination: Stay | None = None
-    is_probe: bool = False  # the breaker between the two was open when it began
-    caught_up: bool = False
-    fetched: bool = False
-    failed: bool = False
+    @property
+    def destination(self) -> Assignment | None:
+        return self.transfer.destination if self.transfer else None
+
+    def move_to(self, phase: HandoffPhase) -> None:
+        self.phase = transition(HANDOFF_TRANSITIONS, self.phase, phase)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +148,7 @@ class Failure:
 
 
 class Crash(NamedTuple):
-    """A worker's death under a sequence, as far as the router could see it."""
+    """A worker's death while it had a sequence, as far as the router could see it."""
 
     worker_id: str
     at: float
@@ -117,60 +162,44 @@ class Sequence:
 
     record: Record
     siblings: list["Sequence"] = field(repr=False)  # the choices of its prompt, itself included
-    output: deque[Token] = field(default_factory=deque)  # that its reader has yet to take
-    scores: list[Token] = field(default_factory=list)  # of the prompt, from its second token
+
+    # For its reader
+    output: deque[Token] = field(default_factory=deque)  # the tokens that it has yet to take
+    prompt_logprobs: list[Token] = field(default_factory=list)  # from the prompt's second token
     failure: Failure | None = None
     cached_tokens: int | None = None  # of the prompt, on the worker that first started it
+    fingerprint: Fingerprint | None = None  # fixed by the first token
 
-    source: Stay | None = None  # the only stay whose tokens count
+    # Where it is
+    assignment: Assignment | None = None  # the only one whose tokens count; a handoff's source
     handoff: Handoff | None = None
-    fingerprint: Fingerprint | None = None  # pinned by the first token
-    orphaned: bool = False  # its worker was lost, and no other has it yet
-    lent: bool = False  # a prefill worker decodes it, to spare the decode workers
-    hashes: list[bytes] = field(default_factory=list, repr=False)  # of the prompt's first blocks
-    rejected_by: set[str] = field(default_factory=set)  # workers that cannot be its destination
-    most_cached_tokens: int = 0  # that any worker has started it with
     paused: bool = False  # it is kept off the workers until its reader asks for more
+    awaits_failover: bool = False  # its worker was lost, and no other has it yet
 
-    # Since it last made progress
+    # For placement
+    decodes_on_prefill: bool = False  # a prefill worker keeps it, to spare the decode workers
+    block_hashes: list[bytes] = field(default_factory=list, repr=False)  # of its prompt, so far
+    rejected_by: set[str] = field(default_factory=set)  # workers that cannot be its destination
+
+    # What has gone wrong since it last made progress
     crashes: list[Crash] = field(default_factory=list)
-    lost_placements: int = 0
+    num_lost_assignments: int = 0
     first_lost_at: float = 0.0
+    max_cached_tokens: int = 0  # at any of its starts; a higher count is progress too
 
     @property
     def num_generated(self) -> int:
         return len(self.record.tokens) - self.record.prompt_len
 
     @property
-    def remaining(self) -> int:
+    def num_tokens_left(self) -> int:
+        """Counts the tokens until `max_tokens`. It may stop sooner."""
         return self.record.max_len - len(self.record.tokens)
 
+    @property
+    def scores(self) -> list[Token]:
+        return self.prompt_logprobs
 
-class Change(StrEnum):
-    """In where a sequence is. Each names a worker."""
-
-    PLACED = "placed"  # the worker has its record, and will compute it
-    STARTED = "started"
-    TRANSFER = "transfer"  # the worker is to read its KV
-    ABANDONED = "abandoned"  # it will not after all
-    HANDOFF = "handoff"
-    MIGRATION = "migration"
-    RECOMPUTE = "recompute"  # the worker takes over without the KV
-    FAILOVER = "failover"  # the worker was lost
-
-
-class Event(NamedTuple):
-    change: Change
-    sequence: Sequence
-    worker: Hello
-
-
-@dataclass(slots=True)
-class Counters:
-    prompt_tokens: int = counter("Prompt tokens of accepted requests.")
-    cached_prompt_tokens: int = counter("Those of them that a prefix cache had.")
-    generated_tokens: int = counter("Tokens received from workers.")
-    handoffs: int = counter("Sequences moved from prefill to decode with their KV.")
-    migrations: int = counter("Running sequences moved off a draining worker with their KV.")
-    failovers: int = counter("Sequences resumed after a worker was lost.")
-    transfer_breaker_trips: int = counter("Times that failing reads stopped a pair's handoffs.")
+    @property
+    def source(self) -> Assignment | None:
+        return self.assignment

@@ -6,40 +6,49 @@ from kvbaton.protocol import messages as m
 from kvbaton.protocol.frames import Unreadable, why_unsendable
 from kvbaton.protocol.record import Record
 from kvbaton.targets import Targets
+from kvbaton_router.supervision.assignments import Assignments
 from kvbaton_router.supervision.blame import Blame, Verdict
-from kvbaton_router.supervision.fleet import Fleet, snapshot
-from kvbaton_router.supervision.handoff import Coordinator
-from kvbaton_router.supervision.placement import Placement, Placer, Start
+from kvbaton_router.supervision.counters import Counters
+from kvbaton_router.supervision.events import Change, Event
+from kvbaton_router.supervision.fleet import Fleet
+from kvbaton_router.supervision.handoff import HandoffCoordinator
+from kvbaton_router.supervision.outbox import Outbox
+from kvbaton_router.supervision.phases import AssignmentPhase
+from kvbaton_router.supervision.placement import Placement, Placer, StartDecision
 from kvbaton_router.supervision.send_queue import WINDOW_BYTES, SendQueue
-from kvbaton_router.supervision.state import (
-    Change,
-    Counters,
-    Event,
-    Failure,
-    Handoff,
-    Sequence,
-    Stay,
-    Worker,
-)
+from kvbaton_router.supervision.state import Assignment, Failure, Sequence, Worker
 
-_RETRY_S = 0.1
-_MOST_LOST_PLACEMENTS = 8  # with no token between them, if they also span the worker timeout
+_RETRY_PERIOD_S = 0.1  # for the sequences that have no worker
+_MAX_LOST_ASSIGNMENTS = 8  # with no progress between them, if they also span the worker timeout
 
 
 @dataclass(frozen=True, slots=True)
 class Actions:
+    """All that one `Supervisor.poll` asks for."""
+
     messages: dict[str, list[m.ToWorker]]  # by worker id; one frame each
-    full_links: list[str]  # worker ids: call `on_drained` once these messages have left
-    updated: list[Sequence]  # with new output, or a failure
-    events: list[Event]  # only for those who watch
+    full_links: list[str]  # worker ids: call `on_flushed` once these messages have left
+    updated: list[Sequence]  # with new output or a failure, so their readers should wake
+    events: list[Event]  # for telemetry
 
 
 class Supervisor:
     """Keeps every sequence on a worker until it finishes, fails or is cancelled.
 
+    The caller reports each event, and then calls `poll`, which returns the messages to send and the
+    sequences to read. The Dispatcher does that in a real router, and the simulator does it on
+    virtual time. There is no lock: one thread must make every call. In a router that is the event
+    loop's. Every `now` is in seconds, on one clock that never goes back.
+
+    The supervisor owns each record from `submit` on. It appends a token only if that comes from the
+    sequence's assignment and is at the next position, so no token is lost or repeated. A worker's
+    message may be late, repeated or unreadable, and then affects at most the sequence that it
+    names. A worker's id must be in the fleet: from `on_worker` until `on_worker_lost`.
+
     A sequence waits without a limit only behind other work on a worker that fits it. It fails
     after `worker_timeout_s` with no such worker, after as long of being placed and lost again with
-    no token, when a worker rejects it, or when Blame finds that it crashes workers.
+    no token, when a worker rejects it, or when Blame finds that it crashes workers. A failure is
+    never raised, but set on the sequence.
     """
 
     def __init__(
@@ -51,48 +60,57 @@ class Supervisor:
     ) -> None:
         self.counters = Counters()
         self.fleet = Fleet(self.counters)
-        # Dicts serve as sets that keep their order, which is the order of arrival.
-        self.sequences: dict[Sequence, None] = {}
-        self.unstarted: dict[Sequence, None] = {}
-        self._unplaced: dict[Sequence, float] = {}  # each with the time that it last had hope
-        self._due: dict[Sequence, None] = {}
+        # A dict of None is a set that keeps the order of arrival.
+        self.sequences: dict[Sequence, None] = {}  # all that have not ended
+        self.unstarted: dict[Sequence, None] = {}  # those that no worker has ever given blocks
+        self._due: dict[Sequence, None] = {}  # those that the next poll must look at
         self._updated: dict[Sequence, None] = {}
+        self._unplaced: dict[Sequence, float] = {}  # with the time from which its deadline runs
         self._retry_at = 0.0
+        self._outbox = Outbox(self.fleet)
+        self._assignments = Assignments(self._outbox)
         self._placer = Placer(self.fleet, placement, targets)
-        self._coordinator = Coordinator(self.fleet, self._placer, self.counters)
+        self._handoffs = HandoffCoordinator(
+            self.fleet, self._placer, self._assignments, self._outbox, self.counters
+        )
         self._blame = Blame()
         self._worker_timeout_s = worker_timeout_s
         self._send_window_bytes = send_window_bytes
 
     def expected_wait_s(self, record: Record, now: float) -> float | None:
-        """How long a new sequence would wait for its start. None if no worker would take it."""
+        """Estimates a new sequence's wait for its start. None means that no worker accepts it."""
         if not (self.unstarted or record.needs) and self.fleet.accepts_more():
             return 0.0
         newcomer = Sequence(record, [])
         newcomer.siblings.append(newcomer)
-        if (start := self._placer.start(newcomer)) is None:
+        start = self._placer.choose_start(newcomer)
+        if start is None:
             return None
         return start.worker.start_queue.expected_wait_s(now, start.worker.status.running)
 
-    # Events
+    # What clients and operators ask for
 
     def submit(self, record: Record, siblings: list[Sequence]) -> Sequence:
-        """The sequence joins `siblings`, the choices that share its prompt."""
-        siblings.append(seq := Sequence(record, siblings))
-        self.sequences[seq] = self.unstarted[seq] = self._due[seq] = None
+        """Makes a sequence, and appends it to `siblings`, the choices that share its prompt."""
+        seq = Sequence(record, siblings)
+        siblings.append(seq)
+        self.sequences[seq] = None
+        self.unstarted[seq] = None
+        self._due[seq] = None
         if seq is siblings[0]:
             self.counters.prompt_tokens += record.prompt_len
             if fault := why_unsendable(record):
-                seq.failure = Failure("worker_error", f"this request cannot be sent on: {fault}")
-        if failure := siblings[0].failure:
+                self.fail(seq, "worker_error", f"this request cannot be sent on: {fault}")
+        elif failure := siblings[0].failure:
             self.fail(seq, failure.code, failure.message)
         return seq
 
     def cancel(self, seq: Sequence) -> None:
-        """The one way out, for a sequence that finished, failed or lost its client."""
+        """Ends a sequence that finished, failed or lost its client. A second call does nothing."""
         self._take_off_workers(seq)
-        for members in (self.sequences, self.unstarted, self._due):
-            members.pop(seq, None)
+        self.sequences.pop(seq, None)
+        self.unstarted.pop(seq, None)
+        self._due.pop(seq, None)
 
     def fail(self, seq: Sequence, code: str, message: str) -> None:
         seq.failure = Failure(code, message)
@@ -110,183 +128,214 @@ class Supervisor:
             self._due[seq] = None
 
     def drain(self, worker_id: str) -> None:
-        self.fleet.send(self.fleet.workers[worker_id], m.Drain())
+        """Orders a worker to drain. Its sequences move once its status says that it does."""
+        self._outbox.send(self.fleet.workers[worker_id], m.Drain())
+
+    def _take_off_workers(self, seq: Sequence) -> None:
+        self._handoffs.abandon(seq)
+        if seq.assignment:
+            self._assignments.cancel(seq.assignment)
+            seq.assignment = None
+        self._unplaced.pop(seq, None)
+
+    # What happens to links
 
     def on_worker(self, hello: m.Hello, status: m.Status) -> None:
+        """A worker has sent its first status on a new link."""
         self.fleet.add(Worker(hello, status, SendQueue(self._send_window_bytes)))
         self._blame.on_worker_back(hello.id, self.sequences)
         self._due |= self.sequences
 
     def on_worker_lost(self, worker_id: str, now: float, *, fell_silent: bool) -> None:
-        """Silence is nobody's fault. A link that ends otherwise may have ended in a crash."""
+        """A link has ended. Unless it fell silent, a sequence may have crashed the worker."""
         worker = self.fleet.remove(worker_id)
         if not fell_silent:
             self._blame.on_link_broken(worker, now)
-        for stay in list(worker.stays.values()):
-            seq = stay.sequence
+        for assignment in list(worker.assignments.values()):
+            seq = assignment.sequence
             self._due[seq] = None
-            if stay is seq.source:
-                self._fail_over(seq, stay, now)
+            if assignment is seq.assignment:
+                self._fail_over(seq, assignment, now)
             else:
-                self._coordinator.drop_destination(seq)
+                self._handoffs.abandon_transfer(seq)
         for other in self.fleet.workers.values():
-            self.fleet.send(other, m.Forget(worker_id))
+            self._outbox.send(other, m.Forget(worker_id))
 
-    def on_drained(self, worker_id: str) -> None:
-        self.fleet.on_drained(self.fleet.workers[worker_id])
+    def on_flushed(self, worker_id: str) -> None:
+        """All that was sent on one of `Actions.full_links` has left the router."""
+        self._outbox.on_flushed(self.fleet.workers[worker_id])
+
+    def _fail_over(self, seq: Sequence, lost: Assignment, now: float) -> None:
+        # A sequence that only waited its turn on a working worker has not been going in circles.
+        was_only_queued = lost.worker.has_served and lost.phase is AssignmentPhase.QUEUED
+        if not was_only_queued:
+            if not seq.num_lost_assignments:
+                seq.first_lost_at = now
+            seq.num_lost_assignments += 1
+        self._assignments.close(lost)
+        self._outbox.report(Change.FAILOVER, lost)
+        # The choices of a prompt start again on one worker, in case it is the prompt that crashes.
+        shares_prompt = len(seq.siblings) > 1 and not seq.num_generated
+        if shares_prompt or self._blame.is_suspect(seq):
+            self._handoffs.abandon_transfer(seq)
+        if self._handoffs.resume_on_destination(seq, Change.RECOMPUTE):
+            self.counters.failovers += 1
+        else:
+            seq.awaits_failover = True
+
+    # What workers say
 
     def on_message(self, worker_id: str, message: m.ToRouter | Unreadable) -> None:
         worker = self.fleet.workers[worker_id]
         if isinstance(message, m.About):
-            if stay := worker.stays.get(message.epoch):
-                self._on_stay(stay, message)
+            if assignment := worker.assignments.get(message.epoch):
+                self._on_message_about(assignment, message)
         elif isinstance(message, m.Status):
             self._on_status(worker, message)
         elif isinstance(message, m.Computing):
-            worker.computing = message.chunks
+            worker.chunks_in_flight = message.chunks
         elif isinstance(message, m.Cached):
             self.fleet.prefixes.update(worker, message.added, message.removed)
         elif isinstance(message, Unreadable) and message.epoch is not None:
             reason = f"the router cannot read a message about this request: {message.reason}"
             self.on_message(worker_id, m.Failed(message.epoch, reason))
 
-    def poll(self, now: float) -> Actions:
-        """Call after any event, and now and then without one, so that deadlines pass."""
-        self.fleet.now = now
-        due, self._due = self._due, {}
-        if self._unplaced and now >= self._retry_at:
-            self._retry_at = now + _RETRY_S
-            due = dict.fromkeys(sorted(self._unplaced, key=lambda seq: seq.record.age)) | due
-        for seq in due:
-            if not (seq.paused or seq.failure):
-                self._advance(seq, now)
-        messages, workers = self.fleet.take_messages(), self.fleet.workers
-        full_links = [each for each in messages if workers[each].send_queue.is_full]
-        updated, self._updated = self._updated, {}
-        return Actions(messages, full_links, list(updated), self.fleet.take_events())
-
     def _on_status(self, worker: Worker, status: m.Status) -> None:
-        for source in status.hung_sources:
-            if source in self.fleet.workers:
-                self.fleet.breakers.trip(source, worker.hello.id, self.fleet.now)
+        for source_id in status.hung_sources:
+            if source := self.fleet.workers.get(source_id):
+                self.fleet.breakers.trip(source, worker, self.fleet.now)
         before = worker.status
         if status.state is not before.state or status.hung_sources != before.hung_sources:
-            self._due |= dict.fromkeys(stay.sequence for stay in worker.stays.values())
+            for assignment in worker.assignments.values():
+                self._due[assignment.sequence] = None
         had_room = worker.accepts_more
         self.fleet.set_status(worker, status)
         if worker.accepts_more and not had_room:
             self._retry_at = self.fleet.now  # or other routers' newcomers would take the room
 
-    def _on_stay(self, stay: Stay, message: m.ToRouter) -> None:
-        seq = stay.sequence
+    def _on_message_about(self, assignment: Assignment, message: m.ToRouter) -> None:
+        seq = assignment.sequence
         self._due[seq] = None
-        if stay is seq.source:
-            self._on_source(seq, stay, message)
-        else:
-            self._coordinator.on_destination(seq, stay, message)
-
-    # A sequence's source
-
-    def _on_source(self, seq: Sequence, source: Stay, message: m.ToRouter) -> None:
+        if assignment is not seq.assignment:
+            self._handoffs.on_destination_message(assignment, message)
+            return
         match message:
             case m.Token():
-                self._on_token(seq, source, message)
-            case m.Started(_, cached_tokens):
-                source.started = source.start_confirmed = True
-                source.worker.start_queue.on_start(source.epoch, self.fleet.now)
-                self.unstarted.pop(seq, None)
-                self.fleet.tell(Change.STARTED, source)
-                if cached_tokens > seq.most_cached_tokens:  # a long prompt is getting on
-                    seq.most_cached_tokens, seq.lost_placements = cached_tokens, 0
-                if seq.cached_tokens is None:
-                    seq.cached_tokens = cached_tokens
-                    self.counters.cached_prompt_tokens += cached_tokens * (seq is seq.siblings[0])
+                self._on_token(seq, assignment, message)
+            case m.Started():
+                self._on_started(seq, assignment, message.cached_tokens)
             case m.Refused():
-                self.fleet.close(source)
-                self._coordinator.drop_destination(seq)
-                seq.source = seq.handoff = None
-            case m.Failed(_, reason, code):
-                self.fail(seq, code, reason)
+                self._assignments.close(assignment)
+                self._handoffs.abandon(seq)
+                seq.assignment = None
+            case m.Failed():
+                self.fail(seq, message.code, message.reason)
             case _:
-                self._coordinator.on_source(seq, source, message)
+                self._handoffs.on_source_message(assignment, message)
 
-    def _on_token(self, seq: Sequence, source: Stay, token: m.Token) -> None:
+    def _on_started(self, seq: Sequence, assignment: Assignment, cached_tokens: int) -> None:
+        if assignment.phase is AssignmentPhase.QUEUED:  # it comes again after each preemption
+            assignment.move_to(AssignmentPhase.RUNNING)
+        assignment.has_reported_start = True
+        assignment.worker.start_queue.on_start(assignment.epoch, self.fleet.now)
+        self.unstarted.pop(seq, None)
+        self._outbox.report(Change.STARTED, assignment)
+        if cached_tokens > seq.max_cached_tokens:  # a long prefill gets further at each attempt
+            seq.max_cached_tokens = cached_tokens
+            seq.num_lost_assignments = 0
+        if seq.cached_tokens is None:
+            seq.cached_tokens = cached_tokens
+            if seq is seq.siblings[0]:
+                self.counters.cached_prompt_tokens += cached_tokens
+
+    def _on_token(self, seq: Sequence, assignment: Assignment, token: m.Token) -> None:
         record = seq.record
         if record.accept_prompt_logprobs(token.position):
-            seq.scores.append(token)
-            self._note_progress(seq, source)
+            seq.prompt_logprobs.append(token)
+            self._note_progress(seq, assignment)
         if token.position != len(record.tokens):
             return
         record.tokens.append(token.token)
         record.computed_before = max(record.computed_before, token.position)
         seq.output.append(token)
-        self._note_progress(seq, source)
-        source.alone = False
-        source.has_output = source.worker.has_served = True
-        self.fleet.queue_tokens(source, 0)
+        self._note_progress(seq, assignment)
+        if not assignment.has_output:
+            self._on_first_output(assignment)
         self.counters.generated_tokens += 1
         self._updated[seq] = None
         if record.finish_reason():
             self.cancel(seq)
 
-    def _note_progress(self, seq: Sequence, source: Stay) -> None:
-        seq.fingerprint = source.worker.hello.fingerprint
-        seq.lost_placements = 0
-        if seq.crashes:
-            seq.crashes = []
+    def _on_first_output(self, assignment: Assignment) -> None:
+        assignment.has_output = True
+        assignment.isolated = False
+        assignment.worker.has_served = True
+        self._assignments.set_queued_tokens(assignment, 0)
 
-    def _fail_over(self, seq: Sequence, lost: Stay, now: float) -> None:
-        self.fleet.close(lost)
-        self.fleet.tell(Change.FAILOVER, lost)
-        was_only_queued = lost.worker.has_served and not lost.started
-        if not was_only_queued:
-            if not seq.lost_placements:
-                seq.first_lost_at = now
-            seq.lost_placements += 1
-        # The choices of a prompt start again on one worker, in case it is the prompt that crashes.
-        shares_prompt = len(seq.siblings) > 1 and not seq.num_generated
-        if shares_prompt or self._blame.is_suspect(seq):
-            self._coordinator.drop_destination(seq)
-        seq.orphaned = not self._coordinator.resume(seq, Change.RECOMPUTE)
-        self.counters.failovers += not seq.orphaned
+    def _note_progress(self, seq: Sequence, assignment: Assignment) -> None:
+        seq.fingerprint = assignment.worker.hello.fingerprint
+        seq.num_lost_assignments = 0
+        seq.crashes.clear()
 
-    def _take_off_workers(self, seq: Sequence) -> None:
-        self._coordinator.drop_destination(seq)
-        if seq.source:
-            self.fleet.cancel(seq.source)
-        seq.source = seq.handoff = None
-        self._unplaced.pop(seq, None)
+    # What to do
 
-    # Finding a worker
+    def poll(self, now: float) -> Actions:
+        """Returns what to do. Call it after any event, and now and then so that deadlines pass."""
+        self.fleet.now = now
+        for seq in self._take_due(now):
+            if not (seq.paused or seq.failure):
+                self._advance(seq, now)
+        messages = self._outbox.take_messages()
+        workers = self.fleet.workers
+        full_links = [worker_id for worker_id in messages if workers[worker_id].send_queue.is_full]
+        updated, self._updated = self._updated, {}
+        return Actions(messages, full_links, list(updated), self._outbox.take_events())
+
+    def _take_due(self, now: float) -> dict[Sequence, None]:
+        """Sequences that have been waiting for a worker come first, in the order of age."""
+        due, self._due = self._due, {}
+        if not self._unplaced or now < self._retry_at:
+            return due
+        self._retry_at = now + _RETRY_PERIOD_S
+        oldest_first = sorted(self._unplaced, key=lambda seq: seq.record.age)
+        return dict.fromkeys(oldest_first) | due
 
     def _advance(self, seq: Sequence, now: float) -> None:
-        source = seq.source
-        if source is None:
+        assignment = seq.assignment
+        if assignment is None:
             self._place(seq, now)
-        elif source.started:
-            if not source.alone:
-                self._coordinator.advance(seq, source)
-        elif not source.worker.ready and (start := self._placer.start(seq)):
-            self.fleet.cancel(source)  # it is only queued there, so there is no KV to move
+        elif assignment.phase is AssignmentPhase.RUNNING:
+            if not assignment.isolated:
+                self._handoffs.advance(seq, assignment)
+        elif not assignment.worker.ready:
+            self._leave_draining_worker(seq, now)
+
+    def _leave_draining_worker(self, seq: Sequence, now: float) -> None:
+        """A sequence that is only queued has no KV to move, so it starts afresh elsewhere."""
+        if start := self._placer.choose_start(seq):
+            self._take_off_workers(seq)
             self._start(seq, start, now)
 
     def _place(self, seq: Sequence, now: float) -> None:
+        """Finds a worker for a sequence that has none, or lets it wait, or fails it."""
         verdict = self._blame.verdict(seq, now) if seq.crashes else Verdict.CLEAR
         if verdict is Verdict.GUILTY:
             self._convict(seq)
         elif verdict is Verdict.HOLD:
             self._wait_for_worker(seq, now)
         elif self._is_going_in_circles(seq, now):
-            tries, waited = seq.lost_placements, f"{self._worker_timeout_s:g} s"
-            cause = f"{tries} connections to workers broke under this request in over {waited}"
-            self.fail(seq, "no_worker", f"{cause}, and none gave a token")
-        elif self.fleet.accepts_more() and (start := self._placer.start(seq)):
+            reason = (
+                f"{seq.num_lost_assignments} connections to workers broke under this request in "
+                f"over {self._worker_timeout_s:g} s, and none gave a token"
+            )
+            self.fail(seq, "no_worker", reason)
+        elif self.fleet.accepts_more() and (start := self._placer.choose_start(seq)):
             self._start(seq, start, now)
         else:
             self._wait_for_worker(seq, now)
 
     def _is_going_in_circles(self, seq: Sequence, now: float) -> bool:
-        if seq.lost_placements < _MOST_LOST_PLACEMENTS:
+        if seq.num_lost_assignments < _MAX_LOST_ASSIGNMENTS:
             return False
         return now - seq.first_lost_at >= self._worker_timeout_s
 
@@ -295,23 +344,27 @@ class Supervisor:
         if seq not in self._unplaced or self.fleet.has_worker_for(seq):
             self._unplaced[seq] = now
         elif now - self._unplaced[seq] >= self._worker_timeout_s:
-            waited = f"{self._worker_timeout_s:g} s"
-            self.fail(seq, "no_worker", f"no worker could take this request within {waited}")
+            reason = f"no worker could take this request within {self._worker_timeout_s:g} s"
+            self.fail(seq, "no_worker", reason)
 
     def _convict(self, culprit: Sequence) -> None:
         for seq in culprit.siblings:
             if seq in self.sequences:
                 self.fail(seq, "worker_crash", "this request crashed a worker that ran it alone")
 
-    def _start(self, seq: Sequence, start: Start, now: float) -> None:
-        worker, tokens, export, seq.lent = start
+    def _start(self, seq: Sequence, start: StartDecision, now: float) -> None:
         self._unplaced.pop(seq, None)
-        self.counters.failovers += seq.orphaned
-        seq.orphaned = False
-        seq.source = stay = self.fleet.open(worker, seq)
-        worker.start_queue.add(stay.epoch, now)
-        self.fleet.tell(Change.PLACED, stay)
-        seq.handoff = Handoff(after_prompt=True) if export else None
-        stay.alone = self._blame.is_suspect(seq)
-        self.fleet.queue_tokens(stay, tokens)
-        self.fleet.send(worker, m.Run(stay.epoch, snapshot(seq.record), export, stay.alone))
+        if seq.awaits_failover:
+            seq.awaits_failover = False
+            self.counters.failovers += 1
+        assignment = self._assignments.open(start.worker, seq, AssignmentPhase.QUEUED)
+        assignment.isolated = self._blame.is_suspect(seq)
+        self._assignments.set_queued_tokens(assignment, start.num_uncached_tokens)
+        start.worker.start_queue.add(assignment.epoch, now)
+        seq.assignment = assignment
+        seq.decodes_on_prefill = start.decodes_on_prefill
+        if start.export:
+            self._handoffs.expect_after_prefill(seq)
+        self._outbox.report(Change.PLACED, assignment)
+        run = m.Run(assignment.epoch, seq.record.snapshot(), start.export, assignment.isolated)
+        self._outbox.send(start.worker, run)

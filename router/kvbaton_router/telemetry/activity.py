@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from kvbaton_router.supervision.state import Change
+from kvbaton_router.supervision.events import Change
 
 _SECONDS = 120
 _MOVES = 50

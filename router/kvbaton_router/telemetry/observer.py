@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from prometheus_client import CollectorRegistry
 
 from kvbaton.targets import Targets
-from kvbaton_router.supervision.state import Change, Event, Sequence
+from kvbaton_router.supervision.events import Change, Event
+from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.supervision.supervisor import Actions
 from kvbaton_router.telemetry.activity import Activity, Move
 from kvbaton_router.telemetry.metrics import RequestMetrics

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvbaton.protocol.messages import Hello
-from kvbaton_router.supervision.state import Change
+from kvbaton_router.supervision.events import Change
 from kvbaton_router.telemetry.timeline import Mark, Timeline
 
 

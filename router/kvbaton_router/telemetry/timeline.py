@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kvbaton.protocol.messages import Hello
 from kvbaton.targets import Targets
-from kvbaton_router.supervision.state import Change, Sequence
+from kvbaton_router.supervision.events import Change
+from kvbaton_router.supervision.state import Sequence
 
 MOVES = (Change.HANDOFF, Change.MIGRATION, Change.RECOMPUTE, Change.FAILOVER)
 # How a request can end, and the outcome that each way counts as.

@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvbaton import __version__
-from kvbaton_router.supervision.state import Change
+from kvbaton_router.supervision.events import Change
 from kvbaton_router.telemetry.phases import Phase, phases
 from kvbaton_router.telemetry.timeline import ENDINGS, ObservedRequest
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 BLOCK_TOKENS = 16
 
@@ -56,6 +57,10 @@ class Record(Struct, omit_defaults=True):
     @property
     def max_len(self) -> int:
         return self.prompt_len + self.sampling.max_tokens
+
+    def snapshot(self) -> "Record":
+        """Copies the record for a message, since it may grow before the message is encoded."""
+        return replace(self, tokens=list(self.tokens))
 
     def accept_prompt_logprobs(self, position: int) -> bool:
         """If this is the prompt position whose logprobs are wanted next, counts it as delivered."""
