@@ -7,7 +7,8 @@ from typing import Any
 
 import pydantic
 
-from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.checkpoint.added_tokens import TokenizerDescription
+from kvbaton.checkpoint.files import Checkpoint, json_digest
 from kvbaton.checkpoint.identity import identify
 from kvbaton.errors import SetupError
 from kvbaton.grammar.compiler import needs_whole_tokenizer
@@ -26,10 +27,12 @@ _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_pe
 
 @dataclass(frozen=True)
 class ServedModel:
+    """It never changes, and any thread may use it."""
+
     name: str  # the one that replies carry
     names: tuple[str, ...]  # all that requests may use
     folder: Path
-    context: int
+    max_model_len: int  # of a prompt and its output together
     vocab_size: int
     tokenizer: Tokenizer
     tokenizer_digest: str
@@ -37,31 +40,34 @@ class ServedModel:
     grammar_needs: tuple[str, ...]  # the features that a worker needs to follow a grammar
     template: ChatTemplate | None
     tool_format: tool_formats.ToolFormat | None
-    thinks: bool  # a grammar must leave it room to
+    thinks: bool  # its template knows reasoning, so a grammar must leave room for that
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
     def load(cls, settings: RouterSettings) -> "ServedModel":
+        """Downloads the model's small files if need be. Raises SetupError."""
         checkpoint = Checkpoint.find(settings.model, settings.revision)
-        config, tokenizer = ModelConfig.read(checkpoint), Tokenizer(checkpoint)
+        config = ModelConfig.read(checkpoint)
+        description = TokenizerDescription.read(checkpoint)
+        tokenizer = Tokenizer(description)
         template = ChatTemplate.load(checkpoint, settings.chat_template)
         names = (settings.served_model_name, *settings.model_aliases)
-        whole_tokenizer = needs_whole_tokenizer(checkpoint)
+        whole_tokenizer = needs_whole_tokenizer(description)
         return cls(
             name=settings.served_model_name,
             names=names,
             folder=checkpoint.folder.absolute(),
-            context=config.max_len(settings.max_model_len),
+            max_model_len=config.max_len(settings.max_model_len),
             vocab_size=config.architecture.vocab_size,
             tokenizer=tokenizer,
-            tokenizer_digest=checkpoint.tokenizer_digest(),
+            tokenizer_digest=json_digest(description.stored),
             identity=identify(checkpoint, names),
             grammar_needs=(Feature.WHOLE_TOKENIZER.value,) if whole_tokenizer else (),
             template=template,
             tool_format=_tool_format(template, settings.tool_call_parser),
-            thinks=template is not None and END_THINK in template.source,
+            thinks=template is not None and END_THINK in template.text,
             eos_ids=_eos_ids(checkpoint, tokenizer, config.architecture.vocab_size),
             sampling_defaults=_sampling_defaults(checkpoint),
         )
@@ -70,7 +76,7 @@ class ServedModel:
 def _tool_format(template: ChatTemplate | None, name: str) -> tool_formats.ToolFormat | None:
     if template is None or not template.takes_tools:
         return tool_formats.HERMES  # the prompt will spell it out
-    return tool_formats.BY_NAME.get(name) or tool_formats.detect(template.source)
+    return tool_formats.BY_NAME.get(name) or tool_formats.detect(template.text)
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

@@ -12,12 +12,14 @@ from kvbaton.targets import Targets
 from kvbaton_router.supervision.placement import Placement
 
 Address = tuple[str, int]
-# A host, which may resolve to many; or a function that is asked for addresses again and again.
+# Where to find workers: a host, which may resolve to many, or a function that is polled for them.
 WorkerSource = Address | Callable[[], Awaitable[set[Address]]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings:
+    """Most fields are flags of `kvbaton router`, whose help explains them."""
+
     model: str
     revision: str | None
     served_model_name: str  # the one that replies carry
@@ -30,7 +32,7 @@ class RouterSettings:
     allowed_origins: Sequence[str] = ()
     # A proxy must be the one to close: Google's load balancer idles for 600 s, and Envoy for 3,600.
     keep_alive_s: float = 3620.0
-    api: socket.socket
+    api: socket.socket  # already bound, as is the next
     admin: socket.socket
     tool_call_parser: str = "auto"
     otlp_endpoint: str | None = None  # the whole URL for traces

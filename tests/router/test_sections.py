@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton_router.text.sections import Layout, Sections
+from kvbaton_router.text.sections import ReplyLayout, Sections
 from kvbaton_router.text.tool_formats import HERMES, LLAMA3, MISTRAL
 
 F, G = '{"name": "f", "arguments": {"k":[1]}}', '{"name": "g", "arguments": {}}'
@@ -11,8 +11,9 @@ UNKNOWN = '{"name": "h", "arguments": {}}'
 TRICKY = '{"s": "}\\"</tool_call>\\\\"}'
 
 
-def layout(tools=None, **fields):
-    return Layout(**{"thinking": "maybe", "tools": tools, "names": frozenset("fg")} | fields)
+def layout(tool_format=None, **fields):
+    defaults = {"thinking": "maybe", "tool_format": tool_format, "tool_names": frozenset("fg")}
+    return ReplyLayout(**defaults | fields)
 
 
 def parse(form, pieces):
@@ -37,7 +38,7 @@ UNCHANGED = [
     (layout(HERMES), "a <tool_call> b \n"),
     (layout(HERMES), '<tool_call>\n{"nom": 1}\n</tool_call>'),
     (layout(HERMES), '<tool_call>\n{"name": "f'),
-    (layout(HERMES, mixed=False), f'["{hermes(F)}"]'),
+    (layout(HERMES, calls_after_text=False), f'["{hermes(F)}"]'),
     (layout(LLAMA3), '{"name": "Ada", "parameters": {}}'),
     (layout(LLAMA3), '{"name": "f"}'),
     (layout(LLAMA3), f"See {F}"),
@@ -50,7 +51,7 @@ CASES = [
         f"Sure. \n{hermes(F, G)}\nDone",
         [("content", "Sure."), *BOTH, ("content", "Done")],
     ),
-    (layout(HERMES, parallel=False), hermes(F, G), BOTH[:2]),
+    (layout(HERMES, parallel_calls=False), hermes(F, G), BOTH[:2]),
     (layout(HERMES), hermes(F)[:-18], [("call", "f"), ("arguments", '{"k":')]),
     (
         layout(HERMES),
@@ -99,9 +100,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("form", "text", "expected"), CASES, ids=range(len(CASES)))
-def test_a_reply_parses_the_same_whole_and_cut_at_every_character(form, text, expected):
-    cuts = [[text[:at], text[at:]] for at in range(len(text) + 1)]
-    for pieces in ([text], list(text), *cuts):
+def test_a_reply_parses_the_same_whole_and_split_at_every_character(form, text, expected):
+    splits = [[text[:at], text[at:]] for at in range(len(text) + 1)]
+    for pieces in ([text], list(text), *splits):
         assert parse(form, pieces) == expected
 
 
@@ -118,8 +119,8 @@ BITS = [
 
 
 @given(st.sampled_from([HERMES, LLAMA3, MISTRAL]), st.booleans(), st.lists(st.sampled_from(BITS)))
-def test_no_text_depends_on_its_cuts(tools, mixed, bits):
-    form, text = layout(tools, mixed=mixed), "".join(bits)
+def test_no_text_depends_on_how_it_is_split(tool_format, calls_after_text, bits):
+    form, text = layout(tool_format, calls_after_text=calls_after_text), "".join(bits)
     assert parse(form, [text]) == parse(form, [*text, ""]) == parse(form, [*bits, ""])
 
 

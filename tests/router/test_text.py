@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
+from kvbaton.checkpoint.added_tokens import TokenizerDescription
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.protocol.messages import Token
 from kvbaton.protocol.record import Sampling
 from kvbaton_router.text.output import TextOutput
-from kvbaton_router.text.sections import Layout
+from kvbaton_router.text.sections import ReplyLayout
 from kvbaton_router.text.template import ChatTemplate
 from kvbaton_router.text.tokenizer import Tokenizer
 from kvbaton_router.text.tool_formats import HERMES
@@ -29,11 +30,13 @@ class Script:
         self.bytes_of, self.added_ids = pieces.__getitem__, {}
 
 
-def output(pieces, stops=(), tools=None, **sampling):
+def output(pieces, stops=(), tool_format=None, **sampling):
     sampling = Sampling(**{"max_tokens": len(pieces)} | sampling)
     tokens = [Token(0, i, i) for i in range(len(pieces))]
     taken = list(
-        TextOutput(Script(pieces), sampling, stops, Layout(tools=tools)).take(deque(tokens))
+        TextOutput(Script(pieces), sampling, stops, ReplyLayout(tool_format=tool_format)).take(
+            deque(tokens)
+        )
     )
     return [piece.text for piece in taken], taken[-1].finish_reason
 
@@ -75,7 +78,7 @@ def test_the_text_ends_where_the_first_finished_stop_string_begins(pieces, stops
 
 @pytest.fixture(scope="module")
 def byte_level():
-    return Tokenizer(Checkpoint.find(REAL_MODEL))
+    return Tokenizer(TokenizerDescription.read(Checkpoint.find(REAL_MODEL)))
 
 
 @given(st.text(st.characters(min_codepoint=32, max_codepoint=0x2FFFF, codec="utf-8")))
@@ -92,7 +95,7 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     inner.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = Tokenizer(Checkpoint(tmp_path))
+    tokenizer = Tokenizer(TokenizerDescription.read(Checkpoint(tmp_path)))
     ids = tokenizer.encode(" aa  é", add_special_tokens=False)
     assert list(map(tokenizer.bytes_of, ids)) == [b" a", b"a", b" ", b" ", b"\xc3", b"\xa9"]
     assert tokenizer.bytes_of(9999) == b""

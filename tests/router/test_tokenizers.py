@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from kvbaton.checkpoint.added_tokens import TokenizerDescription
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.grammar.compiler import Compiler
@@ -91,12 +92,13 @@ def test_added_tokens_are_those_of_transformers(tiny_copy, files):
     digest = checkpoint.tokenizer_digest()
     for name, content in files.items():
         (tiny_copy / name).write_text(json.dumps(checkpoint.json(name) | content))
-    oracle, tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny_copy), Tokenizer(checkpoint)
+    oracle = PreTrainedTokenizerFast.from_pretrained(tiny_copy)
+    tokenizer = Tokenizer(TokenizerDescription.read(checkpoint))
     text = "x<a> y <b> z <c><s> x"
     assert tokenizer.encode(text, add_special_tokens=True) == oracle.encode(text)
     assert tokenizer.special_ids == {i for i, t in oracle.added_tokens_decoder.items() if t.special}
     assert Compiler(checkpoint).tokenizer.vocab_size == len(oracle)
-    assert checkpoint.tokenizer_digest() == digest
+    assert checkpoint.tokenizer_digest() == served(tiny_copy).tokenizer_digest == digest
 
 
 def test_a_token_that_the_model_has_no_embedding_for_stays_text(tiny_copy):
@@ -112,7 +114,7 @@ def test_a_token_that_the_model_has_no_embedding_for_stays_text(tiny_copy):
 def test_a_malformed_list_of_added_tokens_is_named(tiny_copy, given):
     edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder=given)
     with pytest.raises(SetupError, match="added_tokens_decoder"):
-        Tokenizer(Checkpoint(tiny_copy))
+        Tokenizer(TokenizerDescription.read(Checkpoint(tiny_copy)))
 
 
 def test_a_grammar_takes_markers_that_only_the_tokenizers_config_lists(tiny_copy):

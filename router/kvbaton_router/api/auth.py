@@ -9,6 +9,6 @@ from kvbaton_router.api.errors import ApiError
 
 
 def require_bearer(request: Request, secrets: Sequence[str], name: str) -> None:
-    """With no secrets, everyone passes."""
+    """Raises ApiError unless the request bears one of the secrets, or there are none."""
     if secrets and not has_bearer(request, secrets):
         raise ApiError(401, f"send the {name} as a bearer token", code="invalid_api_key")

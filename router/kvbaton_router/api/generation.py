@@ -207,7 +207,7 @@ class Generation:
                 prompt_tokens=sum(seq.record.prompt_len for seq in first_choices),
                 cached_tokens=sum(seq.cached_tokens or 0 for seq in first_choices),
                 output_tokens=sum(output.num_tokens for output in outputs),
-                reasoning_tokens=sum(output.sections.reasoning_pieces for output in outputs),
+                reasoning_tokens=sum(output.sections.num_reasoning_pieces for output in outputs),
             )
         return self._usage
 

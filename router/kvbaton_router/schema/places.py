@@ -42,7 +42,7 @@ _INERT = frozenset(["$defs", "definitions", "default", "examples"])
 
 
 def is_schema(value: Any) -> bool:
-    """Whether it is a schema that constrains something."""
+    """Whether the value is a schema that constrains something."""
     return isinstance(value, dict) and not _KEYWORDS.isdisjoint(value)
 
 
@@ -53,7 +53,8 @@ def _holds_schema(value: Any) -> bool:
         return is_object and not _KEYWORDS.isdisjoint(_QUOTED_KEY.findall(value))
     if isinstance(value, dict):
         # A type such as "markdown" or a format such as "mp3" does not make a schema.
-        types = value["type"] if isinstance(value.get("type"), list) else [value.get("type")]
+        declared = value.get("type")
+        types = declared if isinstance(declared, list) else [declared]
         if any(isinstance(each, str) and each.lower() in _TYPES for each in types):
             return True
         if _KEYWORDS.intersection(value) - {"type", "format"}:
@@ -101,23 +102,26 @@ def _asks_for_constraint(value: Any) -> bool:
 
 
 def tool_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns a tool's schema, under whichever of its usual names these fields have it."""
     schemas = (fields.get(name) for name in TOOL_SCHEMA_FIELDS)
     return next((each for each in schemas if isinstance(each, dict) and each), None)
 
 
 def with_schema_in_place(text_format: dict[str, Any]) -> dict[str, Any]:
-    """A response format in OpenAI's form, wherever it holds its schema. Raises ValueError."""
+    """Moves a response format's schema to where OpenAI has it. Raises ValueError."""
     named = text_format.get("json_schema") or {}
     if not isinstance(named, dict):
         raise ValueError("json_schema must be an object")
     options = {key: text_format[key] for key in ("name", "strict") if key in text_format}
     options |= {key: named[key] for key in ("name", "strict") if named.get(key) is not None}
-    inner, beside = named.get("schema"), text_format.get("schema")
+    inner = named.get("schema")
+    beside = text_format.get("schema")
     if inner is None and is_schema(named):
         inner = {key: value for key, value in named.items() if key not in ("name", "strict")}
     if inner and beside and inner != beside:
         raise ValueError("it holds two different schemas")
-    if not (schema := inner or beside):
+    schema = inner or beside
+    if not schema:
         others = {k: v for k, v in text_format.items() if k not in ("type", "json_schema")}
         unknown = others | named
         misplaced = any(map(is_schema, [unknown, *unknown.values()])) or wrapped_schema(unknown)

@@ -24,8 +24,8 @@ class Capabilities:
     repeated_roles: bool = True
     assistant_first: bool = True  # a reply or a call before the user has spoken
     assistant_after_system: bool = True  # the same, after a system turn
-    assistant_alone: bool = True  # with no user's turn at all
-    system_alone: bool = True
+    assistant_only: bool = True  # with no user's turn at all
+    system_only: bool = True
     empty_questions: bool = True
     empty_replies: bool = True
     calls: bool = True  # with their results
@@ -63,13 +63,13 @@ def capabilities_of(template: ChatTemplate, *, with_tools: bool) -> Capabilities
         repeated_roles=renders("user", "user", "assistant", "assistant", "user"),
         assistant_first=assistant_may_follow(),
         assistant_after_system=assistant_may_follow("system"),
-        assistant_alone=renders("assistant"),
-        system_alone=renders("system"),
+        assistant_only=renders("assistant"),
+        system_only=renders("system"),
         empty_questions=renders("empty question", "assistant", "user"),
-        empty_replies=renders("user", "empty", "user"),
+        empty_replies=renders("user", "empty reply", "user"),
         calls=renders("user", "call"),
         parallel_calls=renders("user", "calls"),
-        unparsed_arguments=renders("user", "cut call"),
+        unparsed_arguments=renders("user", "unparsed call"),
         user_after_result=renders("user", "call", "user"),
     )
 
@@ -83,20 +83,21 @@ def _conversation(kinds: tuple[str, ...]) -> tuple[list[Turn], list[str]]:
         texts.append(f"Trial{len(texts):04}")  # nine characters, as Mistral's call ids have
         return texts[-1]
 
-    def new_call(*, cut: bool) -> Turn:
+    def new_call(*, unparsed: bool) -> Turn:
         text = new_text()
-        function = {"name": "look_up", "arguments": text if cut else {"key": text}}
+        function = {"name": "look_up", "arguments": text if unparsed else {"key": text}}
         return {"id": text.replace("Trial", "trial"), "type": "function", "function": function}
 
     for kind in kinds:
-        if kind in ("call", "calls", "cut call"):
-            calls = [new_call(cut=kind == "cut call") for _ in range(2 if kind == "calls" else 1)]
+        if kind in ("call", "calls", "unparsed call"):
+            num_calls = 2 if kind == "calls" else 1
+            calls = [new_call(unparsed=kind == "unparsed call") for _ in range(num_calls)]
             turns.append({"role": "assistant", "content": "", "tool_calls": calls})
             for call in calls:
                 turns.append({"role": "tool", "content": new_text(), "tool_call_id": call["id"]})
         elif kind == "empty question":
             turns.append({"role": "user", "content": ""})
-        elif kind == "empty":
+        elif kind == "empty reply":
             turns.append({"role": "assistant", "content": ""})
         else:
             turns.append({"role": kind, "content": new_text()})

@@ -14,7 +14,7 @@ from kvbaton_router.text import grammars, trial
 from kvbaton_router.text.trial import Job, Verdict
 
 _PROCESSES = 2
-_REMEMBERED = 4096
+_REMEMBERED_VERDICTS = 4096
 _REMEMBERED_BYTES = 32 << 20  # of rewritten grammars
 _WAIT_S = 60
 _TRIES = 3  # of one job, when its processes are ended from outside
@@ -32,6 +32,7 @@ class GrammarChecker:
 
     Only what follows from the grammar is remembered. When a process is killed, its job is tried
     again. The methods raise TimeoutError behind too many other grammars, and CheckerFailed.
+    Only the event loop may use it, and its owner must call `aclose`.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -42,11 +43,11 @@ class GrammarChecker:
         self._turns = asyncio.Semaphore(_PROCESSES)
 
     async def fault_in(self, grammar: str) -> str:
-        """Of the grammar as it is. Empty if there is none."""
+        """Returns why workers could not use the grammar as it is, or "" if they can."""
         return (await self._verdict(Job(grammar, "none"))).fault
 
     async def rewrite(self, grammar: str, *, has_loose_schema: bool) -> Verdict:
-        """For a grammar with a fault, which may lie in how its JSON schemas are put."""
+        """Tries to mend a grammar that has a fault by rewriting its JSON schemas."""
         verdict = await self._verdict(Job(grammar, "rewrite"))
         if verdict.fault and verdict.culprit is None and has_loose_schema:
             return await self._verdict(Job(grammar, "outline"))
@@ -59,7 +60,8 @@ class GrammarChecker:
     async def _verdict(self, job: Job) -> Verdict:
         line = msgspec.json.encode(job) + b"\n"
         key = hashlib.sha256(line).digest()
-        if (verdict := self._verdicts.get(key)) is None:
+        verdict = self._verdicts.get(key)
+        if verdict is None:
             async with asyncio.timeout(_WAIT_S), self._turns:
                 verdict = self._verdicts.get(key) or await self._run(line)
         self._remember(key, verdict)
@@ -69,7 +71,9 @@ class GrammarChecker:
         self._forget(key)
         self._verdicts[key] = verdict
         self._remembered_bytes += len(verdict.rewritten)
-        while len(self._verdicts) > _REMEMBERED or self._remembered_bytes > _REMEMBERED_BYTES:
+        while (
+            len(self._verdicts) > _REMEMBERED_VERDICTS or self._remembered_bytes > _REMEMBERED_BYTES
+        ):
             self._forget(next(iter(self._verdicts)))
 
     def _forget(self, key: bytes) -> None:
@@ -81,7 +85,8 @@ class GrammarChecker:
         statuses: list[int | None] = []
         while len(statuses) < _TRIES:
             # A second try gets a new process, whose memory no earlier job has used up.
-            process = self._idle.pop() if self._idle and not statuses else await self._start()
+            is_first_try = not statuses
+            process = self._idle.pop() if self._idle and is_first_try else await self._start()
             if verdict := await _ask(process, job):
                 self._idle.append(process)
                 if len(self._idle) > _PROCESSES:
@@ -109,7 +114,7 @@ class GrammarChecker:
 
 
 async def _ask(process: Process, job: bytes) -> Verdict | None:
-    """None if the process has ended instead."""
+    """Returns None if the process ends instead of answering."""
     assert process.stdin
     assert process.stdout
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from kvbaton_router.text.sections import END_THINK, THINK, Layout
+from kvbaton_router.text.sections import END_THINK, THINK, ReplyLayout
 from kvbaton_router.text.tool_formats import ToolFormat
 
 MAX_BYTES = 512 << 10  # of a whole grammar
@@ -18,6 +18,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _ANY = "/(?s:.*)/"
+_TEXT_BUT_NO_OBJECT = "/[ \\t\\r\\n]*([^{ \\t\\r\\n](?s:.*))?/"
 _JSON = "%json "
 # Each of these ends a line of the grammar. Within a literal, the quote would be escaped.
 _JSON_VALUE = re.compile(r'%json \{".*\}$', re.MULTILINE)
@@ -25,7 +26,8 @@ _JSON_VALUE = re.compile(r'%json \{".*\}$', re.MULTILINE)
 
 def json_value(schema: dict[str, Any], *, lenient: bool = False) -> str:
     """`lenient` passes over the keywords that llguidance cannot enforce."""
-    schema = _without_look_around(schema) if lenient else schema
+    if lenient:
+        schema = _without_look_around(schema)
     return _JSON + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
 
 
@@ -36,7 +38,8 @@ def is_json_value(expression: str) -> bool:
 def schema_of(expression: str) -> tuple[dict[str, Any], bool]:
     """The schema that `json_value` wrote, and whether it is lenient."""
     schema = json.loads(expression.removeprefix(_JSON))
-    return schema, schema.pop("x-guidance")["lenient"]
+    options = schema.pop("x-guidance")
+    return schema, options["lenient"]
 
 
 def json_values(grammar: str) -> list[str]:
@@ -61,13 +64,14 @@ def _without_look_around(value: Any) -> Any:
 
 
 def regex(pattern: str) -> str:
-    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+    trailing_backslashes = len(pattern) - len(pattern.rstrip("\\"))
+    if trailing_backslashes % 2:
         raise ValueError("the regex ends with a lone backslash")
-    return f"/(?:{regex_to_lark(pattern, 'd')})/"  # \d means 0 to 9 alone
+    return f"/(?:{regex_to_lark(pattern, 'd')})/"  # \d means only 0 to 9
 
 
 def choice(options: Sequence[str]) -> str:
-    """As one regex: the parser has a limit on alternatives, but the lexer has none."""
+    """Writes the options as one regex: the parser limits alternatives, but the lexer does not."""
     special = re.compile(r"[^\w \x80-\U0010ffff]")
     return regex("|".join(special.sub(lambda m: f"\\x{ord(m[0]):02x}", each) for each in options))
 
@@ -76,30 +80,37 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-class Grammar:
-    def __init__(self, layout: Layout, added_tokens: Mapping[str, int]) -> None:
+class GrammarWriter:
+    """Writes one grammar from expressions, such as `json_value`, `regex` and `choice` return.
+
+    A marker that is an added token is matched as that token, and any other as text.
+    """
+
+    def __init__(self, layout: ReplyLayout, added_tokens: Mapping[str, int]) -> None:
         self._layout = layout
         self._added = added_tokens
         self._rules: list[str] = []
 
     def write(self, answer: str | None, functions: Mapping[str, str], *, must_call: bool) -> str:
         """`answer` and each function's arguments are expressions. No answer means any text."""
-        tools = self._layout.tools
-        opening, rest = self._calls(tools, functions) if tools else ("", "")
-        calls = [f"{opening} {rest}"] if tools else []
+        tool_format = self._layout.tool_format
+        if tool_format is None:
+            return self._reply([], answer)
+        opening, rest = self._calls(tool_format, functions)
+        calls = f"{opening} {rest}"
         if must_call:
-            return self._reply(calls)
+            return self._reply([calls])
         if answer is not None:
-            return self._reply(calls, answer)
-        assert tools
-        if tools.opening:
-            text = self._without(tools.opening)
-            return self._reply([text, f"{self._through(tools.opening)} {rest}"])
-        return self._reply([*calls, "/[ \\t\\r\\n]*([^{ \\t\\r\\n](?s:.*))?/"])
+            return self._reply([calls], answer)
+        if tool_format.opening:
+            text = self._without(tool_format.opening)
+            return self._reply([text, f"{self._through(tool_format.opening)} {rest}"])
+        return self._reply([calls, _TEXT_BUT_NO_OBJECT])
 
     def _reply(self, others: list[str], answer: str | None = None) -> str:
         """The whole grammar: any reasoning, and then the answer or one of the `others`."""
-        thinking, thought = self._layout.thinking, self._thought()
+        thinking = self._layout.thinking
+        thought = self._thought()
         start = f"({thought})? body" if thinking == "maybe" else f"{thought} body"
         if self._layout.drops_first_space and thinking != "begun":
             if answer is None or is_json_value(answer):
@@ -119,23 +130,24 @@ class Grammar:
         rest = f'{self._through(END_THINK)} "\\n\\n"'
         return rest if self._layout.thinking == "begun" else f"{self._marker(THINK)} {rest}"
 
-    def _calls(self, tools: ToolFormat, functions: Mapping[str, str]) -> tuple[str, str]:
+    def _calls(self, tool_format: ToolFormat, functions: Mapping[str, str]) -> tuple[str, str]:
         """The opening of the first call, and all that follows it."""
-        # Cut as a JSON grammar cuts it, so that the lexer can follow a call and an answer at once.
-        key, alternatives = _literal(_literal(tools.arguments_key)), []
+        # The lexemes are those of a JSON grammar, so the lexer can follow a call and an answer.
+        key = _literal(_literal(tool_format.arguments_key))
+        alternatives = []
         for name, arguments in functions.items():
             head = f"{_literal(_literal(name))} /, ?/ {key} /: ?/"
             alternatives.append(self._rule(f"{head} {arguments}"))
         call = self._rule(f'"{{" "\\"name\\"" /: ?/ ({" | ".join(alternatives)}) "}}"')
-        if not tools.opening:  # Llama's template takes one call in a turn
+        if not tool_format.opening:  # Llama's template takes one call in a turn
             tag = self._added.get("<|python_tag|>")
             return "" if tag is None else f"<[{tag}]>?", call
-        opening = self._marker(tools.opening)
-        if tools.closing:
-            one = f'"\\n" {call} "\\n" {self._marker(tools.closing)}'
-            others = f'("\\n" {opening} {one})*' if self._layout.parallel else ""
+        opening = self._marker(tool_format.opening)
+        if tool_format.closing:
+            one = f'"\\n" {call} "\\n" {self._marker(tool_format.closing)}'
+            others = f'("\\n" {opening} {one})*' if self._layout.parallel_calls else ""
             return opening, f"{one} {others}"
-        others = f'(", " {call})*' if self._layout.parallel else ""
+        others = f'(", " {call})*' if self._layout.parallel_calls else ""
         return opening, f'" "? "[" {call} {others} "]"'
 
     def _marker(self, marker: str) -> str:
@@ -148,7 +160,7 @@ class Grammar:
         return self._rule(f"{_ANY} {_literal(marker)}", "[lazy]")
 
     def _without(self, marker: str) -> str:
-        """Ordinary tokens can spell a marker too."""
+        """Any text that lacks the marker, which ordinary tokens could spell too."""
         name = f"TEXT{len(self._rules)}"
         self._rules.append(f"{name}: {_ANY} & ~({_ANY} {_literal(marker)} {_ANY})")
         return name

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict, deque
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvbaton_router.text.capabilities import Capabilities, Turn, capabilities_of
 from kvbaton_router.text.template import ChatTemplate
@@ -57,7 +57,8 @@ def _merge(turns: list[Turn]) -> Turn:
 def _gather_systems(turns: list[Turn], can: Capabilities) -> list[Turn]:
     systems = list(takewhile(lambda turn: turn["role"] == "system", turns))
     rest = turns[len(systems) :]
-    if not can.later_systems and (later := [turn for turn in rest if turn["role"] == "system"]):
+    later = [turn for turn in rest if turn["role"] == "system"]
+    if later and not can.later_systems:
         return [_merge(systems + later), *(turn for turn in rest if turn["role"] != "system")]
     if systems and not can.several_systems:
         return [_merge(systems), *rest]
@@ -69,9 +70,10 @@ def _with_user_first(turns: list[Turn], can: Capabilities) -> list[Turn]:
     systems = list(takewhile(lambda turn: turn["role"] == "system", turns))
     rest = turns[len(systems) :]
     roles = [turn["role"] for turn in rest]
-    needs_user = not (can.system_alone if systems else can.assistant_alone)
+    needs_user = not (can.system_only if systems else can.assistant_only)
     may_greet = can.assistant_after_system if systems else can.assistant_first
-    if (needs_user and "user" not in roles) or (roles[:1] == ["assistant"] and not may_greet):
+    greets = roles[:1] == ["assistant"]
+    if (needs_user and "user" not in roles) or (greets and not may_greet):
         return [*systems, {"role": "user", "content": ""}, *rest]
     return turns
 
@@ -98,19 +100,24 @@ def _merge_repeats(turns: list[Turn]) -> list[Turn]:
     return merged
 
 
+class _Spelled(NamedTuple):
+    turn: Turn
+    lines: list[str]  # its new content
+
+
 def _spell_out_calls(turns: list[Turn]) -> list[Turn]:
     """Calls and their results become the text of ordinary turns, in the Hermes format."""
-    spelled: list[tuple[Turn, list[str]]] = []
+    spelled: list[_Spelled] = []
     for turn in turns:
         lines = [turn["content"]] if turn["content"] else []
         for call in turn.get("tool_calls", []):
             lines += [HERMES.opening, _dumps(call["function"]), HERMES.closing]
         if turn["role"] != "tool":
-            spelled.append(({k: v for k, v in turn.items() if k != "tool_calls"}, lines))
+            spelled.append(_Spelled({k: v for k, v in turn.items() if k != "tool_calls"}, lines))
             continue
-        if not spelled or spelled[-1][0]["role"] != "user":
-            spelled.append(({"role": "user"}, []))
-        spelled[-1][1].extend(["<tool_response>", *lines, "</tool_response>"])
+        if not spelled or spelled[-1].turn["role"] != "user":
+            spelled.append(_Spelled({"role": "user"}, []))
+        spelled[-1].lines.extend(["<tool_response>", *lines, "</tool_response>"])
     return [turn | {"content": "\n".join(lines)} for turn, lines in spelled]
 
 
@@ -124,8 +131,10 @@ def _one_call_to_a_turn(turns: list[Turn]) -> list[Turn]:
             runs.append([turn])
     split: list[Turn] = []
     for turn, *results in runs:
-        several = len(turn.get("tool_calls", [])) > 1
-        split += _split_calls(turn, results) if several else [turn, *results]
+        if len(turn.get("tool_calls", [])) > 1:
+            split += _split_calls(turn, results)
+        else:
+            split += [turn, *results]
     return split
 
 

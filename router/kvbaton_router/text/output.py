@@ -1,4 +1,4 @@
-"""One choice's tokens to text. It goes token by token, so timing cannot change the result."""
+"""Detokenises one choice. It goes token by token, so timing cannot change the result."""
 
 import codecs
 from collections import deque
@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 from kvbaton.protocol.messages import Token
 from kvbaton.protocol.record import FinishReason, Sampling
-from kvbaton_router.text.sections import END_THINK, THINK, Delta, Layout, Sections
+from kvbaton_router.text.sections import END_THINK, THINK, Delta, ReplyLayout, Sections
 from kvbaton_router.text.stops import StopStrings, hidden_tokens
 from kvbaton_router.text.tokenizer import Tokenizer
 
 
 class Piece(NamedTuple):
+    """What one token adds to a reply. These are the events that every dialect formats."""
+
     token: Token
-    text: str  # of a completion; unfinished UTF-8 and the start of a stop string wait
+    text: str  # without sections; unfinished UTF-8 and the start of a stop string are held back
     offset: int  # of the token in the choice's text, in characters
     finish_reason: FinishReason | None
-    deltas: Sequence[Delta] = ()  # the text, by section; it waits for what may become a marker
+    deltas: Sequence[Delta] = ()  # the text by section; what may become a marker is held back
     echoed: bool = False  # from the prompt
 
 
@@ -33,7 +35,7 @@ class TextOutput:
         tokenizer: Tokenizer,
         sampling: Sampling,
         stops: Sequence[str],
-        layout: Layout,
+        layout: ReplyLayout,
         offset: int = 0,
     ) -> None:
         self.sections = Sections(layout)
@@ -43,10 +45,11 @@ class TextOutput:
         self._sampling = sampling
         self._bytes_of = self._first_bytes_of if layout.drops_first_space else tokenizer.bytes_of
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._decoded = offset
+        self._offset = offset  # of the next token, in characters
 
+        tool_format = layout.tool_format
         think_markers = [THINK, END_THINK] if layout.thinking != "never" else []
-        tool_markers = [layout.tools.opening, layout.tools.closing] if layout.tools else []
+        tool_markers = [tool_format.opening, tool_format.closing] if tool_format else []
         shown = tuple(think_markers + tool_markers)
         self._hidden = hidden_tokens(tokenizer, tuple(stops), shown)
         everywhere = [stop for stop in stops if any(marker in stop for marker in think_markers)]
@@ -65,30 +68,44 @@ class TextOutput:
         hidden = reason == "stop" or token.token in self._hidden.ids
         data = b"" if hidden else self._bytes_of(token.token)
         text = self._utf8.decode(data, final=reason is not None)
-        offset, self._decoded = self._decoded, self._decoded + len(text)
-        if self._stops_in_answer is None:
-            self.finished = reason is not None
-            return Piece(token, text, offset, reason, self.sections.feed(text, final=self.finished))
+        offset = self._offset
+        self._offset += len(text)
+        if self._stops_in_answer is not None:
+            return self._apply_stops(self._stops_in_answer, token, text, offset, reason)
+        self.finished = reason is not None
+        return Piece(token, text, offset, reason, self.sections.feed(text, final=self.finished))
 
+    def _apply_stops(
+        self,
+        in_answer: StopStrings,
+        token: Token,
+        text: str,
+        offset: int,
+        reason: FinishReason | None,
+    ) -> Piece:
+        """The text passes the stop strings for everywhere, the reasoning, then the other stops."""
         may_stop = self.num_tokens > self._sampling.min_tokens
-        if stops := self._stops_everywhere:
+        if everywhere := self._stops_everywhere:
             text += self._hidden.placeholders.get(token.token, "")
-            text = stops.feed(text, may_stop=may_stop, final=reason is not None)
+            text = everywhere.feed(text, may_stop=may_stop, final=reason is not None)
             text = self._hidden.remove_from(text)
-            reason = "stop" if stops.found else reason
-        sections, stops = self.sections, self._stops_in_answer
+            if everywhere.found:
+                reason = "stop"
+        sections = self.sections
         deltas: list[Delta] = []
-        if not sections.answering:
+        if not sections.in_answer:
             deltas, text = sections.feed_reasoning(text, final=reason is not None)
-        if sections.answering:
-            may_stop = may_stop and not sections.calling
-            text = stops.feed(text, may_stop=may_stop, final=reason is not None)
-            reason = "stop" if stops.found else reason
+        if sections.in_answer:
+            may_stop = may_stop and not sections.in_call
+            text = in_answer.feed(text, may_stop=may_stop, final=reason is not None)
+            if in_answer.found:
+                reason = "stop"
             deltas += sections.feed(text, final=reason is not None)
         self.finished = reason is not None
         return Piece(token, text, offset, reason, deltas)
 
     def _first_bytes_of(self, token_id: int) -> bytes:
+        """Stands in for `bytes_of` for the first token only."""
         self._bytes_of = self._tokenizer.bytes_of
         if self._sampling.grammar:  # it allows for exactly one space
             return self._bytes_of(token_id).removeprefix(b" ")

@@ -17,16 +17,16 @@ class StopStrings:
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
-        self._begun = [0] * len(stops)  # the characters of each stop that the text ends with
+        self._begun = [0] * len(stops)  # how many of each stop's characters end the text
 
     def feed(self, new: str, *, may_stop: bool, final: bool) -> str:
         """Returns the text that can go out. Unless `may_stop`, a match in it is passed over."""
         if not self._held and self._initials.isdisjoint(new):
             return new
         text = self._held + new
-        if may_stop and (cut := self._find(text)) is not None:
+        if may_stop and (stop_at := self._find(text)) is not None:
             self.found = True
-            return text[:cut]
+            return text[:stop_at]
         safe = len(text) if final else self._safe_length(text)
         self._held = text[safe:]
         return text[:safe]
@@ -37,6 +37,7 @@ class StopStrings:
         return min((index for index in found if index >= 0), default=None)
 
     def _safe_length(self, text: str) -> int:
+        """Returns how much of the text cannot be the start of a stop string."""
         for index, stop in enumerate(self._stops):
             # A start that has failed once is never tried again, which keeps the work linear.
             first = max(len(self._held) - self._begun[index], len(text) - len(stop) + 1)
@@ -55,7 +56,8 @@ class HiddenTokens:
     """
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], shown: Sequence[str]) -> None:
-        added, joined = tokenizer.added_ids, "".join(stops)
+        added = tokenizer.added_ids
+        joined = "".join(stops)
         self.ids = tokenizer.special_ids - {added.get(marker) for marker in shown}
         named = [name for name, i in added.items() if i in self.ids and name in joined]
         named.sort(key=len, reverse=True)  # one name may hold another
@@ -68,6 +70,7 @@ class HiddenTokens:
         self._deletions = dict.fromkeys(map(ord, self.placeholders.values()))
 
     def remove_from(self, text: str) -> str:
+        """Removes the placeholders."""
         return text if text.isascii() else text.translate(self._deletions)
 
 

@@ -22,11 +22,11 @@ MAX_CHARACTERS = 8 << 20
 
 
 class PromptTooLong(Exception):
-    pass
+    """The rendered prompt would have more than MAX_CHARACTERS."""
 
 
 def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like."""
+    """Returns `bos_token`, `eos_token` and the like, which a template gets as variables."""
     entries = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
     named = {
         name: value.get("content") if isinstance(value, dict) else value
@@ -41,12 +41,12 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes for HTML."""
+    """Replaces Jinja's own filter, which escapes for HTML."""
     return _join(json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value))
 
 
 def _join(pieces: Iterable[str]) -> str:
-    """Indentation can make a text hundreds of times longer than its request."""
+    """Joins up to a limit: indentation can make a text hundreds of times its request's size."""
     text = io.StringIO(newline="")
     for piece in pieces:
         if text.tell() + len(piece) > MAX_CHARACTERS:
@@ -58,25 +58,27 @@ def _join(pieces: Iterable[str]) -> str:
 def _read_override(override: str | Path) -> str:
     if isinstance(override, str) and ("{{" in override or "{%" in override):
         return override
-    source = read_text(Path(override))
-    if not source.strip():
+    text = read_text(Path(override))
+    if not text.strip():
         raise SetupError(f"the chat template {override} is empty")
-    return source
+    return text
 
 
 def _read_own(checkpoint: Checkpoint) -> tuple[str | None, str | None]:
     """The model's template, and the one for requests with tools if it has a second."""
-    if (path := checkpoint.folder / "chat_template.jinja").exists():
+    path = checkpoint.folder / "chat_template.jinja"
+    if path.exists():
         second = checkpoint.folder / TOOL_TEMPLATE
         return read_text(path), read_text(second) if second.exists() else None
-    source = checkpoint.json("tokenizer_config.json").get("chat_template")
+    text = checkpoint.json("tokenizer_config.json").get("chat_template")
     for_tools = None
-    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        named = {str(entry.get("name")): entry.get("template") for entry in source}
-        source, for_tools = named.get("default"), named.get("tool_use")
-    if not all(isinstance(each, str | None) for each in (source, for_tools)):
+    if isinstance(text, list) and all(isinstance(entry, dict) for entry in text):
+        named = {str(entry.get("name")): entry.get("template") for entry in text}
+        text = named.get("default")
+        for_tools = named.get("tool_use")
+    if not all(isinstance(each, str | None) for each in (text, for_tools)):
         raise SetupError("chat_template in tokenizer_config.json must be a text")
-    return source, for_tools
+    return text, for_tools
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -90,9 +92,14 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokens: dict[str, str], for_tools: str | None = None) -> None:
-        self.source = for_tools or source
-        self.takes_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.source))
+    """A compiled template, and the second one for requests with tools if the model has that.
+
+    Making one raises SetupError if it is not valid Jinja. Any thread may render it.
+    """
+
+    def __init__(self, text: str, tokens: dict[str, str], for_tools: str | None = None) -> None:
+        self.text = for_tools or text  # searched for the markers of calls and reasoning
+        self.takes_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.text))
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -102,7 +109,7 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(text)
             self._for_tools = environment.from_string(for_tools) if for_tools else self._template
         except jinja2.TemplateSyntaxError as error:
             cause = f"line {error.lineno}: {error.message}"
@@ -112,10 +119,12 @@ class ChatTemplate:
     @classmethod
     def load(cls, checkpoint: Checkpoint, override: str | Path | None) -> "ChatTemplate | None":
         """`override` is a template, or a file that holds one, and replaces the model's own."""
-        source, for_tools = (_read_override(override), None) if override else _read_own(checkpoint)
-        return cls(source, special_tokens(checkpoint), for_tools) if source else None
+        if override:
+            return cls(_read_override(override), special_tokens(checkpoint))
+        text, for_tools = _read_own(checkpoint)
+        return cls(text, special_tokens(checkpoint), for_tools) if text else None
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        """Raises whatever the template does."""
+        """Raises PromptTooLong, or whatever the template itself raises."""
         template = self._for_tools if variables.get("tools") else self._template
         return _join(template.generate(self._defaults | variables | {"messages": messages}))

@@ -6,11 +6,10 @@ from typing import Any
 
 import tokenizers
 
-from kvbaton.checkpoint.added_tokens import tokenizer_description
-from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.checkpoint.added_tokens import TokenizerDescription
 from kvbaton.errors import SetupError
 
-_SLICE = 1 << 16
+_SLICE_CHARACTERS = 1 << 16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -21,21 +20,24 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
-def _kinds(decoder: dict[str, Any] | None) -> set[str]:
+def _decoder_types(decoder: dict[str, Any] | None) -> set[str]:
     if not decoder:
         return set()
-    return {decoder["type"]}.union(*map(_kinds, decoder.get("decoders", [])))
+    return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.folder / "tokenizer.json"
-        described = tokenizer_description(checkpoint)
-        decoders = _kinds(described.get("decoder"))
+    """Encodes prompts, and gives each token's bytes so that output can be decoded token by token.
+
+    Making one raises SetupError. Any thread may use it.
+    """
+
+    def __init__(self, description: TokenizerDescription) -> None:
+        decoders = _decoder_types(description.complete.get("decoder"))
         try:
-            self._inner = tokenizers.Tokenizer.from_str(json.dumps(described))
+            self._inner = tokenizers.Tokenizer.from_str(json.dumps(description.complete))
         except Exception as error:  # the library raises nothing narrower
-            raise SetupError(f"{path} is not a tokenizer: {error}") from error
+            raise SetupError(f"{description.path} is not a tokenizer: {error}") from error
         self._inner.no_truncation()
         self._inner.no_padding()
         added = self._inner.get_added_tokens_decoder()
@@ -56,10 +58,16 @@ class Tokenizer:
         return list(encoding.ids)
 
     def far_exceeds(self, text: str, limit: int) -> bool:
-        """Counts slice by slice: encoding takes hundreds of bytes of memory for each token."""
+        """Whether the text has so many more tokens than `limit` that it should not be encoded.
+
+        It counts slice by slice, since encoding takes hundreds of bytes of memory for each token.
+        """
+        if len(text) <= max(limit, _SLICE_CHARACTERS):
+            return False
         count = 0
-        for start in range(0, len(text), _SLICE) if len(text) > max(limit, _SLICE) else ():
-            count += len(self.encode(text[start : start + _SLICE], add_special_tokens=False))
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            text_slice = text[start : start + _SLICE_CHARACTERS]
+            count += len(self.encode(text_slice, add_special_tokens=False))
             if count > 2 * limit:
                 return True
         return False

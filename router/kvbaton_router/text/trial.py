@@ -41,7 +41,7 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 def _fault_in(compiler: Compiler, grammar: str) -> str:
-    """Without the places in our own grammar, which the client has never seen."""
+    """The message leaves out positions in the grammar, which the client has never seen."""
     try:
         compiler.compile(grammar)
     except ValueError as error:
@@ -57,7 +57,8 @@ def judge(compiler: Compiler, job: Job) -> Verdict:
     fault_in = partial(_fault_in, compiler)
     expressions = grammars.json_values(job.grammar)
     if job.treatment == "none":
-        if not (fault := fault_in(job.grammar)) and any(map(is_misread, expressions)):
+        fault = fault_in(job.grammar)
+        if not fault and any(map(is_misread, expressions)):
             fault = "a schema must be rewritten first"
         return Verdict(fault)
     replacements = {}
@@ -91,5 +92,6 @@ if __name__ == "__main__":
     os.nice(10)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    threading.stack_size(STACK_BYTES // 2)
-    threading.Thread(target=_serve, args=[Compiler(Checkpoint(Path(sys.argv[1])))]).start()
+    threading.stack_size(STACK_BYTES // 2)  # so that what passes here has a margin on a worker
+    checkpoint = Checkpoint(Path(sys.argv[1]))
+    threading.Thread(target=_serve, args=[Compiler(checkpoint)]).start()

@@ -3,6 +3,8 @@
 The router's tokenizer and the grammars' are both built from the result, so that they agree.
 """
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -23,13 +25,28 @@ class _Token(msgspec.Struct):
     special: bool = False
 
 
-def tokenizer_description(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The content of tokenizer.json, with every token in its `added_tokens`."""
-    described = checkpoint.json("tokenizer.json", required=True)
+@dataclass(frozen=True)
+class TokenizerDescription:
+    """The content of tokenizer.json. It is large, so read it once and do not keep it."""
+
+    path: Path
+    stored: dict[str, Any]  # as the file has it
+    complete: dict[str, Any]  # with the other files' tokens in `added_tokens` too
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "TokenizerDescription":
+        """Raises SetupError."""
+        path = checkpoint.folder / "tokenizer.json"
+        stored = checkpoint.json(path.name, required=True)
+        added_tokens = _all_added_tokens(checkpoint, stored)
+        return cls(path, stored, stored | {"added_tokens": added_tokens})
+
+
+def _all_added_tokens(checkpoint: Checkpoint, stored: dict[str, Any]) -> list[dict[str, Any]]:
     try:
-        added = {entry["content"]: entry for entry in described.get("added_tokens", [])}
-        vocab = described["model"]["vocab"]
-        if isinstance(vocab, list):  # a unigram model's, with a score for each token
+        added = {entry["content"]: entry for entry in stored.get("added_tokens", [])}
+        vocab = stored["model"]["vocab"]
+        if isinstance(vocab, list):  # a unigram model's, which pairs each token with its logprob
             vocab = {entry[0]: index for index, entry in enumerate(vocab)}
         next_id = max([len(vocab), *(entry["id"] + 1 for entry in added.values())])
     except (LookupError, TypeError) as error:
@@ -37,25 +54,25 @@ def tokenizer_description(checkpoint: Checkpoint) -> dict[str, Any]:
         raise SetupError(f"{path} is not a tokenizer: {error!r}") from error
     vocab_size = checkpoint.json("config.json").get("vocab_size")
     for token in _other_tokens(checkpoint, set(added)):
-        # A new token gets the next free id, whichever one its file states.
-        token_id = (
-            added[token.content]["id"] if token.content in added else vocab.get(token.content)
-        )
+        earlier = added.get(token.content, {})
+        token_id = earlier.get("id", vocab.get(token.content))
         if token_id is None:
             if isinstance(vocab_size, int) and next_id >= vocab_size:
                 continue  # the model has no embedding for it, so it stays ordinary text
-            token_id, next_id = next_id, next_id + 1
+            token_id = next_id  # whichever id its file states
+            next_id += 1
         if token.normalized is None:
             token.normalized = not token.special
-        token.special |= added.get(token.content, {}).get("special", False)
+        token.special |= earlier.get("special", False)
         added[token.content] = {"id": token_id} | msgspec.structs.asdict(token)
-    return described | {"added_tokens": list(added.values())}
+    return list(added.values())
 
 
 def _other_tokens(checkpoint: Checkpoint, known: set[str]) -> list[_Token]:
-    """Those that a file lists with ids, and then the special ones that are only named."""
+    """Returns the tokens that a file lists with ids, then the special ones that are only named."""
     config = checkpoint.json("tokenizer_config.json")
-    if (listed := config.get("added_tokens_decoder")) is not None:
+    listed = config.get("added_tokens_decoder")
+    if listed is not None:
         by_id = _convert(listed, dict[int, _Token], "added_tokens_decoder in tokenizer_config.json")
     else:
         config |= checkpoint.json("special_tokens_map.json")
@@ -78,7 +95,8 @@ def _named_tokens(config: dict[str, Any]) -> list[_Token]:
         for key in ("extra_special_tokens", "additional_special_tokens")
     )
     # A list under the newer name replaces the older one, whereas an object adds to it.
-    for group in [extra] if extra and isinstance(extra, list) else [extra, additional]:
+    groups = [extra] if extra and isinstance(extra, list) else [extra, additional]
+    for group in groups:
         values += group.values() if isinstance(group, dict) else group
     return [
         _Token(value) if isinstance(value, str) else _convert(value, _Token, "a special token")
@@ -88,7 +106,7 @@ def _named_tokens(config: dict[str, Any]) -> list[_Token]:
 
 
 def _is_token(value: Any) -> bool:
-    """As against a switch, such as `add_bos_token`."""
+    """Tells a token from a switch, such as `add_bos_token`."""
     return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
 
 

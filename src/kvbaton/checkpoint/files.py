@@ -37,6 +37,11 @@ _OPTIONAL_FILES = ["added_tokens.json"]  # a cache that an older release filled 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder with a model's files. Its methods raise SetupError for a missing or bad one.
+
+    It keeps nothing in memory, so each call reads the files again.
+    """
+
     folder: Path
     repository: str | None = None  # on the hub
 
@@ -49,9 +54,8 @@ class Checkpoint:
         elif path.exists() or model.startswith((".", "/", "~")):
             raise SetupError(f"the model {model} is not a folder")
         else:
-            found = cls(
-                hub.fetch_small_files(model, revision, _SMALL_FILES, _OPTIONAL_FILES), model
-            )
+            folder = hub.fetch_small_files(model, revision, _SMALL_FILES, _OPTIONAL_FILES)
+            found = cls(folder, repository=model)
         if (found.folder / _ADAPTER).exists():  # transformers would apply it
             raise SetupError(
                 f"the model {model} holds a peft adapter ({_ADAPTER}), which kvbaton does not "
@@ -63,6 +67,7 @@ class Checkpoint:
         return found
 
     def json(self, name: str, *, required: bool = False) -> dict[str, Any]:
+        """A file that is absent and not `required` reads as an empty object."""
         path = self.folder / name
         if not required and not path.exists():
             return {}
@@ -75,11 +80,10 @@ class Checkpoint:
         return content
 
     def tokenizer_digest(self) -> str:
-        content = self.json("tokenizer.json", required=True)
-        return digest(json.dumps(content, sort_keys=True).encode())
+        return json_digest(self.json("tokenizer.json", required=True))
 
     def weight_files(self) -> list[Path]:
-        """Chooses them as transformers does, and downloads them if need be."""
+        """Chooses the files as transformers does, and downloads them if need be."""
         paths = self._fetch(self._named_weights() or self._usual_weights())
         for path in paths:
             if not path.is_file():
@@ -123,7 +127,8 @@ class Checkpoint:
         return {tensor: str(name) for tensor, name in shards.items()}
 
     def _tensors_in_single_file(self) -> set[str]:
-        if not (path := self.folder / _SINGLE).is_file():
+        path = self.folder / _SINGLE
+        if not path.is_file():
             return set()
         try:
             with open_weights(path, "numpy") as file:
@@ -138,6 +143,11 @@ class Checkpoint:
             # The folder is named after the commit, so the weights match the config just read.
             hub.download(self.repository, self.folder.name, names, show_progress=True)
         return paths
+
+
+def json_digest(content: dict[str, Any]) -> str:
+    """The digest depends neither on the spacing of the file nor on the order of its keys."""
+    return digest(json.dumps(content, sort_keys=True).encode())
 
 
 @contextmanager

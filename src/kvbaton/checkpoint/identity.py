@@ -15,8 +15,8 @@ _PIECE_BYTES = 64 << 10
 
 def identify(checkpoint: Checkpoint, served_names: Iterable[str]) -> ModelIdentity:
     """Reads about 32 MiB of the weights if they are at hand, and downloads nothing."""
-    source = checkpoint.repository or str(checkpoint.folder.absolute())
-    names = tuple(dict.fromkeys([source, *served_names]))
+    location = checkpoint.repository or str(checkpoint.folder.absolute())
+    names = tuple(dict.fromkeys([location, *served_names]))
     try:
         sample = _sample(Checkpoint(checkpoint.folder).weight_files())
     except (SetupError, OSError):
@@ -25,7 +25,10 @@ def identify(checkpoint: Checkpoint, served_names: Iterable[str]) -> ModelIdenti
 
 
 def is_same_model(ours: ModelIdentity, theirs: ModelIdentity) -> bool | None:
-    """Revisions of a model share a name, and copies of it share weights. None: nothing tells."""
+    """Revisions of a model share a name, and copies of it share weights.
+
+    Returns None if neither the names nor the weights can tell.
+    """
     if not set(ours.names).isdisjoint(theirs.names):
         return True
     if ours.weights_sample and theirs.weights_sample:

@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from kvbaton.checkpoint.added_tokens import tokenizer_description
+from kvbaton.checkpoint.added_tokens import TokenizerDescription
 from kvbaton.checkpoint.files import Checkpoint
 
 # The limits hold one mask to some tens of ms. Verbose errors would quote the output.
@@ -17,33 +17,37 @@ STACK_BYTES = 16 << 20  # the compiler recurses along a schema's references and 
 def _without_metaspace_decoder(described: dict[str, Any]) -> dict[str, Any]:
     """llguidance learns what stands for a space only from a Replace beside a ByteFallback."""
     decoder = described.get("decoder") or {}
-    steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
-    if "Metaspace" not in steps:
+    parts = {part.get("type"): part for part in decoder.get("decoders", [decoder])}
+    if "Metaspace" not in parts:
         return described
-    if "ByteFallback" not in steps and "<0x00>" in described["model"]["vocab"]:
+    if "ByteFallback" not in parts and "<0x00>" in described["model"]["vocab"]:
         return described  # its decoder spells byte tokens out, which llguidance cannot follow
-    pattern = {"String": steps["Metaspace"]["replacement"]}
+    pattern = {"String": parts["Metaspace"]["replacement"]}
     rewritten = [{"type": "Replace", "pattern": pattern, "content": " "}, {"type": "ByteFallback"}]
     return described | {"decoder": {"type": "Sequence", "decoders": rewritten}}
 
 
-def needs_whole_tokenizer(checkpoint: Checkpoint) -> bool:
-    """Whether a worker that builds its masks from tokenizer.json as it stands gets other ones."""
+def needs_whole_tokenizer(description: TokenizerDescription) -> bool:
+    """Whether masks differ on a worker of the first release, which reads only tokenizer.json."""
 
     def what_masks_see(described: dict[str, Any]) -> tuple[object, object]:
         added = described.get("added_tokens", [])
         return {(t["id"], bool(t.get("special"))) for t in added}, described.get("decoder")
 
-    as_stored = checkpoint.json("tokenizer.json", required=True)
-    as_used = _without_metaspace_decoder(tokenizer_description(checkpoint))
-    return what_masks_see(as_stored) != what_masks_see(as_used)
+    as_used = _without_metaspace_decoder(description.complete)
+    return what_masks_see(description.stored) != what_masks_see(as_used)
 
 
 class Compiler:
+    """Turns grammars into llguidance's matchers. Any thread with a stack of STACK_BYTES may use it.
+
+    Making one holds the GIL for up to seconds, so do that before serving. A tokenizer that
+    llguidance cannot use fails each grammar, and not the start-up.
+    """
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        """Holds the GIL for up to seconds, so make it before serving."""
-        self._unusable = ""
-        described = _without_metaspace_decoder(tokenizer_description(checkpoint))
+        self._why_unusable = ""
+        described = _without_metaspace_decoder(TokenizerDescription.read(checkpoint).complete)
         # llguidance wants one EOS token, and left to guess, it may take a letter. Any special one
         # will do, since each mask gets the record's own in its place.
         special = [each["id"] for each in described["added_tokens"] if each.get("special")]
@@ -52,16 +56,17 @@ class Compiler:
                 json.dumps(described), eos_token=min(special, default=None)
             )
         except ValueError as error:
-            self._unusable = f"llguidance cannot use this model's tokenizer: {error}"
+            self._why_unusable = f"llguidance cannot use this model's tokenizer: {error}"
         self._compiled = functools.lru_cache(32)(self.compile)
 
     def matcher(self, grammar: str) -> LLMatcher:
-        """Raises ValueError."""
+        """Like `compile`, but it copies the matcher of a grammar that it has seen lately."""
         return self._compiled(grammar).deep_copy()
 
     def compile(self, grammar: str) -> LLMatcher:
-        if self._unusable:
-            raise ValueError(self._unusable)
+        """Returns a matcher at the start of the grammar. Raises ValueError."""
+        if self._why_unusable:
+            raise ValueError(self._why_unusable)
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # a grammar that matches nothing fails only here

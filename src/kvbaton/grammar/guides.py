@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next. A guide's state follows from a record's output alone."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,29 +12,38 @@ from kvbaton.protocol.record import Sampling
 
 
 class Guide:
-    """One sequence's way through its grammar. Masks are computed while the forward pass runs."""
+    """One sequence's way through its grammar. Masks are computed while the forward pass runs.
+
+    A mask has one bit for each token, which is set if the token is allowed next. It is None if the
+    grammar has failed: it does not compile, is too complex at this point, or allows no token.
+    """
 
     def __init__(self, compiler: Compiler, sampling: Sampling, vocab_size: int) -> None:
         self._compiler = compiler
         self._sampling = sampling
-        self._nothing = bytes(-(-vocab_size // 32) * 4)  # the mask that allows no token
+        self._empty_mask = bytes(math.ceil(vocab_size / 32) * 4)  # in whole words of 32 bits
         self._matcher: LLMatcher | None = None
-        self._length = -1  # of the output that `_mask` follows
+        self._output_len = 0  # of the output that `_mask` follows
         self._mask: Future[bytes | None] | None = None
-        self._asked = threading.Condition()
+        self._followed = threading.Condition()
 
     def follow(self, output: list[int], threads: ThreadPoolExecutor) -> "Future[bytes | None]":
-        with self._asked:
-            if self._mask is None or len(output) != self._length:
-                new, self._length = output[max(self._length, 0) :], len(output)
-                self._mask = threads.submit(self._advance, self._mask, new, len(output))
-                self._asked.notify()
+        """Starts on the mask for the token after `output`, which may only grow between calls."""
+        with self._followed:
+            if self._mask is None or len(output) != self._output_len:
+                new_tokens = output[self._output_len :]
+                self._output_len = len(output)
+                self._mask = threads.submit(self._advance, self._mask, new_tokens, len(output))
+                self._followed.notify()
             return self._mask
 
-    def mask(self, length: int) -> bytes | None:
-        """On a GPU, this also waits for the step before to deliver its token."""
-        with self._asked:
-            self._asked.wait_for(lambda: self._length == length)
+    def mask(self, output_len: int) -> bytes | None:
+        """Waits until `follow` has been given an output of this length, and then for its mask.
+
+        On a GPU, that call may still be to come, when the step before delivers its token.
+        """
+        with self._followed:
+            self._followed.wait_for(lambda: self._mask and self._output_len == output_len)
             assert self._mask
             return self._mask.result()
 
@@ -42,48 +52,60 @@ class Guide:
             self._mask.cancel()
 
     def _advance(
-        self, earlier: "Future[bytes | None] | None", tokens: list[int], length: int
+        self, earlier: "Future[bytes | None] | None", new_tokens: list[int], output_len: int
     ) -> bytes | None:
         if earlier:
-            earlier.result()
+            earlier.result()  # only one thread at a time may use the matcher
         try:
             matcher = self._matcher or self._compiler.matcher(self._sampling.grammar)
         except ValueError:
             return None
         self._matcher = matcher
-        if tokens:
-            matcher.consume_tokens(tokens)
-        mask = matcher.compute_bitmask()[: len(self._nothing)].ljust(len(self._nothing), b"\0")
+        if new_tokens:
+            matcher.consume_tokens(new_tokens)
+        size = len(self._empty_mask)  # the model's vocabulary may differ from the tokenizer's
+        mask = matcher.compute_bitmask()[:size].ljust(size, b"\0")
         if matcher.is_error():
             return None
-        stops = self._sampling.stop_token_ids
+        # The record's stop tokens take the place of llguidance's one EOS token.
+        stop_ids = self._sampling.stop_token_ids
         mask = _with_tokens(mask, [self._compiler.tokenizer.eos_token], allowed=False)
         if matcher.is_accepting():
-            mask = _with_tokens(mask, stops, allowed=True)
-        if length < self._sampling.min_tokens:
-            going_on = _with_tokens(mask, stops, allowed=False)
-            mask = mask if going_on == self._nothing else going_on  # the grammar prevails
-        return None if mask == self._nothing else mask
+            mask = _with_tokens(mask, stop_ids, allowed=True)
+        if output_len < self._sampling.min_tokens:
+            without_stops = _with_tokens(mask, stop_ids, allowed=False)
+            if without_stops != self._empty_mask:  # otherwise the grammar prevails
+                mask = without_stops
+        return None if mask == self._empty_mask else mask
 
 
 def _with_tokens(mask: bytes, tokens: Iterable[int], *, allowed: bool) -> bytes:
-    """Byte by byte: one large integer would cost more than the mask does, and hold the GIL."""
+    """Edits bytes, since one large integer would cost more than the mask does, and hold the GIL."""
     edited = bytearray(mask)
-    for place, bit in (divmod(token, 8) for token in tokens):
-        if place < len(edited):
-            edited[place] = edited[place] & ~(1 << bit) | allowed << bit
+    for token in tokens:
+        index, bit = divmod(token, 8)
+        if index >= len(edited):
+            continue
+        if allowed:
+            edited[index] |= 1 << bit
+        else:
+            edited[index] &= ~(1 << bit)
     return bytes(edited)
 
 
 class Guides:
-    """The guides of a worker's sequences, by id."""
+    """The guides of a worker's sequences, by id, and the threads that they compute on.
+
+    The event loop calls `open` and `close`. The threads that run steps call `follow` and `mask`,
+    for a sequence that is open and whose `on_ready` has been called.
+    """
 
     def __init__(self, compiler: Compiler, vocab_size: int) -> None:
         self._compiler = compiler
         self._vocab_size = vocab_size
         self._guides: dict[int, Guide] = {}
         threading.stack_size(STACK_BYTES)
-        # Apart, so that no step waits behind a compilation.
+        # Separate pools, so that no step waits behind a compilation.
         self._compiling = ThreadPoolExecutor(2, "grammars")
         self._masking = ThreadPoolExecutor(4, "masks")
 
@@ -93,6 +115,7 @@ class Guides:
     def open(
         self, seq: int, sampling: Sampling, output: list[int], on_ready: Callable[[], object]
     ) -> None:
+        """Compiles the grammar and replays `output`. Any thread may then call `on_ready`."""
         guide = self._guides[seq] = Guide(self._compiler, sampling, self._vocab_size)
         guide.follow(output, self._compiling).add_done_callback(lambda _: on_ready())
 

@@ -31,5 +31,5 @@ class ModelRoutes:
             "object": "model",
             "created": self.model.created,
             "owned_by": "kvbaton",
-            "max_model_len": self.model.context,
+            "max_model_len": self.model.max_model_len,
         }

@@ -61,14 +61,19 @@ def tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
     else:
         param = "prompt"
         text = request.prompt
-    limit = max(model.context, _MAX_TOKENS)
+    limit = max(model.max_model_len, _MAX_TOKENS)
     ids = None
     if not model.tokenizer.far_exceeds(text, limit):
         ids = model.tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
     if ids is None or len(ids) > limit:
         raise too_long(param, f"it has over {limit} tokens")
     names = [model.tokenizer.name_of(each) for each in ids] if request.return_token_strs else None
-    return {"count": len(ids), "max_model_len": model.context, "tokens": ids, "token_strs": names}
+    return {
+        "count": len(ids),
+        "max_model_len": model.max_model_len,
+        "tokens": ids,
+        "token_strs": names,
+    }
 
 
 def detokenize(request: DetokenizeRequest, model: ServedModel) -> Json:

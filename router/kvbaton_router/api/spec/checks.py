@@ -19,7 +19,7 @@ def check_token_ids(param: str, ids: Iterable[int], model: ServedModel) -> None:
 
 def exceeds_length(param: str, size: str, max_len: int, model: ServedModel) -> ApiError:
     """The error names whichever sets `max_len`: the model, or the workers' memory."""
-    if max_len == model.context:
+    if max_len == model.max_model_len:
         bound = "the model's context"
     else:
         bound = "a worker's KV pool (--kv-cache-tokens)"

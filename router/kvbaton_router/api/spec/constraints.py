@@ -8,7 +8,7 @@ from kvbaton_router.api.spec.tools import ToolDefinition, ToolUse, arguments_exp
 from kvbaton_router.api.spec.types import FieldNames, GrammarOrigin, SchemaUse
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text import grammars
-from kvbaton_router.text.sections import END_THINK, THINK, Layout
+from kvbaton_router.text.sections import END_THINK, THINK, ReplyLayout
 
 _MAX_TOTAL_GRAMMAR_BYTES = 16 << 20  # over all choices, since each record holds the grammar
 
@@ -30,7 +30,7 @@ class AnswerFormat:
 
 @dataclass(frozen=True)
 class Constraints:
-    layout: Layout
+    layout: ReplyLayout
     grammar: str = ""  # empty if the model writes freely
     origin: GrammarOrigin = field(default_factory=GrammarOrigin)
     must_call: bool = False  # the reply consists of tool calls
@@ -39,10 +39,12 @@ class Constraints:
 def constrain_text(answer: AnswerFormat | None) -> Constraints:
     """For a reply that continues a raw prompt, and so has no sections. Raises ApiError."""
     if answer is None:
-        return Constraints(Layout())
-    grammar = grammars.Grammar(Layout(), {}).write(answer.expression, {}, must_call=False)
+        return Constraints(ReplyLayout())
+    grammar = grammars.GrammarWriter(ReplyLayout(), {}).write(
+        answer.expression, {}, must_call=False
+    )
     _check_size(grammar, answer.param)
-    return Constraints(Layout(), grammar, GrammarOrigin(answer.param, tuple(answer.schemas())))
+    return Constraints(ReplyLayout(), grammar, GrammarOrigin(answer.param, tuple(answer.schemas())))
 
 
 def constrain_turn(
@@ -56,7 +58,7 @@ def constrain_turn(
     """For the assistant's turn after a rendered conversation. Raises ApiError."""
     tools = tool_use.callable_tools(names)
     prompt_end = prompt[-64:].rstrip()
-    layout = Layout(
+    layout = ReplyLayout(
         thinking="begun" if prompt_end.endswith(THINK) else "maybe",
         # Waiting for reasoning would carry a model that has none past such a stop string.
         blanks_before_thinking=model.thinks or not any(each.isspace() for each in stop),
@@ -68,10 +70,10 @@ def constrain_turn(
             raise bad_request(names.tools, cause, "unsupported_parameter")
         layout = replace(
             layout,
-            tools=model.tool_format,
-            names=frozenset(tool.name for tool in tools),
-            parallel=tool_use.parallel,
-            mixed=answer is None,
+            tool_format=model.tool_format,
+            tool_names=frozenset(tool.name for tool in tools),
+            parallel_calls=tool_use.parallel,
+            calls_after_text=answer is None,
         )
     if answer is None and not _calls_need_grammar(tools, tool_use):
         return Constraints(layout)
@@ -86,7 +88,7 @@ def _calls_need_grammar(tools: list[ToolDefinition], tool_use: ToolUse) -> bool:
 
 
 def _with_grammar(
-    layout: Layout,
+    layout: ReplyLayout,
     answer: AnswerFormat | None,
     tools: list[ToolDefinition],
     tool_use: ToolUse,
@@ -104,7 +106,7 @@ def _with_grammar(
         param = answer.param
         expression = answer.expression
         schemas += answer.schemas()
-    writer = grammars.Grammar(layout, model.tokenizer.added_ids)
+    writer = grammars.GrammarWriter(layout, model.tokenizer.added_ids)
     grammar = writer.write(expression, arguments, must_call=tool_use.must_call)
     _check_size(grammar, param)
     return Constraints(layout, grammar, GrammarOrigin(param, tuple(schemas)), tool_use.must_call)

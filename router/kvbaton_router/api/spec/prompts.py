@@ -43,8 +43,10 @@ def tokenize_prompts(
     """
 
     def tokenize(text: str) -> list[int]:
-        if model.tokenizer.far_exceeds(text, model.context):
-            raise exceeds_length(names.prompt, f"{len(text)} characters", model.context, model)
+        if model.tokenizer.far_exceeds(text, model.max_model_len):
+            raise exceeds_length(
+                names.prompt, f"{len(text)} characters", model.max_model_len, model
+            )
         return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     token_ids = [tokenize(each) if isinstance(each, str) else each for each in inputs]
@@ -61,8 +63,8 @@ def _check_each(prompts: list[list[int]], model: ServedModel, param: str) -> Non
     extremes = [max(map(max, prompts)), min(map(min, prompts))]
     check_token_ids(param, extremes, model)
     longest = max(map(len, prompts))
-    if longest > model.context:
-        raise exceeds_length(param, f"{longest} tokens", model.context, model)
+    if longest > model.max_model_len:
+        raise exceeds_length(param, f"{longest} tokens", model.max_model_len, model)
 
 
 def _check_totals(prompts: TokenizedPrompts, names: FieldNames) -> None:

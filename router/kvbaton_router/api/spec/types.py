@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from kvbaton.protocol.record import Record, Sampling
 from kvbaton_router.text.echo import Echo
-from kvbaton_router.text.sections import Layout
+from kvbaton_router.text.sections import ReplyLayout
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class GenerationSpec:
     needs: tuple[str, ...]  # the features that a worker must have
 
     stop: tuple[str, ...]
-    layout: Layout
+    layout: ReplyLayout
     echo_only: bool  # the reply ends with its prompt, and hides the one token that is generated
     reply: ReplyOptions
 

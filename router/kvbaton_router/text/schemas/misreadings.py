@@ -31,17 +31,22 @@ def may_be_misread(schema: dict[str, Any]) -> bool:
 
 
 def _is_misread(schema: dict[str, Any]) -> bool:
-    by_pattern, required = schema.get("patternProperties"), schema.get("required")
-    patterns = [schema.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())]
+    patterns = [schema.get("pattern")]
+    if isinstance(schema.get("patternProperties"), dict):
+        patterns += schema["patternProperties"]
     if any(isinstance(each, str) and in_rust_syntax(each) != each for each in patterns):
         return True
     # It would count a property that is written twice as two.
     least = schema.get("minProperties")
-    if isinstance(least, int) and least > 1 + len(required if isinstance(required, list) else ()):
+    required = schema.get("required")
+    num_required = len(required) if isinstance(required, list) else 0
+    if isinstance(least, int) and least > num_required + 1:
         return True
     if "additionalItems" in schema and "prefixItems" in schema:
         return True
-    needs_sibling = ("additionalItems" in schema and isinstance(schema.get("items"), list)) or any(
+    # These keywords of old drafts change the meaning of a sibling, which must be read with them.
+    extends_items = "additionalItems" in schema and isinstance(schema.get("items"), list)
+    excludes_bound = any(
         schema.get(each) is True for each in ("exclusiveMinimum", "exclusiveMaximum")
     )
-    return needs_sibling and not _SEPARATING.isdisjoint(schema)
+    return (extends_items or excludes_bound) and not _SEPARATING.isdisjoint(schema)

@@ -36,8 +36,10 @@ _OPPOSITE_BOUNDS = {
 
 
 class Negation:
-    """Lists the ways for the values of one shape. Together they cover every value that breaks the
-    rule: a way that cannot be put as a rule is listed as `Unsupported`.
+    """Lists the ways in which the values of one shape can break a rule.
+
+    Together they cover every value that breaks it. A way that cannot be put as a rule is listed as
+    `Unsupported`.
     """
 
     def __init__(self, shape: Shape, keyword: str, is_satisfiable: Callable[[Rules], bool]) -> None:
@@ -89,7 +91,8 @@ class Negation:
         return Not(rule, self._keyword)
 
     def _other_values(self, rule: Enum) -> Iterator[Rule]:
-        shape, listed = self._shape, set(rule.of_type(self._shape.type))
+        shape = self._shape
+        listed = set(rule.of_type(shape.type))
         if not listed:
             yield ANYTHING
         elif shape.values is not None:
@@ -100,6 +103,7 @@ class Negation:
             numbers = sorted(each for each in listed if isinstance(each, int | float))
             above = [Limit("number", "exclusiveMinimum", each) for each in numbers]
             below = [Limit("number", "exclusiveMaximum", each) for each in numbers]
+            # The gaps below the first number, between each two, and above the last.
             yield from map(all_of, [ANYTHING, *above], [*below, ANYTHING])
 
     def _beyond_limit(self, limit: Limit) -> Iterator[Rule]:
@@ -141,12 +145,13 @@ class Negation:
 
 
 def _any_text_but(words: Sequence[str]) -> str:
-    """Such a text stops short of a word, or leaves all the words at some character."""
+    """Returns a regex for the texts that end within a word, or leave all words at a character."""
     following: dict[str, set[str]] = {}
     for word in words:
         for length in range(len(word) + 1):
             following.setdefault(word[:length], set()).update(word[length : length + 1])
-    excluded, options = set(words), []
+    excluded = set(words)
+    options = []
     for prefix, characters in following.items():
         other = f"[^{_escaped(''.join(sorted(characters)))}]" if characters else "."
         optional = "" if prefix in excluded else "?"

@@ -104,11 +104,11 @@ class Reader:
             return self._unsupported("type", negated)
         key = (id(schema), negated)
         if key not in self._read:
-            keywords = [each for each in schema if self._counts(each, schema, negated)]
+            keywords = [each for each in schema if self._applies(each, schema, negated)]
             self._read[key] = all_of(*(self._keyword(each, schema, negated) for each in keywords))
         return self._read[key]
 
-    def _counts(self, keyword: str, schema: dict[str, Any], negated: bool) -> bool:
+    def _applies(self, keyword: str, schema: dict[str, Any], negated: bool) -> bool:
         if schema[keyword] is None and keyword != "const":
             return False
         if self._keywords is not None and keyword not in self._keywords:
@@ -182,8 +182,8 @@ class Reader:
         rivals = self._schemas(schemas, not negated)
         # A long list of titled constants is common, and comparing each pair would take too long.
         enums = [each for each in (*options, *rivals) if isinstance(each, Enum)]
-        if len(enums) == 2 * len(schemas):
-            values = [value for each in enums[: len(schemas)] for value in each.values]
+        if len(enums) == len(options) + len(rivals):
+            values = [value for each in enums[: len(options)] for value in each.values]
             if len(set(values)) == len(values):
                 return Enum(tuple(values))
         return OneOf(options, rivals)
@@ -206,8 +206,9 @@ class Reader:
 
     def _array_keyword(self, keyword: str, schema: dict[str, Any], negated: bool) -> Rule:
         value = schema[keyword]
-        prefix = schema.get("prefixItems") if self._draft == _LATEST_DRAFT else None
-        prefix = prefix if isinstance(prefix, list) else []
+        prefix = schema.get("prefixItems")
+        if self._draft != _LATEST_DRAFT or not isinstance(prefix, list):
+            prefix = []
         match keyword:
             case "minItems":
                 return Count("array", least=_count(value))
@@ -282,7 +283,7 @@ class Reader:
         return Properties(dict.fromkeys(named, ANYTHING), free_patterns, rule)
 
     def _dependency(self, keyword: str, name: str, needs: Any, negated: bool) -> Rule:
-        if not needs and needs is not False:
+        if not needs and needs is not False:  # the schema `false` forbids the property
             return ANYTHING
         if isinstance(needs, str | list):
             rule: Rule = Required(_names([needs] if isinstance(needs, str) else needs))

@@ -18,17 +18,20 @@ _MAPS = (
 
 
 def subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Those directly within it, also under unknown keywords, where a `$ref` may point."""
+    """Yields the subschemas directly within it, also under unknown keywords."""
     for keyword, value in schema.items():
+        if keyword in _DATA:
+            continue
         if keyword in _MAPS and isinstance(value, dict):
             members = list(value.values())
         else:
             members = value if isinstance(value, list) else [value]
-        if keyword not in _DATA:
-            yield from (each for each in members if isinstance(each, dict))
+        yield from (each for each in members if isinstance(each, dict))
 
 
 class References:
+    """Indexes the ids and anchors of a schema, also under unknown keywords."""
+
     def __init__(self, root: dict[str, Any], draft: int) -> None:
         self._draft = draft
         self._by_uri: dict[str, Any] = {_ROOT: root}
@@ -42,8 +45,8 @@ class References:
             if fragment and not fragment.startswith("/"):
                 return self._by_uri[f"{uri}#{fragment}"]
             found = self._by_uri[uri]
-            for step in unquote(fragment).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
+            for segment in unquote(fragment).split("/")[1:]:
+                name = segment.replace("~1", "/").replace("~0", "~")
                 found = found[int(name) if isinstance(found, list) else name]
         except (TypeError, ValueError):
             raise LookupError from None

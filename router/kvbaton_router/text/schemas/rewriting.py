@@ -27,8 +27,10 @@ def is_misread(expression: str) -> bool:
 
 
 def rewrite(expression: str, fault_in: Callable[[str], str], *, outline: bool = False) -> str:
-    """Takes and returns an expression of `grammars.json_value`. Raises Unenforceable, but never
-    for a loose schema. With `outline`, a loose schema keeps no more than its structure.
+    """Takes and returns an expression of `grammars.json_value`.
+
+    It raises Unenforceable, but never for a loose schema. With `outline`, a loose schema keeps no
+    more than its structure.
     """
     schema, loose = grammars.schema_of(expression)
     if not loose:
@@ -38,7 +40,8 @@ def rewrite(expression: str, fault_in: Callable[[str], str], *, outline: bool = 
             if fault_in(f"start: {expression}") or may_be_misread(schema):
                 raise
             return expression  # another schema of the request was at fault
-    for keywords in _OUTLINES if outline else _LOOSE_READINGS:
+    readings = _OUTLINES if outline else _LOOSE_READINGS
+    for keywords in readings:
         try:
             return _attempt(schema, fault_in, loose=True, keywords=keywords)
         except Unenforceable:

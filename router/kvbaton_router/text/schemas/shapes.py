@@ -55,7 +55,7 @@ class Shape:
         return cls(name, finite.get(name))
 
     def obeying(self, rule: Rule) -> "Shape | None":
-        """With one more rule that has no alternatives. None if plainly no value is left."""
+        """Adds a rule that has no alternatives. Returns None if plainly no value is left."""
         match rule:
             case Type(names):
                 return self if self.type in names else None
@@ -89,7 +89,7 @@ class Shape:
 
     @property
     def names(self) -> list[str]:
-        """Of the properties that it mentions, in the order in which they are written."""
+        """The names of the properties that it mentions, in the order in which they are written."""
         named = [name for each in self.properties for name in each.named]
         return list(dict.fromkeys([*named, *self.required]))
 

@@ -20,7 +20,7 @@ from kvbaton_router.text.schemas.rules import (
 from kvbaton_router.text.schemas.shapes import Rules, Shape
 
 # Counted, so that whether a schema is accepted does not depend on the machine.
-_MAX_STEPS = 100_000
+_MAX_RESTRICTIONS = 100_000
 _MAX_SHAPES = 1024  # of one value
 _MAX_SHAPES_OF_OPTION = 16  # that are kept when one option of a oneOf is told from the others
 
@@ -36,8 +36,8 @@ class Solver:
     def __init__(self) -> None:
         self._solved: dict[Rules, list[Shape] | None] = {}  # None while it is being solved
         self._names: dict[str, Enum] = {}
-        self._steps = 0
-        self._keyword = "anyOf"  # the one to blame if the alternatives are too many
+        self._num_restrictions = 0
+        self._keyword_to_blame = "anyOf"  # if the alternatives are too many
 
     def shapes(self, rules: Rules) -> list[Shape]:
         shapes = self._solve(rules)
@@ -45,11 +45,11 @@ class Solver:
         return shapes
 
     def is_satisfiable(self, rules: Rules) -> bool:
-        """In doubt, such as within a recursive schema, it is."""
+        """Answers yes when in doubt, such as within a recursive schema."""
         return self._solve(rules) != []
 
     def name_rules(self, shape: Shape, name: str) -> Rules:
-        """Satisfiable if the shape's `propertyNames` allow the name."""
+        """Returns rules that are satisfiable if the shape's `propertyNames` allow the name."""
         return (self._names.setdefault(name, Enum((name,))), *shape.name_rules)
 
     def _solve(self, rules: Rules) -> list[Shape] | None:
@@ -67,8 +67,8 @@ class Solver:
 
     def _restrict(self, shape: Shape, rules: Iterable[Rule]) -> list[Shape]:
         """The values of the shape that also obey the rules."""
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
+        self._num_restrictions += 1
+        if self._num_restrictions > _MAX_RESTRICTIONS:
             raise self._too_many()
         choices: list[AnyOf | OneOf | Not] = []
         for rule in _flatten(rules):
@@ -87,12 +87,14 @@ class Solver:
         return shapes
 
     def _too_many(self) -> Unenforceable:
-        return Unenforceable(f'the keyword "{self._keyword}" leads to too many alternatives')
+        return Unenforceable(
+            f'the keyword "{self._keyword_to_blame}" leads to too many alternatives'
+        )
 
     def _choose(self, shape: Shape, choice: AnyOf | OneOf | Not) -> list[Shape]:
         keyword = "oneOf" if isinstance(choice, OneOf) else choice.keyword
         if keyword not in ("anyOf", "enum"):
-            self._keyword = keyword
+            self._keyword_to_blame = keyword
         if isinstance(choice, Not):
             return self._exclude(shape, choice)
         shapes = []
@@ -114,14 +116,17 @@ class Solver:
 
     def _exclude_rivals(self, option: Shape, rivals: Rules) -> list[Shape]:
         """The ways to break each rival multiply, so only the most natural ones are kept."""
-        shapes, left_out, known = [option], False, set(option.names)
+        shapes = [option]
+        left_out = False
+        known = set(option.names)
         for rival in rivals:
             found = [each for shape in shapes for each in self._exclude(shape, Not(rival, "oneOf"))]
             if len(found) > 1:
                 sound = [each for each in found if not self._with_inner_blocker(each).blocker]
                 natural = [each for each in sound if known.issuperset(each.required)]
                 shapes = (natural or sound)[:_MAX_SHAPES_OF_OPTION]
-                left_out |= len(shapes) < len(found)
+                if len(shapes) < len(found):
+                    left_out = True
             else:
                 shapes = found
         if left_out:  # this shape stands for them
@@ -159,6 +164,7 @@ class Solver:
 
 
 def _flatten(rules: Iterable[Rule], within: Rules = ()) -> Iterator[Rule]:
+    """Unpacks each AllOf and Reference. `within` has the references that led here."""
     for rule in rules:
         if isinstance(rule, AllOf):
             yield from _flatten(rule.rules, within)

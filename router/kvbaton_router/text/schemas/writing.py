@@ -92,14 +92,20 @@ class Writer:
         *prefix, rest = (self._schema(shape.item_rules(index)) for index in range(length + 1))
         most = length if rest is False and shape.most is None else shape.most
         if shape.unique and (most is None or most > 1):
-            if (arrays := self._unique_arrays(shape)) is not None:
+            arrays = self._unique_arrays(shape)
+            if arrays is not None:
                 return [{"enum": arrays}] if arrays else []
             self._cannot_enforce("uniqueItems")
         schema = {"type": "array", "prefixItems": prefix, "items": rest, "minItems": shape.least}
-        return [schema if shape.most is None else schema | {"maxItems": shape.most}]
+        if shape.most is not None:
+            schema["maxItems"] = shape.most
+        return [schema]
 
     def _unique_arrays(self, shape: Shape) -> list[tuple[Scalar, ...]] | None:
-        """All of them if they are few, or else those with their items in the schema's order."""
+        """Lists all such arrays, or else those with their items in the schema's order.
+
+        Returns None if even those are too many.
+        """
         values = None if shape.prefix_length else self._all_values(shape.item_rules(0))
         if values is None:
             return None
@@ -107,12 +113,13 @@ class Writer:
         lengths = range(shape.least, longest + 1)
         for pick in (itertools.permutations, itertools.combinations):
             arrays = (each for length in lengths for each in pick(values, length))
-            if len(listed := list(itertools.islice(arrays, _MAX_ARRAYS + 1))) <= _MAX_ARRAYS:
+            listed = list(itertools.islice(arrays, _MAX_ARRAYS + 1))
+            if len(listed) <= _MAX_ARRAYS:
                 return listed
         return None
 
     def _all_values(self, rules: Rules) -> list[Scalar] | None:
-        """None unless they are a few scalars."""
+        """Lists the values that obey the rules. Returns None unless they are a few scalars."""
         found: dict[tuple[str, Scalar], Scalar] = {}  # 1 equals 1.0, but not true
         for shape in self._solver.shapes(rules):
             values = _integers_between_bounds(shape) if shape.values is None else shape.values
@@ -125,13 +132,15 @@ class Writer:
         return list(found.values())
 
     def _objects(self, shape: Shape) -> list[Json]:
-        names, unnamed = shape.names, self._unnamed(shape)
+        names = shape.names
+        unnamed = self._unnamed(shape)
         if shape.name_rules and unnamed != _CLOSED:
             listed = self._all_values((only("string"), *shape.name_rules))
             if listed is None:
                 unnamed = self._with_name_rules(shape, unnamed)
             else:
-                names, unnamed = list(dict.fromkeys([*names, *map(str, listed)])), _CLOSED
+                names = list(dict.fromkeys([*names, *map(str, listed)]))
+                unnamed = _CLOSED
         properties = {name: self._property(shape, name) for name in names}
         # llguidance applies a pattern's rules to the named properties that match it too.
         for name, (pattern, rules) in itertools.product(names, unnamed.by_pattern.items()):
@@ -183,10 +192,12 @@ class Writer:
 
     def _with_counts(self, shape: Shape, schema: Json) -> Iterator[Json]:
         """llguidance counts only unnamed properties, so the optional ones are chosen here."""
-        properties, required = schema["properties"], schema["required"]
+        properties = schema["properties"]
+        required = schema["required"]
         optional = [k for k, v in properties.items() if v is not False and k not in required]
         unnamed = [schema["additionalProperties"], *schema["patternProperties"].values()]
         is_open = any(each is not False for each in unnamed)
+        # Beyond the required properties, at least `missing` must be there, and at most `room`.
         missing = max(shape.least - len(required), 0)
         room = None if shape.most is None else shape.most - len(required)
         if room is not None and room >= len(optional) and not is_open:
@@ -232,7 +243,7 @@ def _integers_between_bounds(shape: Shape) -> tuple[int, ...] | None:
 
 
 def _matches_every_name(pattern: str) -> bool:
-    """It matches no characters at the start of a name, and is not tied to the end."""
+    """Such a pattern matches the empty start of any name, and is not tied to its end."""
     return matches(pattern, "") and "$" not in pattern and "\\z" not in pattern
 
 

@@ -44,7 +44,7 @@ class OpenAiFormatter(Formatter):
         """Follows from the seed and the prompt, so that a seeded request repeats in full."""
         key = struct.pack("<2Q", index, number) + self._seed_and_prompt_digest
         digest = hashlib.sha256(key).hexdigest()
-        tool_format = self._spec.layout.tools
+        tool_format = self._spec.layout.tool_format
         if tool_format and tool_format.short_ids:
             return digest[:SHORT_ID_LENGTH]
         return f"call_{digest[:24]}"
