@@ -8,7 +8,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt
 CLIENTS := $(VENV)/clients
 ISOLATE := tests/rigs/isolate.sh
 # An editable install does not notice changes to the C++ sources by itself.
-BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/kvbaton/kernels/cpu/csrc/*)
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find src/kvbaton/kernels/cpu/csrc)
 
 .PHONY: serve test test-rdma test-gpu test-cluster test-clients lint bench test-model test-releases
 

@@ -19,7 +19,8 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.kernels.select import Gpu, load_gpu_backend
-from kvbaton.models.config import Architecture, ModelConfig
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.graph import Graph
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from kvbaton.protocol.record import Sampling, blocks_for
 from kvbaton_cli.tools.bench.load import Load
@@ -42,19 +43,22 @@ class Case(NamedTuple):
             return f"prefill {self.tokens:,}"
         return f"decode {self.sequences} at {self.context:,}" + ", top-p" * bool(self.temperature)
 
-    def bytes_moved(self, shape: Architecture) -> int:
-        unread = 0 if shape.tie_word_embeddings else shape.vocab_size * shape.hidden_size
-        if experts := shape.experts:  # as if tokens chose them evenly
-            idle = (1 - experts.chosen / experts.count) ** (self.sequences * self.tokens)
-            each = 3 * experts.intermediate_size * shape.hidden_size
-            unread += round(idle * experts.count * len(experts.layers) * each)
-        kv = self.sequences * (self.context + self.tokens) * shape.kv_values_per_token
-        return 2 * (shape.parameters - unread + kv)
+    def bytes_moved(self, graph: Graph) -> int:
+        sizes = graph.architecture
+        unread = 0 if sizes.tie_word_embeddings else sizes.vocab_size * sizes.hidden_size
+        experts = sizes.experts
+        if experts:  # as if tokens chose them evenly
+            idle = (1 - experts.top_k / experts.num_experts) ** (self.sequences * self.tokens)
+            each = 3 * experts.intermediate_size * sizes.hidden_size
+            unread += round(idle * experts.num_experts * len(experts.layers) * each)
+        kv = self.sequences * (self.context + self.tokens) * graph.kv_layout.values_per_token
+        return 2 * (graph.num_parameters - unread + kv)
 
-    def operations(self, shape: Architecture) -> float:
-        table = shape.vocab_size * shape.hidden_size
-        heads = shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
-        per_token = shape.products_per_token + 2 * heads * (self.context + self.tokens / 2)
+    def operations(self, graph: Graph) -> float:
+        sizes = graph.architecture
+        table = sizes.vocab_size * sizes.hidden_size
+        heads = sizes.num_hidden_layers * sizes.num_attention_heads * sizes.head_dim
+        per_token = graph.multiplications_per_token + 2 * heads * (self.context + self.tokens / 2)
         return 2 * self.sequences * (self.tokens * per_token + table)
 
 
@@ -92,8 +96,8 @@ def limits() -> tuple[float, float]:
 def load(folder: Path, numerics: str) -> Model:
     files = Checkpoint(folder)
     config = ModelConfig.read(files)
-    sizes = plan_memory(config, ModelOptions(kv_cache_tokens=_POOL_TOKENS), 1 << 40, gpu=True)
-    model = load_model(files, config, sizes, load_gpu_backend(Gpu(0, 1), numerics))
+    plan = plan_memory(config, ModelOptions(kv_cache_tokens=_POOL_TOKENS), 1 << 40, gpu=True)
+    model = load_model(files, config, plan, load_gpu_backend(Gpu(0, 1), numerics))
     model.cache.normal_()  # zeros would draw less power, and run faster than real keys
     return model
 
@@ -106,8 +110,10 @@ def step_s(model: Model, case: Case) -> float:
     pool = random.sample(range(model.memory_plan.blocks), size * case.sequences)
     tables = [pool[i * size : (i + 1) * size] for i in ids]
     sampling = Sampling(steps, temperature=case.temperature, top_p=0.95)
-    joins = [NewSequence(i, random.choices(range(30000), k=length), length, sampling) for i in ids]
-    finish, ends = model.runner.start(Plan([], joins, [])), []
+    new_sequences = [
+        NewSequence(i, random.choices(range(30000), k=length), length, sampling) for i in ids
+    ]
+    finish, ends = model.runner.start(Plan([], new_sequences, [])), []
     for step in range(steps):
         start = case.context + step if case.tokens == 1 else 0
         chunks = [Chunk(i, start, case.tokens, tables[i], True) for i in ids]
@@ -138,7 +144,7 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
     from transformers import AutoModelForCausalLM
 
     models = [load(folder, "exact"), load(folder, "fast")]
-    shape, times = models[0].config.architecture, {}
+    graph, times = models[0].config.graph, {}
     for case in CASES:
         rounds = [[step_s(model, case) for model in models] for _ in range(3)]
         times[case] = [statistics.median(side) for side in zip(*rounds, strict=True)]
@@ -150,8 +156,8 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
         of_peer = "" if case.temperature else f"{transformers_step_s(peer, case) / exact_s:.2f}"
         print(
             f"{case!s:26}{1e3 * exact_s:7.2f}{case.sequences * case.tokens / exact_s:10,.0f}"
-            f"{case.bytes_moved(shape) / exact_s / bandwidth:11.0%}"
-            f"{case.operations(shape) / exact_s / arithmetic:12.0%}"
+            f"{case.bytes_moved(graph) / exact_s / bandwidth:11.0%}"
+            f"{case.operations(graph) / exact_s / arithmetic:12.0%}"
             f"{fast_s / exact_s:9.2f}{of_peer:>17}",
             flush=True,
         )

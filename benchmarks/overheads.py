@@ -44,14 +44,14 @@ class _Timed:
 
 def _runner_s() -> float:
     """Python's time in a step of the runner."""
-    found, kernels = Checkpoint.find(DEFAULT_MODEL), CpuBackend(host.cores())
+    found, backend = Checkpoint.find(DEFAULT_MODEL), CpuBackend(host.cores())
     config = ModelConfig.read(found)
-    runner = load_model(found, config, plan_memory(config, ModelOptions(), 1 << 40), kernels).runner
+    runner = load_model(found, config, plan_memory(config, ModelOptions(), 1 << 40), backend).runner
     runner.step(
         Plan([], [NewSequence(i, [5] * 128, 128, Sampling(999)) for i in range(_BATCH)], [])
     )
-    timed: Any = _Timed(kernels._device)
-    kernels._device, started = timed, time.perf_counter()
+    timed: Any = _Timed(backend._device)
+    backend._device, started = timed, time.perf_counter()
     for start in range(127, 191):
         chunks = [Chunk(i, start, 1, list(range(12 * i, 12 * i + 12)), True) for i in range(_BATCH)]
         runner.step(Plan([], [], chunks))

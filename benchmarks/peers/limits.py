@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import linear
 
 from kvbaton import host
-from kvbaton.models.config import Architecture
+from kvbaton.models.graph import Graph
 
 _SIDE = 2048
 
@@ -23,13 +23,15 @@ def measure_machine() -> tuple[float, float]:
     return large.nbytes / _best_s(large.sum), 2 * _SIDE**3 / product_s
 
 
-def limits(shape: Architecture, bytes_per_s: float, flops: float) -> dict[str, float]:
+def limits(graph: Graph, bytes_per_s: float, flops: float) -> dict[str, float]:
     """For 16-bit weights, in each workload's own unit."""
-    row, logits = 2 * shape.products_per_token, 2 * shape.vocab_size * shape.hidden_size
-    key = 4 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
+    sizes = graph.architecture
+    row = 2 * graph.multiplications_per_token
+    logits = 2 * sizes.vocab_size * sizes.hidden_size
+    key = 4 * sizes.num_hidden_layers * sizes.num_attention_heads * sizes.head_dim
     batch = flops / (2 * (row + 128 * key) + logits)  # each output token has one of the prompt too
     return {
-        "single": bytes_per_s / (row + logits + 2 * 192 * shape.kv_values_per_token),
+        "single": bytes_per_s / (row + logits + 2 * 192 * graph.kv_layout.values_per_token),
         "prefill": flops / (row + 512 * key),
         "batch": batch,
         "sampled": batch,

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.random_models import SHAPES
 from kvbaton.core.plan import Chunk, NewSequence, Plan
+from kvbaton.executor.decoder import Decoder
 from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.select import Gpu, load_gpu_backend
 from kvbaton.protocol.record import Sampling
@@ -34,23 +35,29 @@ def model(folder):
     return load(folder, load_gpu_backend(Gpu(0, 1), "exact"), kv_cache_tokens=16 * POOL_BLOCKS)
 
 
-def logits_of(model, tokens, picks, ops=None):
-    ops = ops or model.runner._decoder.ops
-    model.backend.run(ops, Batch(tokens, [Span(0, len(tokens), range(POOL_BLOCKS))], picks))
-    return ops[-1].out[: len(picks)].clone()
+def logits_of(model, tokens, logits_indices, decoder=None):
+    decoder = decoder or model.decoder
+    logits = decoder.forward(
+        Batch(tokens, [Span(0, len(tokens), range(POOL_BLOCKS))], logits_indices)
+    )
+    return logits.clone()
 
 
 def test_logits_are_nearer_to_float32_than_those_of_transformers_in_bfloat16(folder, model):
-    tokens, picks = PROMPT[:700], list(range(0, 700, 7))
+    tokens, logits_indices = PROMPT[:700], list(range(0, 700, 7))
     peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
     with torch.inference_mode():
-        theirs = peer(torch.tensor([tokens]).cuda()).logits[0, picks]
-        truth = peer.float()(torch.tensor([tokens]).cuda()).logits[0, picks]
+        theirs = peer(torch.tensor([tokens]).cuda()).logits[0, logits_indices]
+        truth = peer.float()(torch.tensor([tokens]).cuda()).logits[0, logits_indices]
     del peer
     fast = load(folder, load_gpu_backend(Gpu(0, 1), "fast"), kv_cache_tokens=16 * POOL_BLOCKS)
     exact_error, fast_error, their_error = (
         ((logits - truth).norm() / truth.norm()).item()
-        for logits in (logits_of(model, tokens, picks), logits_of(fast, tokens, picks), theirs)
+        for logits in (
+            logits_of(model, tokens, logits_indices),
+            logits_of(fast, tokens, logits_indices),
+            theirs,
+        )
     )
     print(f"{folder.name}: {exact_error=:.4f} {fast_error=:.4f} {their_error=:.4f}")
     assert exact_error < min(their_error, 0.05)
@@ -60,8 +67,8 @@ def test_logits_are_nearer_to_float32_than_those_of_transformers_in_bfloat16(fol
 def test_a_graph_gives_the_bits_of_plain_launches(model):
     for length in (1, 3, 17, 100, 300, 3000):
         replayed = logits_of(model, PROMPT[:length], [length - 1])
-        other_list = list(model.runner._decoder.ops)  # graphs belong to the list recorded
-        assert torch.equal(logits_of(model, PROMPT[:length], [length - 1], other_list), replayed)
+        unrecorded = Decoder(model.decoder.ops, model.backend)
+        assert torch.equal(logits_of(model, PROMPT[:length], [length - 1], unrecorded), replayed)
 
 
 def test_starting_a_step_does_not_wait_for_the_device(model):

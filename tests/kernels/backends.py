@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from kvbaton.kernels.interface import Batch, Span
-from kvbaton.kernels.reference import ReferenceBackend
+from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.protocol.record import blocks_for
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
@@ -23,8 +23,12 @@ def cpu(isa, threads=1):
     return CpuBackend(threads, isa)
 
 
-def rows_batch(rows, picks=()):
-    return Batch([0] * rows, [Span(0, rows, [0] * blocks_for(rows))], list(picks))
+def run(backend, ops, batch):
+    backend.lower(ops).run(batch)
+
+
+def rows_batch(rows, logits_indices=()):
+    return Batch([0] * rows, [Span(0, rows, [0] * blocks_for(rows))], list(logits_indices))
 
 
 def assert_same_bits(a, b):

@@ -5,7 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.kernels.interface import Batch, Norm, Span
+from kvbaton.kernels import ops
+from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.ops import RmsNorm
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from tests.kernels.backends import (
     REFERENCE,
@@ -13,6 +15,7 @@ from tests.kernels.backends import (
     cpu,
     dtypes,
     every_isa,
+    run,
     seeds,
     thread_counts,
 )
@@ -27,18 +30,21 @@ def cases(draw):
     size = draw(st.sampled_from([2, 8, 22, 64, 100, 128]))
     lengths = draw(st.lists(st.sampled_from([1, 5, 15, 16, 17, 65, 150]), min_size=1, max_size=3))
     width = (group + 2) * kv_heads * size
-    norms = tuple(Norm(torch.rand(size) + 0.5, epsilon) for epsilon in (1e-6, 0.1))
+    norms = {
+        "query_norm": RmsNorm(torch.rand(size) + 0.5, 1e-6),
+        "key_norm": RmsNorm(torch.rand(size) + 0.5, 0.1),
+    }
     return {
         "sequences": [torch.randn(length, width) for length in lengths],
         "shape": (kv_heads * group, kv_heads, size),
         "dtype": draw(dtypes),
         "scale": draw(st.sampled_from([1.0, 0.9])),
-        "head_norms": norms if draw(st.booleans()) else None,
+        **(norms if draw(st.booleans()) else {}),
         "window": draw(st.one_of(st.none(), st.sampled_from([1, 2, 5, 16, 17, 70, 149]))),
     }
 
 
-def attend(kernels, sequences, shape, dtype, random=None, scale=1.0, **options):
+def attend(backend, sequences, shape, dtype, random=None, scale=1.0, **options):
     """All in one step; or, with `random`, in shuffled chunks over shuffled blocks."""
     heads, kv_heads, size = shape
     needed = [blocks_for(len(rows)) for rows in sequences]
@@ -61,11 +67,10 @@ def attend(kernels, sequences, shape, dtype, random=None, scale=1.0, **options):
             [sequences[i][s.start :][: s.length] for i, s in zip(chosen, spans, strict=True)]
         )
         rotary, out = torch.zeros(len(qkv), size), torch.zeros(len(qkv), heads * size)
-        ops = [
-            kernels.rotary(frequencies, rotary, scale),
-            kernels.attention(qkv, rotary, cache, LAYER, out, **options),
-        ]
-        kernels.run(ops, Batch([0] * len(qkv), spans, []))
+        table = ops.RotaryTable(frequencies=frequencies, scale=scale, out=rotary)
+        layer = cache[:, :, LAYER]
+        attention = ops.Attention(qkv=qkv, cos_sin=rotary, kv_cache=layer, out=out, **options)
+        run(backend, [table, attention], Batch([0] * len(qkv), spans, []))
         for i, rows in zip(chosen, out.split([span.length for span in spans]), strict=True):
             outputs[i] = torch.cat([outputs[i], rows])
     assert cache[order].isnan().all(), "wrote to a stranger's block"
@@ -132,14 +137,16 @@ def test_the_cache_rounds_ties_to_even_and_saturates(isa, dtype):
 def test_rotations_are_accurate_at_any_position(isa, position):
     frequencies, out = 500000 ** -torch.linspace(0, 1, 64), torch.zeros(1, 128)
     span = Span(position, 1, [0] * blocks_for(position + 1))
-    cpu(isa).run([cpu(isa).rotary(frequencies, out)], Batch([0], [span], []))
+    run(cpu(isa), [ops.RotaryTable(frequencies=frequencies, out=out)], Batch([0], [span], []))
     angles = (position * frequencies).double()
     expected = torch.cat([angles.cos(), angles.sin()])
     torch.testing.assert_close(out[0].double(), expected, rtol=0, atol=6e-8)
 
 
 def test_a_block_outside_the_pool_is_refused():
-    kernels, cache = cpu("portable"), torch.zeros(2, 1, 1, 2, BLOCK_TOKENS * 8)
-    op = kernels.attention(torch.zeros(1, 24), torch.zeros(1, 8), cache, 0, torch.zeros(1, 8))
+    backend, cache = cpu("portable"), torch.zeros(2, 1, 2, BLOCK_TOKENS * 8)
+    op = ops.Attention(
+        qkv=torch.zeros(1, 24), cos_sin=torch.zeros(1, 8), kv_cache=cache, out=torch.zeros(1, 8)
+    )
     with pytest.raises(ValueError, match="block"):
-        kernels.run([op], Batch([0], [Span(0, 1, [2])], []))
+        run(backend, [op], Batch([0], [Span(0, 1, [2])], []))

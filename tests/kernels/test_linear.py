@@ -7,8 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvbaton.kernels import ops
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
-from kvbaton.kernels.interface import Batch, Norm, Span
+from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.ops import RmsNorm
 from tests.kernels.backends import (
     REFERENCE,
     assert_same_bits,
@@ -16,13 +18,14 @@ from tests.kernels.backends import (
     dtypes,
     every_isa,
     rows_batch,
+    run,
     seeds,
     thread_counts,
 )
 
 
 @st.composite
-def products(draw):
+def linears(draw):
     torch.manual_seed(draw(seeds))
     rows = draw(st.sampled_from([1, 2, 3, 4, 5, 6, 7, 11, 12, 13, 25, 61]))
     outputs = draw(st.integers(1, 200))
@@ -35,55 +38,65 @@ def products(draw):
         "weights": weights if (quantized := draw(st.booleans())) else weights.to(draw(dtypes)),
         "quantized": quantized,
         "gated": gated,
-        "norm": Norm(torch.randn(inputs), 1e-5) if draw(st.booleans()) else None,
+        "norm": RmsNorm(torch.randn(inputs), 1e-5) if draw(st.booleans()) else None,
         "add": draw(st.booleans()),
         "bias": torch.randn(outputs) if not gated and draw(st.booleans()) else None,
     }
 
 
-def multiply(kernels, x, before, weights, gated, norm, add, bias=None, picks=None, quantized=False):
+def multiply(
+    backend, x, before, weights, gated, norm, add, bias=None, logits_indices=None, quantized=False
+):
     dtype = torch.int8 if quantized else weights.dtype
-    matrix = kernels.matrix(before.shape[1], x.shape[1], dtype, gated=gated)
+    matrix = backend.new_matrix(before.shape[1], x.shape[1], dtype, gated=gated)
     half = len(weights) // 2
-    kernels.fill(matrix, half, weights[half:])
+    backend.fill(matrix, half, weights[half:])
     if half:
-        kernels.fill(matrix, 0, weights[:half])
+        backend.fill(matrix, 0, weights[:half])
     out = torch.cat([before, torch.full_like(before[:1], 7.0)])
-    op = kernels.linear(x, matrix, out, norm=norm, bias=bias, add=add, picked=picks is not None)
-    kernels.run([op], rows_batch(len(x), picks or ()))
+    op = ops.Linear(
+        x=x,
+        weight=matrix,
+        out=out,
+        norm=norm,
+        bias=bias,
+        accumulate=add,
+        logits_only=logits_indices is not None,
+    )
+    run(backend, [op], rows_batch(len(x), logits_indices or ()))
     assert (out[-1] == 7).all(), "wrote past the last row"
     return out[:-1]
 
 
 @every_isa
-@given(products())
-def test_a_product_matches_the_reference(isa, case):
+@given(linears())
+def test_a_linear_layer_matches_the_reference(isa, case):
     expected = multiply(REFERENCE, **case)
     tolerance = 1e-5 * max(1, expected.abs().max().item())
     torch.testing.assert_close(multiply(cpu(isa), **case), expected, rtol=1e-4, atol=tolerance)
 
 
 @every_isa
-@given(products(), thread_counts, st.randoms())
+@given(linears(), thread_counts, st.randoms())
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, case, threads, random):
     whole = multiply(cpu("portable"), **case)
     assert_same_bits(multiply(cpu(isa, threads), **case), whole)
     for size in {1, min(2, len(whole)), random.randint(1, len(whole))}:
         rows = random.sample(range(len(whole)), size)
         some = case | {"before": case["before"][rows]}
-        assert_same_bits(multiply(cpu(isa, threads), **some, picks=rows), whole[rows])
+        assert_same_bits(multiply(cpu(isa, threads), **some, logits_indices=rows), whole[rows])
         some["x"] = case["x"][rows]
         assert_same_bits(multiply(cpu(isa, threads), **some), whole[rows])
 
 
 @pytest.mark.skipif(not CpuBackend(1).can_narrow, reason="there is no AVX512-BF16")
-@given(products(), st.randoms())
+@given(linears(), st.randoms())
 def test_narrow_products_are_those_of_rounded_inputs_and_the_same_in_any_batch(case, random):
     case |= {"weights": case["weights"].bfloat16(), "quantized": False}
     whole = multiply(CpuBackend(1, narrow=True), **case)
     rows = random.sample(range(len(whole)), random.randint(1, len(whole)))
     some = case | {"before": case["before"][rows]}
-    assert_same_bits(multiply(CpuBackend(3, narrow=True), **some, picks=rows), whole[rows])
+    assert_same_bits(multiply(CpuBackend(3, narrow=True), **some, logits_indices=rows), whole[rows])
     # A norm's last bit could round the other way, so compare that case loosely.
     rounded = case if case["norm"] else case | {"x": case["x"].bfloat16().float()}
     expected = multiply(REFERENCE, **rounded)
@@ -103,10 +116,14 @@ def test_the_gate_is_accurate_over_the_whole_range(isa):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_embedding_returns_every_16_bit_value_exactly(isa, dtype):
     table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(512, 128)
-    kernels, out, tokens = cpu(isa, 2), torch.zeros(512, 128), torch.randperm(512)
-    matrix = kernels.matrix(512, 128, dtype)
-    kernels.fill(matrix, 0, table)
-    kernels.run([kernels.embed(matrix, out)], rows_batch(512)._replace(tokens=tokens.tolist()))
+    backend, out, tokens = cpu(isa, 2), torch.zeros(512, 128), torch.randperm(512)
+    matrix = backend.new_matrix(512, 128, dtype)
+    backend.fill(matrix, 0, table)
+    run(
+        backend,
+        [ops.Embedding(table=matrix, out=out)],
+        rows_batch(512)._replace(tokens=tokens.tolist()),
+    )
     torch.testing.assert_close(out, table[tokens].float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -122,10 +139,10 @@ def test_an_embedding_returns_every_16_bit_value_exactly(isa, dtype):
     ],
 )
 def test_a_batch_that_would_leave_its_buffers_is_refused(batch):
-    kernels = cpu("portable")
-    op = kernels.embed(kernels.matrix(4, 8, torch.float32), torch.zeros(2, 8))
+    backend = cpu("portable")
+    op = ops.Embedding(table=backend.new_matrix(4, 8, torch.float32), out=torch.zeros(2, 8))
     with pytest.raises(ValueError, match=r"batch|span"):
-        kernels.run([op], batch)
+        run(backend, [op], batch)
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused():
@@ -134,13 +151,13 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused():
 
 
 def test_python_runs_while_a_step_computes():
-    kernels = CpuBackend(1, instruction_sets()[0])
-    matrix = kernels.matrix(1024, 1024, torch.bfloat16)
-    ops = [kernels.linear(torch.ones(64, 1024), matrix, torch.zeros(64, 1024))] * 200
-    step = threading.Thread(target=kernels.run, args=(ops, rows_batch(64)))
+    backend = CpuBackend(1, instruction_sets()[0])
+    matrix = backend.new_matrix(1024, 1024, torch.bfloat16)
+    op = ops.Linear(x=torch.ones(64, 1024), weight=matrix, out=torch.zeros(64, 1024))
+    step = threading.Thread(target=backend.lower([op] * 200).run, args=[rows_batch(64)])
     step.start()
     seen = set()
     while step.is_alive():
-        seen.add(kernels.progress())
+        seen.add(backend.progress())
         time.sleep(0.001)
-    assert seen - {0, len(ops)}
+    assert seen - {0, 200}

@@ -51,18 +51,20 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
     config, expected = read(family, **settings), AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(expected)
-    shape, layers = config.architecture, model.model.layers
-    assert config.family.architecture == type(model).__name__
+    architecture, layers = config.architecture, model.model.layers
+    assert config.family.class_name == type(model).__name__
     assert config.context == expected.max_position_embeddings
     assert config.rope.rope_theta == expected.rope_parameters["rope_theta"]
-    assert shape.rms_norm_eps == expected.rms_norm_eps
-    assert shape.parameters == model.num_parameters()
+    assert architecture.rms_norm_eps == expected.rms_norm_eps
+    assert config.graph.num_parameters == model.num_parameters()
     window = getattr(expected, "sliding_window", None)
-    assert shape.windows == tuple(getattr(x.self_attn, "sliding_window", window) for x in layers)
-    if shape.experts:
-        assert shape.experts.chosen == expected.num_experts_per_tok
-        assert shape.experts.renormalize == getattr(expected, "norm_topk_prob", True)
-        assert shape.experts.layers == tuple(
+    assert architecture.windows == tuple(
+        getattr(x.self_attn, "sliding_window", window) for x in layers
+    )
+    if architecture.experts:
+        assert architecture.experts.top_k == expected.num_experts_per_tok
+        assert architecture.experts.renormalize == getattr(expected, "norm_topk_prob", True)
+        assert architecture.experts.layers == tuple(
             i for i, layer in enumerate(layers) if hasattr(layer.mlp, "experts")
         )
 
@@ -70,9 +72,11 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sizes_that_are_left_out_are_those_of_transformers(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    shape = ModelConfig.read(Checkpoint(tmp_path)).architecture
+    architecture = ModelConfig.read(Checkpoint(tmp_path)).architecture
     expected = AutoConfig.from_pretrained(tmp_path)
-    assert [getattr(shape, name) for name in REQUIRED] == [getattr(expected, n) for n in REQUIRED]
+    assert [getattr(architecture, name) for name in REQUIRED] == [
+        getattr(expected, n) for n in REQUIRED
+    ]
 
 
 @pytest.mark.parametrize(

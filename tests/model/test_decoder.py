@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
-from kvbaton.kernels.reference import ReferenceBackend
+from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.protocol.record import Sampling
 from tests.sim.devices import ModelDevice, plain_run, plain_scores
 from tests.support.tiny_model import edit_json, load, save_model
@@ -17,9 +17,9 @@ def test_both_back_ends_match_transformers(variant, tmp_path):
     save_model(tmp_path, **VARIANTS[variant])
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     prompt = torch.randint(301, (150,)).tolist()
-    for kernels in (CpuBackend(2), ReferenceBackend()):
-        model = load(tmp_path, kernels, kv_dtype="float32")
-        assert model.config.architecture.parameters == oracle.num_parameters()
+    for backend in (CpuBackend(2), ReferenceBackend()):
+        model = load(tmp_path, backend, kv_dtype="float32")
+        assert model.config.graph.num_parameters == oracle.num_parameters()
         output = plain_run(ModelDevice(model), prompt, Sampling(max_tokens=20, logprobs=5))
         tokens = [token for token, _, _ in output]
         with torch.no_grad():
@@ -34,8 +34,8 @@ def test_int8_weights_match_the_reference_and_stay_near_the_original(variant, tm
     save_model(tmp_path, **VARIANTS[variant])
     prompt, sampling = list(range(100)), Sampling(max_tokens=1, logprobs=0)
 
-    def logprobs(kernels, quantization):
-        model = load(tmp_path, kernels, kv_dtype="float32", quantization=quantization)
+    def logprobs(backend, quantization):
+        model = load(tmp_path, backend, kv_dtype="float32", quantization=quantization)
         scores = plain_scores(ModelDevice(model), prompt, sampling)
         return torch.tensor([logprob for _, logprob, _ in scores])
 

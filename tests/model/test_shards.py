@@ -10,7 +10,7 @@ from kvbaton.errors import SetupError
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.kernels.interface import Batch, Span
-from kvbaton.kernels.reference import ReferenceBackend
+from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from kvbaton.models.shard import Shard
@@ -28,20 +28,20 @@ BATCHES = [
 ]
 
 
-def run(folder, ranks, new_kernels, **options):
+def run(folder, ranks, new_backend, **options):
     """Each rank's model and logits."""
 
     def work(collectives):
-        model = load(folder, new_kernels(), collectives, **options)
+        model = load(folder, new_backend(), collectives, **options)
         return model, [model.decoder.forward(batch).clone() for batch in BATCHES][-1]
 
     return Ranks(ranks).run(work)
 
 
-def assert_ranks_change_no_bit(folder, counts, new_kernels=lambda: CpuBackend(1), **options):
-    ((whole, expected),) = run(folder, 1, new_kernels, **options)
+def assert_ranks_change_no_bit(folder, counts, new_backend=lambda: CpuBackend(1), **options):
+    ((whole, expected),) = run(folder, 1, new_backend, **options)
     for ranks in counts:
-        for model, logits in run(folder, ranks, new_kernels, **options):
+        for model, logits in run(folder, ranks, new_backend, **options):
             assert_same_bits(logits, expected)
             heads = slice(model.kv_heads.start, model.kv_heads.stop)
             assert_same_bits(model.cache[1:5], whole.cache[1:5, heads])
@@ -82,7 +82,7 @@ def test_each_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
 
     monkeypatch.setattr(WeightLoader, "_read", counting)
     (model, _), _ = run(tiny, 2, lambda: CpuBackend(1))
-    shares = [count / model.config.architecture.parameters for count in counts.values()]
+    shares = [count / model.config.graph.num_parameters for count in counts.values()]
     assert shares == pytest.approx([0.5, 0.5], abs=0.03)
 
 
@@ -104,17 +104,23 @@ def test_ranks_with_different_checkpoints_have_different_fingerprints(tiny, tiny
 
 @given(kv_heads=st.integers(1, 9), group=st.integers(1, 8), data=st.data())
 def test_every_head_has_an_owner_and_a_source_under_any_two_splits(tiny, kv_heads, group, data):
-    shape = ModelConfig.read(Checkpoint(tiny)).architecture
-    shape = replace(shape, num_key_value_heads=kv_heads, num_attention_heads=kv_heads * group)
+    architecture = ModelConfig.read(Checkpoint(tiny)).architecture
+    architecture = replace(
+        architecture, num_key_value_heads=kv_heads, num_attention_heads=kv_heads * group
+    )
     sources, readers = (
         Shard(0, data.draw(st.integers(1, kv_heads * group))).everyone() for _ in range(2)
     )
-    assert [q for each in sources for q in each.query_heads(shape)] == [*range(kv_heads * group)]
+    assert [q for each in sources for q in each.query_heads(architecture)] == [
+        *range(kv_heads * group)
+    ]
     for each in sources:
-        assert {q // group for q in each.query_heads(shape)} == set(each.kv_heads(shape))
-    spans = [each.kv_heads(shape) for each in sources]
+        assert {q // group for q in each.query_heads(architecture)} == set(
+            each.kv_heads(architecture)
+        )
+    spans = [each.kv_heads(architecture) for each in sources]
     first, *others = (Endpoint("", b"", 0, 1, None, (s.start, s.stop)) for s in spans)
-    for wanted in (each.kv_heads(shape) for each in readers):
+    for wanted in (each.kv_heads(architecture) for each in readers):
         found = list(replace(first, followers=tuple(others)).holders(wanted))
         assert [head for _, heads in found for head in heads] == list(wanted)
         assert all(pool.heads[0] <= h.start < h.stop <= pool.heads[1] for pool, h in found)
@@ -122,7 +128,7 @@ def test_every_head_has_an_owner_and_a_source_under_any_two_splits(tiny, kv_head
 
 @given(total=st.integers(1, 5000), ranks=st.integers(1, 40))
 def test_every_output_has_one_owner_and_every_rank_has_some(total, ranks):
-    parts = [each.outputs(total) for each in Shard(0, min(ranks, total)).everyone()]
+    parts = [each.even_part(total) for each in Shard(0, min(ranks, total)).everyone()]
     assert all(parts)
     assert [output for part in parts for output in part] == list(range(total))
 

@@ -37,6 +37,7 @@ class ChecksumGuides(dict):
 class ChecksumDevice:
     """A model whose next token hashes every KV slot that it reads: one wrong slot changes it."""
 
+    is_async = False
     block_bytes = 1000
     vocab_size = VOCAB
 
@@ -58,7 +59,7 @@ class ChecksumDevice:
                     raise DeviceCrash
                 slots.append(hash((self.weights, token, position, *slots[-1:])))
                 self.memory[blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = slots[-1]
-                if row + position - start in batch.picks:
+                if row + position - start in batch.logits_indices:
                     logits.append(hash(tuple(slots)))
             row += length
         return logits
@@ -68,7 +69,7 @@ class ChecksumDevice:
         for checksum, draw in zip(logits, draws, strict=True):
             settings = (draw.uniform, *draw.prompt, -2, *draw.output, len(draw.bias), *draw.allowed)
             mixed = hash((checksum, *settings))
-            # Few tokens at this temperature, so that some guesses are right.
+            # Few tokens at this temperature, so that some draft tokens are accepted.
             token = mixed // 7 % (2 if draw.temperature == REPETITIVE else VOCAB - 1)
             samples.append(Sample(token, -float(mixed % 2**40), []))
         return samples

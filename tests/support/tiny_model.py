@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.executor.loading import load_model
-from kvbaton.kernels.interface import AsyncBackend
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
@@ -66,10 +65,10 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def load(model, kernels=None, collectives=None, **options):
+def load(model, backend=None, collectives=None, **options):
     checkpoint = Checkpoint.find(str(model))
     config = ModelConfig.read(checkpoint)
     options = ModelOptions(**{"kv_cache_tokens": 1024} | options)
-    kernels = kernels or load_cpu_backend("auto", 1)
-    sizes = plan_memory(config, options, 1 << 40, gpu=isinstance(kernels, AsyncBackend))
-    return load_model(checkpoint, config, sizes, kernels, collectives=collectives)
+    backend = backend or load_cpu_backend("auto", 1)
+    plan = plan_memory(config, options, 1 << 40, gpu=backend.is_async)
+    return load_model(checkpoint, config, plan, backend, collectives=collectives)

@@ -201,7 +201,7 @@ def real_fingerprint():
     return msgspec.structs.asdict(load(real_checkpoint().folder).fingerprint)
 
 
-def samples(name, kernels):
+def samples(name, backend):
     """The tokens of a short generation from fixed logits, and a digest of all its logprobs."""
     vocab, tokens = 1301, list(range(0, 1301, 3))
     prompt_len = len(tokens)
@@ -213,8 +213,8 @@ def samples(name, kernels):
     logprobs = []
     for step in range(sampling.max_tokens):
         allowed = hashlib.shake_128(bytes([step])).digest(164) if sampling.grammar else b""
-        (sample,) = kernels.sample(logits, [next_draw(tokens, prompt_len, sampling, allowed)])
-        (score,) = kernels.sample(logits, [scoring_draw(step, sampling)])
+        (sample,) = backend.sample(logits, [next_draw(tokens, prompt_len, sampling, allowed)])
+        (score,) = backend.sample(logits, [scoring_draw(step, sampling)])
         tokens.append(sample.token)
         logprobs += [(each.token, each.logprob, each.top) for each in (sample, score)]
     return {"tokens": " ".join(map(str, tokens[prompt_len:])), "logprobs": _digest(logprobs)}

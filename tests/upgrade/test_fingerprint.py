@@ -5,8 +5,8 @@ import pytest
 
 from kvbaton.executor import probes, sampler
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
-from kvbaton.kernels.reference import ReferenceBackend
-from kvbaton.models import config, rope
+from kvbaton.kernels.reference.backend import ReferenceBackend
+from kvbaton.models import architecture, rope
 from kvbaton.models.families import FAMILIES
 from kvbaton.protocol.fingerprint import Fingerprint
 from tests.support.real_model import REAL_MODEL
@@ -41,7 +41,11 @@ def test_the_fingerprint_has_no_field_that_a_released_router_would_drop():
 
 @pytest.mark.parametrize(
     ("module", "name", "field"),
-    [(config, "Architecture", "config"), (config, "Experts", "config"), (rope, "Rope", "rope")],
+    [
+        (architecture, "Architecture", "config"),
+        (architecture, "Experts", "config"),
+        (rope, "Rope", "rope"),
+    ],
 )
 def test_a_new_setting_counts_only_where_it_differs_from_its_default(
     module, name, field, tmp_path, monkeypatch
@@ -60,9 +64,9 @@ def test_a_new_setting_counts_only_where_it_differs_from_its_default(
         monkeypatch.setattr(module, name, extended)
         if name == "Experts":
             shape = msgspec.defstruct(
-                "Architecture", [("experts", extended)], bases=(config.Architecture,)
+                "Architecture", [("experts", extended)], bases=(architecture.Architecture,)
             )
-            monkeypatch.setattr(config, "Architecture", shape)
+            monkeypatch.setattr(architecture, "Architecture", shape)
 
     original, digests = getattr(module, name), set()
     add_settings()
@@ -110,9 +114,9 @@ def test_the_sampler_probe_is_the_same_on_each_back_end_and_for_any_vocabulary()
 
 @pytest.mark.triton
 def test_the_sampler_probe_is_the_same_in_the_gpu_kernels():
-    from tests.kernels.cuda.devices import new_kernels
+    from tests.kernels.cuda.devices import new_backend
 
-    assert probes.probe_sampler(new_kernels(), 301) == probes.probe_sampler(CpuBackend(1), 301)
+    assert probes.probe_sampler(new_backend(), 301) == probes.probe_sampler(CpuBackend(1), 301)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ and only where it departs from what the first release did.
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -15,7 +14,7 @@ from msgspec import Struct
 from kvbaton.executor import probes
 from kvbaton.executor.decoder import Decoder
 from kvbaton.kernels.interface import Backend
-from kvbaton.models.config import Architecture
+from kvbaton.models.graph import Graph
 from kvbaton.models.rope import Rope
 from kvbaton.protocol.fingerprint import digest
 
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # The settings that the first release had, in the order in which it hashed them. Never edit these.
 # A new setting needs a default that gives the old arithmetic, and counts only where it differs.
-_SHAPE_SETTINGS = (
+_ARCHITECTURE_SETTINGS = (
     "vocab_size",
     "hidden_size",
     "intermediate_size",
@@ -61,11 +60,16 @@ _RELEASED_PROBES = {
 }
 
 
-def config_digest(shape: Architecture) -> str:
-    settings = _hashed_settings(shape, _SHAPE_SETTINGS)
-    if shape.experts:
-        settings["experts"] = _hashed_settings(shape.experts, _EXPERTS_SETTINGS)
-    return digest(msgspec.json.encode(settings))
+def config_digest(graph: Graph) -> str:
+    architecture = graph.architecture
+    values = _values(architecture)
+    values["head_norms"] = any(attention.query_norm for attention in graph.attentions)
+    if architecture.experts:
+        experts = architecture.experts
+        values["experts"] = _hashed_settings(experts, _values(experts), _EXPERTS_SETTINGS)
+    return digest(
+        msgspec.json.encode(_hashed_settings(architecture, values, _ARCHITECTURE_SETTINGS))
+    )
 
 
 def rope_digest(rope: Rope, head_dim: int) -> str:
@@ -73,10 +77,10 @@ def rope_digest(rope: Rope, head_dim: int) -> str:
     return fold(rope.digest(head_dim), _new_settings(rope, _ROPE_SETTINGS))
 
 
-def probe_digest(decoder: Decoder, kernels: Backend[Any, Any], vocab_size: int) -> str:
+def probe_digest(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
     """Covers whatever changes the tokens and has no setting. All ranks must call this."""
-    logits = probes.probe_logits(decoder, kernels, vocab_size)
-    found = {"sampler": probes.probe_sampler(kernels, vocab_size), "masks": probes.probe_masks()}
+    logits = probes.probe_logits(decoder, backend, vocab_size)
+    found = {"sampler": probes.probe_sampler(backend, vocab_size), "masks": probes.probe_masks()}
     departures = {name: value for name, value in found.items() if value != _RELEASED_PROBES[name]}
     if "masks" in departures:
         log.warning(
@@ -93,18 +97,25 @@ def fold(base: str, additions: Mapping[str, object]) -> str:
     return digest(msgspec.json.encode([base, additions], order="sorted"))
 
 
-def _hashed_settings(settings: Struct, frozen: tuple[str, ...]) -> dict[str, object]:
-    return {name: getattr(settings, name) for name in frozen} | _new_settings(settings, frozen)
+def _values(settings: Struct) -> dict[str, object]:
+    fields = msgspec.structs.fields(settings)
+    return {field.encode_name: getattr(settings, field.name) for field in fields}
+
+
+def _hashed_settings(
+    settings: Struct, values: dict[str, object], frozen: tuple[str, ...]
+) -> dict[str, object]:
+    return {name: values[name] for name in frozen} | _new_settings(settings, frozen)
 
 
 def _new_settings(settings: Struct, frozen: tuple[str, ...]) -> dict[str, object]:
-    """Those that differ from their defaults, in the order of their names."""
+    """Returns those outside the frozen list that differ from their defaults, sorted by name."""
     changed = {}
-    for field in sorted(msgspec.structs.fields(settings), key=lambda each: each.name):
+    for field in sorted(msgspec.structs.fields(settings), key=lambda each: each.encode_name):
         default = field.default
         if field.default_factory is not msgspec.NODEFAULT:
             default = field.default_factory()
         value = getattr(settings, field.name)
-        if field.name not in frozen and value != default:
-            changed[field.name] = value
+        if field.encode_name not in frozen and value != default:
+            changed[field.encode_name] = value
     return changed

@@ -1,45 +1,47 @@
 """From a checkpoint to a runner with its KV pool and its fingerprint."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
+import msgspec
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.checkpoint.identity import identify
 from kvbaton.core.budget import max_logits_rows
+from kvbaton.executor.binding import bind
 from kvbaton.executor.collectives import Alone, Collectives, gather_numbers
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.fingerprint import config_digest, probe_digest, rope_digest
 from kvbaton.executor.probes import PROBE_TOKENS
 from kvbaton.executor.runner import Broadcast, Runner
-from kvbaton.executor.sharding import Spreader
-from kvbaton.executor.weights import EMBEDDINGS, HEAD, WeightLoader, has_own_head
+from kvbaton.executor.sharding import Sharder
+from kvbaton.executor.tensors import StoredTensors
+from kvbaton.executor.weights import WeightLoader, has_own_head
 from kvbaton.grammar.compiler import Compiler
 from kvbaton.grammar.guides import Guides
-from kvbaton.kernels.interface import AsyncBackend, Backend
+from kvbaton.kernels.interface import Backend, BatchLimits
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import MemoryPlan
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import ModelIdentity
-from kvbaton.protocol.record import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
+    """One rank's part of a loaded model."""
+
     config: ModelConfig
     memory_plan: MemoryPlan
-    backend: Backend[Any, Any]
+    backend: Backend
     decoder: Decoder
     guides: Guides
     runner: Runner
-    cache: Tensor
+    cache: Tensor  # the KV pool, as KvLayout describes it
     kv_heads: range  # that `cache` holds
     fingerprint: Fingerprint
     identity: ModelIdentity
@@ -48,66 +50,96 @@ class Model:
 def load_model(
     checkpoint: Checkpoint,
     config: ModelConfig,
-    sizes: MemoryPlan,
-    kernels: Backend[Any, Any],
+    plan: MemoryPlan,
+    backend: Backend,
     on_progress: Callable[[float], None] = lambda _: None,
     collectives: Collectives | None = None,
     broadcast: Broadcast = lambda _: None,
 ) -> Model:
-    """Loads one rank's part. With `collectives`, all ranks must call this."""
-    config = _untie_own_head(checkpoint, config)
-    shape, loaded, collectives = config.architecture, 0, collectives or Alone()
-    heads = collectives.shard.kv_heads(shape)
+    """Loads one rank's part, or raises a SetupError. With `collectives`, all ranks must call it."""
+    collectives = collectives or Alone()
+    tensors = StoredTensors(checkpoint.weight_files())
+    config = _settle_tied_head(config, tensors)
+    architecture, graph = config.architecture, config.graph
 
-    def on_values(count: int) -> None:
-        nonlocal loaded
-        loaded += count
-        on_progress(loaded / shape.parameters)
-
-    # All layers of a block and KV head lie together, so that a transfer moves large pieces.
-    layout = [shape.num_key_value_heads, shape.num_hidden_layers, 2, BLOCK_TOKENS * shape.head_dim]
-    cache = kernels.zeros([sizes.blocks, len(heads), *layout[1:]], getattr(torch, sizes.kv_dtype))
+    kv_heads = collectives.shard.kv_heads(architecture)
+    block_shape = graph.kv_layout.block_shape(len(kv_heads))
+    cache = backend.zeros([plan.blocks, *block_shape], getattr(torch, plan.kv_dtype))
     cache.zero_()  # pages that are first touched by a handoff slow it, and the steps beside it
-    dtype = getattr(torch, sizes.dtype)
+
     weights = WeightLoader(
-        checkpoint.weight_files(), kernels, dtype, on_values, quantize=sizes.weights == "int8"
+        tensors,
+        backend,
+        architecture,
+        collectives.shard,
+        dtype=getattr(torch, plan.dtype),
+        quantize=plan.weights == "int8",
+        on_values=_as_fractions(on_progress, graph.num_parameters),
     )
-    max_rows = max(sizes.max_batch_tokens, PROBE_TOKENS)
-    max_spans = min(max_rows, max_logits_rows(sizes.max_running))
-    spreader = Spreader(kernels, collectives)
-    decoder = Decoder(config, kernels, weights, spreader, cache, max_rows, max_spans)
-    weights.refuse_leftovers()
-    row_hashes = gather_numbers(collectives, weights.row_hashes)
-    if isinstance(kernels, AsyncBackend):
-        kernels.prepare(decoder.ops, max_rows, max_spans, sizes.max_len)
+    limits = _batch_limits(plan)
+    operand_dtype = backend.operand_dtype(weights.dtype)
+    sharder = Sharder(backend, collectives, architecture, limits, operand_dtype)
+    decoder = Decoder(bind(graph, weights, sharder, cache), backend)
+    tensors.refuse_leftovers()
+    row_sums = gather_numbers(collectives, weights.hasher.row_sum)
+    decoder.program.warm_up(limits)
+
     fingerprint = Fingerprint(
-        weights=weights.digest(row_hashes),
-        config=config_digest(shape),
+        weights=weights.hasher.digest(row_sums),
+        config=config_digest(graph),
         tokenizer=checkpoint.tokenizer_digest(),
-        rope=rope_digest(config.rope, shape.head_dim),
-        dtype=sizes.weights,
-        kv_dtype=sizes.kv_dtype,
-        block_layout="x".join(map(str, layout)),
-        kernels=kernels.name,
-        probe=probe_digest(decoder, kernels, shape.vocab_size),
+        rope=rope_digest(config.rope, architecture.head_dim),
+        dtype=plan.weights,
+        kv_dtype=plan.kv_dtype,
+        block_layout=graph.kv_layout.describe(),
+        kernels=backend.name,
+        probe=probe_digest(decoder, backend, architecture.vocab_size),
     )
-    guides = Guides(Compiler(checkpoint), shape.vocab_size)
-    runner = Runner(decoder, kernels, guides, broadcast)
-    identity = identify(checkpoint, served_names=())
+    guides = Guides(Compiler(checkpoint), architecture.vocab_size)
     return Model(
-        config, sizes, kernels, decoder, guides, runner, cache, heads, fingerprint, identity
+        config=config,
+        memory_plan=plan,
+        backend=backend,
+        decoder=decoder,
+        guides=guides,
+        runner=Runner(decoder, backend, guides, broadcast),
+        cache=cache,
+        kv_heads=kv_heads,
+        fingerprint=fingerprint,
+        identity=identify(checkpoint, served_names=()),
     )
 
 
-def _untie_own_head(checkpoint: Checkpoint, config: ModelConfig) -> ModelConfig:
+def _settle_tied_head(config: ModelConfig, tensors: StoredTensors) -> ModelConfig:
     """A stored head that differs from the embeddings overrules config.json, as in transformers."""
-    shape, files = config.architecture, checkpoint.weight_files()
-    if not (shape.tie_word_embeddings and has_own_head(files, shape.vocab_size, shape.hidden_size)):
+    if not config.architecture.tie_word_embeddings:
+        return config
+    graph = config.graph
+    if not has_own_head(tensors, graph):
+        tensors.tie(graph.lm_head_name, graph.embedding_name)
         return config
     log.warning(
         "%s differs from %s, so both are used; set tie_word_embeddings to false in config.json, "
         "or the memory plan counts only one",
-        HEAD,
-        EMBEDDINGS,
+        graph.lm_head_name,
+        graph.embedding_name,
     )
-    return replace(config, architecture=replace(shape, tie_word_embeddings=False))
+    untied = msgspec.structs.replace(config.architecture, tie_word_embeddings=False)
+    return dataclasses.replace(config, architecture=untied)
+
+
+def _batch_limits(plan: MemoryPlan) -> BatchLimits:
+    max_tokens = max(plan.max_batch_tokens, PROBE_TOKENS)
+    return BatchLimits(max_tokens, min(max_tokens, max_logits_rows(plan.max_running)), plan.max_len)
+
+
+def _as_fractions(on_progress: Callable[[float], None], total: int) -> Callable[[int], None]:
+    """Returns a function that takes counts, and reports which part of the total they add up to."""
+    done = 0
+
+    def on_values(count: int) -> None:
+        nonlocal done
+        done += count
+        on_progress(done / total)
+
+    return on_values

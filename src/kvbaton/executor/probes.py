@@ -62,7 +62,7 @@ _GRAMMARS = {
 _LONGER_TOKENS = (b"\xff<call>", b"\xff<end>", b"ab", b"abc", b'{"', b'":', b'",', b"12", b"null")
 
 
-def probe_logits(decoder: Decoder, kernels: Backend[Any, Any], vocab_size: int) -> str:
+def probe_logits(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
     """Covers the model's arithmetic, to the bit. Overwrites block 0 of the KV pool."""
     tokens = [int(uniform(0, 0, position) * vocab_size) for position in range(BLOCK_TOKENS)]
     for start in range(0, BLOCK_TOKENS, PROBE_TOKENS):
@@ -71,7 +71,7 @@ def probe_logits(decoder: Decoder, kernels: Backend[Any, Any], vocab_size: int) 
     # One block, repeated, stands for a long context.
     far = Span(_FAR_BLOCKS * BLOCK_TOKENS - 1, 1, [0] * _FAR_BLOCKS)
     logits = decoder.forward(Batch(tokens[:1], [far], [0]))
-    (sample,) = kernels.sample(
+    (sample,) = backend.sample(
         logits, [SampleParams(temperature=2.0, top_p=0.9, uniform=0.7, logprobs=0)]
     )
     if sample.token < 0:
@@ -80,7 +80,7 @@ def probe_logits(decoder: Decoder, kernels: Backend[Any, Any], vocab_size: int) 
     return digest(logits.cpu().numpy().tobytes() + repr(outcome).encode())
 
 
-def probe_sampler(kernels: Backend[Any, Any], vocab_size: int) -> str:
+def probe_sampler(backend: Backend, vocab_size: int) -> str:
     """Covers what each sampling parameter means. It is the same for all models and back ends."""
     draws = []
     for seed, settings in enumerate(_SAMPLINGS):
@@ -88,11 +88,11 @@ def probe_sampler(kernels: Backend[Any, Any], vocab_size: int) -> str:
         sampling = msgspec.structs.replace(usual, **settings)
         draws.append(next_draw(_PROMPT + _OUTPUT, len(_PROMPT), sampling))
     # As wide as the model's logits, or a GPU would compile its sampler a second time.
-    width, device = max(vocab_size, _SAMPLED_TOKENS), kernels.zeros([1], torch.float32).device
+    width, device = max(vocab_size, _SAMPLED_TOKENS), backend.zeros([1], torch.float32).device
     logits = torch.full([len(draws), width], -1000.0, device=device)
     logits[:, :_SAMPLED_TOKENS] = torch.arange(_SAMPLED_TOKENS, device=device) / 16
     # Only token ids count, since the last bits of a logprob depend on the back end.
-    samples = kernels.sample(logits, draws)
+    samples = backend.sample(logits, draws)
     chosen = [(sample.token, [token for token, _ in sample.top]) for sample in samples]
     return digest(msgspec.json.encode(chosen))
 

@@ -1,12 +1,12 @@
 """Carries out plans. It keeps each sequence's tokens, so a step never waits for the scheduler."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sampler import next_draw, scoring_draw
-from kvbaton.kernels.interface import AsyncBackend, Backend, Batch, Sample, SampleParams, Span
+from kvbaton.kernels.interface import Backend, Batch, Sample, SampleParams, Span
 
 # Waits until a step's KV is written, and returns what it sampled.
 Finish = Callable[[], list[Sampled]]
@@ -34,16 +34,15 @@ class Runner:
     def __init__(
         self,
         decoder: Decoder,
-        kernels: Backend[Any, Any],
+        backend: Backend,
         masks: Masks,
         broadcast: Broadcast = lambda _: None,
     ) -> None:
         self.sequences: dict[int, NewSequence] = {}
         self._decoder = decoder
-        self._kernels = kernels
+        self._backend = backend
         self._masks = masks
         self._broadcast = broadcast
-        self._queue = kernels if isinstance(kernels, AsyncBackend) else None
 
     def step(self, plan: Plan) -> list[Sampled]:
         return self.start(plan)()
@@ -65,10 +64,10 @@ class Runner:
         for chunk in plan.chunks:
             self._pick(chunk, picks)
         draws = [pick.draw for pick in picks]
-        if self._queue:
-            wait = self._queue.queue_sample(logits, draws)
+        if self._backend.is_async:
+            wait = self._backend.queue_sample(logits, draws)
             return lambda: self._deliver_all(picks, wait())
-        samples = self._kernels.sample(logits, draws) if draws else []
+        samples = self._backend.sample(logits, draws) if draws else []
         results = self._deliver_all(picks, samples)
         return lambda: results
 

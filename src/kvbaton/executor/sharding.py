@@ -1,95 +1,127 @@
-"""Activations whose columns are computed on several ranks, and the operations that join them."""
+"""A rank's buffers for the graph's activations, and the all-gathers that join their columns."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvbaton.executor.collectives import Collectives
-from kvbaton.kernels.interface import AsyncBackend, Backend
-from kvbaton.models.shard import Shard
+from kvbaton.kernels.interface import Backend, BatchLimits
+from kvbaton.kernels.ops import Embedding, HostCall, Matrix, Op
+from kvbaton.models.architecture import Architecture
+from kvbaton.models.symbols import Activation, Split
 
 
-class Spread(NamedTuple):
-    """On a lone rank `own` is `whole`, and `gather` is empty."""
+class ShardedActivation(NamedTuple):
+    """An activation on one rank. With nothing to gather, `own` and `whole` are one tensor."""
 
-    columns: range
-    own: Tensor
-    whole: Tensor
-    gather: list[Any]  # the operations that fill `whole` from every rank's `own`
+    own: Tensor  # what an operation writes
+    whole: Tensor  # what an operation reads
+    all_gather: list[Op[Tensor]]  # fills `whole` from every rank's `own`; may be empty
 
 
-class Spreader:
-    def __init__(self, kernels: Backend[Any, Any], collectives: Collectives) -> None:
-        self.shard = collectives.shard
-        self._kernels = kernels
-        self._collectives = collectives
-        self._most_bytes = 0  # that a rank sends at once
+class Sharder:
+    """Allocates one rank's activations, and makes the operations by which ranks exchange them.
 
-    def spread(
+    All ranks must make the same calls in the same order, and all of them before the first step.
+    """
+
+    def __init__(
         self,
-        rows: int,
-        columns_of: Callable[[Shard], range],
-        dtype: torch.dtype,
-        *,
-        per_token: int = 1,
-        picked: bool = False,
-    ) -> Spread:
-        parts = [columns_of(each) for each in self.shard.everyone()]
-        columns, widest = parts[self.shard.rank], max(map(len, parts))
-        whole = self._kernels.zeros([rows * per_token, parts[-1].stop], dtype)
-        if len(parts) == 1:
-            return Spread(columns, whole, whole, [])
-        own = self._kernels.zeros([len(whole), len(columns)], dtype)
-        self._most_bytes = max(self._most_bytes, len(whole) * widest * dtype.itemsize)
+        backend: Backend,
+        collectives: Collectives,
+        architecture: Architecture,
+        limits: BatchLimits,
+        operand_dtype: torch.dtype,
+    ) -> None:
+        self._backend = backend
+        self._collectives = collectives
+        self._shard = collectives.shard
+        self._architecture = architecture
+        self._limits = limits
+        self._operand_dtype = operand_dtype
+        self._max_sent_bytes = 0  # by one rank in one all-gather
 
-        def gather(count: int) -> None:
-            received = self._all_gather(own[: count * per_token], widest)
-            pieces = [each[:, : len(part)] for each, part in zip(received, parts, strict=True)]
-            torch.cat(pieces, dim=1, out=whole[: count * per_token])
+    def allocate(self, activation: Activation) -> ShardedActivation:
+        max_rows = (
+            self._limits.max_logits_rows if activation.logits_only else self._limits.max_tokens
+        )
+        max_rows *= activation.rows_per_token
+        dtype = self._operand_dtype if activation.is_operand else torch.float32
+        parts = [self._shard.part_of(run, self._architecture) for run in activation.columns]
+        own = self._backend.zeros([max_rows, sum(map(len, parts))], dtype)
+        is_replicated = all(run.split is Split.NONE for run in activation.columns)
+        if self._shard.ranks == 1 or activation.stays_on_rank or is_replicated:
+            return ShardedActivation(own, own, [])
+        whole = self._backend.zeros([max_rows, activation.width], dtype)
+        return ShardedActivation(own, whole, [self._gather_columns(activation, own, whole)])
 
-        return Spread(columns, own, whole, [self._kernels.call(gather, whole, picked=picked)])
+    def embedding(
+        self, table: Matrix[Tensor], activation: Activation, hidden: ShardedActivation
+    ) -> list[Op[Tensor]]:
+        """Ranks share the table by tokens, so each looks up its own, and the results are added."""
+        if self._shard.ranks == 1:
+            return [Embedding(table=table, out=hidden.whole)]
+        tokens = self._shard.even_part(self._architecture.vocab_size)
+        (run,) = activation.columns
+        columns = self._shard.part_of(run, self._architecture)
+        self._max_sent_bytes = max(self._max_sent_bytes, hidden.whole.nbytes)
 
-    def embed(self, table: Any, first_token: int, hidden: Spread) -> list[Any]:
-        """Each rank looks up the tokens in its part of the table."""
-        kernels, whole, columns = self._kernels, hidden.whole, hidden.columns
-        if not hidden.gather:
-            return [kernels.embed(table, whole)]
-        self._most_bytes = max(self._most_bytes, whole.nbytes)
-
-        def join(count: int) -> None:
+        def sum_over_ranks(num_rows: int) -> None:
             # All but one rank give zeros, and a sum of integers keeps every bit.
-            bits = whole[:count].view(torch.int32)
+            bits = hidden.whole[:num_rows].view(torch.int32)
             torch.sum(self._all_gather(bits, bits.shape[1]), 0, dtype=torch.int32, out=bits)
-            hidden.own[:count] = whole[:count, columns.start : columns.stop]
+            hidden.own[:num_rows] = hidden.whole[:num_rows, columns.start : columns.stop]
 
-        lookup = kernels.embed(table, whole, first=first_token)
-        return [*self._share_samples(), lookup, kernels.call(join, whole)]
+        return [
+            *self._broadcast_samples(),
+            Embedding(table=table, first_token=tokens.start, out=hidden.whole),
+            HostCall(action=sum_over_ranks, out=hidden.whole),
+        ]
 
-    def _share_samples(self) -> list[Any]:
-        """Only the leader samples, and a batch can name samples that no host has seen yet."""
-        if not isinstance(self._kernels, AsyncBackend):
+    def _gather_columns(self, activation: Activation, own: Tensor, whole: Tensor) -> Op[Tensor]:
+        (run,) = activation.columns
+        widths = [len(each.part_of(run, self._architecture)) for each in self._shard.everyone()]
+        widest = max(widths)
+        self._max_sent_bytes = max(self._max_sent_bytes, len(own) * widest * own.dtype.itemsize)
+
+        def gather(num_tokens: int) -> None:
+            num_rows = num_tokens * activation.rows_per_token
+            received = self._all_gather(own[:num_rows], widest)
+            pieces = [padded[:, :width] for padded, width in zip(received, widths, strict=True)]
+            torch.cat(pieces, dim=1, out=whole[:num_rows])
+
+        return HostCall(action=gather, logits_only=activation.logits_only, out=whole)
+
+    def _broadcast_samples(self) -> list[Op[Tensor]]:
+        """Only the leader samples, and on a GPU a batch can hold placeholders for its samples."""
+        sampled_tokens = self._backend.sampled_tokens()
+        if sampled_tokens is None:
             return []
-        sampled = self._kernels.sampled()[None]
-        self._most_bytes = max(self._most_bytes, sampled.nbytes)
+        row = sampled_tokens[None]
+        self._max_sent_bytes = max(self._max_sent_bytes, row.nbytes)
 
-        def share(_: int) -> None:
-            sampled.copy_(self._all_gather(sampled, sampled.shape[1])[0])
+        def take_from_leader(_: int) -> None:
+            row.copy_(self._all_gather(row, row.shape[1])[0])
 
-        return [self._kernels.call(share, sampled)]
+        return [HostCall(action=take_from_leader, out=row)]
 
-    def _all_gather(self, values: Tensor, widest: int) -> Tensor:
-        """Returns [rank, row, widest]. Collectives need the same size from every rank."""
-        size = len(values) * widest * values.dtype.itemsize
-        sent, received = self._staging[0][:size], self._staging[1][: size * self.shard.ranks]
-        sent.view(values.dtype).view(-1, widest)[:, : values.shape[1]] = values
+    def _all_gather(self, values: Tensor, width: int) -> Tensor:
+        """Returns [rank, row, width]. All ranks must send as much, so rows are padded."""
+        size = len(values) * width * values.dtype.itemsize
+        sent = self._send_buffer[:size]
+        received = self._receive_buffer[: size * self._shard.ranks]
+        sent.view(values.dtype).view(-1, width)[:, : values.shape[1]] = values
         self._collectives.all_gather(sent, received)
-        return received.view(values.dtype).view(self.shard.ranks, -1, widest)
+        return received.view(values.dtype).view(self._shard.ranks, -1, width)
+
+    # These two are made in the first step, when every size is known.
 
     @functools.cached_property
-    def _staging(self) -> list[Tensor]:
-        """Made at the first step, when every size is known."""
-        sizes = (self._most_bytes, self._most_bytes * self.shard.ranks)
-        return [self._kernels.zeros([size], torch.uint8) for size in sizes]
+    def _send_buffer(self) -> Tensor:
+        return self._backend.zeros([self._max_sent_bytes], torch.uint8)
+
+    @functools.cached_property
+    def _receive_buffer(self) -> Tensor:
+        return self._backend.zeros([self._max_sent_bytes * self._shard.ranks], torch.uint8)

@@ -31,7 +31,7 @@ class _Place(NamedTuple):
 
 
 class StoredTensors:
-    """The tensors in a checkpoint's files, asked for by the names that the decoder uses.
+    """The tensors in a checkpoint's files, asked for by the names that a graph uses.
 
     A name may be stored without `model.`, in Mixtral's words or Llama's, or fused with those of
     the other experts. It remembers what was read, so that it can tell what is left over.
@@ -50,26 +50,28 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return _key(name) in self._places
 
-    def rename(self, old: str, new: str) -> None:
-        self._places[_key(new)] = self._places.pop(_key(old))
+    def tie(self, name: str, original: str) -> None:
+        """A tied matrix may be stored under either name, or both. It is then read as `original`."""
+        place = self._places.pop(_key(name), None)
+        if place is not None:
+            self._places.setdefault(_key(original), place)
 
-    def discard(self, name: str) -> None:
-        del self._places[_key(name)]
-
-    def read(self, name: str, shape: list[int], first: int, end: int) -> Tensor:
-        """The rows from `first` to `end` of a tensor that must have this shape."""
+    def read(self, name: str, shape: list[int], rows: range) -> Tensor:
+        """Returns some rows of a tensor, or raises a SetupError unless that has this shape."""
         place = self._places.get(_key(name))
         if place is None:
             raise SetupError(f"the checkpoint has no tensor {name}, which its config.json implies")
         if place.shape != shape:
             raise SetupError(f"the tensor {name} is {place.shape}, but config.json implies {shape}")
-        rows = slice(place.first_row + first, place.first_row + end)
+        wanted = slice(place.first_row + rows.start, place.first_row + rows.stop)
         # Opened for each slice: the pages of a file that stayed mapped would be a second copy.
         with open_weights(place.path, "pt") as file:
             stored: Any = file.get_slice(place.stored_name)
             if stored.get_dtype() not in _FLOATS:
                 raise SetupError(f"the tensor {name} has the unsupported type {stored.get_dtype()}")
-            values: Tensor = stored[rows] if place.expert is None else stored[place.expert, rows]
+            values: Tensor = (
+                stored[wanted] if place.expert is None else stored[place.expert, wanted]
+            )
             values = values.contiguous()
         self._read.add(_key(name))
         return values
@@ -99,7 +101,7 @@ class StoredTensors:
 
 
 def _key(name: str) -> str:
-    """The same for every spelling of a name."""
+    """Returns the same key for every spelling of a name."""
     words = name.removeprefix("model.").split(".")
     return ".".join(_MIXTRAL_WORDS.get(word, word) for word in words)
 
@@ -110,7 +112,7 @@ def _is_parameter(key: str) -> bool:
 
 
 def _parts(whole: _Place) -> Iterator[tuple[str, _Place]]:
-    """The tensor under its key, or each matrix of a fused one under its own."""
+    """Yields the tensor under its key, or each matrix of a fused one under its own."""
     key = _key(whole.stored_name)
     module, _, kind = key.rpartition(".")
     if not (module.endswith(".experts") and kind in _FUSED and len(whole.shape) == 3):

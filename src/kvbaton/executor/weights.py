@@ -1,127 +1,151 @@
-"""Streams a checkpoint's tensors into a back end, a slice at a time, and hashes them on the way."""
+"""Copies a rank's share of a checkpoint's tensors into a back end, a slice at a time."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
 from kvbaton.executor.tensors import StoredTensors
-from kvbaton.kernels.interface import Backend, Matrix
+from kvbaton.kernels.interface import Backend
+from kvbaton.kernels.ops import Matrix
+from kvbaton.models.architecture import Architecture
+from kvbaton.models.graph import Graph, weight_of
+from kvbaton.models.shard import Shard
+from kvbaton.models.symbols import Outputs, Stored, Symbol, Weight
 
-EMBEDDINGS = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 _SLICE_VALUES = 8 << 20
 _HASH_LIMIT = 1 << 63
 
 
-class Rows(NamedTuple):
-    """The part of a tensor that one rank keeps."""
+class WeightHasher:
+    """Hashes the weights as they are loaded, to the same digest for any number of ranks."""
 
-    total: int
-    own: range
-    copy: bool = False  # an earlier rank has the same rows
+    def __init__(self) -> None:
+        # Each row of a matrix is hashed by one rank. A sum is the same however they share the rows.
+        self.row_sum = 0
+        self._common = xxhash.xxh3_64()
 
-    def slices(self, inputs: int) -> Iterator[tuple[int, int]]:
-        step = max(1, _SLICE_VALUES // inputs)
-        return ((first, min(first + step, self.own.stop)) for first in self.own[::step])
+    def add_common(self, values: Tensor) -> None:
+        """Adds values that every rank reads, in the same order."""
+        self._common.update(values.view(torch.uint8).numpy().data)
 
-    def progress(self, row: int) -> int:
-        """In rows of the whole tensor, once this rank has come to `row`."""
-        return (row - self.own.start) * self.total // len(self.own)
+    def add_rows(self, name: str, first_row: int, rows: Tensor) -> None:
+        first_seed = (xxhash.xxh32_intdigest(name.encode()) << 32) | first_row
+        row_bytes = rows.view(torch.uint8).numpy()
+        hashes = map(xxhash.xxh3_64_intdigest, row_bytes, itertools.count(first_seed))
+        self.row_sum = (self.row_sum + sum(hashes)) % _HASH_LIMIT
 
-
-def has_own_head(files: list[Path], vocab_size: int, width: int) -> bool:
-    """Whether the head and the embeddings are both stored, and differ."""
-    tensors, shape = StoredTensors(files), [vocab_size, width]
-    if HEAD not in tensors or EMBEDDINGS not in tensors:
-        return False
-    return not all(
-        torch.equal(tensors.read(HEAD, shape, *span), tensors.read(EMBEDDINGS, shape, *span))
-        for span in Rows(vocab_size, range(vocab_size)).slices(width)
-    )
+    def digest(self, row_sums: list[int]) -> str:
+        """Returns the fingerprint's `weights`, given every rank's `row_sum`."""
+        return f"{sum(row_sums) % _HASH_LIMIT:016x}{self._common.hexdigest()}"
 
 
-class WeightLoader(Generic[Matrix]):
+class _Share(NamedTuple):
+    rows: range
+    is_first_holder: bool  # no earlier rank has the same rows
+
+
+class WeightLoader:
+    """Loads one rank's share of the weights that a graph names.
+
+    It raises a SetupError for a tensor that is missing or has another shape. `on_values` is told of
+    progress, in values of the whole model. The order of the calls enters the digest.
+    """
+
     def __init__(
         self,
-        files: list[Path],
-        kernels: Backend[Matrix, Any],
+        tensors: StoredTensors,
+        backend: Backend,
+        architecture: Architecture,
+        shard: Shard,
+        *,
         dtype: torch.dtype,
-        on_values: Callable[[int], None],
-        *,
         quantize: bool = False,
+        on_values: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._quantize = quantize
-        self._kernels = kernels
         self.dtype = dtype
+        self.hasher = WeightHasher()
+        self._tensors = tensors
+        self._backend = backend
+        self._quantize = quantize
         self._on_values = on_values
-        # A sum over rows is the same however ranks share them.
-        self.row_hashes = 0
-        self._common_hash = xxhash.xxh3_64()  # of what every rank reads
-        self._tensors = StoredTensors(files)
+        self._share_of = functools.cache(functools.partial(_share_of, shard, architecture))
 
-    def digest(self, row_hashes: list[int]) -> str:
-        """Of the values loaded so far, given every rank's `row_hashes`."""
-        return f"{sum(row_hashes) % _HASH_LIMIT:016x}{self._common_hash.hexdigest()}"
+    def load_vector(self, weight: Weight) -> Tensor:
+        pieces = []
+        for part in weight.parts:
+            size = part.outputs.size
+            values = self._read(part, range(size))
+            self.hasher.add_common(values)
+            self._on_values(size)
+            own = self._share_of(part.outputs).rows
+            pieces.append(values[own.start : own.stop])
+        return torch.cat(pieces).to(torch.float32)
 
-    def refuse_leftovers(self) -> None:
-        self._tensors.refuse_leftovers()
-
-    def tie(self, name: str, original: str) -> None:
-        """A tied matrix may be stored under either name, or both. It is read as `original`."""
-        if name not in self._tensors:
-            return
-        if original in self._tensors:
-            self._tensors.discard(name)
-        else:
-            self._tensors.rename(name, original)
-
-    def vector(self, name: str, size: int) -> Tensor:
-        self._hash_common(values := self._read(name, [size], 0, size))
-        self._on_values(size)
-        return values.to(torch.float32, copy=True)
-
-    def matrix(
-        self,
-        parts: dict[str, Rows],
-        inputs: int,
-        *,
-        gated: bool = False,
-        experts: int = 1,
-        exact: bool = False,
-    ) -> Matrix:
-        """Stacks the named tensors, or this rank's rows of them, expert after expert.
-
-        An `exact` matrix is never quantised.
-        """
-        outputs = sum(len(rows.own) for rows in parts.values()) // experts // (2 if gated else 1)
-        quantize = self._quantize and not exact
-        kept, given = (torch.int8, torch.float32) if quantize else (self.dtype, self.dtype)
-        matrix = self._kernels.matrix(outputs, inputs, kept, gated=gated, experts=experts)
-        offset = 0
-        for name, rows in parts.items():
-            # Ranks compare this sample, which shows one whose host has another checkpoint.
-            self._hash_common(self._read(name, [rows.total, inputs], 0, 1))
-            for first, end in rows.slices(inputs):
-                values = self._read(name, [rows.total, inputs], first, end)
-                if not rows.copy:
-                    self._hash_rows(name, first, values)
-                self._kernels.fill(matrix, offset, values.to(given))
-                self._on_values((rows.progress(end) - rows.progress(first)) * inputs)
-                offset += end - first
+    def load_matrix(self, declared: Matrix[Symbol]) -> Matrix[Tensor]:
+        weight = weight_of(declared)
+        num_own_rows = sum(len(self._share_of(part.outputs).rows) for part in weight.parts)
+        rows_per_output = weight.num_rows // declared.num_outputs  # over experts, gate and up
+        quantize = self._quantize and not weight.is_router
+        matrix = self._backend.new_matrix(
+            num_own_rows // rows_per_output,
+            declared.num_inputs,
+            torch.int8 if quantize else self.dtype,
+            gated=declared.gated,
+            num_experts=declared.num_experts,
+        )
+        num_filled = 0
+        for part in weight.parts:
+            for rows in self._own_slices(part, declared.num_inputs):
+                self._backend.fill(
+                    matrix, num_filled, rows.to(torch.float32 if quantize else self.dtype)
+                )
+                num_filled += len(rows)
         return matrix
 
-    def _hash_common(self, values: Tensor) -> None:
-        self._common_hash.update(values.view(torch.uint8).numpy().data)
+    def _own_slices(self, part: Stored, num_inputs: int) -> Iterator[Tensor]:
+        # Every rank hashes the first row, which shows a rank whose host has another checkpoint.
+        self.hasher.add_common(self._read(part, range(1), num_inputs))
+        share = self._share_of(part.outputs)
+        num_reported = 0
+        for rows in _slices(share.rows, num_inputs):
+            values = self._read(part, rows, num_inputs)
+            if share.is_first_holder:
+                self.hasher.add_rows(part.name, rows.start, values)
+            yield values
+            # The other ranks are taken to be as far with their rows.
+            num_done = (rows.stop - share.rows.start) * part.outputs.size // len(share.rows)
+            self._on_values((num_done - num_reported) * num_inputs)
+            num_reported = num_done
 
-    def _hash_rows(self, name: str, first: int, values: Tensor) -> None:
-        seeds = itertools.count(xxhash.xxh32_intdigest(name.encode()) << 32 | first)
-        hashes = map(xxhash.xxh3_64_intdigest, values.view(torch.uint8).numpy(), seeds)
-        self.row_hashes = (self.row_hashes + sum(hashes)) % _HASH_LIMIT
+    def _read(self, part: Stored, rows: range, *row_shape: int) -> Tensor:
+        return self._tensors.read(part.name, [part.outputs.size, *row_shape], rows)
 
-    def _read(self, name: str, shape: list[int], first: int, end: int) -> Tensor:
-        return self._tensors.read(name, shape, first, end)
+
+def has_own_head(tensors: StoredTensors, graph: Graph) -> bool:
+    """Says whether the head and the embeddings are both stored, and differ."""
+    if graph.lm_head_name not in tensors or graph.embedding_name not in tensors:
+        return False
+    vocab_size, width = graph.architecture.vocab_size, graph.architecture.hidden_size
+    for rows in _slices(range(vocab_size), width):
+        head = tensors.read(graph.lm_head_name, [vocab_size, width], rows)
+        embeddings = tensors.read(graph.embedding_name, [vocab_size, width], rows)
+        if not torch.equal(head, embeddings):
+            return True
+    return False
+
+
+def _share_of(shard: Shard, architecture: Architecture, outputs: Outputs) -> _Share:
+    parts = [each.part_of(outputs, architecture) for each in shard.everyone()]
+    own = parts[shard.rank]
+    return _Share(own, is_first_holder=parts.index(own) == shard.rank)
+
+
+def _slices(rows: range, num_inputs: int) -> Iterator[range]:
+    step = max(1, _SLICE_VALUES // num_inputs)
+    for first in range(0, len(rows), step):
+        yield rows[first : first + step]

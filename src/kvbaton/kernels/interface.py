@@ -1,20 +1,23 @@
-"""What a kernel back end offers.
+"""What a kernel back end offers, and what it is given in a step.
 
-The decoder describes a forward pass once, as a list of operations over fixed buffers.
-A step hands the whole list to the back end, so Python's cost does not grow with the layers.
+A model's forward pass is described once, as a list of operations over fixed buffers. The back end
+lowers that list to a program, and each step runs the whole program in one call. So Python's cost
+does not grow with the number of layers.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple
 
-from torch import Tensor, dtype
+import torch
+from torch import Tensor
 
-Matrix = TypeVar("Matrix")
-Op = TypeVar("Op")
+from kvbaton.errors import SetupError
+from kvbaton.kernels.ops import Matrix, Op
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, and the cache blocks of that sequence."""
+    """Consecutive tokens of one sequence, and the block table of that sequence."""
 
     start: int
     length: int
@@ -22,14 +25,15 @@ class Span(NamedTuple):
 
 
 class Batch(NamedTuple):
-    tokens: Sequence[int]  # one row each, span after span
+    """The input of one forward pass. Each token is one row of the buffers."""
+
+    tokens: Sequence[int]  # span after span
     spans: Sequence[Span]
-    picks: Sequence[int]  # the rows that need logits
+    logits_indices: Sequence[int]  # the rows that need logits
 
-
-class Norm(NamedTuple):
-    weight: Tensor
-    epsilon: float
+    @property
+    def picks(self) -> Sequence[int]:
+        return self.logits_indices
 
 
 class SampleParams(NamedTuple):
@@ -43,8 +47,8 @@ class SampleParams(NamedTuple):
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    prompt: Sequence[int] = ()  # the tokens to penalise
-    output: Sequence[int] = ()
+    prompt: Sequence[int] = ()  # the prompt's tokens, if a penalty looks at them
+    output: Sequence[int] = ()  # the output so far, if a penalty looks at it
     bias: Sequence[tuple[int, float]] = ()
     logprobs: int = -1  # alternatives to report; negative for no logprobs at all
     allowed: bytes = b""  # if given: a bit for each token, lowest first, in whole 32-bit words
@@ -56,131 +60,136 @@ class Sample(NamedTuple):
     top: list[tuple[int, float]]
 
 
-class Backend(Protocol[Matrix, Op]):
-    name: str  # back ends with one name give the same bits
-    description: str
+class BatchLimits(NamedTuple):
+    """No batch of a worker exceeds these."""
 
+    max_tokens: int
+    max_logits_rows: int  # also bounds the spans
+    max_len: int  # of a sequence
+
+
+class UnsupportedOperation(SetupError):
+    def __init__(self, op: Op[Tensor], backend: str) -> None:
+        super().__init__(
+            f"this model needs the operation {type(op).__name__}, "
+            f"which the {backend} back end does not have"
+        )
+
+
+class Program(ABC):
+    """A list of operations, lowered by one back end. It keeps their tensors alive."""
+
+    @abstractmethod
+    def run(self, batch: Batch) -> None:
+        """Runs every operation on the batch, in order. Only one thread may run programs.
+
+        On an AsyncBackend it returns as soon as the work is queued.
+        """
+
+    def warm_up(self, limits: BatchLimits) -> None:  # noqa: B027
+        """Does now whatever would hold up a later run, such as compiling.
+
+        The last operation must write the logits. Block 0 of the KV pool may be overwritten.
+        """
+
+
+class Backend(ABC):
+    """The kernels for one kind of device, and the memory that they compute on.
+
+    A worker first allocates and fills its weights, then lowers its model once, and then runs the
+    program and the sampler in each step. Back ends with the same `name` give the same bits.
+    """
+
+    name: str  # enters the fingerprint
+    description: str  # for the start-up message
+    is_async = False
+
+    @abstractmethod
     def progress(self) -> int:
-        """Counts finished operations. Safe to call from another thread during a step."""
+        """Returns a count that rises as work is done. Any thread may call it during a step."""
 
-    def zeros(self, shape: Sequence[int], dtype: dtype) -> Tensor:
-        """Long-lived memory of the kind that this back end computes on."""
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Allocates long-lived memory of the kind that this back end computes on."""
 
-    def operand_dtype(self, weights: dtype) -> dtype:
-        """Of the buffers that only feed a product: attention's output and a gated product's.
+    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """Returns the type of the buffers that only a matrix multiplication reads.
 
-        All other buffers, and all vectors, are float32.
+        Those hold the results of attention and of gated matrices.
         """
+        return torch.float32
 
-    def matrix(
-        self, outputs: int, inputs: int, dtype: dtype, *, gated: bool = False, experts: int = 1
-    ) -> Matrix:
-        """Room for weights. A gated matrix has `outputs` gate rows, then as many up rows.
-
-        With several experts, each has a whole such matrix, and their rows follow one another.
-        """
-
-    def fill(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        """An int8 matrix takes float32, and scales each row so that its largest value is 127."""
-
-    def call(self, action: Callable[[int], None], out: Tensor, *, picked: bool = False) -> Op:
-        """Lets `action` write to `out`, given the number of rows or of picks. Never with none.
-
-        That number may include padding. On a GPU, `action` may only queue work.
-        """
-
-    def embed(self, table: Matrix, out: Tensor, *, first: int | None = None) -> Op:
-        """With `first`, the table begins at that token, and tokens outside it give zeros."""
-
-    def rotary(self, frequencies: Tensor, out: Tensor, scale: float = 1.0) -> Op:
-        """Writes the cosines, then the sines, for each row's position, times `scale`."""
-
-    def linear(
+    @abstractmethod
+    def new_matrix(
         self,
-        x: Tensor,
-        matrix: Matrix,
-        out: Tensor,
+        num_outputs: int,
+        num_inputs: int,
+        dtype: torch.dtype,
         *,
-        norm: Norm | None = None,
-        bias: Tensor | None = None,
-        add: bool = False,
-        picked: bool = False,
-    ) -> Op:
-        """`out = norm(x) @ matrix.T + bias`, or `silu(gate) * up` of that for a gated matrix.
+        gated: bool = False,
+        num_experts: int = 1,
+    ) -> Matrix[Tensor]:
+        """Allocates a matrix of zeros, which `fill` then gives its weights."""
 
-        `add` adds to `out`. `picked` takes only the batch's picks from `x`. A gated matrix has
-        no bias.
+    @abstractmethod
+    def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
+        """Packs some rows into a matrix. They must have the matrix's type.
+
+        An int8 matrix takes float32 instead, and scales each row so that its largest value is 127.
         """
 
-    def experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        out: Tensor,
-        *,
-        inner: tuple[Tensor, Tensor],
-        norm: Norm,
-        chosen: int,
-        renormalize: bool,
-    ) -> tuple[Op, Op]:
-        """Adds to `out` the weighted outputs, for `norm(x)`, of each row's `chosen` best experts.
+    @abstractmethod
+    def lower(self, ops: Sequence[Op[Tensor]]) -> Program:
+        """Turns operations into a program, or raises UnsupportedOperation for one that it lacks."""
 
-        `scores` is [row, expert]; of equal scores the lower expert wins. The weights are their
-        softmax: over the chosen if `renormalize`, else over all. `out` may be `x`.
+    @abstractmethod
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> list[Sample]:
+        """Chooses a token from each of the first `len(params)` rows of logits.
 
-        The first operation writes the gated products to `inner[0]`, `chosen` rows for each row of
-        `x`, in an order that only `scores` decides. The second reads them from `inner[1]`.
+        It applies the mask, the bias, the penalties, temperature, min-p, top-k and top-p, in that
+        order. The token is the one at which the kept probability, summed from the likeliest token
+        down, passes `uniform`. Logprobs come from the logits as they were given.
         """
-
-    def attention(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        cache: Tensor,
-        layer: int,
-        out: Tensor,
-        *,
-        head_norms: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
-    ) -> Op:
-        """Rotates queries and keys, stores keys and values, and attends to the cache.
-
-        `head_norms` apply to each query head and each key head, before the rotation. With a
-        `window`, a token sees only that many keys, its own included. `qkv` may be overwritten.
-
-        The cache is [block, KV head, layer, 2, block tokens * head size]. Values are [token, head
-        size] in a block. Keys are the same on a GPU, and [head size, token] elsewhere.
-        """
-
-    def run(self, ops: Sequence[Op], batch: Batch) -> None: ...
-
-    def sample(self, logits: Tensor, draws: Sequence[SampleParams]) -> list[Sample]:
-        """Applies the mask, bias, penalties, temperature, min-p, top-k and top-p, in that order.
-
-        The token is the one at which the kept probability, summed from the likeliest down, passes
-        `uniform`. Logprobs come from the logits as given.
-        """
-
-
-@runtime_checkable
-class AsyncBackend(Protocol):
-    """What a back end adds if its `run` only queues the work for a device."""
-
-    def activate(self) -> None:
-        """Any other thread that touches the device's memory calls this first."""
-
-    def sampled(self) -> Tensor:
-        """The tokens that `~i` stands for."""
-
-    def prepare(self, ops: Sequence[Any], max_rows: int, max_spans: int, max_len: int) -> None:
-        """Does now whatever would hold up a later `run` of `ops`. Overwrites block 0."""
 
     def queue_sample(
-        self, logits: Tensor, draws: Sequence[SampleParams]
+        self, logits: Tensor, params: Sequence[SampleParams]
     ) -> Callable[[], list[Sample]]:
-        """The function returned waits until all work queued so far has ended, on any thread.
+        """Starts `sample`, and returns a function that any thread may call to get the samples.
 
-        Up to the next call that has draws, `~i` stands for sample i in batches and draws.
+        That function waits until all work queued so far has ended.
         """
+        samples = self.sample(logits, params) if params else []
+        return lambda: samples
+
+    def sampled_tokens(self) -> Tensor | None:
+        """Returns the tokens that an AsyncBackend's placeholders stand for."""
+        return None
+
+    def activate(self) -> None:  # noqa: B027
+        """Selects the device for the calling thread, which may then touch the device's memory."""
+
+
+class AsyncBackend(Backend):
+    """A back end that only queues work for a device, so that one step overlaps the next.
+
+    The next step is queued before the host has seen this step's samples. Until the next call of
+    `queue_sample` that has parameters, a batch and a sampler's parameters may therefore hold the
+    placeholder `~i`, which the device replaces with the token of sample i.
+    """
+
+    is_async = True
+
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> list[Sample]:
+        return self.queue_sample(logits, params)()
+
+    @abstractmethod
+    def queue_sample(
+        self, logits: Tensor, params: Sequence[SampleParams]
+    ) -> Callable[[], list[Sample]]: ...
+
+    @abstractmethod
+    def sampled_tokens(self) -> Tensor: ...
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,14 +1,14 @@
 """Chooses the kernel back end for a worker."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from kvbaton import host
 from kvbaton.errors import SetupError
 from kvbaton.kernels.interface import Backend
-from kvbaton.kernels.reference import ReferenceBackend
+from kvbaton.kernels.reference.backend import ReferenceBackend
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def _find_obstacle(seat: int) -> str | None:
     return None
 
 
-def load_gpu_backend(gpu: Gpu, numerics: str) -> Backend[Any, Any]:
+def load_gpu_backend(gpu: Gpu, numerics: str) -> Backend:
     try:
         from kvbaton.kernels.cuda.backend import CudaBackend
         from kvbaton.kernels.cuda.device import Device
@@ -75,7 +75,7 @@ def load_gpu_backend(gpu: Gpu, numerics: str) -> Backend[Any, Any]:
     return CudaBackend(Device(gpu.number), exact=numerics == "exact")
 
 
-def load_cpu_backend(name: str, threads: int, *, narrow: bool = False) -> Backend[Any, Any]:
+def load_cpu_backend(name: str, threads: int, *, narrow: bool = False) -> Backend:
     """For the CPU. `name` is "auto", "reference" or an instruction set."""
     if name == "reference":
         return _reference(threads, "--kernels asks for it")

@@ -1,18 +1,19 @@
 """The one reading of a checkpoint's config.json. What is not supported is refused by name."""
 
-from typing import Annotated, Literal
-
-import msgspec
-from msgspec import Meta, Struct
+from dataclasses import dataclass
+from functools import cached_property
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.models.families import Family, find_family
-from kvbaton.models.fields import Count, Settings, Size, field, refuse_other_values, without_nulls
+from kvbaton.models.architecture import Architecture, ConfigReader
+from kvbaton.models.families import find_family
+from kvbaton.models.family import Family
+from kvbaton.models.fields import Settings, Size, field, refuse_other_values, without_nulls
+from kvbaton.models.graph import Graph
+from kvbaton.models.layers import Builder
 from kvbaton.models.rope import Rope, read_rope
 
-DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-# Settings that change the arithmetic, each with the only value that the decoder implements.
+# Settings that change the arithmetic, each with the only value that is implemented.
 _FIXED = {
     "hidden_act": "silu",
     "mlp_bias": False,
@@ -37,91 +38,41 @@ _SIZES = (
 )
 
 
-class Experts(Struct, frozen=True):
-    count: int
-    chosen: int  # by each token
-    intermediate_size: int
-    renormalize: bool
-    layers: tuple[int, ...]  # the others have an ordinary MLP
+@dataclass(frozen=True)
+class ModelConfig:
+    """All that is known of a model before its weights are read. Routers read it too."""
 
-
-class Architecture(Struct, frozen=True):
-    """All that decides the arithmetic, except rope. With Hugging Face's names where it has one."""
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Size
-    qkv_bias: bool
-    output_bias: bool
-    head_norms: bool
-    windows: tuple[int | None, ...]  # by layer
-    experts: Experts | None
-    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
-    tie_word_embeddings: bool = False
-
-    @property
-    def parameters(self) -> int:
-        width, q_size = self.hidden_size, self.num_attention_heads * self.head_dim
-        qkv_size = q_size + 2 * self.num_key_value_heads * self.head_dim
-        attention = (width + self.qkv_bias) * qkv_size + (q_size + self.output_bias) * width
-        norms = 2 * width + 2 * self.head_dim * self.head_norms
-        mlps = sum(self._mlp_rows(layer) for layer in range(self.num_hidden_layers))
-        embeddings = self.vocab_size * (1 if self.tie_word_embeddings else 2)
-        return self.num_hidden_layers * (attention + norms) + (mlps + embeddings + 1) * width
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
-
-    @property
-    def products_per_token(self) -> int:
-        """Multiplications in the layers' matrices."""
-        heads = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
-        mlps = 0
-        for experts in map(self.experts_in, range(self.num_hidden_layers)):
-            mlps += 3 * (
-                experts.chosen * experts.intermediate_size if experts else self.intermediate_size
-            )
-        return (self.num_hidden_layers * heads + mlps) * self.hidden_size
-
-    def experts_in(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer in self.experts.layers else None
-
-    def _mlp_rows(self, layer: int) -> int:
-        if experts := self.experts_in(layer):
-            return experts.count * (3 * experts.intermediate_size + 1)
-        return 3 * self.intermediate_size
-
-
-class ModelConfig(Struct, frozen=True):
     family: Family
     architecture: Architecture
     rope: Rope
-    context: Size
-    dtype: str
+    context: int  # the most tokens that the model allows a sequence
+    dtype: str  # of the stored weights
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "ModelConfig":
+        """Raises a SetupError that names the file and the setting at fault."""
         stored = checkpoint.json("config.json", required=True)
         try:
             family = find_family(without_nulls(stored))
-            raw = _with_defaults(stored, family)
-            refuse_other_values(raw, _FIXED | family.fixed)
-            declared = field(raw, "max_position_embeddings", Size)
-            rope = read_rope(raw, declared)
-            context = rope.context(declared)
-            dtype = field(raw, "dtype", str, field(raw, "torch_dtype", str, "float32"))
-            if dtype == "float64":  # no kernel computes in it
-                dtype = "float32"
-            return cls(family, _read_shape(raw, family, context), rope, context, dtype)
+            settings = _with_defaults(stored, family)
+            refuse_other_values(settings, _FIXED | family.fixed)
+            declared_context = field(settings, "max_position_embeddings", Size)
+            rope = read_rope(settings, declared_context)
+            context = rope.context(declared_context)
+            dtype = _read_dtype(settings)
+            reader = ConfigReader(settings, family.class_name, context)
+            return cls(family, family.read_architecture(reader), rope, context, dtype)
         except ValueError as error:
             raise SetupError(f"{checkpoint.folder / 'config.json'}: {error}") from error
 
+    @cached_property
+    def graph(self) -> Graph:
+        graph = Graph(self.architecture)
+        self.family.forward(Builder(graph, self.rope))
+        return graph
+
     def max_len(self, wanted: int | None) -> int:
+        """Checks the value of --max-model-len, and returns it or its default."""
         if wanted and wanted > self.context:
             raise SetupError(f"--max-model-len {wanted} exceeds the model's {self.context} tokens")
         return wanted or self.context
@@ -135,61 +86,13 @@ def _with_defaults(stored: Settings, family: Family) -> Settings:
     if given.get("hidden_act") == "swish":  # another name for the same function
         given["hidden_act"] = "silu"
     if "num_experts" in given:
-        count = given["num_experts"]
-        if given.setdefault("num_local_experts", count) != count:
+        given.setdefault("num_local_experts", given["num_experts"])
+        if given["num_local_experts"] != given["num_experts"]:
             raise ValueError("num_experts and num_local_experts differ")
     return without_nulls(family.defaults | given)
 
 
-def _read_shape(raw: Settings, family: Family, context: int) -> Architecture:
-    heads, layers = field(raw, "num_attention_heads", Size), field(raw, "num_hidden_layers", Size)
-    bias = field(raw, "attention_bias", bool, False)
-    implied = {"num_key_value_heads": heads, "head_dim": field(raw, "hidden_size", Size) // heads}
-    derived = {
-        "qkv_bias": bias or family.qkv_bias,
-        "output_bias": bias and not family.qkv_bias,
-        "head_norms": family.head_norms,
-        "windows": _read_windows(raw, family, layers, context),
-        "experts": _read_experts(raw, layers) if family.experts else None,
-    }
-    shape = msgspec.convert(implied | raw | derived, Architecture)
-    if heads % shape.num_key_value_heads:
-        raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-    if shape.head_dim % 2:
-        raise ValueError("head_dim must be even")
-    return shape
-
-
-def _read_windows(raw: Settings, family: Family, layers: int, context: int) -> list[int | None]:
-    window = None
-    if "sliding_window" in raw and field(raw, "use_sliding_window", bool, True):
-        window = field(raw, "sliding_window", Size)
-    if family.windowed == "none" and window and window < context:
-        raise ValueError(f"sliding_window is not supported for {family.architecture}")
-    first = field(raw, "max_window_layers", Count) if family.windowed == "late" else 0
-    sliding = [bool(window) and layer >= first for layer in range(layers)]
-
-    if "layer_types" in raw:
-        kinds = field(raw, "layer_types", list[Literal["full_attention", "sliding_attention"]])
-        implied, sliding = sliding, [kind == "sliding_attention" for kind in kinds]
-        if len(sliding) != layers:
-            raise ValueError("layer_types must have num_hidden_layers entries")
-        if any(sliding) and not window:
-            raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
-        if sliding != implied and not family.layer_types:
-            raise ValueError(f"layer_types is not supported for {family.architecture}")
-    # A window as long as the context hides nothing.
-    return [window if slides and window and window < context else None for slides in sliding]
-
-
-def _read_experts(raw: Settings, layers: int) -> Experts | None:
-    count, chosen = field(raw, "num_local_experts", Count), field(raw, "num_experts_per_tok", Size)
-    dense = field(raw, "mlp_only_layers", list[int], [])
-    step = field(raw, "decoder_sparse_step", Size, 1)
-    sparse = tuple(layer for layer in range(step - 1, layers, step) if layer not in dense)
-    if not count or not sparse:
-        return None
-    if chosen > count:
-        raise ValueError(f"num_experts_per_tok exceeds the {count} experts")
-    size = field(raw, "moe_intermediate_size", Size, field(raw, "intermediate_size", Size))
-    return Experts(count, chosen, size, field(raw, "norm_topk_prob", bool), sparse)
+def _read_dtype(settings: Settings) -> str:
+    older_spelling = field(settings, "torch_dtype", str, "float32")
+    dtype: str = field(settings, "dtype", str, older_spelling)
+    return "float32" if dtype == "float64" else dtype  # no kernel computes in float64

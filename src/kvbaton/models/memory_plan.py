@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
 from kvbaton.errors import SetupError
-from kvbaton.models.config import DTYPE_BYTES, Architecture, ModelConfig
+from kvbaton.models.architecture import Architecture
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.graph import Graph
 from kvbaton.models.shard import Shard
 from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
@@ -19,11 +21,17 @@ _SCORE_BYTES_PER_KEY = 48 * 4 * 5 // 4
 _GPU_OVERHEAD_BYTES = 1536 << 20  # the CUDA context, graphs and the kernels' scratch space
 _DEFAULT_POOL_TOKENS = 32768
 _MAX_GPU_BLOCKS = 1 << 18  # for a small model, more would only slow the pool's bookkeeping
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 4096
+_MIN_POOL_TOKENS = 1024
+_CPU_BATCH_TOKENS = 512
+_GPU_BATCH_TOKENS = 4096
+_DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1}
+_FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    """The worker's flags of the same names."""
+
     dtype: str = "auto"
     kv_dtype: str = "auto"
     activation_dtype: str = "auto"
@@ -40,12 +48,12 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Of a whole worker, over all of its ranks."""
+    """What a worker will allocate. Sizes are those of the whole worker, over all of its ranks."""
 
-    dtype: str
+    dtype: str  # that the weights are converted to
     kv_dtype: str
     weight_bytes: int
-    blocks: int
+    blocks: int  # in the KV pool
     block_bytes: int
     max_len: int  # of one sequence, by the context or the pool
     max_batch_tokens: int
@@ -55,23 +63,35 @@ class MemoryPlan:
 
 
 @dataclass(frozen=True)
-class _Needs:
+class _RankMemory:
     """One rank's memory, as a function of its pool's size."""
 
-    fixed_bytes: int
+    weight_bytes: int
+    running_bytes: int  # activations, logits and the process itself
     block_bytes: int
     score_bytes_per_key: int  # attention's scratch space, over all threads
     max_keys: int  # that a query sees, by the context or a sliding window
 
     def bytes_for(self, blocks: int) -> int:
         keys = min(self.max_keys, blocks * BLOCK_TOKENS)
-        return self.fixed_bytes + blocks * self.block_bytes + keys * self.score_bytes_per_key
+        fixed_bytes = self.weight_bytes + self.running_bytes
+        return fixed_bytes + blocks * self.block_bytes + keys * self.score_bytes_per_key
 
     def blocks_within(self, memory_bytes: int) -> int:
-        spare = memory_bytes - self.fixed_bytes
+        """Attention's scratch space grows with the pool only up to `max_keys`."""
+        spare = memory_bytes - self.weight_bytes - self.running_bytes
         short_pool = spare // (self.block_bytes + BLOCK_TOKENS * self.score_bytes_per_key)
         long_pool = (spare - self.max_keys * self.score_bytes_per_key) // self.block_bytes
         return max(short_pool, long_pool)
+
+    def describe(self, blocks: int) -> str:
+        total_bytes = self.bytes_for(blocks)
+        pool_bytes = blocks * self.block_bytes
+        other_bytes = total_bytes - self.weight_bytes - pool_bytes
+        return (
+            f"{_mib(total_bytes)} ({_mib(self.weight_bytes)} of weights, {_mib(pool_bytes)} for "
+            f"{blocks * BLOCK_TOKENS:,} tokens of KV and {_mib(other_bytes)} to run)"
+        )
 
 
 def plan_memory(
@@ -92,109 +112,148 @@ def plan_memory(
     keeps within that, since other pods count on the rest of the node's free memory.
     `widened` says that the back end keeps all weights as float32.
     """
-    shape, context = config.architecture, config.max_len(options.max_model_len)
-    Shard(0, ranks).check(shape)
-    dtype, kv_dtype = _dtypes(config, options, gpu=gpu)
-    rows = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
+    architecture, graph = config.architecture, config.graph
+    context = config.max_len(options.max_model_len)
+    Shard(0, ranks).check(architecture)
+    dtype = _weights_dtype(config, options, gpu=gpu)
+    kv_dtype = _kv_dtype(options, dtype)
+    weight_format = _weight_format(options, dtype, gpu=gpu, widened=widened)
+    max_batch_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
 
-    if (quantized := options.quantization == "int8") and gpu:
-        raise SetupError("--quantization int8 runs only on a CPU")
-    if options.activation_dtype != "auto" and (quantized or widened or dtype != "bfloat16"):
-        raise SetupError("--activation-dtype bfloat16 needs bfloat16 weights, and the fast kernels")
-    weight_bytes = shape.parameters * (4 if widened else 1 if quantized else DTYPE_BYTES[dtype])
-    row_bytes = 4 * (4 * shape.hidden_size + 2 * shape.intermediate_size)
-    if experts := shape.experts:
-        row_bytes += 10 * experts.chosen * max(shape.hidden_size, experts.intermediate_size)
-    logits_rows = max_logits_rows(options.max_num_seqs)
-    if gpu:  # each sampling row has its logits, an adjusted copy, counts and a list of keys
-        overhead = _GPU_OVERHEAD_BYTES + 20 * logits_rows * shape.vocab_size
-    else:  # the constant covers the default number of rows
-        overhead = _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * shape.vocab_size
-    block_bytes = BLOCK_TOKENS * shape.kv_values_per_token * DTYPE_BYTES[kv_dtype]
-    own_weights, own_block = _largest_share(shape, ranks, weight_bytes, block_bytes)
-    if ranks > 1:  # each rank's columns, and the buffers of a gather
-        row_bytes += row_bytes + 4 * ranks * shape.hidden_size
-    needs = _Needs(
-        fixed_bytes=own_weights + overhead + rows * row_bytes,
-        block_bytes=own_block,
+    weight_bytes = graph.num_parameters * _DTYPE_BYTES["float32" if widened else weight_format]
+    block_bytes = BLOCK_TOKENS * graph.kv_layout.values_per_token * _DTYPE_BYTES[kv_dtype]
+    activation_bytes = max_batch_tokens * _activation_bytes_per_token(architecture, ranks)
+    largest_rank = _RankMemory(
+        weight_bytes=_largest_share_of_weights(architecture, ranks, weight_bytes),
+        running_bytes=activation_bytes + _overhead_bytes(architecture, options, gpu=gpu),
+        block_bytes=_largest_share_of_block(architecture, ranks, block_bytes),
         score_bytes_per_key=0 if gpu else threads * _SCORE_BYTES_PER_KEY,
-        max_keys=max(min(window or context, context) for window in shape.windows),
+        max_keys=max(min(each.window or context, context) for each in graph.attentions),
     )
-    room = needs.blocks_within(memory_bytes)
+
+    max_blocks = largest_rank.blocks_within(memory_bytes)
     if options.kv_cache_tokens:
         blocks = blocks_for(options.kv_cache_tokens)
     else:
-        on_cpu = min(blocks_for(max(context, _DEFAULT_POOL_TOKENS)), room * 3 // 4)
-        if requested_bytes:
-            # A request is not a limit, so one that is too small still leaves a useful context.
-            useful = blocks_for(options.max_model_len or min(context, _DEFAULT_POOL_TOKENS))
-            on_cpu = min(on_cpu, max(needs.blocks_within(requested_bytes), useful))
-        blocks = min(room, _MAX_GPU_BLOCKS) if gpu else on_cpu
-        blocks = max(blocks, blocks_for(min(context, 1024)))
-    total_bytes, pool_bytes = needs.bytes_for(blocks), blocks * own_block
-    plan = (
-        f"a {'rank' if ranks > 1 else 'worker'} needs {_mib(total_bytes)} "
-        f"({_mib(own_weights)} of weights, {_mib(pool_bytes)} for {blocks * BLOCK_TOKENS:,} "
-        f"tokens of KV and {_mib(total_bytes - own_weights - pool_bytes)} to run)"
-    )
-    if blocks > room:
+        if gpu:
+            blocks = min(max_blocks, _MAX_GPU_BLOCKS)
+        else:
+            blocks = _default_cpu_blocks(
+                largest_rank, max_blocks, requested_bytes, options, context
+            )
+        blocks = max(blocks, blocks_for(min(context, _MIN_POOL_TOKENS)))
+
+    needs = f"a {'rank' if ranks > 1 else 'worker'} needs {largest_rank.describe(blocks)}"
+    if blocks > max_blocks:
+        memory = "GPU memory" if gpu else "memory"
+        flags = "--kv-cache-tokens" if gpu else "--kv-cache-tokens, --threads"
         raise SetupError(
-            f"not enough {'GPU ' * gpu}memory: {plan} and has {_mib(memory_bytes)}. "
-            f"Lower --kv-cache-tokens{'' if gpu else ', --threads'} or --max-batch-tokens, "
+            f"not enough {memory}: {needs} and has {_mib(memory_bytes)}. "
+            f"Lower {flags} or --max-batch-tokens, "
             "run fewer workers, share each among more devices, or choose a smaller model"
         )
-    if requested_bytes and not gpu and total_bytes > requested_bytes:
+    if requested_bytes and not gpu and largest_rank.bytes_for(blocks) > requested_bytes:
         log.warning(
             "%s, but the pod requests %s for it and may be evicted: raise its memory request",
-            plan,
+            needs,
             _mib(requested_bytes),
         )
-    max_len = min(context, blocks * BLOCK_TOKENS)
-    weights = "int8" if quantized else dtype
     return MemoryPlan(
         dtype=dtype,
         kv_dtype=kv_dtype,
         weight_bytes=weight_bytes,
         blocks=blocks,
         block_bytes=block_bytes,
-        max_len=max_len,
-        max_batch_tokens=rows,
-        weights=weights,
-        costs=_costs(shape),
+        max_len=min(context, blocks * BLOCK_TOKENS),
+        max_batch_tokens=max_batch_tokens,
+        weights=weight_format,
+        costs=_costs(graph),
         max_running=options.max_num_seqs,
     )
 
 
-def _largest_share(
-    shape: Architecture, ranks: int, weight_bytes: int, block_bytes: int
-) -> tuple[int, int]:
-    shards = Shard(0, ranks).everyone()
-    queries = max(len(each.query_heads(shape)) for each in shards)
-    keys = max(len(each.kv_heads(shape)) for each in shards)
-    # Only attention's first product is split by heads, and it is under a third of any model.
-    share = (2 / ranks + queries / shape.num_attention_heads) / 3
-    return round(weight_bytes * share), block_bytes * keys // shape.num_key_value_heads
-
-
-def _costs(shape: Architecture) -> Costs:
-    key = 2 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
-    logits = shape.vocab_size * shape.hidden_size
-    return Costs(key / shape.products_per_token, logits / shape.products_per_token)
-
-
-def _dtypes(config: ModelConfig, options: ModelOptions, *, gpu: bool) -> tuple[str, str]:
-    """Of the weights and of the cache."""
+def _weights_dtype(config: ModelConfig, options: ModelOptions, *, gpu: bool) -> str:
     dtype = config.dtype if options.dtype == "auto" else options.dtype
-    if dtype not in DTYPE_BYTES:
+    if dtype not in _FLOAT_DTYPES:
         raise SetupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
     if gpu and "float32" in (options.dtype, options.kv_dtype):
         raise SetupError("a GPU computes in 16 bits: --dtype and --kv-dtype cannot be float32")
-    if gpu and dtype == "float32":
-        dtype = "bfloat16"
+    return "bfloat16" if gpu and dtype == "float32" else dtype
+
+
+def _kv_dtype(options: ModelOptions, weights_dtype: str) -> str:
     if options.kv_dtype != "auto":
-        return dtype, options.kv_dtype
+        return options.kv_dtype
     # Keys need precision more than range: bfloat16 moves logprobs about seven times as far.
-    return dtype, "float32" if dtype == "float32" else "float16"
+    return "float32" if weights_dtype == "float32" else "float16"
+
+
+def _weight_format(options: ModelOptions, dtype: str, *, gpu: bool, widened: bool) -> str:
+    """Returns how matrices are kept, or refuses a format that the back end cannot compute with."""
+    weight_format = "int8" if options.quantization == "int8" else dtype
+    if weight_format == "int8" and gpu:
+        raise SetupError("--quantization int8 runs only on a CPU")
+    if options.activation_dtype != "auto" and (widened or weight_format != "bfloat16"):
+        raise SetupError("--activation-dtype bfloat16 needs bfloat16 weights, and the fast kernels")
+    return weight_format
+
+
+def _activation_bytes_per_token(architecture: Architecture, ranks: int) -> int:
+    """Estimates the graph's buffers, together with the kernels' copies of their operands."""
+    size = 4 * (4 * architecture.hidden_size + 2 * architecture.intermediate_size)
+    experts = architecture.experts
+    if experts:
+        size += 10 * experts.top_k * max(architecture.hidden_size, experts.intermediate_size)
+    if ranks > 1:  # each rank's own columns, and the buffers of an all-gather
+        size = 2 * size + 4 * ranks * architecture.hidden_size
+    return size
+
+
+def _overhead_bytes(architecture: Architecture, options: ModelOptions, *, gpu: bool) -> int:
+    logits_rows = max_logits_rows(options.max_num_seqs)
+    if gpu:  # each row has its logits, an adjusted copy, counts and a list of keys
+        return _GPU_OVERHEAD_BYTES + 20 * logits_rows * architecture.vocab_size
+    # The constant covers the default number of rows.
+    return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * architecture.vocab_size
+
+
+def _largest_share_of_weights(architecture: Architecture, ranks: int, weight_bytes: int) -> int:
+    most_heads = max(len(each.query_heads(architecture)) for each in Shard(0, ranks).everyone())
+    # Only the projection to queries, keys and values is split by heads, which may be uneven. It is
+    # under a third of any model.
+    share = (2 / ranks + most_heads / architecture.num_attention_heads) / 3
+    return round(weight_bytes * share)
+
+
+def _largest_share_of_block(architecture: Architecture, ranks: int, block_bytes: int) -> int:
+    most_heads = max(len(each.kv_heads(architecture)) for each in Shard(0, ranks).everyone())
+    return block_bytes * most_heads // architecture.num_key_value_heads
+
+
+def _default_cpu_blocks(
+    rank: _RankMemory,
+    max_blocks: int,
+    requested_bytes: int | None,
+    options: ModelOptions,
+    context: int,
+) -> int:
+    """A CPU's memory is shared with other programs, so the pool takes only a part of it."""
+    blocks = min(blocks_for(max(context, _DEFAULT_POOL_TOKENS)), max_blocks * 3 // 4)
+    if not requested_bytes:
+        return blocks
+    # A request is not a limit, so one that is too small still leaves a useful context.
+    useful_blocks = blocks_for(options.max_model_len or min(context, _DEFAULT_POOL_TOKENS))
+    return min(blocks, max(rank.blocks_within(requested_bytes), useful_blocks))
+
+
+def _costs(graph: Graph) -> Costs:
+    """Relates the cost of one key, and of a row of logits, to a token's pass through the layers."""
+    architecture = graph.architecture
+    query_size = architecture.num_attention_heads * architecture.head_dim
+    per_key = 2 * len(graph.attentions) * query_size
+    per_logits_row = architecture.vocab_size * architecture.hidden_size
+    per_token = graph.multiplications_per_token
+    return Costs(per_key / per_token, per_logits_row / per_token)
 
 
 def _mib(size_bytes: int) -> str:

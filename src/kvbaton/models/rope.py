@@ -34,7 +34,7 @@ _UNSUPPORTED = {"llama_4_scaling_beta"}  # a model that has it was trained with 
 
 
 class Rope(Struct, frozen=True):
-    """With Hugging Face's names."""
+    """The settings of a model's rotary embeddings, with Hugging Face's names."""
 
     rope_type: str
     rope_theta: Annotated[float, Meta(gt=1)]
@@ -51,7 +51,7 @@ class Rope(Struct, frozen=True):
 
     @property
     def scale(self) -> float:
-        """Of the rotated queries and keys."""
+        """Returns the factor by which rotated queries and keys are multiplied."""
         if self.rope_type != "yarn":
             return 1.0
         growth = 0.1 * math.log(max(self.factor, 1.0))
@@ -67,38 +67,41 @@ class Rope(Struct, frozen=True):
         return max(declared, int(self.original_max_position_embeddings * self.factor))
 
     def frequencies(self, head_dim: int) -> list[float]:
+        """Returns the angle by which each pair of a head's values turns, per position."""
         frequencies = []
         for pair in range(head_dim // 2):
             frequency = self.rope_theta ** (-2 * pair / head_dim)
-            kept = min(max(self._kept(pair, frequency, head_dim), 0.0), 1.0)
-            frequencies.append(frequency * (kept + (1 - kept) / self.factor))
+            unstretched = self._unstretched_share(pair, frequency, head_dim)
+            unstretched = min(max(unstretched, 0.0), 1.0)
+            frequencies.append(frequency * (unstretched + (1 - unstretched) / self.factor))
         return frequencies
 
     def digest(self, head_dim: int) -> str:
-        """Of the float32 values that the kernels get, however the settings were spelt."""
+        """Hashes the float32 values that the kernels get, however the settings were spelt."""
         return digest(array("f", [*self.frequencies(head_dim), self.scale]).tobytes())
 
-    def _kept(self, pair: int, frequency: float, head_dim: int) -> float:
-        """From 1 up for a fast rotation, which stays as it is, to 0 for one that stretches."""
+    def _unstretched_share(self, pair: int, frequency: float, head_dim: int) -> float:
+        """A fast rotation stays as it is, and gets 1 or more. A slow one gets 0 or less."""
+        # How often a rotation of frequency 1 turns within the original context.
         most_turns = self.original_max_position_embeddings / math.tau
         if self.rope_type == "llama3":
             low, high = self.low_freq_factor, self.high_freq_factor
             return (most_turns * frequency - low) / (high - low)
         if self.rope_type == "yarn":
             # The pairs that turn beta times within the original context.
-            fast, slow = (
-                head_dim / 2 * math.log(most_turns / beta, self.rope_theta)
-                for beta in (self.beta_fast, self.beta_slow)
-            )
+            fast = head_dim / 2 * math.log(most_turns / self.beta_fast, self.rope_theta)
+            slow = head_dim / 2 * math.log(most_turns / self.beta_slow, self.rope_theta)
             if self.truncate:
-                fast, slow = math.floor(fast), math.ceil(slow)
-            fast, slow = max(fast, 0), min(slow, head_dim - 1)
+                fast = math.floor(fast)
+                slow = math.ceil(slow)
+            fast = max(fast, 0)
+            slow = min(slow, head_dim - 1)
             return 1 - (pair - fast) / (slow - fast or 0.001)
         return 0.0
 
 
-def read_rope(raw: Settings, declared_context: int) -> Rope:
-    given = _gather(raw)
+def read_rope(settings: Settings, declared_context: int) -> Rope:
+    given = _gather(settings)
     kind = field(given, "rope_type", str)
     if kind not in _SETTINGS:
         raise ValueError(f"the rope type {kind!r} is not supported")
@@ -109,8 +112,8 @@ def read_rope(raw: Settings, declared_context: int) -> Rope:
         log.warning("ignoring %s with the rope type %r, as transformers does", name, kind)
         del given[name]
 
-    if _ORIGINAL in raw:
-        given[_ORIGINAL] = raw[_ORIGINAL]
+    if _ORIGINAL in settings:
+        given[_ORIGINAL] = settings[_ORIGINAL]
     if kind == "yarn" and _ORIGINAL in given:
         given.setdefault("factor", declared_context / field(given, _ORIGINAL, Size))
     if kind != "default" and "factor" not in given:
@@ -125,11 +128,11 @@ def read_rope(raw: Settings, declared_context: int) -> Rope:
     return rope
 
 
-def _gather(raw: Settings) -> Settings:
+def _gather(settings: Settings) -> Settings:
     """transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters."""
-    given = {"rope_theta": raw.get("rope_theta", 10000.0)}
+    given = {"rope_theta": settings.get("rope_theta", 10000.0)}
     for name in ("rope_parameters", "rope_scaling"):
-        part = without_nulls(field(raw, name, Settings, {}))
+        part = without_nulls(field(settings, name, Settings, {}))
         if "type" in part:
             part.setdefault("rope_type", part.pop("type"))
         if "rope_type" not in part and given.get("rope_type", "default") == "default":

@@ -1,50 +1,75 @@
 """Which part of a model each rank of a worker holds.
 
-Ranks split the outputs of every product and never its sums, so their number changes no bit.
+Ranks split the outputs of every matrix multiplication and never its sums, so their number changes
+no bit. The price is an all-gather after each multiplication whose result all ranks read.
 """
 
+import math
 from dataclasses import dataclass
 
 from kvbaton.errors import SetupError
-from kvbaton.models.config import Architecture
+from kvbaton.models.architecture import Architecture
+from kvbaton.models.symbols import Outputs, Split
 
 _PANEL = 32  # the kernels compute outputs in runs of this many
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's place among the ranks of its worker."""
+
     rank: int = 0
     ranks: int = 1
 
     def everyone(self) -> list["Shard"]:
         return [Shard(rank, self.ranks) for rank in range(self.ranks)]
 
-    def outputs(self, total: int) -> range:
+    def part_of(self, outputs: Outputs, architecture: Architecture) -> range:
+        """Returns the outputs that this rank computes."""
+        match outputs.split:
+            case Split.NONE:
+                return range(outputs.size)
+            case Split.EVENLY:
+                return self.even_part(outputs.size)
+            case Split.BY_QUERY_HEAD:
+                heads = self.query_heads(architecture)
+            case Split.BY_KV_HEAD:
+                heads = self.kv_heads(architecture)
+        return range(heads.start * architecture.head_dim, heads.stop * architecture.head_dim)
+
+    def even_part(self, total: int) -> range:
+        """The parts are whole panels, unless there are too few of those to be even."""
         unit = _PANEL if total >= 4 * _PANEL * self.ranks else 1
-        units = _part(-(-total // unit), self.rank, self.ranks)
+        units = _part(math.ceil(total / unit), self.rank, self.ranks)
         return range(units.start * unit, min(units.stop * unit, total))
 
-    def kv_heads(self, shape: Architecture) -> range:
+    def kv_heads(self, architecture: Architecture) -> range:
         """With more ranks than KV heads, several ranks each keep a copy of one."""
-        heads = _part(shape.num_key_value_heads, self.rank, self.ranks)
+        heads = _part(architecture.num_key_value_heads, self.rank, self.ranks)
         return range(heads.start, max(heads.stop, heads.start + 1))
 
-    def query_heads(self, shape: Architecture) -> range:
-        heads, copies = self.kv_heads(shape), self.copies(shape)
-        group = shape.num_attention_heads // shape.num_key_value_heads
-        own = _part(group * len(heads), copies.index(self), len(copies))
-        return range(heads.start * group + own.start, heads.start * group + own.stop)
+    def query_heads(self, architecture: Architecture) -> range:
+        """Ranks that have the same KV head share out that head's query heads."""
+        kv_heads = self.kv_heads(architecture)
+        sharers = [each for each in self.everyone() if each.kv_heads(architecture) == kv_heads]
+        group = architecture.num_attention_heads // architecture.num_key_value_heads
+        own = _part(group * len(kv_heads), sharers.index(self), len(sharers))
+        first = kv_heads.start * group
+        return range(first + own.start, first + own.stop)
 
-    def copies(self, shape: Architecture) -> list["Shard"]:
-        """The ranks that have this one's KV heads, itself included."""
-        return [each for each in self.everyone() if each.kv_heads(shape) == self.kv_heads(shape)]
-
-    def check(self, shape: Architecture) -> None:
-        inner = shape.experts.intermediate_size if shape.experts else shape.intermediate_size
-        sizes = (shape.hidden_size, shape.intermediate_size, inner, shape.vocab_size)
-        if self.ranks > (most := min(shape.num_attention_heads, *sizes)):
+    def check(self, architecture: Architecture) -> None:
+        """Raises a SetupError if some rank would be left with nothing to compute."""
+        sizes = [
+            architecture.num_attention_heads,
+            architecture.hidden_size,
+            architecture.intermediate_size,
+            architecture.vocab_size,
+        ]
+        if architecture.experts:
+            sizes.append(architecture.experts.intermediate_size)
+        if self.ranks > min(sizes):
             raise SetupError(
-                f"this model can be shared among at most {most} ranks, not {self.ranks}; "
+                f"this model can be shared among at most {min(sizes)} ranks, not {self.ranks}; "
                 "lower --prefill-tp or --decode-tp"
             )
 
@@ -52,5 +77,5 @@ class Shard:
 WHOLE = Shard()
 
 
-def _part(total: int, index: int, parts: int) -> range:
-    return range(total * index // parts, total * (index + 1) // parts)
+def _part(total: int, index: int, num_parts: int) -> range:
+    return range(total * index // num_parts, total * (index + 1) // num_parts)

@@ -3,11 +3,13 @@
 It runs as a program, since a process that uses Triton's interpreter cannot also compile.
 """
 
+import dataclasses
 import json
 import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 import triton
@@ -15,15 +17,17 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_models import SHAPES
 from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.executor.binding import bind
 from kvbaton.executor.collectives import Alone
 from kvbaton.executor.decoder import Decoder
-from kvbaton.executor.sharding import Spreader
+from kvbaton.executor.sharding import Sharder
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.matmul import multiply_by_cublas
-from kvbaton.kernels.interface import Batch, SampleParams, Span
+from kvbaton.kernels.interface import Batch, BatchLimits, SampleParams, Span
 from kvbaton.models.config import ModelConfig
+from kvbaton.models.shard import WHOLE
 
 CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10)}  # A100, L40S and H100
 MODELS = {
@@ -48,12 +52,12 @@ class Compiler(Device):
             )
         )
 
-    def launch(self, kernel, grid, *arguments, **options):
-        def compile_only(*arguments, **options):
-            compiled = kernel.warmup(*arguments, grid=grid, **options)
+    def launch(self, kernel, grid, **arguments):
+        def compile_only(**arguments):
+            compiled = kernel.warmup(grid=grid, **arguments)
             self.compiled[compiled.hash] = f"{kernel.module}.{kernel.__name__}", compiled
 
-        super().launch({grid: compile_only}, grid, *arguments, **options)
+        super().launch({grid: compile_only}, grid, **arguments)
 
     def activate(self, *_):
         pass
@@ -62,33 +66,30 @@ class Compiler(Device):
 
 
 class NoWeights(WeightLoader):
-    def vector(self, name, size):
-        return torch.empty(size, device="meta")
-
-    def _read(self, name, shape, first, end):
-        return torch.empty(end - first, *shape[1:], device="meta")
-
-    def _hash_rows(self, *_):
-        pass
-
-    _hash_common = _hash_rows
+    def _read(self, part, rows, *row_shape):
+        return torch.empty(len(rows), *row_shape, device="meta")
 
 
-def compile_model(device, shape, row_counts):
+def compile_model(device, settings, row_counts):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 1}))
+        Path(folder, "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 1}))
         config = ModelConfig.read(Checkpoint(Path(folder)))
-    kernels, shape = CudaBackend(device), config.architecture
-    cache = kernels.zeros([9, shape.num_key_value_heads, 32, 2, 16 * shape.head_dim], torch.float16)
-    weights = NoWeights([], kernels, torch.bfloat16, int)
-    decoder = Decoder(config, kernels, weights, Spreader(kernels, Alone()), cache, 4096, 256)
+    backend, shape = CudaBackend(device), config.architecture
+    real_layout = dataclasses.replace(config.graph.kv_layout, num_layers=32)
+    pool = backend.zeros([9, *real_layout.block_shape(shape.num_key_value_heads)], torch.float16)
+    weights = NoWeights(None, backend, shape, WHOLE, dtype=torch.bfloat16)
+    weights.hasher = Mock()
+    sharder = Sharder(backend, Alone(), shape, BatchLimits(4096, 256, 4096), torch.bfloat16)
+    decoder = Decoder(bind(config.graph, weights, sharder, pool), backend)
     for rows in row_counts:
         batch = Batch([0] * rows, [Span(0, rows, [0] * rows)], [0] * min(rows, 256))
         logits = decoder.forward(batch)
-    kernels.queue_sample(logits, [SampleParams(temperature=1, output=[0])])
-    gated = kernels.matrix(shape.intermediate_size, shape.hidden_size, torch.bfloat16, gated=True)
+    backend.queue_sample(logits, [SampleParams(temperature=1, output=[0])])
+    gated = backend.new_matrix(
+        shape.intermediate_size, shape.hidden_size, torch.bfloat16, gated=True
+    )
     x, out = (
-        kernels.zeros([1, n], torch.bfloat16) for n in (shape.hidden_size, shape.intermediate_size)
+        backend.zeros([1, n], torch.bfloat16) for n in (shape.hidden_size, shape.intermediate_size)
     )
     multiply_by_cublas(device, x, gated, None, out, 1, False)
 

@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
+from kvbaton.kernels.ops import HostCall
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -31,8 +32,8 @@ class HostDevice(Device):
 
     synchronize = activate
 
-    def launch(self, kernel, grid, *arguments, **options):
-        self.queue(functools.partial(super().launch, kernel, grid, *arguments, **options))
+    def launch(self, kernel, grid, **arguments):
+        self.queue(functools.partial(super().launch, kernel, grid, **arguments))
 
     def queue(self, launch):
         if self.recording is not None:
@@ -62,11 +63,16 @@ class HostDevice(Device):
         return replay
 
 
-class HostKernels(CudaBackend):
-    def call(self, action, out, **options):
+class HostBackend(CudaBackend):
+    def lower(self, ops):
         """A real graph records torch's operations and collectives too."""
-        queue = self._device.queue
-        return super().call(lambda rows: queue(functools.partial(action, rows)), out, **options)
+        return super().lower([self._queued(op) if isinstance(op, HostCall) else op for op in ops])
+
+    def _queued(self, call):
+        def action(rows):
+            self._device.queue(functools.partial(call.action, rows))
+
+        return dataclasses.replace(call, action=action)
 
 
 @functools.cache
@@ -133,15 +139,10 @@ def new_device():
     return HostDevice()
 
 
-def new_kernels(**options):
-    return (HostKernels if INTERPRETED else CudaBackend)(new_device(), **options)
+def new_backend(**options):
+    return (HostBackend if INTERPRETED else CudaBackend)(new_device(), **options)
 
 
-def on(kernels, tensor, dtype=None):
+def on(backend, tensor, dtype=None):
     """A copy, in the back end's memory."""
-    return kernels.zeros(tensor.shape, dtype or tensor.dtype).copy_(tensor)
-
-
-def assert_same_bits(a, b):
-    assert a.dtype == b.dtype
-    assert torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+    return backend.zeros(tensor.shape, dtype or tensor.dtype).copy_(tensor)

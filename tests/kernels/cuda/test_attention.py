@@ -5,17 +5,20 @@ import random
 import pytest
 import torch
 
-from kvbaton.kernels.cuda import work
-from kvbaton.kernels.interface import Batch, Norm, Span
-from kvbaton.kernels.reference import ReferenceBackend
+from kvbaton.kernels import ops
+from kvbaton.kernels.cuda import attention_work
+from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.ops import RmsNorm
+from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
-from tests.kernels.cuda.devices import INTERPRETED, assert_same_bits, new_kernels, on
+from tests.kernels.backends import assert_same_bits, run
+from tests.kernels.cuda.devices import INTERPRETED, new_backend, on
 
 pytestmark = pytest.mark.triton
 
 LAYERS, LAYER = 3, 1
 BF16, F16 = torch.bfloat16, torch.float16
-S = work.SEGMENT_KEYS
+S = attention_work.SEGMENT_KEYS
 CASES = {
     "grouped": {"shape": (2, 4, 128), "dtype": F16},
     "odd sizes, head norms": {"shape": (3, 7, 22), "dtype": BF16, "norms": True},
@@ -24,30 +27,37 @@ CASES = {
 }
 
 
-def attend(kernels, sequences, steps, shape, dtype, norms=False, window=None):
+def attend(backend, sequences, steps, shape, dtype, norms=False, window=None):
     """Each step maps some of the sequences to the lengths of their next chunks."""
     kv_heads, group, size = shape
     needed = [blocks_for(len(rows)) for rows in sequences]
     order = random.Random(len(steps)).sample(range(sum(needed) + 1), sum(needed) + 1)
     tables = [[order.pop() for _ in range(count)] for count in needed]
     layout = (sum(needed) + 1, kv_heads, LAYERS, 2, BLOCK_TOKENS * size)
-    cache = on(kernels, torch.full(layout, math.nan, dtype=dtype))
+    cache = on(backend, torch.full(layout, math.nan, dtype=dtype))
     most = max(sum(step.values()) for step in steps)
-    qkv, rotary = (kernels.zeros([most, n], torch.float32) for n in (sequences[0].shape[1], size))
-    out = kernels.zeros([most, kv_heads * group * size], kernels.operand_dtype(dtype))
+    qkv, rotary = (backend.zeros([most, n], torch.float32) for n in (sequences[0].shape[1], size))
+    out = backend.zeros([most, kv_heads * group * size], backend.operand_dtype(dtype))
     weights = torch.linspace(0.5, 1.5, size)
-    head_norms = (Norm(weights, 1e-6), Norm(weights.flip(0), 1e-6)) if norms else None
-    ops = [
-        kernels.rotary(10000 ** -torch.linspace(0, 1, size // 2), rotary, 1.1),
-        kernels.attention(qkv, rotary, cache, LAYER, out, head_norms=head_norms, window=window),
-    ]
+    options = {"window": window}
+    if norms:
+        options |= {
+            "query_norm": RmsNorm(weights, 1e-6),
+            "key_norm": RmsNorm(weights.flip(0), 1e-6),
+        }
+    frequencies = 10000 ** -torch.linspace(0, 1, size // 2)
+    table = ops.RotaryTable(frequencies=frequencies, scale=1.1, out=rotary)
+    attention = ops.Attention(
+        qkv=qkv, cos_sin=rotary, kv_cache=cache[:, :, LAYER], out=out, **options
+    )
+    program = backend.lower([table, attention])
     done, outputs = [0] * len(sequences), [[] for _ in sequences]
     for step in steps:
         rows = torch.cat([sequences[i][done[i] : done[i] + n] for i, n in step.items()])
         qkv[: len(rows)] = rows
         out.fill_(math.nan)
         spans = [Span(done[i], n, tables[i]) for i, n in step.items()]
-        kernels.run(ops, Batch([0] * len(rows), spans, []))
+        program.run(Batch([0] * len(rows), spans, []))
         for i, chunk in zip(step, out[: len(rows)].split(list(step.values())), strict=True):
             outputs[i].append(chunk.to("cpu", torch.float32, copy=True))
             done[i] += len(chunk)
@@ -69,7 +79,7 @@ def at_once(sequences):
 
 
 def in_pieces(sequences, seed):
-    """Lone tokens stand at the segments' edges and at each sequence's end."""
+    """Decodes stand at the segments' edges and at each sequence's end."""
     rng, cuts = random.Random(seed), []
     for length in map(len, sequences):
         edges = {0, S - 1, S, S + 1, 2 * S, 2 * S + 1, length - 1, *rng.choices(range(length), k=2)}
@@ -83,56 +93,56 @@ def in_pieces(sequences, seed):
 
 @pytest.mark.parametrize("name", CASES)
 def test_attention_matches_the_reference_and_has_the_same_bits_in_any_pieces(name):
-    case, kernels = CASES[name], new_kernels()
+    case, backend = CASES[name], new_backend()
     longest = 2 * S + 9 if name == "long window" else S + 90
     sequences = sequences_for(
         case["shape"], [longest, 17, 1] if INTERPRETED else [1700, 900, 17, 1]
     )
-    got, cache = attend(kernels, sequences, at_once(sequences), **case)
+    got, cache = attend(backend, sequences, at_once(sequences), **case)
     expected, _ = attend(ReferenceBackend(), sequences, at_once(sequences), **case)
     step = torch.finfo(case["dtype"]).eps
     torch.testing.assert_close(got, expected, rtol=0, atol=6 * step)
     assert (got - expected).norm() < step * expected.norm()
     for seed in range(1 if INTERPRETED else 20):
-        again, other_cache = attend(kernels, sequences, in_pieces(sequences, seed), **case)
+        again, other_cache = attend(backend, sequences, in_pieces(sequences, seed), **case)
         assert_same_bits(again, got)
         assert_same_bits(other_cache, cache)
 
 
-def test_a_lone_token_has_the_same_bits_however_its_keys_are_shared_out(monkeypatch):
-    case, kernels = {"shape": (1, 1, 16), "dtype": F16}, new_kernels()
+def test_a_decode_has_the_same_bits_however_its_keys_are_shared_out(monkeypatch):
+    case, backend = {"shape": (1, 1, 16), "dtype": F16}, new_backend()
     sequences = sequences_for(case["shape"], [2 * S + 3, S + 1])
-    expected, _ = attend(kernels, sequences, at_once(sequences), **case)
+    expected, _ = attend(backend, sequences, at_once(sequences), **case)
     for limit in [("MAX_PIECES", 2), ("MAX_PIECES", 1), ("MAX_PARTS", 3)]:
         with monkeypatch.context() as patch:
-            patch.setattr(work, *limit)
-            got, _ = attend(kernels, sequences, [{0: 2 * S + 2, 1: S}, {0: 1, 1: 1}], **case)
+            patch.setattr(attention_work, *limit)
+            got, _ = attend(backend, sequences, [{0: 2 * S + 2, 1: S}, {0: 1, 1: 1}], **case)
         assert_same_bits(got, expected)
 
 
 @pytest.mark.parametrize("columns", [slice(16, 32), slice(32, 48)], ids=["key", "value"])
 def test_nan_spoils_its_own_and_later_tokens_but_no_earlier_one(columns):
-    case, kernels = {"shape": (1, 1, 16), "dtype": F16}, new_kernels()
+    case, backend = {"shape": (1, 1, 16), "dtype": F16}, new_backend()
     (rows,) = sequences_for(case["shape"], [9])
-    clean, _ = attend(kernels, [rows], [{0: 9}], **case)
+    clean, _ = attend(backend, [rows], [{0: 9}], **case)
     rows[5, columns] = math.nan
-    spoilt, _ = attend(kernels, [rows], [{0: 9}], **case)
+    spoilt, _ = attend(backend, [rows], [{0: 9}], **case)
     assert_same_bits(spoilt[:5], clean[:5])
     assert spoilt[5:].isnan().all()
 
 
 def test_the_cache_saturates():
     rows = torch.tensor([[0.0] * 32 + [7e4, -1e9] * 8])
-    stored, _ = attend(new_kernels(), [rows], [{0: 1}], (1, 1, 16), F16)
+    stored, _ = attend(new_backend(), [rows], [{0: 1}], (1, 1, 16), F16)
     assert stored[0].tolist() == [65504, -65504] * 8
 
 
 @pytest.mark.parametrize("position", [0, 8191, 1_000_000])
 def test_rotations_are_accurate_at_any_position(position):
-    kernels, frequencies = new_kernels(), 500000 ** -torch.linspace(0, 1, 64)
-    out = kernels.zeros([1, 128], torch.float32)
+    backend, frequencies = new_backend(), 500000 ** -torch.linspace(0, 1, 64)
+    out = backend.zeros([1, 128], torch.float32)
     span = Span(position, 1, [0] * blocks_for(position + 1))
-    kernels.run([kernels.rotary(frequencies, out)], Batch([0], [span], []))
+    run(backend, [ops.RotaryTable(frequencies=frequencies, out=out)], Batch([0], [span], []))
     angles = (position * frequencies).double()
     expected = torch.cat([angles.cos(), angles.sin()])
     torch.testing.assert_close(out[0].cpu().double(), expected, rtol=0, atol=2e-7)
@@ -140,11 +150,11 @@ def test_rotations_are_accurate_at_any_position(position):
 
 @pytest.mark.gpu
 def test_a_block_beyond_32_bit_offsets_is_reached():
-    kernels, size = new_kernels(), 128
-    cache = kernels.zeros([(1 << 32) // (32 * size) + 1, 1, 1, 2, 16 * size], F16)
-    qkv, rotary = on(kernels, torch.randn(1, 3 * size)), kernels.zeros([1, size], torch.float32)
-    out = kernels.zeros([1, size], F16)
-    op = kernels.attention(qkv, rotary, cache, 0, out)
-    kernels.run([op], Batch([0], [Span(0, 1, [len(cache) - 1])], []))
+    backend, size = new_backend(), 128
+    cache = backend.zeros([(1 << 32) // (32 * size) + 1, 1, 1, 2, 16 * size], F16)
+    qkv, rotary = on(backend, torch.randn(1, 3 * size)), backend.zeros([1, size], torch.float32)
+    out = backend.zeros([1, size], F16)
+    op = ops.Attention(qkv=qkv, cos_sin=rotary, kv_cache=cache[:, :, 0], out=out)
+    run(backend, [op], Batch([0], [Span(0, 1, [len(cache) - 1])], []))
     assert torch.equal(out[0], qkv[0, 2 * size :].half())
     assert torch.equal(cache[-1, 0, 0, 1, :size], out[0])

@@ -12,7 +12,7 @@ from kvbaton.kernels import cuda
 pytestmark = pytest.mark.triton
 
 ROWS = ["1", "64", "128", "256", "512", "4096"]
-ON_TENSOR_CORES = {"matmul._multiply", "experts._multiply", "attention._attend"}
+ON_TENSOR_CORES = {"matmul._multiply", "ops.experts._multiply", "paged_attention._attend"}
 
 
 def compiled(architecture, model, rows):
@@ -24,10 +24,13 @@ def compiled(architecture, model, rows):
 
 
 def every_kernel():
-    """A kernel, unlike a helper, takes its turn."""
+    """A kernel, unlike a helper, opens with pdl_wait."""
     pattern = r"def (\w+)\((?:(?!\ndef ).)*?pdl_wait\(PDL\)"
-    paths = Path(cuda.__file__).parent.glob("*.py")
-    return {f"{p.stem}.{name}" for p in paths for name in re.findall(pattern, p.read_text(), re.S)}
+    folder, names = Path(cuda.__file__).parent, set()
+    for path in folder.rglob("*.py"):
+        module = ".".join(path.relative_to(folder).with_suffix("").parts)
+        names |= {f"{module}.{name}" for name in re.findall(pattern, path.read_text(), re.S)}
+    return names
 
 
 @pytest.mark.parametrize("architecture", ["80", "89", "90"])

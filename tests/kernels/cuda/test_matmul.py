@@ -3,12 +3,14 @@ import math
 import pytest
 import torch
 
-from kvbaton.kernels.cuda import experts, matmul, tiles
+from kvbaton.kernels import ops
+from kvbaton.kernels.cuda import matmul, tiles
 from kvbaton.kernels.cuda.device import Device
-from kvbaton.kernels.interface import Batch, Norm, Span
-from kvbaton.kernels.reference import ReferenceBackend
-from kvbaton.protocol.record import blocks_for
-from tests.kernels.cuda.devices import INTERPRETED, assert_same_bits, new_kernels, on
+from kvbaton.kernels.cuda.ops import experts
+from kvbaton.kernels.ops import RmsNorm
+from kvbaton.kernels.reference.backend import ReferenceBackend
+from tests.kernels.backends import assert_same_bits, rows_batch, run
+from tests.kernels.cuda.devices import INTERPRETED, new_backend, on
 
 pytestmark = pytest.mark.triton
 
@@ -21,32 +23,36 @@ CASES = {  # outputs, inputs, type, features
 }
 
 
-def rows_batch(rows, picks=()):
-    return Batch([0] * rows, [Span(0, rows, [0] * blocks_for(rows))], list(picks))
-
-
-def filled(kernels, weights, outputs, **layout):
-    matrix = kernels.matrix(outputs, weights.shape[1], weights.dtype, **layout)
+def filled(backend, weights, outputs, **layout):
+    matrix = backend.new_matrix(outputs, weights.shape[1], weights.dtype, **layout)
     for first in reversed(range(0, len(weights), 41)):
-        kernels.fill(matrix, first, weights[first : first + 41])
+        backend.fill(matrix, first, weights[first : first + 41])
     return matrix
 
 
-def multiply(kernels, case, rows, picks=None):
+def multiply(backend, case, rows, logits_indices=None):
     outputs, inputs, dtype, features = CASES[case]
     torch.manual_seed(0)
     gated = "gated" in features
     weights = (torch.randn(outputs * (1 + gated), inputs) / math.sqrt(inputs)).to(dtype)
     x, before = torch.randn(2200, inputs).to(dtype), torch.randn(2200, outputs)
-    norm = Norm(torch.rand(inputs) + 0.5, 1e-5) if "norm" in features else None
+    norm = RmsNorm(torch.rand(inputs) + 0.5, 1e-5) if "norm" in features else None
     bias = torch.randn(outputs) if "bias" in features else None
-    operand = kernels.operand_dtype(dtype)
-    x = on(kernels, x[rows], torch.float32 if norm else operand)
-    before = torch.cat([before[picks or rows], torch.full((1, outputs), 7.0)])
-    out = on(kernels, before, operand if gated else torch.float32)
-    matrix, add = filled(kernels, weights, outputs, gated=gated), "add" in features
-    op = kernels.linear(x, matrix, out, norm=norm, bias=bias, add=add, picked=bool(picks))
-    kernels.run([op], rows_batch(len(x), picks or ()))
+    operand = backend.operand_dtype(dtype)
+    x = on(backend, x[rows], torch.float32 if norm else operand)
+    before = torch.cat([before[logits_indices or rows], torch.full((1, outputs), 7.0)])
+    out = on(backend, before, operand if gated else torch.float32)
+    matrix, add = filled(backend, weights, outputs, gated=gated), "add" in features
+    op = ops.Linear(
+        x=x,
+        weight=matrix,
+        out=out,
+        norm=norm,
+        bias=bias,
+        accumulate=add,
+        logits_only=bool(logits_indices),
+    )
+    run(backend, [op], rows_batch(len(x), logits_indices or ()))
     assert (out[-1] == 7).all(), "wrote past the last row"
     return out[:-1].float().cpu()
 
@@ -60,61 +66,62 @@ def assert_near(got, expected, dtype):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("exact", [True, pytest.param(False, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("count", [1, 2200])
-def test_a_product_matches_the_reference(case, exact, count):
+def test_a_linear_layer_matches_the_reference(case, exact, count):
     rows = list(range(count))
     expected = multiply(ReferenceBackend(), case, rows)
-    assert_near(multiply(new_kernels(exact=exact), case, rows), expected, CASES[case][2])
+    assert_near(multiply(new_backend(exact=exact), case, rows), expected, CASES[case][2])
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("tile", tiles.TILES, ids=lambda tile: "x".join(map(str, tile[:3])))
-@pytest.mark.parametrize("copied", [False, True], ids=["loaded", "copied"])
-def test_a_row_has_the_same_bits_in_any_tile_and_place(case, tile, copied, monkeypatch):
-    kernels, rows, some = new_kernels(), list(range(33 if INTERPRETED else 300)), [31, 2, 17]
-    alone = torch.cat([multiply(kernels, case, [row]) for row in some])
-    monkeypatch.setattr(Device, "has_tma", copied)
+@pytest.mark.parametrize("tma", [False, True], ids=["loaded", "tma"])
+def test_a_row_has_the_same_bits_in_any_tile_and_place(case, tile, tma, monkeypatch):
+    backend, rows, some = new_backend(), list(range(33 if INTERPRETED else 300)), [31, 2, 17]
+    alone = torch.cat([multiply(backend, case, [row]) for row in some])
+    monkeypatch.setattr(Device, "has_tma", tma)
     monkeypatch.setattr(matmul, "choose_tile", lambda device, *_: tile.within(device))
-    assert_same_bits(multiply(kernels, case, rows)[some], alone)
-    assert_same_bits(multiply(kernels, case, rows, picks=some), alone)
+    assert_same_bits(multiply(backend, case, rows)[some], alone)
+    assert_same_bits(multiply(backend, case, rows, logits_indices=some), alone)
 
 
 def test_fast_numerics_gate_a_product_too_and_have_another_fingerprint():
-    fast, rows = new_kernels(exact=False), [3, 4, 5]
+    fast, rows = new_backend(exact=False), [3, 4, 5]
     assert_near(multiply(fast, "gated", rows), multiply(ReferenceBackend(), "gated", rows), BF16)
-    assert fast.name != new_kernels().name
+    assert fast.name != new_backend().name
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_an_embedding_returns_every_16_bit_value_exactly(dtype):
     table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(32, 2048)
-    kernels, tokens = new_kernels(), torch.randperm(32)
-    out = kernels.zeros([32, 2048], torch.float32)
-    op = kernels.embed(filled(kernels, table, 32), out)
-    kernels.run([op], rows_batch(32)._replace(tokens=tokens.tolist()))
+    backend, tokens = new_backend(), torch.randperm(32)
+    out = backend.zeros([32, 2048], torch.float32)
+    op = ops.Embedding(table=filled(backend, table, 32), out=out)
+    run(backend, [op], rows_batch(32)._replace(tokens=tokens.tolist()))
     torch.testing.assert_close(out.cpu(), table[tokens].float(), rtol=0, atol=0, equal_nan=True)
 
 
-def mix(kernels, count, chosen, renormalize, rows, spoilt=()):
+def mix(backend, count, top_k, renormalize, rows, spoilt=()):
     width, inner = 72, 40
     torch.manual_seed(0)
-    x, scores = torch.randn(600, width), (2 * torch.randn(600, count)).round()  # with ties
-    x[list(spoilt)], scores[list(spoilt)] = math.nan, math.nan
+    x, router_logits = torch.randn(600, width), (2 * torch.randn(600, count)).round()  # with ties
+    x[list(spoilt)], router_logits[list(spoilt)] = math.nan, math.nan
     gate_up = torch.randn(count * 2 * inner, width) / math.sqrt(width)
     down = torch.randn(count * width, inner) / math.sqrt(inner)
-    out = on(kernels, x[rows])
-    gated = kernels.zeros([len(out) * chosen, inner], kernels.operand_dtype(BF16))
-    ops = kernels.experts(
-        out,
-        on(kernels, scores[rows]),
-        filled(kernels, gate_up.to(BF16), inner, gated=True, experts=count),
-        filled(kernels, down.to(BF16), width, experts=count),
-        out,
-        inner=(gated, gated),
-        norm=Norm(torch.rand(width) + 0.5, 1e-5),
-        chosen=chosen,
-        renormalize=renormalize,
-    )
-    kernels.run(ops, rows_batch(len(rows)))
+    out = on(backend, x[rows])
+    gated = backend.zeros([len(out) * top_k, inner], backend.operand_dtype(BF16))
+    routing = {
+        "router_logits": on(backend, router_logits[rows]),
+        "top_k": top_k,
+        "renormalize": renormalize,
+    }
+    first = filled(backend, gate_up.to(BF16), inner, gated=True, num_experts=count)
+    second = filled(backend, down.to(BF16), width, num_experts=count)
+    norm = RmsNorm(torch.rand(width) + 0.5, 1e-5)
+    halves = [
+        ops.ExpertsGateUp(x=out, norm=norm, weight=first, out=gated, **routing),
+        ops.ExpertsDown(x=gated, weight=second, out=out, **routing),
+    ]
+    run(backend, halves, rows_batch(len(rows)))
     return out.cpu() - x[rows]
 
 
@@ -124,13 +131,13 @@ MIXTURES = [(1, 1, False), (4, 2, True), (11, 3, False)]
 @pytest.mark.parametrize("mixture", MIXTURES, ids=str)
 def test_experts_match_the_reference(mixture):
     rows = list(range(50 if INTERPRETED else 600))
-    assert_near(mix(new_kernels(), *mixture, rows), mix(ReferenceBackend(), *mixture, rows), BF16)
+    assert_near(mix(new_backend(), *mixture, rows), mix(ReferenceBackend(), *mixture, rows), BF16)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize("mixture", MIXTURES, ids=str)
 def test_a_row_gets_the_same_bits_from_experts_in_any_company(mixture, monkeypatch):
-    kernels, rows, some = new_kernels(), list(range(50 if INTERPRETED else 600)), [49, 2, 17]
-    alone = torch.cat([mix(kernels, *mixture, [row]) for row in some])
+    backend, rows, some = new_backend(), list(range(50 if INTERPRETED else 600)), [49, 2, 17]
+    alone = torch.cat([mix(backend, *mixture, [row]) for row in some])
     monkeypatch.setattr(experts, "_BLOCK", 32 if INTERPRETED else 256)
-    assert_same_bits(mix(kernels, *mixture, rows, spoilt=[3, 16])[some], alone)
+    assert_same_bits(mix(backend, *mixture, rows, spoilt=[3, 16])[some], alone)

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.errors import SetupError
-from kvbaton.kernels.cuda import attention, matmul
+from kvbaton.kernels.cuda import matmul, paged_attention
 from kvbaton.kernels.interface import Batch, SampleParams, Span
 from kvbaton.protocol.record import Sampling
-from tests.kernels.cuda.devices import INTERPRETED, new_kernels
+from tests.kernels.cuda.devices import INTERPRETED, new_backend
 from tests.sim.devices import ModelDevice, plain_run, plain_scores
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import load, save_model
@@ -27,7 +27,7 @@ NEW_TOKENS = 3 if INTERPRETED else 40
 
 def on_device(folder, max_batch_tokens):
     return ModelDevice(
-        load(folder, new_kernels(), max_batch_tokens=max_batch_tokens, dtype="float16")
+        load(folder, new_backend(), max_batch_tokens=max_batch_tokens, dtype="float16")
     )
 
 
@@ -51,7 +51,7 @@ def test_two_ranks_give_the_bits_of_one_and_learn_the_leaders_samples(tmp_path):
     save_model(tmp_path, **VARIANTS["qwen3 moe"] | {"num_hidden_layers": 1})
 
     def work(collectives):
-        model = load(tmp_path, new_kernels(), collectives, max_batch_tokens=8, dtype="float16")
+        model = load(tmp_path, new_backend(), collectives, max_batch_tokens=8, dtype="float16")
         logits = model.decoder.forward(Batch([5, 300], [Span(0, 2, [1])], [1]))
         if collectives.shard.rank == 0:
             model.backend.sample(logits, [SampleParams()])
@@ -69,10 +69,10 @@ def test_overlapped_padded_steps_of_a_batch_equal_plain_runs(tiny):
     expected = [plain_run(device, prompt, sampling) for prompt in prompts]
 
     device.cache.fill_(math.nan)
-    joins = [
+    new_sequences = [
         NewSequence(i, list(prompt), len(prompt), sampling) for i, prompt in enumerate(prompts)
     ]
-    finish, results = device.runner.start(Plan([], joins, [])), []
+    finish, results = device.runner.start(Plan([], new_sequences, [])), []
     for step in range(NEW_TOKENS):
         spans = [(len(prompt) + step - 1, 1) if step else (0, len(prompt)) for prompt in prompts]
         chunks = [Chunk(i, *span, [1 + i, 4 + i, 7 + i], True) for i, span in enumerate(spans)]
@@ -108,9 +108,9 @@ def test_a_mask_waits_for_the_step_before_and_prompt_logprobs_share_its_rows(tin
 
 
 def test_the_fingerprint_covers_the_order_in_which_keys_are_summed(monkeypatch):
-    before = new_kernels().name
-    monkeypatch.setattr(attention, "_TILE_KEYS", 2 * attention._TILE_KEYS)
-    assert new_kernels().name != before
+    before = new_backend().name
+    monkeypatch.setattr(paged_attention, "_TILE_KEYS", 2 * paged_attention._TILE_KEYS)
+    assert new_backend().name != before
 
 
 @pytest.mark.parametrize("odd_size", [1, 8])

@@ -6,8 +6,8 @@ import torch
 
 from kvbaton.kernels.cuda import sampler
 from kvbaton.kernels.interface import SampleParams
-from kvbaton.kernels.reference import ReferenceBackend
-from tests.kernels.cuda.devices import INTERPRETED, new_kernels, on
+from kvbaton.kernels.reference.backend import ReferenceBackend
+from tests.kernels.cuda.devices import INTERPRETED, new_backend, on
 from tests.support.masks import random_mask
 
 pytestmark = pytest.mark.triton
@@ -34,9 +34,9 @@ def random_draw(rng, vocab):
     )
 
 
-def sample(kernels, logits, draws):
-    given = on(kernels, logits)
-    samples = kernels.sample(given, draws)
+def sample(backend, logits, draws):
+    given = on(backend, logits)
+    samples = backend.sample(given, draws)
     torch.testing.assert_close(given.cpu(), logits, rtol=0, atol=0, equal_nan=True)
     return samples
 
@@ -44,27 +44,27 @@ def sample(kernels, logits, draws):
 @pytest.mark.parametrize("vocab", [1, 17, 1301, pytest.param(9001, marks=pytest.mark.gpu)])
 def test_samples_match_the_reference_alone_and_in_a_batch(vocab, monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr(sampler, "_CHUNK", 512)
-    rng, kernels, rows = random.Random(vocab), new_kernels(), 20 if INTERPRETED else 250
+        monkeypatch.setattr(sampler, "_MAX_CHUNK", 512)
+    rng, backend, rows = random.Random(vocab), new_backend(), 20 if INTERPRETED else 250
     torch.manual_seed(vocab)
     logits = torch.stack([torch.randn(vocab) * rng.choice([0.01, 1, 4, 40]) for _ in range(rows)])
     logits[::2] = logits[::2].round()  # ties
     draws = [random_draw(rng, vocab) for _ in range(rows)]
-    samples = sample(kernels, logits, draws)
+    samples = sample(backend, logits, draws)
     for got, expected in zip(samples, ReferenceBackend().sample(logits, draws), strict=True):
         assert got.token == expected.token
         assert got.logprob == pytest.approx(expected.logprob, rel=1e-5, abs=1e-5)
         assert [token for token, _ in got.top] == [token for token, _ in expected.top]
         assert dict(got.top) == pytest.approx(dict(expected.top), rel=1e-5, abs=1e-5)
     for row in range(0, rows, 3):
-        assert sample(kernels, logits[row : row + 1], [draws[row]]) == [samples[row]]
+        assert sample(backend, logits[row : row + 1], [draws[row]]) == [samples[row]]
 
 
 def test_a_bucket_of_equal_logits_is_searched_by_id():
     draws = [
         SampleParams(temperature=1, top_k=k, uniform=u) for k, u in ((0, 0.5001), (100, 0.995))
     ]
-    assert [s.token for s in sample(new_kernels(), torch.zeros(2, 1301), draws)] == [650, 99]
+    assert [s.token for s in sample(new_backend(), torch.zeros(2, 1301), draws)] == [650, 99]
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -72,7 +72,7 @@ def test_logits_that_are_not_finite_fail_only_their_own_row(bad):
     logits = torch.arange(17.0).repeat(2, 1)
     logits[0, 15] = bad
     draws = [SampleParams(temperature=0.01, uniform=0.5, logprobs=3)] * 2
-    assert [each.token for each in sample(new_kernels(), logits, draws)] == [-1, 16]
+    assert [each.token for each in sample(new_backend(), logits, draws)] == [-1, 16]
 
 
 def test_extreme_settings_still_give_a_token():
@@ -85,16 +85,16 @@ def test_extreme_settings_still_give_a_token():
         for uniform in (0, 1 - 2**-53)
     ]
     logits = torch.tensor([1e35, -1e35, 5] + [0] * 14).repeat(len(draws), 1)
-    for each in sample(new_kernels(), logits, draws):
+    for each in sample(new_backend(), logits, draws):
         assert 0 <= each.token < 17
         assert all(math.isfinite(logprob) for _, logprob in each.top)
 
 
 def test_a_token_that_the_host_has_not_seen_is_penalised():
-    kernels = new_kernels()
-    logits = on(kernels, torch.arange(17.0).repeat(2, 1))
-    first = kernels.queue_sample(logits, [SampleParams(bias=[(3, 99.0)]), SampleParams()])
-    second = kernels.queue_sample(
+    backend = new_backend()
+    logits = on(backend, torch.arange(17.0).repeat(2, 1))
+    first = backend.queue_sample(logits, [SampleParams(bias=[(3, 99.0)]), SampleParams()])
+    second = backend.queue_sample(
         logits, [SampleParams(presence_penalty=2, output=[~i]) for i in (1, 0)]
     )
     assert [each.token for each in first() + second()] == [3, 16, 15, 16]

@@ -15,7 +15,12 @@ class Dtype(Enum):
     int8 = 3
     pairs = 4
 
-class Draw:
+class Matrix:
+    def __init__(
+        self, outputs: int, inputs: int, dtype: Dtype, gated: bool, experts: int, /
+    ) -> None: ...
+
+class SampleParams:
     def __init__(
         self,
         temperature: float,
@@ -30,62 +35,26 @@ class Draw:
         output: Sequence[int],
         bias: Sequence[tuple[int, float]],
         logprobs: int,
+        allowed: bytes,
         /,
     ) -> None: ...
-    def allow(self, mask: bytes, /) -> None: ...
 
 class Device:
     def __init__(self, isa: str, threads: int, /) -> None: ...
     def progress(self) -> int: ...
     def has_pairs(self) -> bool: ...
-    def matrix_bytes(
-        self, dtype: Dtype, outputs: int, inputs: int, gated: bool, experts: int, /
-    ) -> int: ...
-    def matrix(
-        self, zeros: Tensor, dtype: Dtype, outputs: int, inputs: int, gated: bool, experts: int
-    ) -> Packed: ...
+    def matrix_bytes(self, layout: Matrix, /) -> int: ...
+    def packed(self, storage: Tensor, layout: Matrix) -> Packed: ...
     def fill(self, matrix: Packed, first_row: int, rows: Tensor, /) -> None: ...
-    def embed(self, table: Packed, out: Tensor, first: int | None) -> Op: ...
-    def rotary(self, frequencies: Tensor, out: Tensor, scale: float) -> Op: ...
-    def linear(
-        self,
-        x: Tensor,
-        weights: Packed,
-        out: Tensor,
-        norm: tuple[Tensor, float] | None,
-        bias: Tensor | None,
-        add: bool,
-        picked: bool,
-    ) -> Op: ...
-    def experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        weights: Packed,
-        out: Tensor,
-        norm: tuple[Tensor, float] | None,
-        chosen: int,
-        renormalize: bool,
-    ) -> Op: ...
-    def attention(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        cache: Tensor,
-        layer: int,
-        out: Tensor,
-        query_norm: tuple[Tensor, float] | None,
-        key_norm: tuple[Tensor, float] | None,
-        window: int | None,
-    ) -> Op: ...
+    def lower(self, name: str, fields: dict[str, object], /) -> Op | None: ...
     def run(
         self,
         ops: Sequence[Op],
         tokens: Sequence[int],
         spans: Sequence[tuple[int, int, Sequence[int]]],
-        picks: Sequence[int],
+        logits_indices: Sequence[int],
         /,
     ) -> None: ...
     def sample(
-        self, logits: Tensor, draws: Sequence[Draw], /
+        self, logits: Tensor, params: Sequence[SampleParams], /
     ) -> list[tuple[int, float, list[tuple[int, float]]]]: ...

@@ -1,156 +1,170 @@
-"""The kernel interface over the C++ extension."""
+"""The back end for CPUs. Each operation is lowered in C++, by its file in `csrc/ops/`."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import mmap
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kvbaton.kernels.cpu import _native
-from kvbaton.kernels.cpu._native import Op, Packed
-from kvbaton.kernels.interface import Batch, Norm, Sample, SampleParams
+from kvbaton.kernels.interface import (
+    Backend,
+    Batch,
+    Program,
+    Sample,
+    SampleParams,
+    UnsupportedOperation,
+    dtype_name,
+)
+from kvbaton.kernels.ops import HostCall, Matrix, Op
 
 _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 4096
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, best first."""
+    """Returns those that this processor can run, best first."""
     return _native.instruction_sets()
 
 
-class _Call(NamedTuple):
-    action: Callable[[int], None]
-    picked: bool
+class CpuBackend(Backend):
+    """Runs C++ kernels on its own threads, without the GIL.
 
+    Every instruction set and every number of threads gives the same bits. With `narrow`, the inputs
+    of a multiplication by bfloat16 weights are rounded to bfloat16, which gives other bits.
+    """
 
-class CpuBackend:
     def __init__(self, threads: int, isa: str | None = None, *, narrow: bool = False) -> None:
-        """`narrow` rounds the inputs of products with bfloat16 weights to bfloat16."""
-        self.name = "cpu-bfloat16" if narrow else "cpu"  # every instruction set gives the same bits
-        self._narrow = narrow
         isa = isa or instruction_sets()[0]
+        self.name = "cpu-bfloat16" if narrow else "cpu"
         self.description = f"{isa} kernels on {threads} thread{'s' if threads > 1 else ''}"
+        self._narrow = narrow
         self._device = _native.Device(isa, threads)
         self._slab = memoryview(b"")
-        self._has_calls = False
         self.can_narrow = self._device.has_pairs()
 
     def progress(self) -> int:
         return self._device.progress()
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        # A step streams every weight, which small pages slow down. Slabs let small matrices
-        # share huge pages; what is never touched costs no memory.
+        # A step reads every weight, which small pages slow down. Slabs let small matrices share
+        # huge pages; what is never touched costs no memory.
         count = math.prod(shape)
-        size = -(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        size = math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
         if size > len(self._slab):
             slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._slab = memoryview(slab)
-        taken, self._slab = self._slab[:size], self._slab[size:]
+        taken = self._slab[:size]
+        self._slab = self._slab[size:]
         return torch.frombuffer(taken, dtype=dtype, count=count).view(*shape)
 
-    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
-        return torch.float32
-
-    def matrix(
+    def new_matrix(
         self,
-        outputs: int,
-        inputs: int,
+        num_outputs: int,
+        num_inputs: int,
         dtype: torch.dtype,
         *,
         gated: bool = False,
-        experts: int = 1,
-    ) -> Packed:
-        paired = self._narrow and dtype is torch.bfloat16
-        kept = _native.Dtype["pairs" if paired else str(dtype).removeprefix("torch.")]
-        layout = kept, outputs, inputs, gated, experts
-        storage = self.zeros([self._device.matrix_bytes(*layout)], torch.uint8)
-        return self._device.matrix(storage, *layout)
+        num_experts: int = 1,
+    ) -> Matrix[Tensor]:
+        unallocated = Matrix(
+            storage=torch.empty(0),
+            num_outputs=num_outputs,
+            num_inputs=num_inputs,
+            gated=gated,
+            num_experts=num_experts,
+            dtype=dtype_name(dtype),
+        )
+        size = self._device.matrix_bytes(self._layout_of(unallocated))
+        return dataclasses.replace(unallocated, storage=self.zeros([size], torch.uint8))
 
-    def fill(self, matrix: Packed, first_row: int, rows: Tensor) -> None:
-        self._device.fill(matrix, first_row, rows)
+    def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
+        self._device.fill(self._packed(matrix), first_row, rows)
 
-    def call(self, action: Callable[[int], None], out: Tensor, *, picked: bool = False) -> _Call:
-        self._has_calls = True
-        return _Call(action, picked)
+    def lower(self, ops: Sequence[Op[Tensor]]) -> Program:
+        """Operations that follow one another run in one call into C++, up to a HostCall."""
+        stages: list[Callable[[Batch], None]] = []
+        for is_host_call, group in itertools.groupby(ops, lambda op: isinstance(op, HostCall)):
+            if is_host_call:
+                stages += [partial(_call, op) for op in group if isinstance(op, HostCall)]
+            else:
+                stages.append(partial(self._run, [self._lower_natively(op) for op in group]))
+        return _Stages(stages)
 
-    def embed(self, table: Packed, out: Tensor, *, first: int | None = None) -> Op:
-        return self._device.embed(table, out, first)
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> list[Sample]:
+        samples = self._device.sample(logits, [_native_params(each) for each in params])
+        return [Sample(token, logprob, top) for token, logprob, top in samples]
 
-    def rotary(self, frequencies: Tensor, out: Tensor, scale: float = 1.0) -> Op:
-        return self._device.rotary(frequencies, out, scale)
+    def _run(self, ops: list[_native.Op], batch: Batch) -> None:
+        self._device.run(ops, batch.tokens, batch.spans, batch.logits_indices)
 
-    def linear(
-        self,
-        x: Tensor,
-        matrix: Packed,
-        out: Tensor,
-        *,
-        norm: Norm | None = None,
-        bias: Tensor | None = None,
-        add: bool = False,
-        picked: bool = False,
-    ) -> Op:
-        return self._device.linear(x, matrix, out, norm, bias, add, picked)
+    def _lower_natively(self, op: Op[Tensor]) -> _native.Op:
+        """The operation ExpertsDown, for example, is in `csrc/ops/experts_down.h`."""
+        name = re.sub(r"(?<!^)([A-Z])", r"_\1", type(op).__name__).lower()
+        lowered = self._device.lower(name, self._fields_of(op))
+        if lowered is None:
+            raise UnsupportedOperation(op, "CPU")
+        return lowered
 
-    def experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        gate_up: Packed,
-        down: Packed,
-        out: Tensor,
-        *,
-        inner: tuple[Tensor, Tensor],
-        norm: Norm,
-        chosen: int,
-        renormalize: bool,
-    ) -> tuple[Op, Op]:
-        return (
-            self._device.experts(x, scores, gate_up, inner[0], norm, chosen, renormalize),
-            self._device.experts(inner[1], scores, down, out, None, chosen, renormalize),
+    def _fields_of(self, value: object, prefix: str = "") -> dict[str, object]:
+        """Flattens an operation for C++, with names such as `norm.weight`. None is left out."""
+        fields: dict[str, object] = {}
+        for name, field in vars(value).items():
+            if isinstance(field, Matrix):
+                fields[prefix + name] = self._packed(field)
+            elif dataclasses.is_dataclass(field):
+                fields |= self._fields_of(field, f"{prefix}{name}.")
+            elif field is not None:
+                fields[prefix + name] = field
+        return fields
+
+    def _packed(self, matrix: Matrix[Tensor]) -> _native.Packed:
+        return self._device.packed(matrix.storage, self._layout_of(matrix))
+
+    def _layout_of(self, matrix: Matrix[Tensor]) -> _native.Matrix:
+        is_paired = self._narrow and matrix.dtype == "bfloat16"
+        dtype = _native.Dtype["pairs" if is_paired else matrix.dtype]
+        return _native.Matrix(
+            matrix.num_outputs, matrix.num_inputs, dtype, matrix.gated, matrix.num_experts
         )
 
-    def attention(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        cache: Tensor,
-        layer: int,
-        out: Tensor,
-        *,
-        head_norms: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
-    ) -> Op:
-        query_norm, key_norm = head_norms or (None, None)
-        return self._device.attention(qkv, rotary, cache, layer, out, query_norm, key_norm, window)
 
-    def run(self, ops: Sequence[Any], batch: Batch) -> None:
-        if not self._has_calls:  # a walk over the operations would cost Python's time
-            self._device.run(ops, *batch)
-            return
-        for kind, group in itertools.groupby(ops, type):
-            if kind is not _Call:
-                self._device.run(list(group), *batch)
-                continue
-            for action, picked in group:
-                if rows := len(batch.picks if picked else batch.tokens):
-                    action(rows)
+class _Stages(Program):
+    def __init__(self, stages: list[Callable[[Batch], None]]) -> None:
+        self._stages = stages
 
-    def sample(self, logits: Tensor, draws: Sequence[SampleParams]) -> list[Sample]:
-        samples = self._device.sample(logits, list(map(_native_draw, draws)))
-        return [Sample(*sample) for sample in samples]
+    def run(self, batch: Batch) -> None:
+        for stage in self._stages:
+            stage(batch)
 
 
-def _native_draw(draw: SampleParams) -> _native.Draw:
-    native = _native.Draw(*draw[:-1])
-    if draw.allowed:
-        native.allow(draw.allowed)
-    return native
+def _call(op: HostCall[Tensor], batch: Batch) -> None:
+    num_rows = len(batch.logits_indices if op.logits_only else batch.tokens)
+    if num_rows:
+        op.action(num_rows)
+
+
+def _native_params(params: SampleParams) -> _native.SampleParams:
+    return _native.SampleParams(
+        params.temperature,
+        params.top_k,
+        params.top_p,
+        params.min_p,
+        params.uniform,
+        params.repetition_penalty,
+        params.frequency_penalty,
+        params.presence_penalty,
+        params.prompt,
+        params.output,
+        params.bias,
+        params.logprobs,
+        params.allowed,
+    )

@@ -1,202 +1,139 @@
-"""The kernel interface over Triton."""
+"""The back end for NVIDIA GPUs. Each operation is lowered by its module in `ops/`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
+import kvbaton.kernels.cuda.ops  # noqa: F401
 from kvbaton.errors import SetupError
-from kvbaton.kernels.cuda import attention, experts, matmul, rows
-from kvbaton.kernels.cuda.cache import store
+from kvbaton.kernels.cuda import matmul, paged_attention
+from kvbaton.kernels.cuda.batch import buffer_size
 from kvbaton.kernels.cuda.device import Device
-from kvbaton.kernels.cuda.graphs import Graphs, buckets
-from kvbaton.kernels.cuda.matmul import Matrix
+from kvbaton.kernels.cuda.graphs import Graphs, capture_sizes
+from kvbaton.kernels.cuda.lowering import Workspace, lower
 from kvbaton.kernels.cuda.sampler import Sampler
-from kvbaton.kernels.cuda.step import Op, Step, capacity
-from kvbaton.kernels.cuda.work import MAX_PARTS
-from kvbaton.kernels.interface import Batch, Norm, Sample, SampleParams, Span
+from kvbaton.kernels.interface import (
+    AsyncBackend,
+    Batch,
+    BatchLimits,
+    Program,
+    Sample,
+    SampleParams,
+    Span,
+    dtype_name,
+)
+from kvbaton.kernels.ops import Matrix, Op
 
 
-class CudaBackend:
+class CudaBackend(AsyncBackend):
+    """Queues Triton kernels on one GPU. Unless it is `exact`, cuBLAS multiplies the matrices."""
+
     def __init__(self, device: Device, *, exact: bool = True) -> None:
         # Generations of tensor cores round their sums differently.
-        self.name = f"cuda-sm{device.architecture}-{attention.order()}" + ("" if exact else "-fast")
-        self.description = f"Triton kernels{'' if exact else ' and cuBLAS'} on {device.name}"
+        self.name = f"cuda-sm{device.architecture}-{paged_attention.summation_order()}"
+        self.description = f"Triton kernels on {device.name}"
+        if not exact:
+            self.name += "-fast"
+            self.description = f"Triton kernels and cuBLAS on {device.name}"
         self._device = device
-        self._exact = exact
-        self._graphs = Graphs(device)
         self._sampler = Sampler(device)
-        self._shared: dict[object, Tensor] = {}
-        self._steps = 0
+        self._workspace = Workspace(device, self._sampler.sampled, exact=exact)
+        self._num_queued_runs = 0
 
     def progress(self) -> int:
-        return self._steps
-
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        try:
-            return torch.zeros(*shape, dtype=dtype, device=self._device.place)
-        except torch.OutOfMemoryError as error:
-            raise SetupError(
-                f"the {self._device.name} ran out of memory; if it is shared, lower "
-                "--gpu-memory-utilization or --kv-cache-tokens"
-            ) from error
-
-    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
-        return weights
-
-    def matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-        experts: int = 1,
-    ) -> Matrix:
-        return Matrix(self.zeros([experts, outputs * (1 + gated), inputs], dtype), gated)
-
-    def fill(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        matrix.fill(first_row, rows)
-
-    def call(self, action: Callable[[int], None], out: Tensor, *, picked: bool = False) -> Op:
-        return Op(lambda step: action(step.rows), out, picked)
-
-    def embed(self, table: Matrix, out: Tensor, *, first: int | None = None) -> Op:
-        arguments = (self._device, self.sampled(), table.values, out, first or 0)
-        return Op(partial(rows.embed, *arguments), out)
-
-    def rotary(self, frequencies: Tensor, out: Tensor, scale: float = 1.0) -> Op:
-        frequencies = frequencies.to(self._device.place)
-        return Op(partial(rows.rotary, self._device, frequencies, out, scale), out)
-
-    def linear(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        out: Tensor,
-        *,
-        norm: Norm | None = None,
-        bias: Tensor | None = None,
-        add: bool = False,
-        picked: bool = False,
-    ) -> Op:
-        ready = x.dtype == matrix.values.dtype and not norm and not picked
-        operand = x if ready else self._scratch("operand", x.shape, matrix.values.dtype)
-        norm, bias = norm and self._moved(norm), None if bias is None else bias.to(x.device)
-        multiply = matmul.multiply if self._exact else matmul.multiply_by_cublas
-
-        def launch(step: Step) -> None:
-            if not ready:
-                rows.normalize(self._device, x, norm, operand, step, picked=picked)
-            multiply(self._device, operand, matrix, bias, out, step.rows, add)
-
-        return Op(launch, out, picked)
-
-    def experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        out: Tensor,
-        *,
-        inner: tuple[Tensor, Tensor],
-        norm: Norm,
-        chosen: int,
-        renormalize: bool,
-    ) -> tuple[Op, Op]:
-        device, (count, width, _) = self._device, down.values.shape
-        operand, norm = self._scratch("operand", x.shape, down.values.dtype), self._moved(norm)
-        routing = experts.Routing(
-            self._scratch("experts", [len(x), chosen], torch.int32),
-            self._scratch("weights", [len(x), chosen], torch.float32),
-            self._scratch("tasks", [count, len(x)], torch.int32),
-            self._scratch("counts", [count], torch.int32),
-        )
-        outputs = self._scratch("outputs", [len(x) * chosen, width], torch.float32)
-
-        def first(step: Step) -> None:
-            rows.normalize(device, x, norm, operand, step)
-            experts.route(device, scores, routing, renormalize, step)
-            experts.multiply(device, operand, gate_up, routing, inner[0], step)
-
-        def second(step: Step) -> None:
-            experts.multiply(device, inner[1], down, routing, outputs, step)
-            experts.combine(device, outputs, routing, out, step)
-
-        return Op(first, inner[0]), Op(second, out)
-
-    def attention(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        cache: Tensor,
-        layer: int,
-        out: Tensor,
-        *,
-        head_norms: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
-    ) -> Op:
-        kv_heads, size, pages = cache.shape[1], rotary.shape[1], cache[:, :, layer]
-        heads = out.shape[1] // size
-        group = heads // kv_heads
-        queries = self._scratch("queries", [len(qkv), kv_heads, group, size], cache.dtype)
-        parts = attention.Parts(
-            self._scratch("sums", [MAX_PARTS, heads, size], torch.float32),
-            self._scratch("scales", [MAX_PARTS, heads, 2], torch.float32),
-        )
-        norms = head_norms and (self._moved(head_norms[0]), self._moved(head_norms[1]))
-
-        def launch(step: Step) -> None:
-            store(self._device, qkv, rotary, norms, queries, pages, step)
-            attention.attend(self._device, queries, pages, parts, out, window, step)
-
-        return Op(launch, out, tile_tokens=attention.tile_tokens(group))
+        return self._num_queued_runs
 
     def activate(self) -> None:
         self._device.activate()
 
-    def sampled(self) -> Tensor:
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._workspace.zeros(shape, dtype)
+
+    def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def new_matrix(
+        self,
+        num_outputs: int,
+        num_inputs: int,
+        dtype: torch.dtype,
+        *,
+        gated: bool = False,
+        num_experts: int = 1,
+    ) -> Matrix[Tensor]:
+        rows_per_expert = 2 * num_outputs if gated else num_outputs
+        return Matrix(
+            storage=self.zeros([num_experts, rows_per_expert, num_inputs], dtype),
+            num_outputs=num_outputs,
+            num_inputs=num_inputs,
+            gated=gated,
+            num_experts=num_experts,
+            dtype=dtype_name(dtype),
+        )
+
+    def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
+        matmul.fill(matrix, first_row, rows)
+
+    def lower(self, ops: Sequence[Op[Tensor]]) -> "CudaProgram":
+        return CudaProgram(ops, self._workspace, self._sampler, self._count_run)
+
+    def sampled_tokens(self) -> Tensor:
         return self._sampler.sampled
 
-    def prepare(self, ops: Sequence[Op], max_rows: int, max_spans: int, max_len: int) -> None:
-        self._device.activate()
-        sizes = buckets(max_rows)
-        self._graphs.record(ops, sizes, capacity(max_rows, max_spans, max_len))
-        # Every graph and every size of the head run once, which also proves that they agree.
-        logits, seen = ops[-1].out, []
-        self._graphs.run(ops, Batch([1, 0], [Span(0, 2, [0])], []))
-        for size, picks in [*((size, 1) for size in sizes), *((n, n) for n in buckets(max_spans))]:
-            self._graphs.run(ops, Batch([1], [Span(2, 1, [0])], [0] * picks), at_least=size)
-            seen.append(logits[picks - 1].view(torch.int32).clone())
-        if self._exact and not all(torch.equal(row, seen[0]) for row in seen):
-            raise SetupError(
-                f"on the {self._device.name}, results vary with the batch size, so streams could "
-                "change after a fault; --numerics fast accepts that"
-            )
-        self.sample(logits, [SampleParams(temperature=1.0, output=[0])] * max_spans)
-
-    def run(self, ops: Sequence[Op], batch: Batch) -> None:
-        self._device.activate()
-        self._graphs.run(ops, batch)
-        self._steps += 1
-
-    def sample(self, logits: Tensor, draws: Sequence[SampleParams]) -> list[Sample]:
-        return self.queue_sample(logits, draws)()
-
     def queue_sample(
-        self, logits: Tensor, draws: Sequence[SampleParams]
+        self, logits: Tensor, params: Sequence[SampleParams]
     ) -> Callable[[], list[Sample]]:
         self._device.activate()
-        return self._sampler.queue(logits, draws)
+        return self._sampler.queue(logits, params)
 
-    def _scratch(self, purpose: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Layers share it, since they run one after another."""
-        key = (purpose, *shape, dtype)
-        if key not in self._shared:
-            self._shared[key] = self.zeros(shape, dtype)
-        return self._shared[key]
+    def _count_run(self) -> None:
+        self._num_queued_runs += 1
 
-    def _moved(self, norm: Norm) -> Norm:
-        return Norm(norm.weight.to(self._device.place), norm.epsilon)
+
+class CudaProgram(Program):
+    """Until `warm_up` has recorded its CUDA graphs, it launches its kernels one by one."""
+
+    def __init__(
+        self,
+        ops: Sequence[Op[Tensor]],
+        workspace: Workspace,
+        sampler: Sampler,
+        on_queued: Callable[[], None],
+    ) -> None:
+        self._workspace = workspace
+        self._sampler = sampler
+        self._on_queued = on_queued
+        self._logits = ops[-1].out
+        self._graphs = Graphs(workspace.device, [lower(op, workspace) for op in ops])
+
+    def run(self, batch: Batch) -> None:
+        self._workspace.device.activate()
+        self._graphs.run(batch)
+        self._on_queued()
+
+    def warm_up(self, limits: BatchLimits) -> None:
+        """Records the graphs, and raises a SetupError if they should agree and do not."""
+        device = self._workspace.device
+        device.activate()
+        self._graphs.record(capture_sizes(limits.max_tokens), buffer_size(limits))
+        first, *others = self._logits_at_every_size(limits)
+        if self._workspace.exact and not all(torch.equal(other, first) for other in others):
+            raise SetupError(
+                f"on the {device.name}, results vary with the batch size, so streams could "
+                "change after a fault; --numerics fast accepts that"
+            )
+        with_every_kernel = SampleParams(temperature=1.0, output=[0])
+        self._sampler.queue(self._logits, [with_every_kernel] * limits.max_logits_rows)()
+
+    def _logits_at_every_size(self, limits: BatchLimits) -> list[Tensor]:
+        """Decodes one token with every graph and every size of the head, and returns the bits."""
+
+        def decode(min_rows: int, num_logits_rows: int) -> Tensor:
+            self._graphs.run(Batch([1], [Span(2, 1, [0])], [0] * num_logits_rows), min_rows)
+            return self._logits[num_logits_rows - 1].view(torch.int32).clone()
+
+        self._graphs.run(Batch([1, 0], [Span(0, 2, [0])], []))
+        by_graph = [decode(size, 1) for size in capture_sizes(limits.max_tokens)]
+        by_head = [decode(size, size) for size in capture_sizes(limits.max_logits_rows)]
+        return by_graph + by_head

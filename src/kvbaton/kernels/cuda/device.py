@@ -14,13 +14,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def pdl_wait(PDL: tl.constexpr) -> None:
-    """Opens every kernel. A kernel that was launched early waits here for the one before it."""
+    """Opens every kernel. With programmatic dependent launch, it waits here for the one before."""
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 class Device:
+    """One GPU. Tests replace it, to run the kernels in Triton's interpreter."""
+
     def __init__(self, number: int) -> None:
         properties: Any = torch.cuda.get_device_properties(number)
         self.place = torch.device("cuda", number)
@@ -38,17 +40,18 @@ class Device:
 
     @property
     def has_tma(self) -> bool:
-        """From Hopper on, a copy engine can fetch a tile while the threads multiply."""
+        """From Hopper on, the tensor memory accelerator fetches a tile while threads multiply."""
         return self.architecture >= 90
 
     def activate(self) -> None:
         """Each thread has a current device. Left at the first, it would take memory there."""
         torch.cuda.set_device(self.place)
 
-    def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **options: Any) -> None:
-        early = self.has_pdl
+    def launch(self, kernel: Any, grid: Sequence[int], **arguments: Any) -> None:
+        """Queues a Triton kernel, whose last parameter must be `PDL`."""
+        pdl = self.has_pdl
         # Left to itself, the compiler fuses a product and a sum in one kernel and not in another.
-        kernel[grid](*arguments, **options, PDL=early, launch_pdl=early, enable_fp_fusion=False)
+        kernel[grid](**arguments, PDL=pdl, launch_pdl=pdl, enable_fp_fusion=False)
 
     def upload(self, values: NDArray[Any], out: Tensor) -> None:
         # torch reuses a pinned buffer only after the copy from it has ended.

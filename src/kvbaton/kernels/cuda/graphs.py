@@ -1,78 +1,87 @@
-"""Runs a step's operations: from a graph recorded for the next size up, if there is one."""
+"""Runs lowered operations, from a CUDA graph that was recorded for the next size up."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
+from kvbaton.kernels.cuda.batch import DeviceBatch, pack
 from kvbaton.kernels.cuda.device import Device
-from kvbaton.kernels.cuda.step import Op, Step, pack
+from kvbaton.kernels.cuda.lowering import Lowered
 from kvbaton.kernels.interface import Batch
 
+_NO_TILE_LIMIT = 1 << 30
 
-def buckets(max_rows: int) -> list[int]:
-    """Padding is free while weights' bytes bound a step, and at most an eighth after that."""
+
+def capture_sizes(max_rows: int) -> list[int]:
+    """Returns the numbers of rows for which graphs are recorded.
+
+    Padding is free while reading the weights bounds a step, and at most an eighth after that.
+    """
     sizes = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256]
     while sizes[-1] < max_rows:
         sizes.append(sizes[-1] + 128 * max(1, sizes[-1] // 1024))
     return [size for size in sizes if size < max_rows] + [max_rows]
 
 
+class _Graph(NamedTuple):
+    batch: DeviceBatch
+    replay: Callable[[], None]
+
+
 class Graphs:
-    def __init__(self, device: Device) -> None:
+    """One program's CUDA graphs, and the buffer through which they are given a batch.
+
+    A batch that no graph holds runs by plain launches, with the same bits. The number of logits'
+    rows varies apart from the number of tokens, so the operations on those stay out of the graphs.
+    """
+
+    def __init__(self, device: Device, ops: Sequence[Lowered]) -> None:
         self._device = device
+        self._body = [op for op in ops if not op.logits_only]
+        self._head = [op for op in ops if op.logits_only]
+        tile_limits = [op.tile_tokens for op in ops if op.tile_tokens]
+        self._tile_tokens = min(tile_limits, default=_NO_TILE_LIMIT)
         self._buffer = torch.zeros(0, dtype=torch.int32, device=device.place)
-        self._ops: Sequence[Op] = ()
-        self._program = _Program(())
-        self._graphs: dict[int, tuple[Step, Callable[[], None]]] = {}  # by rows, ascending
+        self._graphs: dict[int, _Graph] = {}  # by number of rows, ascending
 
-    def record(self, ops: Sequence[Op], sizes: Sequence[int], capacity: int) -> None:
-        self._grow(capacity)
-        self._ops, self._program, self._graphs = ops, _Program(ops), {}
-        for rows in sizes:
-            self._device.upload(pack(Batch([], [], []), rows, 1), self._buffer)
+    def record(self, sizes: Sequence[int], buffer_size: int) -> None:
+        self._grow_buffer(buffer_size)
+        for num_rows in sizes:
+            self._device.upload(pack(Batch([], [], []), num_rows, tile_tokens=1), self._buffer)
             self._device.synchronize()
-            step = Step.over(self._buffer, rows)
-            self._graphs[rows] = step, self._device.record(partial(self._program.body, step))
+            batch = DeviceBatch.over(self._buffer, num_rows)
+            replay = self._device.record(partial(_launch_all, self._body, batch))
+            self._graphs[num_rows] = _Graph(batch, replay)
 
-    def run(self, ops: Sequence[Op], batch: Batch, at_least: int = 0) -> None:
-        """`at_least` asks for more padding."""
-        rows = max(len(batch.tokens), at_least)
-        recorded = ops is self._ops and rows <= max(self._graphs, default=0)
-        program = self._program if recorded else _Program(ops)
-        if recorded:
-            sizes = list(self._graphs)
-            rows = sizes[bisect_left(sizes, rows)]
-        packed = pack(batch, rows, program.tile_tokens)
-        self._grow(len(packed))
+    def run(self, batch: Batch, min_rows: int = 0) -> None:
+        num_rows = self._padded(max(len(batch.tokens), min_rows))
+        packed = pack(batch, num_rows, self._tile_tokens)
+        self._grow_buffer(len(packed))
         self._device.upload(packed, self._buffer)
-        if recorded and self._graphs:
-            step, replay = self._graphs[rows]
-            replay()
+        graph = self._graphs.get(num_rows)
+        if graph:
+            on_device = graph.batch
+            graph.replay()
         else:
-            program.body(step := Step.over(self._buffer, rows))
-        if batch.picks:
-            program.head(step._replace(rows=len(batch.picks)))
+            on_device = DeviceBatch.over(self._buffer, num_rows)
+            _launch_all(self._body, on_device)
+        if batch.logits_indices:
+            _launch_all(self._head, on_device._replace(num_rows=len(batch.logits_indices)))
 
-    def _grow(self, capacity: int) -> None:
-        if capacity > len(self._buffer):
+    def _padded(self, num_rows: int) -> int:
+        sizes = list(self._graphs)
+        index = bisect_left(sizes, num_rows)
+        return sizes[index] if index < len(sizes) else num_rows
+
+    def _grow_buffer(self, size: int) -> None:
+        if size > len(self._buffer):
             self._graphs = {}  # they point into the old buffer
-            self._buffer = self._buffer.new_zeros(capacity)
+            self._buffer = self._buffer.new_zeros(size)
 
 
-class _Program:
-    """The picks vary apart from the rows, so the operations on them stay out of the graphs."""
-
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self.tile_tokens = min((op.tile_tokens for op in ops if op.tile_tokens), default=1 << 30)
-        self._body = [op.launch for op in ops if not op.picked]
-        self._head = [op.launch for op in ops if op.picked]
-
-    def body(self, step: Step) -> None:
-        for launch in self._body:
-            launch(step)
-
-    def head(self, step: Step) -> None:
-        for launch in self._head:
-            launch(step)
+def _launch_all(ops: Sequence[Lowered], batch: DeviceBatch) -> None:
+    for op in ops:
+        op.launch(batch)

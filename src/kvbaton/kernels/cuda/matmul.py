@@ -1,6 +1,4 @@
-"""Matrix products on tensor cores. Each output is one sum over k, in order, whatever the tile."""
-
-from typing import NamedTuple
+"""Matrix multiplication on tensor cores. Each output is one sum over k, in order, in any tile."""
 
 import torch
 import triton
@@ -10,29 +8,31 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.tiles import choose_tile
+from kvbaton.kernels.ops import Matrix
 
+_ACTIVATE_BLOCK = 2048
 _BAND = tl.constexpr(16)  # tiles of rows that run together, so that they share weights in cache
 
 
-class Matrix(NamedTuple):
-    """[expert, row, input]. Gate and up rows alternate, so that a tile holds whole pairs."""
+def fill(matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
+    """Copies rows into a matrix's storage, which is [expert, row, input].
 
-    values: Tensor
-    gated: bool
-
-    def fill(self, first_row: int, rows: Tensor) -> None:
-        experts, height, width = self.values.shape
-        halves = self.values.view(experts, -1, 1 + self.gated, width).transpose(1, 2)
-        run = height // (1 + self.gated)  # rows that are evenly spaced in memory
-        while len(rows):
-            (expert, half), at = divmod(first_row // run, 1 + self.gated), first_row % run
-            count = min(len(rows), run - at)
-            halves[expert, half, at : at + count] = rows[:count]
-            first_row, rows = first_row + count, rows[count:]
+    There gate and up rows alternate, so that a tile holds whole pairs.
+    """
+    num_halves = 2 if matrix.gated else 1
+    interleaved = matrix.storage.view(matrix.num_experts, -1, num_halves, matrix.num_inputs)
+    while len(rows):
+        expert, row_in_expert = divmod(first_row, matrix.rows_per_expert)
+        half, output = divmod(row_in_expert, matrix.num_outputs)
+        count = min(len(rows), matrix.num_outputs - output)
+        interleaved[expert, output : output + count, half] = rows[:count]
+        first_row += count
+        rows = rows[count:]
 
 
 @triton.jit
-def activate(pairs: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def swiglu(pairs: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Gate and up columns alternate in `pairs`, so the result is half as wide."""
     gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS // 2, 2)))
     return gate / (1.0 + tl.exp(-gate)) * up
 
@@ -44,13 +44,15 @@ def sum_tile(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`x_rows` points at the start of each row. `weights` is HEIGHT by WIDTH."""
-    columns, k = column_tile * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    k = tl.arange(0, DEPTH)
     a_at = x_rows[:, None] + k[None, :]
     b_at = weights + (columns % HEIGHT).to(tl.int64)[None, :] * WIDTH + k[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, WIDTH, DEPTH):
         if WIDTH % DEPTH == 0:
-            a, b = tl.load(a_at, live[:, None], 0.0), tl.load(b_at)
+            a = tl.load(a_at, live[:, None], 0.0)
+            b = tl.load(b_at)
         else:
             a = tl.load(a_at, live[:, None] & (k[None, :] < WIDTH - done), 0.0)
             b = tl.load(b_at, k[:, None] < WIDTH - done, 0.0)
@@ -71,7 +73,7 @@ def store_tile(
     if bias is not None:
         total = tl.fma(total, 1.0, tl.load(bias + columns, columns < HEIGHT, 0.0)[None, :])
     if GATED:
-        total = activate(total, ROWS, COLUMNS)
+        total = swiglu(total, ROWS, COLUMNS)
         columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     out_at = out_rows[:, None] + columns[None, :]
     inside = live[:, None] & (columns[None, :] < HEIGHT // (1 + GATED))
@@ -84,17 +86,19 @@ def store_tile(
 def _multiply(
     x: tl.tensor, weights: tl.tensor, bias: tl.tensor, out: tl.tensor, count: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    COPIED: tl.constexpr,
+    TMA: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     in_band = _BAND * tl.cdiv(HEIGHT, COLUMNS)
-    first, within = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
+    first = tl.program_id(0) // in_band * _BAND
+    within = tl.program_id(0) % in_band
     band = tl.minimum(tl.cdiv(count, ROWS) - first, _BAND)
-    row, column_tile = (first + within % band) * ROWS, within // band
+    row = (first + within % band) * ROWS
+    column_tile = within // band
     rows = (row + tl.arange(0, ROWS)).to(tl.int64)
     live = rows < count
-    if COPIED:  # `x` and `weights` are descriptors, which read zeros beyond their edges
+    if TMA:  # `x` and `weights` are descriptors, which read zeros beyond their edges
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(0, WIDTH, DEPTH):
             total = tl.dot(x.load([row, k]), weights.load([column_tile * COLUMNS, k]).T, total)
@@ -108,25 +112,37 @@ def _multiply(
 def multiply(
     device: Device,
     x: Tensor,
-    matrix: Matrix,
+    matrix: Matrix[Tensor],
     bias: Tensor | None,
     out: Tensor,
-    rows: int,
-    add: bool,
+    num_rows: int,
+    accumulate: bool,
 ) -> None:
-    _, height, width = matrix.values.shape
-    copied = device.has_tma and width % 8 == 0  # the copy engine needs rows of whole 16 bytes
-    # Launched early, two short tiles can land on one processor and leave another idle.
-    tile = choose_tile(device, max(rows, 64) if copied else rows, height)
-    grid = (triton.cdiv(rows, tile.rows) * triton.cdiv(height, tile.columns),)
-    operands: list[object] = [x, matrix.values]
-    if copied:
-        operands = [
-            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
-            TensorDescriptor.from_tensor(matrix.values[0], [tile.columns, tile.depth]),
-        ]
-    shape = (height, width, matrix.gated, add, copied)
-    device.launch(_multiply, grid, *operands, bias, out, rows, *shape, **tile.options())
+    height = matrix.rows_per_expert
+    width = matrix.num_inputs
+    uses_tma = device.has_tma and width % 8 == 0  # TMA needs rows of whole 16 bytes
+    # Launched early, two short tiles can land on one multiprocessor and leave another idle.
+    tile = choose_tile(device, max(num_rows, 64) if uses_tma else num_rows, height)
+    x_operand: object = x
+    weights: object = matrix.storage
+    if uses_tma:
+        x_operand = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+        weights = TensorDescriptor.from_tensor(matrix.storage[0], [tile.columns, tile.depth])
+    device.launch(
+        _multiply,
+        grid=(triton.cdiv(num_rows, tile.rows) * triton.cdiv(height, tile.columns),),
+        x=x_operand,
+        weights=weights,
+        bias=bias,
+        out=out,
+        count=num_rows,
+        HEIGHT=height,
+        WIDTH=width,
+        GATED=matrix.gated,
+        ADD=accumulate,
+        TMA=uses_tma,
+        **tile.options(),
+    )
 
 
 @triton.jit
@@ -134,8 +150,9 @@ def _activate(
     pairs: tl.tensor, out: tl.tensor, HEIGHT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     pdl_wait(PDL)
-    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    values = activate(tl.load(pairs + row * HEIGHT + at, at < HEIGHT, 0.0).to(tl.float32), 1, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values = swiglu(tl.load(pairs + row * HEIGHT + at, at < HEIGHT, 0.0).to(tl.float32), 1, BLOCK)
     at = tl.program_id(1) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
     tl.store(out + row * (HEIGHT // 2) + at, values.to(out.dtype.element_ty), at < HEIGHT // 2)
 
@@ -143,20 +160,22 @@ def _activate(
 def multiply_by_cublas(
     device: Device,
     x: Tensor,
-    matrix: Matrix,
+    matrix: Matrix[Tensor],
     bias: Tensor | None,
     out: Tensor,
-    rows: int,
-    add: bool,
+    num_rows: int,
+    accumulate: bool,
 ) -> None:
     """cuBLAS splits k as it sees fit, so a row's bits vary with the number of rows."""
-    x, weights, out = x[:rows], matrix.values[0].T, out[:rows]
+    x = x[:num_rows]
+    out = out[:num_rows]
+    weights = matrix.storage[0].T
     if matrix.gated:
-        height, block = weights.shape[1], 2048
-        device.launch(
-            _activate, (rows, triton.cdiv(height, block)), x @ weights, out, height, block
-        )
-    elif add:
+        height = matrix.rows_per_expert
+        grid = (num_rows, triton.cdiv(height, _ACTIVATE_BLOCK))
+        pairs = x @ weights
+        device.launch(_activate, grid, pairs=pairs, out=out, HEIGHT=height, BLOCK=_ACTIVATE_BLOCK)
+    elif accumulate:
         torch.addmm(out, x, weights, out_dtype=out.dtype, out=out)
     else:
         torch.mm(x, weights, out_dtype=out.dtype, out=out)

@@ -12,7 +12,8 @@ BUCKETS = tl.constexpr(1024)
 NO_KEY = tl.constexpr(-(1 << 60))
 _ID_BITS = tl.constexpr(24)
 _LAST_ID = tl.constexpr((1 << 24) - 1)
-_BUCKETS_PER_NAT, _FULL_MASS = tl.constexpr(36.0), tl.constexpr(2.0**40)
+_BUCKETS_PER_NAT = tl.constexpr(36.0)
+_FULL_MASS = tl.constexpr(2.0**40)
 
 
 @triton.jit
@@ -40,9 +41,10 @@ def logit_of(key: tl.tensor) -> tl.tensor:
 @triton.jit
 def weigh(logit: tl.tensor, curve: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A token's mass and bucket. `curve` is the best logit, 1 / temperature and min-p."""
-    best, coldness, min_p = curve
-    gap = (best - logit) * coldness
-    weight, bucket = tl.exp(-gap), gap * _BUCKETS_PER_NAT
+    best, inv_temperature, min_p = curve
+    gap = (best - logit) * inv_temperature
+    weight = tl.exp(-gap)
+    bucket = gap * _BUCKETS_PER_NAT
     mass = tl.where(weight >= min_p, weight * _FULL_MASS, 0.0).to(tl.int64)
     return mass, tl.where(bucket < BUCKETS - 1, bucket, BUCKETS - 1).to(tl.int32)
 
@@ -52,8 +54,10 @@ def _split(
     members: tl.tensor, size: tl.tensor, pivot: tl.tensor, curve: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The count and mass of the keys from `pivot` up, and the nearest key on each side of it."""
-    counts, masses = tl.zeros((BLOCK,), tl.int64), tl.zeros((BLOCK,), tl.int64)
-    above, below = tl.full((BLOCK,), -NO_KEY, tl.int64), tl.full((BLOCK,), NO_KEY, tl.int64)
+    counts = tl.zeros((BLOCK,), tl.int64)
+    masses = tl.zeros((BLOCK,), tl.int64)
+    above = tl.full((BLOCK,), -NO_KEY, tl.int64)
+    below = tl.full((BLOCK,), NO_KEY, tl.int64)
     for first in range(0, size, BLOCK):
         at = first + tl.arange(0, BLOCK)
         keys = tl.load(members + at, at < size, NO_KEY)
@@ -73,9 +77,11 @@ def find(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The first token with `count` tokens or `wanted` mass up to it, and the mass up to it."""
     ids = tl.arange(0, BUCKETS)
-    masses, counts = tl.load(histogram + ids), tl.load(histogram + BUCKETS + ids)
+    masses = tl.load(histogram + ids)
+    counts = tl.load(histogram + BUCKETS + ids)
     passed = (tl.cumsum(masses, 0) < wanted) & (tl.cumsum(counts, 0) < count)
-    bucket, before = tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, masses, 0))
+    bucket = tl.sum(passed.to(tl.int32))
+    before = tl.sum(tl.where(passed, masses, 0))
     count -= tl.sum(tl.where(passed, counts, 0))
 
     size = 0
@@ -96,7 +102,8 @@ def find(
     while low < high:
         ahead, reached, above, below = _split(members, size, (low + high + 1) >> 1, curve, BUCKETS)
         if (ahead >= count) | (before + reached >= wanted):
-            low, upto = above, reached
+            low = above
+            upto = reached
         else:
             high = below
     return token_of(low), before + upto

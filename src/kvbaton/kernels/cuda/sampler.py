@@ -1,9 +1,9 @@
-"""The host's side of sampling: it sends the draws, queues the kernels and reads their results."""
+"""The host's side of sampling: it sends parameters, queues the kernels and reads the samples."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,117 +11,179 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvbaton.kernels.cuda import draws as kernels
+from kvbaton.kernels.cuda import sampler_kernels as kernels
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.ranking import BUCKETS
 from kvbaton.kernels.interface import Sample, SampleParams
 
 _MAX_ROWS = 4096
-_CHUNK = 4096
+_MAX_CHUNK = 4096  # logits that one Triton program scans
+_RESULT_WIDTH = 2 * kernels.TOP.value  # pairs of a token and its logprob
+
+
+class _Packed(NamedTuple):
+    settings: NDArray[np.float64]  # a row for each sample, as `sampler_kernels` describes it
+    lists: NDArray[np.int32]  # each sample's biases, prompt and output
 
 
 class Sampler:
+    """Samples on the GPU, and never makes the host wait while it queues the work."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._scratch: dict[str, Tensor] = {}
-        self.sampled = self._room("sampled", _MAX_ROWS, torch.int32)  # graphs point at it
+        self._buffers: dict[str, Tensor] = {}
+        # CUDA graphs point at this buffer, so it must never grow.
+        self.sampled = self._buffer("sampled", _MAX_ROWS, torch.int32)
 
-    def queue(self, logits: Tensor, draws: Sequence[SampleParams]) -> Callable[[], list[Sample]]:
-        if len(draws) > _MAX_ROWS or any(draw.logprobs >= kernels.TOP.value for draw in draws):
-            raise ValueError("too many draws or logprobs for the sampler")
-        width = 2 * kernels.TOP.value
-        results = self._room("results", len(draws) * width, torch.int32)[: len(draws) * width]
-        if draws:
-            self._launch(logits, draws, results)
-        wait, vocab = self._device.download(results), logits.shape[1]
-        return lambda: _read(wait().reshape(-1, width), draws, vocab)
+    def queue(self, logits: Tensor, params: Sequence[SampleParams]) -> Callable[[], list[Sample]]:
+        if len(params) > _MAX_ROWS or any(each.logprobs >= kernels.TOP.value for each in params):
+            raise ValueError("too many rows or logprobs for the sampler")
+        size = len(params) * _RESULT_WIDTH
+        results = self._buffer("results", size, torch.int32)[:size]
+        if params:
+            self._launch(logits, params, results)
+        wait = self._device.download(results)
+        vocab_size = logits.shape[1]
+        return lambda: _read(wait().reshape(-1, _RESULT_WIDTH), params, vocab_size)
 
-    def _launch(self, logits: Tensor, draws: Sequence[SampleParams], results: Tensor) -> None:
-        launch, rows, vocab = self._device.launch, len(draws), logits.shape[1]
-        described, listed = _describe(draws, vocab)
-        settings, adjusted = self._send("settings", described, torch.float64), logits
-        masked = any(draw.allowed for draw in draws)
-        if len(listed) or masked:
-            adjusted = self._room("adjusted", rows * vocab, torch.float32)
-            adjusted[: rows * vocab] = logits[:rows].flatten()
-        if masked:
-            self._mask(adjusted[: rows * vocab].view(rows, vocab), draws)
-        if len(listed):
-            lists = self._send("lists", listed, torch.int32)
-            marks = self._room("marks", rows * vocab, torch.int32)
-            launch(
-                kernels.adjust, (rows,), settings, lists, self.sampled, adjusted, marks, vocab, 1024
-            )
+    def _launch(self, logits: Tensor, params: Sequence[SampleParams], results: Tensor) -> None:
+        num_rows = len(params)
+        vocab_size = logits.shape[1]
+        packed = _pack(params, vocab_size)
+        settings = self._upload("settings", packed.settings, torch.float64)
+        adjusted = self._adjust(logits, params, settings, packed.lists)
 
-        chunk = min(_CHUNK, max(512, triton.next_power_of_2(vocab)))
-        grid = (triton.cdiv(vocab, chunk), rows)
-        chunks = triton.next_power_of_2(grid[0])
-        shape = (vocab, chunk, chunks)
-        sums = self._room("sums", rows * chunks * 2, torch.float32)
-        keys = self._room("keys", rows * chunks * kernels.TOP.value, torch.int64)
-        histograms = self._room("histograms", rows * 2 * BUCKETS.value, torch.int64)
-        members = self._room("members", rows * vocab, torch.int64)
-        scanned = (settings, logits, adjusted, sums, keys, histograms)
-        launch(kernels.scan, grid, *scanned, *shape, num_warps=8)
-        if any(draw.temperature for draw in draws):
-            launch(kernels.count, grid, settings, adjusted, keys, histograms, *shape, num_warps=8)
-        launch(
-            kernels.choose, (rows,), *scanned, members, self.sampled, results, *shape, num_warps=16
+        chunk = min(_MAX_CHUNK, max(512, triton.next_power_of_2(vocab_size)))
+        by_chunk = (triton.cdiv(vocab_size, chunk), num_rows)
+        num_chunks = triton.next_power_of_2(by_chunk[0])
+        sums = self._buffer("sums", num_rows * num_chunks * 2, torch.float32)
+        members = self._buffer("members", num_rows * vocab_size, torch.int64)
+        shared = {
+            "settings": settings,
+            "adjusted": adjusted,
+            "keys": self._buffer("keys", num_rows * num_chunks * kernels.TOP.value, torch.int64),
+            "histograms": self._buffer("histograms", num_rows * 2 * BUCKETS.value, torch.int64),
+            "VOCAB": vocab_size,
+            "CHUNK": chunk,
+            "CHUNKS": num_chunks,
+        }
+        self._device.launch(kernels.scan, by_chunk, logits=logits, sums=sums, num_warps=8, **shared)
+        if any(each.temperature for each in params):
+            self._device.launch(kernels.count, by_chunk, num_warps=8, **shared)
+        self._device.launch(
+            kernels.choose,
+            grid=(num_rows,),
+            logits=logits,
+            sums=sums,
+            members=members,
+            sampled=self.sampled,
+            results=results,
+            num_warps=16,
+            **shared,
         )
 
-    def _mask(self, logits: Tensor, draws: Sequence[SampleParams]) -> None:
-        rows, vocab = logits.shape
-        everything = b"\xff" * (triton.cdiv(vocab, 32) * 4)
-        joined = bytearray().join(draw.allowed or everything for draw in draws)
+    def _adjust(
+        self,
+        logits: Tensor,
+        params: Sequence[SampleParams],
+        settings: Tensor,
+        lists: NDArray[np.int32],
+    ) -> Tensor:
+        """Returns a copy with masks, biases and penalties applied, or `logits` if none apply."""
+        num_rows = len(params)
+        vocab_size = logits.shape[1]
+        size = num_rows * vocab_size
+        has_masks = any(each.allowed for each in params)
+        if not has_masks and len(lists) == 0:
+            return logits
+        adjusted = self._buffer("adjusted", size, torch.float32)
+        adjusted[:size] = logits[:num_rows].flatten()
+        if has_masks:
+            self._mask(adjusted[:size].view(num_rows, vocab_size), params)
+        if len(lists):
+            self._device.launch(
+                kernels.adjust,
+                grid=(num_rows,),
+                settings=settings,
+                lists=self._upload("lists", lists, torch.int32),
+                sampled=self.sampled,
+                adjusted=adjusted,
+                tallies=self._buffer("tallies", size, torch.int32),
+                VOCAB=vocab_size,
+                BLOCK=1024,
+            )
+        return adjusted
+
+    def _mask(self, logits: Tensor, params: Sequence[SampleParams]) -> None:
+        num_rows, vocab_size = logits.shape
+        everything = b"\xff" * (triton.cdiv(vocab_size, 32) * 4)
+        joined = bytearray().join(each.allowed or everything for each in params)
         words = np.frombuffer(joined, np.int32)
-        sent = self._send("masks", words, torch.int32)[: len(words)]
-        bits = sent[:, None] >> torch.arange(32, dtype=torch.int32, device=sent.device) & 1
-        logits.masked_fill_(bits.view(rows, -1)[:, :vocab] == 0, -math.inf)
+        sent = self._upload("masks", words, torch.int32)[: len(words)]
+        bits = (sent[:, None] >> torch.arange(32, dtype=torch.int32, device=sent.device)) & 1
+        logits.masked_fill_(bits.view(num_rows, -1)[:, :vocab_size] == 0, -math.inf)
 
-    def _send(self, name: str, values: NDArray[Any], dtype: torch.dtype) -> Tensor:
-        room = self._room(name, len(values), dtype)
-        self._device.upload(values, room)
-        return room
+    def _upload(self, name: str, values: NDArray[Any], dtype: torch.dtype) -> Tensor:
+        buffer = self._buffer(name, len(values), dtype)
+        self._device.upload(values, buffer)
+        return buffer
 
-    def _room(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
-        if name not in self._scratch or len(self._scratch[name]) < size:
-            self._scratch[name] = torch.zeros(size, dtype=dtype, device=self._device.place)
-        return self._scratch[name]
+    def _buffer(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
+        """Returns the buffer of that name, which grows to hold at least `size` values."""
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = torch.zeros(size, dtype=dtype, device=self._device.place)
+        return self._buffers[name]
 
 
-def _describe(
-    draws: Sequence[SampleParams], vocab: int
-) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
-    """The kernels' `settings` and `lists`."""
+def _pack(all_params: Sequence[SampleParams], vocab_size: int) -> _Packed:
     settings: list[float] = []
     lists: list[int] = []
-    for draw in draws:
-        edges = [len(lists)]
-        for part in (_bias_words(draw) if draw.bias else (), draw.prompt, draw.output):
-            lists += part
-            edges.append(len(lists))
-        coldness = 1 / draw.temperature if draw.temperature else 0.0
-        settings += (coldness, draw.top_k, draw.top_p, draw.min_p, draw.uniform)
-        settings += (min(draw.logprobs, vocab), draw.repetition_penalty, draw.frequency_penalty)
-        settings += (draw.presence_penalty, *edges)
-    return np.array(settings, np.float64), np.array(lists, np.int32)
+    for params in all_params:
+        bias_at = len(lists)
+        if params.bias:
+            lists += _bias_words(params)
+        prompt_at = len(lists)
+        lists += params.prompt
+        output_at = len(lists)
+        lists += params.output
+        settings += [
+            1 / params.temperature if params.temperature else 0.0,
+            params.top_k,
+            params.top_p,
+            params.min_p,
+            params.uniform,
+            min(params.logprobs, vocab_size),
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+            bias_at,
+            prompt_at,
+            output_at,
+            len(lists),
+        ]
+    return _Packed(np.array(settings, np.float64), np.array(lists, np.int32))
 
 
-def _bias_words(draw: SampleParams) -> list[int]:
+def _bias_words(params: SampleParams) -> list[int]:
+    """Returns each biased token once, followed by the bits of its total bias."""
     totals: dict[int, float] = defaultdict(float)
-    for token, bias in draw.bias:
+    for token, bias in params.bias:
         totals[token] += bias
     bits = np.array(list(totals.values()), np.float32).view(np.int32).tolist()
     return [word for pair in zip(totals, bits, strict=True) for word in pair]
 
 
-def _read(results: NDArray[np.int32], draws: Sequence[SampleParams], vocab: int) -> list[Sample]:
+def _read(
+    results: NDArray[np.int32], all_params: Sequence[SampleParams], vocab_size: int
+) -> list[Sample]:
     samples = []
-    for row, (token, draw) in enumerate(zip(results[:, 0].tolist(), draws, strict=True)):
-        if token < 0 or draw.logprobs < 0:
+    for row, (token, params) in enumerate(zip(results[:, 0].tolist(), all_params, strict=True)):
+        if token < 0 or params.logprobs < 0:
             samples.append(Sample(token, 0.0, []))
             continue
-        pairs = results[row, : 2 + 2 * min(draw.logprobs, vocab)]
-        tokens, logprobs = pairs[::2].tolist(), pairs.view(np.float32)[1::2].tolist()
-        samples.append(Sample(token, logprobs[0], list(zip(tokens[1:], logprobs[1:], strict=True))))
+        pairs = results[row, : 2 + 2 * min(params.logprobs, vocab_size)]
+        tokens = pairs[::2].tolist()
+        logprobs = pairs.view(np.float32)[1::2].tolist()
+        alternatives = list(zip(tokens[1:], logprobs[1:], strict=True))
+        samples.append(Sample(token, logprobs[0], alternatives))
     return samples

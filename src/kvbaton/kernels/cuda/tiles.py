@@ -1,6 +1,8 @@
-"""Chooses the tile of a matrix product. It changes the speed, and never the bits."""
+"""Chooses how a kernel's work is cut up. A matrix multiplication's tile never changes a bit."""
 
 from typing import NamedTuple
+
+import triton
 
 from kvbaton.kernels.cuda.device import Device
 
@@ -13,7 +15,7 @@ class Tile(NamedTuple):
     stages: int
 
     def within(self, device: Device) -> "Tile":
-        """Leaves a little shared memory for barriers."""
+        """Returns this tile with no more stages than fit, beside some memory for barriers."""
         stage_bytes = 2 * self.depth * (self.rows + self.columns)
         return self._replace(stages=min(self.stages, (device.shared_bytes - 1024) // stage_bytes))
 
@@ -22,7 +24,7 @@ class Tile(NamedTuple):
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# For each height, the widest first. Few rows stream weights, and need many bytes in flight.
+# For each height, the widest first. With few rows, reading the weights needs many bytes in flight.
 TILES = [
     Tile(128, 256, 64, 8, 4),
     Tile(128, 128, 64, 8, 5),
@@ -37,11 +39,21 @@ TILES = [
 
 
 def choose_tile(device: Device, rows: int, columns: int) -> Tile:
-    """The largest that still gives most processors something to do."""
+    """Returns the largest tile that still gives most multiprocessors something to do."""
     tallest = min((tile.rows for tile in TILES if tile.rows >= rows), default=rows)
     fitting = [tile for tile in TILES if tile.rows <= tallest]
 
-    def fills(tile: Tile) -> bool:
-        return -(-rows // tile.rows) * -(-columns // tile.columns) >= 0.7 * device.processors
+    for tile in fitting:
+        num_tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
+        if num_tiles >= 0.7 * device.processors:
+            return tile.within(device)
+    return fitting[-1].within(device)
 
-    return next(filter(fills, fitting), fitting[-1]).within(device)
+
+def row_options(width: int) -> dict[str, int]:
+    """Returns the launch options of a kernel in which each program has one row of that width.
+
+    They depend on the width alone, since the number of warps sets the order of a sum.
+    """
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}

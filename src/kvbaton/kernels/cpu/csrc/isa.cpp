@@ -1,11 +1,15 @@
 // The kernels for the instruction set that the ISA macro names.
-#include "attention.h"
-#include "experts.h"
-#include "linear.h"
+#include "all_ops.h"  // the build writes it: it includes every file in ops/, and lists them in FOR_EACH_OP
+#include "matrix.h"
 #include "sampler.h"
 
 namespace kvbaton::ISA {
 
-const Isa kIsa = {matrix_bytes, fill, embed, rotary, linear, experts, attention, sample};
+// These tables are constants. Code that filled them at load time might use instructions that this
+// processor lacks.
+#define LOWERING(name) {#name, lower_##name},
+constexpr Lowering kLowerings[] = {FOR_EACH_OP(LOWERING)};
+
+constinit const Isa kIsa = {matrix_bytes, fill, sample, kLowerings};
 
 }  // namespace kvbaton::ISA

@@ -1,5 +1,5 @@
 // How weights are packed. A panel holds two vectors' worth of rows, input by input, so that a
-// product reads it front to back. A gated panel pairs gate rows with their up rows.
+// multiplication reads it front to back. A gated panel pairs gate rows with their up rows.
 #pragma once
 
 #include "vec.h"
@@ -62,7 +62,10 @@ inline float& row_scale(const Matrix& m, int row) {
 // Returns the scale. It is not finite if a weight is not, so that the fault stays visible.
 inline float quantize(const float* from, int count, int8_t* to) {
   float most = 0, poison = 0;
-  for (int k = 0; k < count; ++k) most = std::max(most, std::fabs(from[k])), poison += from[k] * 0;
+  for (int k = 0; k < count; ++k) {
+    most = std::max(most, std::fabs(from[k]));
+    poison += from[k] * 0;  // stays 0 unless a weight is NaN or infinite
+  }
   const float scale = std::max(most / 127, 1e-30f);
   for (int k = 0; k < count && poison == 0; ++k) to[k * kPanel] = std::lrint(from[k] / scale);
   return scale + poison;
@@ -83,26 +86,6 @@ inline void fill(Context& context, const Matrix& m, int first_row, int rows, con
       } else {
         const T* from = static_cast<const T*>(source) + size_t(row) * m.inputs;
         for (int k = 0; k < m.inputs; ++k) to[k * kPanel] = from[k];
-      }
-    });
-  });
-}
-
-// Reads packed rows, so that tied embeddings are stored once.
-inline void embed(Context& context, const Embed& op, const Batch& batch) {
-  with_weight_dtype(op.table.dtype, [&]<class T>(T) {
-    context.threads.run(batch.rows(), [&](int row, int) {
-      const int token = batch.tokens[row] - op.first;
-      float* to = op.out + size_t(row) * op.table.inputs;
-      if (token < 0 || token >= op.table.outputs) return void(std::fill_n(to, op.table.inputs, 0.0f));
-      const T* from = row_start<T>(op.table, token);
-      for (int k = 0; k < op.table.inputs; ++k) {
-        if constexpr (std::is_same_v<T, Pair>) to[k] = widen(from[k / 2 * kPanel].of[k % 2]);
-        else to[k] = widen(from[k * kPanel]);
-      }
-      if constexpr (std::is_same_v<T, int8_t>) {
-        const float scale = row_scale(op.table, token);
-        for (int k = 0; k < op.table.inputs; ++k) to[k] *= scale;
       }
     });
   });

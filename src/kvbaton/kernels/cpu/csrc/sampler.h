@@ -42,26 +42,26 @@ inline void report_logprobs(const float* logits, int vocab, int alternatives, Sa
 }
 
 // Returns the logits after mask, bias and penalties: `logits` itself if there are none, else `copy`.
-inline const float* adjust(const float* logits, int vocab, const Draw& draw, float* copy) {
-  const bool penalised = !draw.prompt.empty() || !draw.output.empty();
-  if (draw.allowed.empty() && draw.bias.empty() && !penalised) return logits;
+inline const float* adjust(const float* logits, int vocab, const SampleParams& params, float* copy) {
+  const bool penalised = !params.prompt.empty() || !params.output.empty();
+  if (params.allowed.empty() && params.bias.empty() && !penalised) return logits;
   std::copy_n(logits, vocab, copy);
-  for (int token = 0; token < vocab && !draw.allowed.empty(); ++token) {
-    copy[token] = draw.allowed[token / 8] >> token % 8 & 1 ? copy[token] : -kInfinity;
+  for (int token = 0; token < vocab && !params.allowed.empty(); ++token) {
+    copy[token] = params.allowed[token / 8] >> token % 8 & 1 ? copy[token] : -kInfinity;
   }
-  for (const auto& [token, bias] : draw.bias) copy[token] += bias;
+  for (const auto& [token, bias] : params.bias) copy[token] += bias;
   if (!penalised) return copy;
 
   std::vector<int32_t> counts(vocab, -1);  // -1: unseen; 0: only in the prompt
-  for (int token : draw.prompt) counts[token] = 0;
-  for (int token : draw.output) counts[token] = std::max(counts[token], 0) + 1;
-  for (const auto* tokens : {&draw.prompt, &draw.output}) {
+  for (int token : params.prompt) counts[token] = 0;
+  for (int token : params.output) counts[token] = std::max(counts[token], 0) + 1;
+  for (const auto* tokens : {&params.prompt, &params.output}) {
     for (int token : *tokens) {
       const int count = std::exchange(counts[token], -1);
       float& x = copy[token];
       if (count < 0 || x == -kInfinity) continue;
-      x = x > 0 ? x / draw.repetition_penalty : x * draw.repetition_penalty;
-      if (count > 0) x = x - draw.frequency_penalty * count - draw.presence_penalty;
+      x = x > 0 ? x / params.repetition_penalty : x * params.repetition_penalty;
+      if (count > 0) x = x - params.frequency_penalty * count - params.presence_penalty;
       x = std::clamp(x, -kLargestLogit, kLargestLogit);
     }
   }
@@ -77,13 +77,13 @@ class Ranking {
     uint64_t mass;  // of this token and all before it
   };
 
-  Ranking(const float* logits, int vocab, const Draw& draw, float* weights, float* buckets)
+  Ranking(const float* logits, int vocab, const SampleParams& params, float* weights, float* buckets)
       : logits_(logits), weights_(weights), buckets_(buckets) {
     const Vec most = splat(max_of(logits, vocab)), last = splat(kBuckets - 1), integers = splat(0x1p23f);
     for (int i = 0; i < vocab; i += kLanes) {
-      const Vec gap = (most - load_some(logits + i, vocab - i, -kInfinity)) / splat(draw.temperature);
+      const Vec gap = (most - load_some(logits + i, vocab - i, -kInfinity)) / splat(params.temperature);
       const Vec weight = exp(-gap), bucket = gap * splat(kBucketsPerNat);
-      store(weights + i, weight < splat(draw.min_p) ? splat(0.0f) : weight * splat(kFullMass));
+      store(weights + i, weight < splat(params.min_p) ? splat(0.0f) : weight * splat(kFullMass));
       store(buckets + i, (bucket < last ? bucket : last) + integers - integers);
     }
     for (int token = 0; token < vocab; ++token) {
@@ -133,30 +133,30 @@ class Ranking {
   uint64_t total_ = 0;
 };
 
-inline int draw_token(const float* logits, int vocab, const Draw& draw, float* weights, float* buckets) {
-  const Ranking ranking(logits, vocab, draw, weights, buckets);
+inline int draw_token(const float* logits, int vocab, const SampleParams& params, float* weights, float* buckets) {
+  const Ranking ranking(logits, vocab, params, weights, buckets);
   uint64_t kept = ranking.total();
   const auto share = [&](double fraction) { return std::min(kept, static_cast<uint64_t>(fraction * kept) + 1); };
-  if (draw.top_k > 0) kept = ranking.find(draw.top_k, kept).mass;
-  if (draw.top_p < 1) kept = ranking.find(INT_MAX, share(draw.top_p)).mass;
-  return ranking.find(INT_MAX, share(draw.uniform)).token;
+  if (params.top_k > 0) kept = ranking.find(params.top_k, kept).mass;
+  if (params.top_p < 1) kept = ranking.find(INT_MAX, share(params.top_p)).mass;
+  return ranking.find(INT_MAX, share(params.uniform)).token;
 }
 
-inline std::vector<Sample> sample(Context& context, const float* logits, int vocab, const std::vector<Draw>& draws) {
-  std::vector<Sample> samples(draws.size());
+inline std::vector<Sample> sample(Context& context, const float* logits, int vocab, const std::vector<SampleParams>& all_params) {
+  std::vector<Sample> samples(all_params.size());
   const size_t padded = round_up(vocab, 16);
   float* scratch = context.scratch.floats(3 * padded * context.threads.count());
-  context.threads.run(static_cast<int>(draws.size()), [&](int row, int thread) {
-    const Draw& draw = draws[row];
+  context.threads.run(static_cast<int>(all_params.size()), [&](int row, int thread) {
+    const SampleParams& params = all_params[row];
     const float* raw = logits + size_t(row) * vocab;
     float* mine = scratch + 3 * padded * thread;
     if (!all_finite(raw, vocab)) return;
-    const float* adjusted = adjust(raw, vocab, draw, mine);
+    const float* adjusted = adjust(raw, vocab, params, mine);
     // A bias can rule out every token; then there is nothing to rank.
-    const bool greedy = draw.temperature == 0 || max_of(adjusted, vocab) == -kInfinity;
+    const bool greedy = params.temperature == 0 || max_of(adjusted, vocab) == -kInfinity;
     samples[row].token =
-        greedy ? argmax(adjusted, vocab) : draw_token(adjusted, vocab, draw, mine + padded, mine + 2 * padded);
-    if (draw.logprobs >= 0) report_logprobs(raw, vocab, draw.logprobs, samples[row]);
+        greedy ? argmax(adjusted, vocab) : draw_token(adjusted, vocab, params, mine + padded, mine + 2 * padded);
+    if (params.logprobs >= 0) report_logprobs(raw, vocab, params.logprobs, samples[row]);
   });
   return samples;
 }

@@ -12,7 +12,7 @@
 #include <immintrin.h>
 #endif
 
-#include "ops.h"
+#include "interface.h"
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")

@@ -1,8 +1,11 @@
-// The arguments of every kernel, and the table through which one instruction set offers them.
+// What the Python module and the kernels share, and the table through which one instruction set offers its kernels.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,7 +14,7 @@
 
 namespace kvbaton {
 
-constexpr int kBlockTokens = 16;
+constexpr int kBlockTokens = 16;  // BLOCK_TOKENS in Python
 
 // The last two are only for weights. Pairs are bfloat16, for the instruction that multiplies two at once.
 enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt8, kPairs };
@@ -25,7 +28,7 @@ struct Span {
 struct Batch {
   std::vector<int32_t> tokens;
   std::vector<Span> spans;
-  std::vector<int32_t> picks;  // the rows that need logits
+  std::vector<int32_t> logits_indices;  // the rows that need logits
   std::vector<int32_t> span_of_row;
 
   int rows() const { return static_cast<int>(tokens.size()); }
@@ -79,54 +82,27 @@ struct Norm {
   float epsilon = 0;
 };
 
-struct Embed {
-  Matrix table;
-  int first;  // the token of the table's first row; tokens outside the table give zeros
-  float* out;
+inline bool all_below(const std::vector<int32_t>& ids, size_t limit) {
+  return std::all_of(ids.begin(), ids.end(), [&](int32_t id) { return id >= 0 && size_t(id) < limit; });
+}
+
+// A lowered operation. Its operands' shapes were checked when it was made. `accepts` checks a batch
+// against them, and `run` then trusts every index.
+struct Op {
+  std::function<bool(const Batch&)> accepts;
+  std::function<void(Context&, const Batch&)> run;
 };
 
-struct Rotary {
-  const float* frequencies;
-  int pairs;
-  float scale;
-  float* out;  // per row: `pairs` cosines, then as many sines
+class Fields;
+
+// The file ops/NAME.h defines lower_NAME, for the Python operation of that name in snake case.
+struct Lowering {
+  const char* name;
+  Op (*lower)(const Fields&);
 };
 
-struct Linear {
-  const float* x;
-  Matrix matrix;
-  float* out;
-  Norm norm = {};  // of x
-  const float* bias = nullptr;
-  bool add = false;     // add to `out`
-  bool picked = false;  // only the batch's picks
-};
-
-// A gated matrix takes rows and writes slots. The other kind takes slots, and adds to rows.
-struct Experts {
-  const float* x;
-  const float* scores;  // [row][expert]
-  Matrix matrix;
-  float* out;
-  Norm norm;
-  int chosen;
-  bool renormalize;
-};
-
-// The cache is [block][KV head][layer][keys, values]. A block's keys are [dimension][token], so
-// that scores vectorise across keys, and its values are [token][dimension].
-struct Attention {
-  float* qkv;
-  const float* rotary;
-  void* cache;
-  Dtype dtype;
-  int layer, layers, heads, kv_heads, head_dim;
-  float* out;
-  Norm query_norm, key_norm;
-  int window;  // the most keys that a token sees
-};
-
-struct Draw {
+// As SampleParams in interface.py.
+struct SampleParams {
   float temperature;
   int top_k;
   double top_p;
@@ -148,12 +124,8 @@ struct Sample {
 struct Isa {
   size_t (*matrix_bytes)(const Matrix&);
   void (*fill)(Context&, const Matrix&, int first_row, int rows, const void* source);
-  void (*embed)(Context&, const Embed&, const Batch&);
-  void (*rotary)(Context&, const Rotary&, const Batch&);
-  void (*linear)(Context&, const Linear&, const Batch&);
-  void (*experts)(Context&, const Experts&, const Batch&);
-  void (*attention)(Context&, const Attention&, const Batch&);
-  std::vector<Sample> (*sample)(Context&, const float* logits, int vocab, const std::vector<Draw>&);
+  std::vector<Sample> (*sample)(Context&, const float* logits, int vocab, const std::vector<SampleParams>&);
+  std::span<const Lowering> lowerings;
 };
 
 namespace portable { extern const Isa kIsa; }

@@ -4,32 +4,48 @@ import triton
 import triton.language as tl
 
 from kvbaton.kernels.cuda import ranking
+from kvbaton.kernels.cuda.batch import resolve_placeholders
 from kvbaton.kernels.cuda.device import pdl_wait
 from kvbaton.kernels.cuda.ranking import BUCKETS, NO_KEY
-from kvbaton.kernels.cuda.rows import resolve
 
-# A row of `settings`, in float64. The last four are edges in `lists`.
-INV_TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, LOGPROBS = map(tl.constexpr, range(6))
-REPETITION, FREQUENCY, PRESENCE, BIAS_AT, PROMPT_AT, OUTPUT_AT, END = map(
-    tl.constexpr, range(6, 13)
-)
-SETTINGS = tl.constexpr(13)
-TOP = tl.constexpr(
-    32
-)  # a row of `results` is this many (token, logprob): the sample, then the best
+# The places in a row of `settings`, which is float64.
+INV_TEMPERATURE = tl.constexpr(0)
+TOP_K = tl.constexpr(1)
+TOP_P = tl.constexpr(2)
+MIN_P = tl.constexpr(3)
+UNIFORM = tl.constexpr(4)
+LOGPROBS = tl.constexpr(5)
+REPETITION = tl.constexpr(6)
+FREQUENCY = tl.constexpr(7)
+PRESENCE = tl.constexpr(8)
+BIAS_AT = tl.constexpr(9)  # this and the next three are offsets into `lists`
+PROMPT_AT = tl.constexpr(10)
+OUTPUT_AT = tl.constexpr(11)
+END = tl.constexpr(12)
+SETTINGS = tl.constexpr(13)  # the length of a row
+# A row of `results` has this many pairs of a token and its logprob: the sample, then the best.
+TOP = tl.constexpr(32)
 _LARGEST = tl.constexpr(1e30)  # bounds an adjusted logit, so that differences stay finite
 
 
 @triton.jit
 def adjust(
     settings: tl.tensor, lists: tl.tensor, sampled: tl.tensor, adjusted: tl.tensor,
-    marks: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    tallies: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Applies bias and penalties in place. `marks` is all zeros, before and after."""
+    """Applies bias and penalties in place.
+
+    A token's tally has bit 0 set if the token was seen, and above that its count in the output.
+    `tallies` is all zeros, before and after.
+    """
     pdl_wait(PDL)
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    own, logits, marks = settings + row * SETTINGS, adjusted + row * VOCAB, marks + row * VOCAB
-    prompt_at, end = tl.load(own + PROMPT_AT).to(tl.int32), tl.load(own + END).to(tl.int32)
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, BLOCK)
+    own = settings + row * SETTINGS
+    logits = adjusted + row * VOCAB
+    tallies = tallies + row * VOCAB
+    prompt_at = tl.load(own + PROMPT_AT).to(tl.int32)
+    end = tl.load(own + END).to(tl.int32)
     for first in range(tl.load(own + BIAS_AT).to(tl.int32), prompt_at, 2 * BLOCK):
         at = first + 2 * lanes  # a token, then its bias; no token comes twice
         target = logits + tl.load(lists + at, at < prompt_at, 0)
@@ -38,20 +54,21 @@ def adjust(
 
     for first in range(prompt_at, end, BLOCK):
         at = first + lanes
-        mark = marks + resolve(tl.load(lists + at, at < end, 0), sampled)
+        tally = tallies + resolve_placeholders(tl.load(lists + at, at < end, 0), sampled)
         output = at >= tl.load(own + OUTPUT_AT).to(tl.int32)
-        tl.atomic_or(mark, 1, at < end, sem="relaxed")
-        tl.atomic_add(mark, 2, output & (at < end), sem="relaxed")
+        tl.atomic_or(tally, 1, at < end, sem="relaxed")
+        tl.atomic_add(tally, 2, output & (at < end), sem="relaxed")
     tl.debug_barrier()
 
     repetition = tl.load(own + REPETITION).to(tl.float32)
     frequency = tl.load(own + FREQUENCY).to(tl.float32)
     for first in range(prompt_at, end, BLOCK):
         at = first + lanes
-        token = resolve(tl.load(lists + at, at < end, 0), sampled)
-        # Of a token's occurrences, only one finds its mark.
-        found = tl.atomic_xchg(marks + token, tl.zeros_like(token), at < end, sem="relaxed")
-        mine, count = (at < end) & (found > 0), (found >> 1).to(tl.float32)
+        token = resolve_placeholders(tl.load(lists + at, at < end, 0), sampled)
+        # Of a token's occurrences, only one finds its tally.
+        found = tl.atomic_xchg(tallies + token, tl.zeros_like(token), at < end, sem="relaxed")
+        mine = (at < end) & (found > 0)
+        count = (found >> 1).to(tl.float32)
         old = tl.load(logits + token, mine, 0.0)
         new = tl.where(old > 0, tl.div_rn(old, repetition), old * repetition) - frequency * count
         new -= tl.where(count > 0, tl.load(own + PRESENCE).to(tl.float32), 0.0)
@@ -67,8 +84,10 @@ def scan(
 ) -> None:  # fmt: skip
     """A chunk's softmax terms, and its keys: the best adjusted one, then the best as given."""
     pdl_wait(PDL)
-    row, chunk = tl.program_id(1).to(tl.int64), tl.program_id(0)
-    tokens, place = chunk * CHUNK + tl.arange(0, CHUNK), row * CHUNKS + chunk
+    row = tl.program_id(1).to(tl.int64)
+    chunk = tl.program_id(0)
+    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+    place = row * CHUNKS + chunk
     inside = tokens < VOCAB
     values = tl.load(logits + row * VOCAB + tokens, inside, float("-inf"))
     best = tl.max(values)
@@ -95,11 +114,9 @@ def _best_key(keys: tl.tensor, USED: tl.constexpr, CHUNKS: tl.constexpr) -> tl.t
 
 @triton.jit
 def _curve(own: tl.tensor, best_key: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    coldness, min_p = (
-        tl.load(own + INV_TEMPERATURE).to(tl.float32),
-        tl.load(own + MIN_P).to(tl.float32),
-    )
-    return ranking.logit_of(best_key), coldness, min_p
+    inv_temperature = tl.load(own + INV_TEMPERATURE).to(tl.float32)
+    min_p = tl.load(own + MIN_P).to(tl.float32)
+    return ranking.logit_of(best_key), inv_temperature, min_p
 
 
 @triton.jit
@@ -109,8 +126,10 @@ def count(
 ) -> None:  # fmt: skip
     """Adds a chunk to its row's histogram: masses, and for top-k also counts."""
     pdl_wait(PDL)
-    row, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    own, histogram = settings + row * SETTINGS, histograms + row * 2 * BUCKETS
+    row = tl.program_id(1).to(tl.int64)
+    tokens = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    own = settings + row * SETTINGS
+    histogram = histograms + row * 2 * BUCKETS
     if tl.load(own + INV_TEMPERATURE) > 0:
         best_key = _best_key(keys + row * CHUNKS * TOP, (VOCAB + CHUNK - 1) // CHUNK, CHUNKS)
         values = tl.load(adjusted + row * VOCAB + tokens, tokens < VOCAB, float("-inf"))
@@ -126,7 +145,8 @@ def _draw(
     own: tl.tensor, logits: tl.tensor, histogram: tl.tensor, members: tl.tensor,
     best_key: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    curve, token = _curve(own, best_key), ranking.token_of(best_key)
+    curve = _curve(own, best_key)
+    token = ranking.token_of(best_key)
     kept = tl.sum(tl.load(histogram + tl.arange(0, BUCKETS)))
     for stage in range(3):  # top-k, top-p, the draw itself
         limit = tl.where(stage == 0, tl.load(own + TOP_K).to(tl.int64), VOCAB + 1)
@@ -146,12 +166,11 @@ def choose(
     VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
-    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
-    own, keys, results = (
-        settings + row * SETTINGS,
-        keys + row * CHUNKS * TOP,
-        results + row * 2 * TOP,
-    )
+    row = tl.program_id(0).to(tl.int64)
+    chunks = tl.arange(0, CHUNKS)
+    own = settings + row * SETTINGS
+    keys += row * CHUNKS * TOP
+    results += row * 2 * TOP
     used = chunks * CHUNK < VOCAB
     bests = tl.load(sums + 2 * (row * CHUNKS + chunks), used, float("-inf"))
     terms = tl.load(sums + 2 * (row * CHUNKS + chunks) + 1, used, 0.0)
@@ -178,7 +197,8 @@ def choose(
     logprob = tl.minimum(tl.load(logits + row * VOCAB + token) - best - log_total, 0.0)
     tl.store(results + 1, logprob.to(tl.int32, bitcast=True))
 
-    wanted, ranks = tl.load(own + LOGPROBS).to(tl.int32), tl.arange(0, TOP)[None, :]
+    wanted = tl.load(own + LOGPROBS).to(tl.int32)
+    ranks = tl.arange(0, TOP)[None, :]
     left = tl.load(
         keys + chunks[:, None] * TOP + 1 + ranks, used[:, None] & (ranks < wanted), NO_KEY
     )

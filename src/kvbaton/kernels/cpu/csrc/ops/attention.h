@@ -3,6 +3,7 @@
 // from the rounded cache, so a token's result does not depend on which step computed its keys.
 #pragma once
 
+#include "fields.h"
 #include "functions.h"
 
 namespace kvbaton::ISA {
@@ -12,17 +13,19 @@ constexpr int kValueWindow = 4 * kBlockTokens;    // values that stay in L1 whil
 
 constexpr int vectors_at_once(int rows) { return 2 * rows <= kTileRows ? 4 : 2; }
 
-inline void rotary(Context& context, const Rotary& op, const Batch& batch) {
-  context.threads.run(batch.rows(), [&](int row, int) {
-    float* out = op.out + size_t(row) * 2 * op.pairs;
-    for (int i = 0; i < op.pairs; ++i) {
-      // The angle is rounded to float32, as it was when the model was trained.
-      const float angle = static_cast<float>(batch.position(row)) * op.frequencies[i];
-      cos_sin(angle, out[i], out[op.pairs + i]);
-    }
-    for (int i = 0; i < 2 * op.pairs; ++i) out[i] *= op.scale;
-  });
-}
+// One layer of the cache is [block][KV head][keys, values]. A block's keys are [dimension][token], so
+// that scores vectorise across keys, and its values are [token][dimension].
+struct Attention {
+  float* qkv;
+  const float* cos_sin;
+  void* cache;
+  Dtype dtype;
+  size_t block_stride, head_stride;
+  int heads, kv_heads, head_dim;
+  float* out;
+  Norm query_norm, key_norm;
+  int window;  // the most keys that a token sees
+};
 
 // One KV head of one sequence in one layer. Positions count from `origin`, the start of a block.
 template <class T>
@@ -30,8 +33,8 @@ struct Head {
   Head(const Attention& op, const Span& span, int kv_head, int origin = 0)
       : blocks(span.blocks.data() + origin / kBlockTokens),
         dim(op.head_dim),
-        block_elements(size_t(op.kv_heads) * op.layers * 2 * kBlockTokens * dim),
-        base(static_cast<T*>(op.cache) + (size_t(kv_head) * op.layers + op.layer) * 2 * kBlockTokens * dim) {}
+        block_elements(op.block_stride),
+        base(static_cast<T*>(op.cache) + kv_head * op.head_stride) {}
 
   T* block(int position) const { return base + blocks[position / kBlockTokens] * block_elements; }
   T* key(int position) const { return block(position) + position % kBlockTokens; }
@@ -51,7 +54,7 @@ struct Head {
 template <class T>
 void rotate_and_store(const Attention& op, const Batch& batch, int row) {
   const int dim = op.head_dim, pairs = dim / 2, position = batch.position(row);
-  const float *cos = op.rotary + size_t(row) * dim, *sin = cos + pairs;
+  const float *cos = op.cos_sin + size_t(row) * dim, *sin = cos + pairs;
   float* qkv = op.qkv + size_t(row) * (op.heads + 2 * op.kv_heads) * dim;
   for (int head = 0; head < op.heads + op.kv_heads; ++head) {
     float* x = qkv + head * dim;
@@ -297,6 +300,43 @@ inline void attention(Context& context, const Attention& op, const Batch& batch)
       Attender<T>(op, tasks[task], scratch + thread * floats).run();
     });
   });
+}
+
+inline Op lower_attention(const Fields& fields) {
+  const Tensor& cache = fields.tensor("kv_cache");
+  fields.require(cache.shape.size() == 4 && cache.shape[2] == 2 && cache.shape[3] % kBlockTokens == 0 &&
+                     cache.strides[3] == 1 && cache.strides[2] == cache.shape[3],
+                 "kv_cache is not [block, KV head, 2, tokens * head size]");
+  const size_t blocks = cache.shape[0];
+  const int kv_heads = static_cast<int>(cache.shape[1]);
+  const int head_dim = static_cast<int>(cache.shape[3]) / kBlockTokens;
+  const Rows out = fields.rows("out");
+  fields.require(out.width % (kv_heads * head_dim) == 0, "out does not hold as many query heads for each KV head");
+  const Rows qkv = fields.rows("qkv", out.width + 2 * kv_heads * head_dim);
+  const Rows cos_sin = fields.rows("cos_sin", head_dim);
+  const Attention op{
+      .qkv = qkv.data,
+      .cos_sin = cos_sin.data,
+      .cache = cache.data,
+      .dtype = cache.dtype,
+      .block_stride = cache.strides[0],
+      .head_stride = cache.strides[1],
+      .heads = out.width / head_dim,
+      .kv_heads = kv_heads,
+      .head_dim = head_dim,
+      .out = out.data,
+      .query_norm = fields.norm("query_norm", head_dim),
+      .key_norm = fields.norm("key_norm", head_dim),
+      .window = fields.has("window") ? fields.integer("window") : INT32_MAX,
+  };
+  fields.require(op.window > 0, "the window is empty");
+
+  const auto accepts = [=](const Batch& batch) {
+    const auto in_pool = [&](const Span& span) { return all_below(span.blocks, blocks); };
+    return qkv.hold(batch.rows()) && cos_sin.hold(batch.rows()) && out.hold(batch.rows()) &&
+           std::all_of(batch.spans.begin(), batch.spans.end(), in_pool);
+  };
+  return {accepts, [=](Context& context, const Batch& batch) { attention(context, op, batch); }};
 }
 
 }  // namespace kvbaton::ISA

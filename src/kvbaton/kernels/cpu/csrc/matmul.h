@@ -1,4 +1,4 @@
-// The matrix product, with the norm before it and the gate, bias or residual after it fused in.
+// The matrix multiplication, with the norm before it and the gate, bias or residual after it fused in.
 // Each output is one chain of FMAs over the inputs in order, however rows and panels are shared out.
 #pragma once
 
@@ -6,6 +6,15 @@
 #include "matrix.h"
 
 namespace kvbaton::ISA {
+
+struct Operands {
+  const float* x;
+  Matrix matrix;
+  float* out;
+  Norm norm = {};  // of x
+  const float* bias = nullptr;
+  bool accumulate = false;  // add to `out`
+};
 
 // Activations that one pass over the weights serves; they should stay in a core's L2 cache.
 constexpr int kPassBytes = 256 << 10;
@@ -15,7 +24,7 @@ constexpr int panels_at_once(int rows) { return rows == 1 ? 4 : 2 * rows <= kTil
 
 // Copies a row into its tile, [input / kStride][row][input % kStride], normalising on the way.
 template <class T>
-void pack_row(const Linear& op, const float* x, float* to, int tile_rows) {
+void pack_row(const Operands& op, const float* x, float* to, int tile_rows) {
   const int inputs = op.matrix.inputs;
   const float* norm = op.norm.weights;
   const Vec scale = splat(norm ? rms_scale(x, inputs, op.norm.epsilon) : 1);
@@ -31,12 +40,12 @@ void pack_row(const Linear& op, const float* x, float* to, int tile_rows) {
   }
 }
 
-INLINE void write_outputs(const Linear& op, int row, int panel, Vec low, Vec high) {
+INLINE void write_outputs(const Operands& op, int row, int panel, Vec low, Vec high) {
   const auto write = [&](int column, Vec v) {
     const int left = op.matrix.outputs - column;
     float* to = op.out + size_t(row) * op.matrix.outputs + column;
     if (op.bias) v += load_some(op.bias + column, left, 0);
-    store_some(to, left, op.add ? v + load_some(to, left, 0) : v);
+    store_some(to, left, op.accumulate ? v + load_some(to, left, 0) : v);
   };
   if (op.matrix.gated) return write(panel * kLanes, silu(low) * high);
   write(panel * kPanel, low);
@@ -44,7 +53,7 @@ INLINE void write_outputs(const Linear& op, int row, int panel, Vec low, Vec hig
 }
 
 // Weights to fetch from memory while a tile computes: `lines` cache lines for each stride of inputs.
-struct Ahead {
+struct Prefetch {
   const char* from;
   int lines;
 };
@@ -56,8 +65,8 @@ INLINE Vec accumulate(Vec x, Vec weights, Vec sum) {
 }
 
 template <class T, int Rows, int Panels>
-__attribute__((noinline)) void multiply_tile(const Linear& op, const float* x, int first_row,
-                                             int panel, Ahead ahead) {
+__attribute__((noinline)) void multiply_tile(const Operands& op, const float* x, int first_row,
+                                             int panel, Prefetch ahead) {
   const size_t elements = panel_elements(op.matrix);
   const T* w = static_cast<const T*>(op.matrix.data) + panel * elements;
   Vec sums[Rows][2 * Panels] = {};
@@ -91,9 +100,9 @@ __attribute__((noinline)) void multiply_tile(const Linear& op, const float* x, i
 }
 
 // Some rows times one matrix, as two rounds of independent tasks: pack each tile, then multiply.
-struct Product {
+struct Matmul {
   // Takes the rows of op.x that `rows` lists, or if that is null the first `count`.
-  Product(const Linear& op, const int* rows, int count, float* packed)
+  Matmul(const Operands& op, const int* rows, int count, float* packed)
       : op(op), rows(rows), packed(packed), inputs(padded_inputs(op.matrix)), panels(panel_count(op.matrix)),
         group(panels_at_once(count)), groups(ceil_div(panels, group)), tiles(count, kTileRows),
         passes(tiles.count, std::max(4, kPassBytes / (kTileRows * inputs * 4))),
@@ -120,7 +129,7 @@ struct Product {
     const int here = std::min(group, panels - first_panel), after = first_panel + here;
     // The tiles share the fetching of the next panels, so that memory is never idle.
     const T* following = static_cast<const T*>(op.matrix.data) + after * panel_elements(op.matrix);
-    Ahead ahead{static_cast<const char*>(after < panels ? following : next),
+    Prefetch ahead{static_cast<const char*>(after < panels ? following : next),
                 ceil_div(group * kStride * kPanel * sizeof(T) / 64, passes.size(pass))};
     for (int tile = passes.first(pass); tile < passes.first(pass + 1); ++tile) {
       const int row = tiles.first(tile);
@@ -134,21 +143,12 @@ struct Product {
     }
   }
 
-  Linear op;
+  Operands op;
   const int* rows;
   float* packed;
   int inputs, panels, group, groups;
   Parts tiles, passes;
   const void* next;  // the weights likely to be needed after these
 };
-
-inline void linear(Context& context, const Linear& op, const Batch& batch) {
-  const int rows = op.picked ? static_cast<int>(batch.picks.size()) : batch.rows();
-  if (rows == 0) return;
-  float* packed = context.scratch.floats(size_t(rows) * padded_inputs(op.matrix));
-  const Product product(op, op.picked ? batch.picks.data() : nullptr, rows, packed);
-  context.threads.run(product.tiles.count, [&](int tile, int) { product.pack(tile); });
-  context.threads.run(product.tasks(), [&](int task, int) { product.multiply(task); });
-}
 
 }  // namespace kvbaton::ISA

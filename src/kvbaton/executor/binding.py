@@ -1,0 +1,81 @@
+"""Turns a model's graph into one rank's operations, by putting a tensor in each symbol's place.
+
+Nothing here knows a family. Of the operations, it knows only that ranks share the embedding in a
+way of its own.
+"""
+
+import dataclasses
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvbaton.executor.sharding import ShardedActivation, Sharder
+from kvbaton.executor.weights import WeightLoader
+from kvbaton.kernels.ops import Embedding, Matrix, Op, RmsNorm
+from kvbaton.models.graph import Graph, Parameter, activations_of, weight_of
+from kvbaton.models.symbols import Activation, Constant, KvCache, Weight
+
+
+def bind(graph: Graph, weights: WeightLoader, sharder: Sharder, pool: Tensor) -> list[Op[Tensor]]:
+    """Loads the weights and allocates the activations. The last operation's `out` is the logits.
+
+    An operation reads whole activations and writes its rank's columns. An all-gather follows it.
+    """
+    buffers = _allocate(graph, sharder)
+    loaded = {parameter: _load(parameter, weights) for parameter in graph.parameters}
+
+    def bound(operand: object) -> Any:
+        match operand:
+            case Activation():
+                return buffers[operand].whole
+            case Matrix() | RmsNorm() | Weight():
+                return loaded[operand]
+            case Constant():
+                return torch.tensor(operand.values, dtype=torch.float32)
+            case KvCache():
+                return graph.kv_layout.layer_of(pool, operand.layer)
+        return operand  # a setting
+
+    ops: list[Op[Tensor]] = []
+    for op in graph.ops:
+        if not isinstance(op.out, Activation):
+            raise TypeError(f"{type(op).__name__} must write to an activation")
+        out = buffers[op.out]
+        if isinstance(op, Embedding):
+            ops += sharder.embedding(bound(op.table), op.out, out)
+            continue
+        fields = {name: bound(operand) for name, operand in vars(op).items()}
+        fields["out"] = out.own
+        kind: type[Op[Any]] = type(op)
+        ops.append(kind(**fields))
+        ops += out.all_gather
+    return ops
+
+
+def _load(parameter: Parameter, weights: WeightLoader) -> Matrix[Tensor] | RmsNorm[Tensor] | Tensor:
+    if isinstance(parameter, Matrix):
+        return weights.load_matrix(parameter)
+    vector = weights.load_vector(weight_of(parameter))
+    return RmsNorm(vector, parameter.epsilon) if isinstance(parameter, RmsNorm) else vector
+
+
+def _allocate(graph: Graph, sharder: Sharder) -> dict[Activation, ShardedActivation]:
+    """After an activation's last use, its buffers serve the next one that is just like it.
+
+    So all layers share one set of buffers.
+    """
+    last_user = {activation: op for op in graph.ops for activation in activations_of(op)}
+    buffers: dict[Activation, ShardedActivation] = {}
+    unused: dict[object, list[ShardedActivation]] = defaultdict(list)  # by the activations' fields
+    for op in graph.ops:
+        activations = dict.fromkeys(activations_of(op))
+        for activation in activations:
+            if activation not in buffers:
+                alike = unused[dataclasses.astuple(activation)]
+                buffers[activation] = alike.pop() if alike else sharder.allocate(activation)
+        for activation in activations:
+            if last_user[activation] is op:
+                unused[dataclasses.astuple(activation)].append(buffers[activation])
+    return buffers

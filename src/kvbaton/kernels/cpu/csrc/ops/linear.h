@@ -1,0 +1,40 @@
+// One matrix multiplication of a batch's rows, or of those that need logits.
+#pragma once
+
+#include "fields.h"
+#include "matmul.h"
+
+namespace kvbaton::ISA {
+
+inline Op lower_linear(const Fields& fields) {
+  const Matrix weight = fields.matrix("weight");
+  fields.require(weight.experts == 1, "the matrix has several experts");
+  fields.require(!(weight.gated && fields.has("bias")), "a gated matrix takes no bias");
+  const Rows x = fields.rows("x", weight.inputs);
+  const Rows out = fields.rows("out", weight.outputs);
+  const bool logits_only = fields.flag("logits_only");
+  const Operands operands{
+      .x = x.data,
+      .matrix = weight,
+      .out = out.data,
+      .norm = fields.norm("norm", weight.inputs),
+      .bias = fields.has("bias") ? fields.vector("bias", weight.outputs) : nullptr,
+      .accumulate = fields.flag("accumulate"),
+  };
+
+  const auto count_rows = [=](const Batch& batch) {
+    return logits_only ? static_cast<int>(batch.logits_indices.size()) : batch.rows();
+  };
+  const auto accepts = [=](const Batch& batch) { return x.hold(batch.rows()) && out.hold(count_rows(batch)); };
+  const auto run = [=](Context& context, const Batch& batch) {
+    const int rows = count_rows(batch);
+    if (rows == 0) return;
+    float* packed = context.scratch.floats(size_t(rows) * padded_inputs(weight));
+    const Matmul matmul(operands, logits_only ? batch.logits_indices.data() : nullptr, rows, packed);
+    context.threads.run(matmul.tiles.count, [&](int tile, int) { matmul.pack(tile); });
+    context.threads.run(matmul.tasks(), [&](int task, int) { matmul.multiply(task); });
+  };
+  return {accepts, run};
+}
+
+}  // namespace kvbaton::ISA

@@ -1,0 +1,117 @@
+"""One kernel that norms and rotates queries and keys, and writes keys and values to the cache."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvbaton.kernels.cuda.batch import DeviceBatch
+from kvbaton.kernels.cuda.device import Device, pdl_wait
+from kvbaton.kernels.ops import RmsNorm
+from kvbaton.protocol.record import BLOCK_TOKENS
+
+PAGE = tl.constexpr(BLOCK_TOKENS)  # in a kernel, BLOCK is the width of a tile
+
+
+def rotate_and_write_kv(
+    device: Device,
+    qkv: Tensor,
+    cos_sin: Tensor,
+    query_norm: RmsNorm[Tensor] | None,
+    key_norm: RmsNorm[Tensor] | None,
+    queries: Tensor,
+    kv_cache: Tensor,
+    batch: DeviceBatch,
+) -> None:
+    """The rotated queries go to `queries`, which is [row, KV head, group, head size]."""
+    _, num_kv_heads, group, head_dim = queries.shape
+    device.launch(
+        _write_kv,
+        grid=(batch.num_rows * num_kv_heads,),
+        qkv=qkv,
+        cos_sin=cos_sin,
+        slot_mapping=batch.slot_mapping,
+        queries=queries,
+        kv_cache=kv_cache,
+        q_weight=query_norm.weight if query_norm else None,
+        Q_EPSILON=query_norm.epsilon if query_norm else 0.0,
+        k_weight=key_norm.weight if key_norm else None,
+        K_EPSILON=key_norm.epsilon if key_norm else 0.0,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        HEAD_STRIDE=kv_cache.stride(1),
+        LARGEST=torch.finfo(kv_cache.dtype).max,
+        GROUP_BLOCK=triton.next_power_of_2(group),
+        HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
+        num_warps=1,
+    )
+
+
+@triton.jit
+def _write_kv(
+    qkv: tl.tensor, cos_sin: tl.tensor, slot_mapping: tl.tensor, queries: tl.tensor,
+    kv_cache: tl.tensor, q_weight: tl.tensor, Q_EPSILON: tl.constexpr, k_weight: tl.tensor,
+    K_EPSILON: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr, LARGEST: tl.constexpr, GROUP_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program has one row and one KV head, with that head's group of query heads."""
+    pdl_wait(PDL)
+    row = (tl.program_id(0) // KV_HEADS).to(tl.int64)
+    kv_head = tl.program_id(0) % KV_HEADS
+    slot = tl.load(slot_mapping + row).to(tl.int64)
+    at = tl.arange(0, HALF_BLOCK)[None, :]
+    one_head = tl.zeros((1, 1), tl.int32)  # makes a column of one pointer
+    cos = tl.load(cos_sin + row * HEAD_DIM + at, at < HEAD_DIM // 2, 0.0)
+    sin = tl.load(cos_sin + row * HEAD_DIM + HEAD_DIM // 2 + at, at < HEAD_DIM // 2, 0.0)
+    qkv_row = qkv + row * (GROUP + 2) * KV_HEADS * HEAD_DIM
+    key = qkv_row + (GROUP * KV_HEADS + kv_head) * HEAD_DIM
+    whole = tl.arange(0, 2 * HALF_BLOCK)
+    value = tl.load(key + KV_HEADS * HEAD_DIM + whole, whole < HEAD_DIM, 0.0)
+
+    member = tl.arange(0, GROUP_BLOCK)[:, None]
+    heads = (kv_head * GROUP + member) * HEAD_DIM
+    rotated_queries = queries + row * GROUP * KV_HEADS * HEAD_DIM + heads
+    _rotate(
+        qkv_row + heads, rotated_queries, at, member < GROUP, cos, sin,
+        q_weight, Q_EPSILON, HEAD_DIM // 2, LARGEST,
+    )  # fmt: skip
+
+    # A weight of 0 does not hide a NaN value from earlier tokens, but a mask hides a NaN key.
+    # So a NaN in the value is moved to the key.
+    cos = tl.where(tl.max((value != value).to(tl.int32)) > 0, float("nan"), cos)
+    value = _saturate(tl.where(value == value, value, 0.0), LARGEST)
+    cached_key = (
+        kv_cache + (slot // PAGE * KV_HEADS + kv_head) * HEAD_STRIDE + slot % PAGE * HEAD_DIM
+    )
+    _rotate(
+        key + one_head, cached_key + one_head, at, slot >= 0, cos, sin,
+        k_weight, K_EPSILON, HEAD_DIM // 2, LARGEST,
+    )  # fmt: skip
+    inside = (whole < HEAD_DIM) & (slot >= 0)
+    tl.store(cached_key + PAGE * HEAD_DIM + whole, value.to(kv_cache.dtype.element_ty), inside)
+
+
+@triton.jit
+def _rotate(
+    heads: tl.tensor, out: tl.tensor, at: tl.tensor, live: tl.tensor, cos: tl.tensor,
+    sin: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr, HALF: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    """`heads` and `out` are columns of pointers, one to each head."""
+    inside = live & (at < HALF)
+    a = tl.load(heads + at, inside, 0.0)
+    b = tl.load(heads + HALF + at, inside, 0.0)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + EPSILON)
+        a = a * scale * tl.load(weight + at, at < HALF, 0.0)
+        b = b * scale * tl.load(weight + HALF + at, at < HALF, 0.0)
+    dtype = out.dtype.element_ty
+    tl.store(out + at, _saturate(a * cos - b * sin, LARGEST).to(dtype), inside)
+    tl.store(out + HALF + at, _saturate(b * cos + a * sin, LARGEST).to(dtype), inside)
+
+
+@triton.jit
+def _saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # NaN stays

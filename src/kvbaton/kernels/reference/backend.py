@@ -1,0 +1,84 @@
+"""The plain-torch back end: its memory, and a loop over the operations."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.interface import (
+    Backend,
+    Batch,
+    Program,
+    Sample,
+    SampleParams,
+    UnsupportedOperation,
+    dtype_name,
+)
+from kvbaton.kernels.ops import Matrix, Op
+from kvbaton.kernels.reference.ops import Indices, compute
+from kvbaton.kernels.reference.sampler import sample_row
+
+
+class ReferenceBackend(Backend):
+    """Keeps every matrix as float32 rows, whatever type was asked for."""
+
+    name = "reference"
+    description = "plain torch"
+
+    def __init__(self) -> None:
+        self._num_finished_ops = 0
+
+    def progress(self) -> int:
+        return self._num_finished_ops
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(*shape, dtype=dtype)
+
+    def new_matrix(
+        self,
+        num_outputs: int,
+        num_inputs: int,
+        dtype: torch.dtype,
+        *,
+        gated: bool = False,
+        num_experts: int = 1,
+    ) -> Matrix[Tensor]:
+        rows_per_expert = 2 * num_outputs if gated else num_outputs
+        return Matrix(
+            storage=torch.zeros(num_experts * rows_per_expert, num_inputs),
+            num_outputs=num_outputs,
+            num_inputs=num_inputs,
+            gated=gated,
+            num_experts=num_experts,
+            dtype=dtype_name(dtype),
+        )
+
+    def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
+        if matrix.dtype == "int8":
+            scale = (rows.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
+            rows = (rows / scale).round() * scale
+        matrix.storage[first_row : first_row + len(rows)] = rows
+
+    def lower(self, ops: Sequence[Op[Tensor]]) -> Program:
+        for op in ops:
+            if type(op) not in compute.registry:
+                raise UnsupportedOperation(op, "plain-torch")
+        return _Loop(ops, self._count_op)
+
+    def sample(self, logits: Tensor, params: Sequence[SampleParams]) -> list[Sample]:
+        return [sample_row(logits[row], each) for row, each in enumerate(params)]
+
+    def _count_op(self) -> None:
+        self._num_finished_ops += 1
+
+
+class _Loop(Program):
+    def __init__(self, ops: Sequence[Op[Tensor]], on_op_finished: Callable[[], None]) -> None:
+        self._ops = ops
+        self._on_op_finished = on_op_finished
+
+    def run(self, batch: Batch) -> None:
+        indices = Indices(batch)
+        for op in self._ops:
+            compute(op, indices)
+            self._on_op_finished()

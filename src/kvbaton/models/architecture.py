@@ -1,0 +1,137 @@
+"""The settings that decide a model's arithmetic, and how a family reads them from config.json."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvbaton.models.fields import Count, Settings, Size, field
+
+Windows = tuple[int | None, ...]  # by layer: how many keys a token sees, or None for all
+
+
+class Experts(Struct, frozen=True):
+    """The second name of a field is the one under which the fingerprint hashes it."""
+
+    num_experts: int = msgspec.field(name="count")
+    top_k: int = msgspec.field(name="chosen")
+    intermediate_size: int
+    renormalize: bool
+    layers: tuple[int, ...]  # the others have an ordinary MLP
+
+
+class Architecture(Struct, frozen=True):
+    """A model's sizes and settings, except rope, with Hugging Face's names where it has them.
+
+    Every field enters the fingerprint. Give a new one a default that means the old arithmetic, and
+    it counts only for the models in which it differs.
+    """
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size
+    head_dim: Size
+    qkv_bias: bool
+    output_bias: bool
+    windows: Windows
+    experts: Experts | None
+    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    tie_word_embeddings: bool = False
+
+
+class ConfigReader:
+    """One config.json, with its family's defaults filled in, as the family's file reads it.
+
+    Every method raises a ValueError that names the setting at fault.
+    """
+
+    def __init__(self, settings: Settings, class_name: str, context: int) -> None:
+        self._settings = settings
+        self._class_name = class_name
+        self._context = context
+        self._num_layers = self.get("num_hidden_layers", Size)
+
+    def get(self, name: str, kind: Any, default: Any = None) -> Any:
+        return field(self._settings, name, kind, default)
+
+    def architecture(
+        self,
+        *,
+        windows: Windows,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        experts: Experts | None = None,
+    ) -> Architecture:
+        """Reads the sizes that all families have, and adds what this one has decided."""
+        num_heads = self.get("num_attention_heads", Size)
+        implied = {
+            "num_key_value_heads": num_heads,
+            "head_dim": self.get("hidden_size", Size) // num_heads,
+        }
+        decided = {
+            "windows": windows,
+            "qkv_bias": qkv_bias,
+            "output_bias": output_bias,
+            "experts": experts,
+        }
+        architecture = msgspec.convert(implied | self._settings | decided, Architecture)
+        if num_heads % architecture.num_key_value_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if architecture.head_dim % 2:
+            raise ValueError("head_dim must be even")
+        return architecture
+
+    def no_windows(self) -> Windows:
+        """Refuses a sliding window, for a family that has none."""
+        if self._effective(self._sliding_window()):
+            raise ValueError(f"sliding_window is not supported for {self._class_name}")
+        return self.sliding_windows()
+
+    def sliding_windows(
+        self, *, first_layer: int = 0, follows_layer_types: bool = False
+    ) -> Windows:
+        """`sliding_window` applies from `first_layer` on, unless `layer_types` may overrule it."""
+        window = self._sliding_window()
+        slides = [window is not None and layer >= first_layer for layer in range(self._num_layers)]
+        if "layer_types" in self._settings:
+            by_layer_types = self._slides_by_layer_types(window)
+            if by_layer_types != slides and not follows_layer_types:
+                raise ValueError(f"layer_types is not supported for {self._class_name}")
+            slides = by_layer_types
+        return tuple(self._effective(window) if each else None for each in slides)
+
+    def experts(self) -> Experts | None:
+        """Returns None if no layer has any."""
+        num_experts = self.get("num_local_experts", Count)
+        top_k = self.get("num_experts_per_tok", Size)
+        dense_layers = self.get("mlp_only_layers", list[int], [])
+        period = self.get("decoder_sparse_step", Size, 1)
+        candidates = range(period - 1, self._num_layers, period)
+        layers = tuple(layer for layer in candidates if layer not in dense_layers)
+        if not num_experts or not layers:
+            return None
+        if top_k > num_experts:
+            raise ValueError(f"num_experts_per_tok exceeds the {num_experts} experts")
+        size = self.get("moe_intermediate_size", Size, self.get("intermediate_size", Size))
+        return Experts(num_experts, top_k, size, self.get("norm_topk_prob", bool), layers)
+
+    def _sliding_window(self) -> int | None:
+        if "sliding_window" not in self._settings or not self.get("use_sliding_window", bool, True):
+            return None
+        window: int = self.get("sliding_window", Size)
+        return window
+
+    def _effective(self, window: int | None) -> int | None:
+        """A window as long as the context hides nothing."""
+        return window if window is not None and window < self._context else None
+
+    def _slides_by_layer_types(self, window: int | None) -> list[bool]:
+        kinds = self.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
+        if len(kinds) != self._num_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        if "sliding_attention" in kinds and window is None:
+            raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
+        return [kind == "sliding_attention" for kind in kinds]

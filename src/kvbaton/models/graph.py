@@ -1,0 +1,106 @@
+"""A model's forward pass as operations over symbols, and the sizes that follow from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from kvbaton.kernels.ops import Attention, Matrix, Op, RmsNorm
+from kvbaton.kv_layout import KvLayout
+from kvbaton.models.architecture import Architecture
+from kvbaton.models.symbols import Activation, Symbol, Weight
+
+# What an operation reads from the checkpoint. A bare Weight is a vector, such as a bias.
+Parameter = Matrix[Symbol] | RmsNorm[Symbol] | Weight
+
+
+@dataclass
+class Graph:
+    """A whole model, before it is shared among ranks. It holds no tensor and needs no torch.
+
+    The first operation is the embedding, which writes the residual stream, and the last one writes
+    the logits. A family's `forward` fills the graph through a Builder, and then it stays as it is.
+    """
+
+    architecture: Architecture
+    ops: list[Op[Symbol]] = field(default_factory=list)
+    embedding_name: str = ""
+    lm_head_name: str = ""  # tied embeddings may be stored under either name
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        """Lists each parameter once, in the order in which the fingerprint hashes them.
+
+        That order must never change. It is the operations' order, except that the norms of a block
+        (attention, or an MLP) come after its matrices and biases.
+        """
+        residual_stream = self.ops[0].out
+        ordered: list[Parameter] = []
+        norms: list[Parameter] = []
+        for op in self.ops:
+            for parameter in _parameters_of(op):
+                if isinstance(parameter, RmsNorm):
+                    norms.append(parameter)
+                else:
+                    ordered.append(parameter)
+            if op.out is residual_stream:
+                ordered += norms
+                norms = []
+        return list(dict.fromkeys(ordered + norms))
+
+    @cached_property
+    def num_parameters(self) -> int:
+        return sum(_num_values(parameter) for parameter in self.parameters)
+
+    @cached_property
+    def multiplications_per_token(self) -> int:
+        """Counts those in the layers' matrices, without the embedding, the routers and the head."""
+        total = 0
+        for op in self.ops[1:-1]:
+            for matrix in _parameters_of(op):
+                if isinstance(matrix, Matrix) and not weight_of(matrix).is_router:
+                    total += _uses_per_token(op) * matrix.rows_per_expert * matrix.num_inputs
+        return total
+
+    @property
+    def attentions(self) -> list[Attention[Symbol]]:
+        return [op for op in self.ops if isinstance(op, Attention)]
+
+    @cached_property
+    def kv_layout(self) -> KvLayout:
+        return KvLayout(
+            num_layers=len(self.attentions),
+            num_kv_heads=self.architecture.num_key_value_heads,
+            head_dim=self.architecture.head_dim,
+        )
+
+
+def weight_of(parameter: Parameter) -> Weight:
+    symbol: object = parameter
+    if isinstance(parameter, Matrix):
+        symbol = parameter.storage
+    elif isinstance(parameter, RmsNorm):
+        symbol = parameter.weight
+    if not isinstance(symbol, Weight):
+        raise TypeError(f"a matrix or a norm must come from the checkpoint, unlike {symbol}")
+    return symbol
+
+
+def activations_of(op: Op[Symbol]) -> list[Activation]:
+    """Lists those that the operation reads or writes."""
+    return [operand for operand in vars(op).values() if isinstance(operand, Activation)]
+
+
+def _parameters_of(op: Op[Symbol]) -> Iterator[Parameter]:
+    for operand in vars(op).values():
+        if isinstance(operand, Matrix | RmsNorm | Weight):
+            yield operand
+
+
+def _num_values(parameter: Parameter) -> int:
+    num_rows = weight_of(parameter).num_rows
+    return num_rows * parameter.num_inputs if isinstance(parameter, Matrix) else num_rows
+
+
+def _uses_per_token(op: Op[Symbol]) -> int:
+    """An operation on experts has a row for each expert that a token chose."""
+    return max(activation.rows_per_token for activation in activations_of(op))

@@ -1,0 +1,231 @@
+"""The layers that a family's file is written with. Each adds operations to the model's graph."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kvbaton.kernels import ops
+from kvbaton.kernels.ops import Matrix, RmsNorm
+from kvbaton.models.architecture import Experts
+from kvbaton.models.graph import Graph
+from kvbaton.models.rope import Rope
+from kvbaton.models.symbols import (
+    Activation,
+    Constant,
+    KvCache,
+    Outputs,
+    Split,
+    Stored,
+    Symbol,
+    Weight,
+)
+
+
+class Normed(NamedTuple):
+    """An activation and its norm, which the matrix multiplication that reads it will apply."""
+
+    x: Activation
+    norm: RmsNorm[Symbol]
+
+
+class Builder:
+    """Describes a model's forward pass, or one layer of it. It computes and loads nothing.
+
+    A name is that of a module in the checkpoint, such as `self_attn.q_proj`, below this builder's
+    prefix. Which tensors are loaded, how ranks share them and how much memory they need all follow
+    from the calls that a family makes. An operation that has no method here is given to `add`.
+    """
+
+    def __init__(self, graph: Graph, rope: Rope, prefix: str = "", index: int = 0) -> None:
+        self.architecture = graph.architecture
+        self.index = index  # of the layer
+        self._graph = graph
+        self._rope = rope
+        self._prefix = prefix
+
+    def add(self, op: ops.Op[Symbol]) -> None:
+        self._graph.ops.append(op)
+
+    def layers(self, name: str) -> Iterator["Builder"]:
+        for index in range(self.architecture.num_hidden_layers):
+            yield Builder(self._graph, self._rope, f"{self._prefix}{name}.{index}.", index)
+
+    def embedding(self, name: str) -> Activation:
+        """Starts the forward pass, and returns the residual stream."""
+        width = self.architecture.hidden_size
+        hidden = Activation(columns=(Outputs(width, Split.EVENLY),))
+        table = self._matrix([name], [self._vocabulary()], width)
+        self._graph.embedding_name = self._tensor_name(name)
+        self.add(ops.Embedding(table=table, out=hidden))
+        return hidden
+
+    def rotary_table(self) -> Activation:
+        """Returns the cosines and sines that `attention` rotates by."""
+        frequencies = Constant(tuple(self._rope.frequencies(self.architecture.head_dim)))
+        cos_sin = Activation(columns=(Outputs(2 * len(frequencies.values), Split.NONE),))
+        self.add(ops.RotaryTable(frequencies=frequencies, scale=self._rope.scale, out=cos_sin))
+        return cos_sin
+
+    def rms_norm(self, x: Activation, name: str) -> Normed:
+        return Normed(x, self._norm(name, x.width))
+
+    def head_norm(self, name: str) -> RmsNorm[Symbol]:
+        """Returns an RMS norm over one head, for `attention`."""
+        return self._norm(name, self.architecture.head_dim)
+
+    def qkv_linear(self, x: Normed, *names: str, bias: bool = False) -> Activation:
+        """Projects to queries, keys and values, whose modules `names` lists in that order."""
+        head_dim = self.architecture.head_dim
+        queries = Outputs(self.architecture.num_attention_heads * head_dim, Split.BY_QUERY_HEAD)
+        keys = Outputs(self.architecture.num_key_value_heads * head_dim, Split.BY_KV_HEAD)
+        qkv = Activation(columns=(queries, keys, keys), stays_on_rank=True)
+        self.add(
+            ops.Linear(
+                x=x.x,
+                norm=x.norm,
+                weight=self._matrix(names, qkv.columns, x.x.width),
+                bias=self._weight(names, qkv.columns, "bias") if bias else None,
+                out=qkv,
+            )
+        )
+        return qkv
+
+    def attention(
+        self,
+        qkv: Activation,
+        cos_sin: Activation,
+        *,
+        query_norm: RmsNorm[Symbol] | None = None,
+        key_norm: RmsNorm[Symbol] | None = None,
+    ) -> Activation:
+        """Rotates, caches and attends, within this layer's sliding window if it has one."""
+        queries = qkv.columns[0]
+        heads = Activation(columns=(queries,), is_operand=True)
+        self.add(
+            ops.Attention(
+                qkv=qkv,
+                cos_sin=cos_sin,
+                kv_cache=KvCache(self.index),
+                query_norm=query_norm,
+                key_norm=key_norm,
+                window=self.architecture.windows[self.index],
+                out=heads,
+            )
+        )
+        return heads
+
+    def swiglu_linear(self, x: Normed, *names: str, size: int) -> Activation:
+        """Computes `silu(gate(x)) * up(x)`. `names` lists the gate's module, and then up's."""
+        outputs = Outputs(size, Split.EVENLY)
+        storage = self._weight(names, [outputs, outputs])
+        weight = Matrix[Symbol](storage=storage, num_outputs=size, num_inputs=x.x.width, gated=True)
+        gated = Activation(columns=(outputs,), is_operand=True)
+        self.add(ops.Linear(x=x.x, norm=x.norm, weight=weight, out=gated))
+        return gated
+
+    def linear(self, x: Activation, name: str, *, add_to: Activation, bias: bool = False) -> None:
+        """Projects `x`, and adds the result to the residual stream."""
+        self.add(
+            ops.Linear(
+                x=x,
+                weight=self._matrix([name], add_to.columns, x.width),
+                bias=self._weight([name], add_to.columns, "bias") if bias else None,
+                accumulate=True,
+                out=add_to,
+            )
+        )
+
+    def router(self, x: Normed, name: str, experts: Experts) -> Activation:
+        """Returns the router logits. Every rank computes all of them."""
+        outputs = Outputs(experts.num_experts, Split.NONE)
+        storage = Weight((Stored(self._tensor_name(name), outputs),), is_router=True)
+        weight = Matrix[Symbol](storage=storage, num_outputs=outputs.size, num_inputs=x.x.width)
+        router_logits = Activation(columns=(outputs,))
+        self.add(ops.Linear(x=x.x, norm=x.norm, weight=weight, out=router_logits))
+        return router_logits
+
+    def swiglu_experts(
+        self,
+        x: Normed,
+        router_logits: Activation,
+        experts: Experts,
+        *,
+        gate: str,
+        up: str,
+        down: str,
+        add_to: Activation,
+    ) -> None:
+        """Adds each token's weighted experts to the residual stream.
+
+        In the three names, `{}` stands for the expert's number.
+        """
+        inner = Outputs(experts.intermediate_size, Split.EVENLY)
+        gated = Activation(columns=(inner,), is_operand=True, rows_per_token=experts.top_k)
+        self.add(
+            ops.ExpertsGateUp(
+                x=x.x,
+                norm=x.norm,
+                router_logits=router_logits,
+                weight=self._experts_matrix([gate, up], inner, x.x.width, experts),
+                top_k=experts.top_k,
+                renormalize=experts.renormalize,
+                out=gated,
+            )
+        )
+        self.add(
+            ops.ExpertsDown(
+                x=gated,
+                router_logits=router_logits,
+                weight=self._experts_matrix([down], add_to.columns[0], inner.size, experts),
+                top_k=experts.top_k,
+                renormalize=experts.renormalize,
+                out=add_to,
+            )
+        )
+
+    def lm_head(self, x: Normed, name: str) -> None:
+        """Ends the forward pass with the logits. Tied embeddings serve as their matrix."""
+        logits = Activation(columns=(self._vocabulary(),), logits_only=True)
+        embedding = self._graph.ops[0]
+        if self.architecture.tie_word_embeddings and isinstance(embedding, ops.Embedding):
+            weight = embedding.table
+        else:
+            weight = self._matrix([name], logits.columns, x.x.width)
+        self._graph.lm_head_name = self._tensor_name(name)
+        self.add(ops.Linear(x=x.x, norm=x.norm, weight=weight, logits_only=True, out=logits))
+
+    def _vocabulary(self) -> Outputs:
+        return Outputs(self.architecture.vocab_size, Split.EVENLY)
+
+    def _tensor_name(self, module: str, kind: str = "weight") -> str:
+        return f"{self._prefix}{module}.{kind}"
+
+    def _weight(
+        self, modules: Sequence[str], runs: Sequence[Outputs], kind: str = "weight"
+    ) -> Weight:
+        """Each module has one run of outputs."""
+        names = [self._tensor_name(module, kind) for module in modules]
+        return Weight(tuple(Stored(name, run) for name, run in zip(names, runs, strict=True)))
+
+    def _norm(self, name: str, size: int) -> RmsNorm[Symbol]:
+        weight = self._weight([name], [Outputs(size, Split.NONE)])
+        return RmsNorm(weight, self.architecture.rms_norm_eps)
+
+    def _matrix(
+        self, modules: Sequence[str], runs: Sequence[Outputs], num_inputs: int
+    ) -> Matrix[Symbol]:
+        storage = self._weight(modules, runs)
+        return Matrix(storage=storage, num_outputs=storage.num_rows, num_inputs=num_inputs)
+
+    def _experts_matrix(
+        self, patterns: Sequence[str], outputs: Outputs, num_inputs: int, experts: Experts
+    ) -> Matrix[Symbol]:
+        """Two patterns make a gated matrix."""
+        numbers = range(experts.num_experts)
+        modules = [pattern.format(number) for number in numbers for pattern in patterns]
+        return Matrix(
+            storage=self._weight(modules, [outputs] * len(modules)),
+            num_outputs=outputs.size,
+            num_inputs=num_inputs,
+            gated=len(patterns) == 2,
+            num_experts=experts.num_experts,
+        )

@@ -1,0 +1,76 @@
+"""The operands of a graph. Each stands for a tensor that the executor loads or allocates."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Split(Enum):
+    """How the ranks of a worker share a run of a matrix's outputs."""
+
+    NONE = auto()  # every rank has all of them
+    EVENLY = auto()
+    BY_QUERY_HEAD = auto()
+    BY_KV_HEAD = auto()
+
+
+class Outputs(NamedTuple):
+    """A run of a matrix's outputs: rows of its weights, and columns of its result."""
+
+    size: int
+    split: Split
+
+
+class Stored(NamedTuple):
+    """The rows that one tensor of the checkpoint gives to a weight."""
+
+    name: str
+    outputs: Outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A vector, or a matrix's storage: rows of the checkpoint, one part after another."""
+
+    parts: tuple[Stored, ...]
+    is_router: bool = False  # a router is tiny and decides much, so it is never quantised
+
+    @property
+    def num_rows(self) -> int:
+        return sum(part.outputs.size for part in self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A vector that follows from config.json."""
+
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Activation:
+    """A buffer with a row for each token, and these runs of columns.
+
+    An operation writes only its rank's columns. The ranks then all-gather the buffer, so that
+    the next operation reads all of it.
+    """
+
+    columns: tuple[Outputs, ...]
+    stays_on_rank: bool = False  # there is no all-gather: the reader wants only its rank's columns
+    is_operand: bool = False  # only matrix multiplications read it, so it may have 16 bits
+    rows_per_token: int = 1
+    logits_only: bool = False  # it has a row for each of the batch's `logits_indices` instead
+
+    @property
+    def width(self) -> int:
+        return sum(run.size for run in self.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class KvCache:
+    """One layer of the KV pool."""
+
+    layer: int
+
+
+Symbol = Weight | Constant | Activation | KvCache
