@@ -64,13 +64,13 @@ class ChecksumDevice:
             row += length
         return logits
 
-    def sample(self, logits, draws):
+    def sample(self, logits, all_params):
         samples = []
-        for checksum, draw in zip(logits, draws, strict=True):
-            settings = (draw.uniform, *draw.prompt, -2, *draw.output, len(draw.bias), *draw.allowed)
+        for checksum, params in zip(logits, all_params, strict=True):
+            settings = (params.uniform, *params.prompt, -2, *params.output, len(params.bias), *params.allowed)
             mixed = hash((checksum, *settings))
             # Few tokens at this temperature, so that some draft tokens are accepted.
-            token = mixed // 7 % (2 if draw.temperature == REPETITIVE else VOCAB - 1)
+            token = mixed // 7 % (2 if params.temperature == REPETITIVE else VOCAB - 1)
             samples.append(Sample(token, -float(mixed % 2**40), []))
         return samples
 

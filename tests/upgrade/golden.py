@@ -14,7 +14,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from kvbaton.checkpoint.files import Checkpoint
-from kvbaton.executor.sampler import next_draw, scoring_draw
+from kvbaton.executor.sample_params import next_token_params, prompt_logprob_params
 from kvbaton.grammar.compiler import Compiler
 from kvbaton.grammar.guides import Guide
 from kvbaton.kernels.select import load_cpu_backend
@@ -213,8 +213,8 @@ def samples(name, backend):
     logprobs = []
     for step in range(sampling.max_tokens):
         allowed = hashlib.shake_128(bytes([step])).digest(164) if sampling.grammar else b""
-        (sample,) = backend.sample(logits, [next_draw(tokens, prompt_len, sampling, allowed)])
-        (score,) = backend.sample(logits, [scoring_draw(step, sampling)])
+        (sample,) = backend.sample(logits, [next_token_params(tokens, prompt_len, sampling, allowed)])
+        (score,) = backend.sample(logits, [prompt_logprob_params(step, sampling)])
         tokens.append(sample.token)
         logprobs += [(each.token, each.logprob, each.top) for each in (sample, score)]
     return {"tokens": " ".join(map(str, tokens[prompt_len:])), "logprobs": _digest(logprobs)}

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from kvbaton.executor import probes, sampler
+from kvbaton.executor import probes, sample_params
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models import architecture, rope
@@ -99,10 +99,10 @@ def test_a_new_setting_counts_only_where_it_differs_from_its_default(
 def test_a_sampler_that_ignores_a_parameter_gets_another_fingerprint(
     ignored, tmp_path, monkeypatch
 ):
-    def next_draw(tokens, prompt_len, sampling):
-        return sampler.next_draw(tokens, prompt_len, msgspec.structs.replace(sampling, **ignored))
+    def next_token_params(tokens, prompt_len, sampling):
+        return sample_params.next_token_params(tokens, prompt_len, msgspec.structs.replace(sampling, **ignored))
 
-    monkeypatch.setattr(probes, "next_draw", next_draw)
+    monkeypatch.setattr(probes, "next_token_params", next_token_params)
     assert changed_fields("llama", tmp_path) == ["probe"]
 
 

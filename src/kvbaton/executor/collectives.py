@@ -20,15 +20,21 @@ _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_i
 
 
 class Collectives(Protocol):
+    """One rank's way to the others. All ranks must make the same calls, in the same order."""
+
     shard: Shard
     device: torch.device
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
-        """`out` gets every rank's `own`, in order. Both are flat."""
+        """Fills `out` with every rank's `own`, in order. Both are flat.
+
+        It raises a WorkerError if a rank is lost.
+        """
 
 
-class Alone:
-    shard, device = WHOLE, torch.device("cpu")
+class SingleRank:
+    shard = WHOLE
+    device = torch.device("cpu")
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         out.copy_(own)
@@ -38,7 +44,7 @@ class Distributed:
     def __init__(
         self, shard: Shard, own_host: str, store: socket.socket | tuple[str, int], gpu: int | None
     ) -> None:
-        """The ranks meet at `store`, on which the leader listens. At most one in a process."""
+        """Ranks meet at `store`, where the leader listens. A process can have only one."""
         self.shard = shard
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # else they go by the host name
@@ -65,9 +71,10 @@ class Distributed:
 
 
 def gather_numbers(collectives: Collectives, number: int) -> list[int]:
-    """Each rank's, from 0 to 2**63."""
+    """Returns every rank's number, which must be from 0 to 2**63."""
     own = torch.tensor([number], dtype=torch.int64, device=collectives.device)
-    collectives.all_gather(own, out := own.new_zeros(collectives.shard.ranks))
+    out = own.new_zeros(collectives.shard.ranks)
+    collectives.all_gather(own, out)
     return out.tolist()
 
 

@@ -12,7 +12,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.checkpoint.identity import identify
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.executor.binding import bind
-from kvbaton.executor.collectives import Alone, Collectives, gather_numbers
+from kvbaton.executor.collectives import SingleRank, Collectives, gather_numbers
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.fingerprint import config_digest, probe_digest, rope_digest
 from kvbaton.executor.probes import PROBE_TOKENS
@@ -57,7 +57,7 @@ def load_model(
     broadcast: Broadcast = lambda _: None,
 ) -> Model:
     """Loads one rank's part, or raises a SetupError. With `collectives`, all ranks must call it."""
-    collectives = collectives or Alone()
+    collectives = collectives or SingleRank()
     tensors = StoredTensors(checkpoint.weight_files())
     config = _settle_tied_head(config, tensors)
     architecture, graph = config.architecture, config.graph

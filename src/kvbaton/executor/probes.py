@@ -4,6 +4,7 @@ An edit to any input here changes every model's fingerprint. To cover more, add 
 """
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from kvbaton.errors import SetupError
 from kvbaton.executor.decoder import Decoder
-from kvbaton.executor.sampler import next_draw, uniform
+from kvbaton.executor.sample_params import next_token_params, uniform
 from kvbaton.kernels.interface import Backend, Batch, SampleParams, Span
 from kvbaton.protocol.fingerprint import digest
 from kvbaton.protocol.record import BLOCK_TOKENS, Sampling
@@ -22,7 +23,8 @@ PROBE_TOKENS = 8  # in one forward pass
 _FAR_BLOCKS = 19  # more keys than any back end's attention sums in one piece
 
 _SAMPLED_TOKENS = 32  # the rest of the vocabulary is too unlikely to be drawn
-_PROMPT, _OUTPUT = [31, 27, 30, 4], [29, 31, 29, 26, 29]
+_PROMPT = [31, 27, 30, 4]
+_OUTPUT = [29, 31, 29, 26, 29]
 _SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"seed": -1},
     {"seed": 2**63, "choice": 3},
@@ -71,9 +73,8 @@ def probe_logits(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
     # One block, repeated, stands for a long context.
     far = Span(_FAR_BLOCKS * BLOCK_TOKENS - 1, 1, [0] * _FAR_BLOCKS)
     logits = decoder.forward(Batch(tokens[:1], [far], [0]))
-    (sample,) = backend.sample(
-        logits, [SampleParams(temperature=2.0, top_p=0.9, uniform=0.7, logprobs=0)]
-    )
+    params = SampleParams(temperature=2.0, top_p=0.9, uniform=0.7, logprobs=0)
+    (sample,) = backend.sample(logits, [params])
     if sample.token < 0:
         raise SetupError("the model's logits are not finite: check its weights and --dtype")
     outcome = (sample.token, sample.logprob, sample.top)
@@ -82,17 +83,18 @@ def probe_logits(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
 
 def probe_sampler(backend: Backend, vocab_size: int) -> str:
     """Covers what each sampling parameter means. It is the same for all models and back ends."""
-    draws = []
+    all_params = []
     for seed, settings in enumerate(_SAMPLINGS):
         usual = Sampling(max_tokens=9, seed=seed, temperature=0.9)
         sampling = msgspec.structs.replace(usual, **settings)
-        draws.append(next_draw(_PROMPT + _OUTPUT, len(_PROMPT), sampling))
+        all_params.append(next_token_params(_PROMPT + _OUTPUT, len(_PROMPT), sampling))
     # As wide as the model's logits, or a GPU would compile its sampler a second time.
-    width, device = max(vocab_size, _SAMPLED_TOKENS), backend.zeros([1], torch.float32).device
-    logits = torch.full([len(draws), width], -1000.0, device=device)
+    width = max(vocab_size, _SAMPLED_TOKENS)
+    device = backend.zeros([1], torch.float32).device
+    logits = torch.full([len(all_params), width], -1000.0, device=device)
     logits[:, :_SAMPLED_TOKENS] = torch.arange(_SAMPLED_TOKENS, device=device) / 16
     # Only token ids count, since the last bits of a logprob depend on the back end.
-    samples = backend.sample(logits, draws)
+    samples = backend.sample(logits, all_params)
     chosen = [(sample.token, [token for token, _ in sample.top]) for sample in samples]
     return digest(msgspec.json.encode(chosen))
 
@@ -122,5 +124,5 @@ def probe_masks() -> str:
             masks.append(matcher.compute_bitmask())
             matcher.consume_token(byte)
         masks.append(matcher.compute_bitmask())
-    mask_bytes = -(-len(tokens) // 8)  # whatever follows is padding
+    mask_bytes = math.ceil(len(tokens) / 8)  # whatever follows is padding
     return digest(b"".join(mask[:mask_bytes] for mask in masks))

@@ -1,11 +1,11 @@
-"""Carries out plans. It keeps each sequence's tokens, so a step never waits for the scheduler."""
+"""The model runner: it turns the scheduler's plan into a forward pass and samples."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
 from kvbaton.executor.decoder import Decoder
-from kvbaton.executor.sampler import next_draw, scoring_draw
+from kvbaton.executor.sample_params import next_token_params, prompt_logprob_params
 from kvbaton.kernels.interface import Backend, Batch, Sample, SampleParams, Span
 
 # Waits until a step's KV is written, and returns what it sampled.
@@ -15,28 +15,36 @@ Broadcast = Callable[[Batch], object]
 
 
 class Masks(Protocol):
+    """Where the runner gets the masks of sequences that have a grammar."""
+
     def follow(self, seq: int, output: list[int]) -> None:
-        """Starts on the mask that comes after `output`."""
+        """Starts to compute the mask that comes after `output`."""
 
     def mask(self, seq: int, length: int) -> bytes | None:
         """Waits for the mask after that many output tokens. None if the grammar cannot go on."""
 
 
-class _Pick(NamedTuple):
+class _LogitsRow(NamedTuple):
+    """What one row of a step's logits is for."""
+
     seq: NewSequence
-    position: int
-    draw: SampleParams
-    dead_end: bool = False
-    guess: int | None = None  # it counts only if the token before it turned out to be this
+    position: int  # of the token that it gives
+    params: SampleParams
+    dead_end: bool = False  # the grammar allows no token here
+    # The row counts only if the token before `position` turns out to be this draft token.
+    after_draft: int | None = None
 
 
 class Runner:
+    """Carries out plans, in the order in which they were made.
+
+    It keeps each sequence's tokens and appends what it samples, so the next step can start before
+    the scheduler has seen this step's results. One thread calls `start`. Another may call the
+    functions that it returns, in the same order, and at most one earlier step may be unfinished.
+    """
+
     def __init__(
-        self,
-        decoder: Decoder,
-        backend: Backend,
-        masks: Masks,
-        broadcast: Broadcast = lambda _: None,
+        self, decoder: Decoder, backend: Backend, masks: Masks, broadcast: Broadcast = lambda _: None
     ) -> None:
         self.sequences: dict[int, NewSequence] = {}
         self._decoder = decoder
@@ -45,81 +53,99 @@ class Runner:
         self._broadcast = broadcast
 
     def step(self, plan: Plan) -> list[Sampled]:
-        return self.start(plan)()
+        """Starts a step and waits for it."""
+        finish = self.start(plan)
+        return finish()
 
     def start(self, plan: Plan) -> Finish:
-        """One earlier step may still be unfinished. Finish steps in order, on another thread."""
-        for released in plan.released_ids:
-            del self.sequences[released]
-        for join in plan.new_sequences:
-            self.sequences[join.id] = join
-            self._guide(join, len(join.tokens))
+        """On a CPU this computes the whole step. On a GPU it only queues it."""
+        for seq_id in plan.released_ids:
+            del self.sequences[seq_id]
+        for seq in plan.new_sequences:
+            self.sequences[seq.id] = seq
+            self._advance_grammar(seq, len(seq.tokens))
         if not plan.chunks:
-            return list
+            return lambda: []
 
         batch = self._batch(plan)
         self._broadcast(batch)
         logits = self._decoder.forward(batch)
-        picks: list[_Pick] = []
+
+        rows: list[_LogitsRow] = []
         for chunk in plan.chunks:
-            self._pick(chunk, picks)
-        draws = [pick.draw for pick in picks]
+            rows += self._prompt_logprob_rows(chunk)
+            if chunk.samples:
+                rows += self._next_token_rows(chunk, first_row=len(rows))
+        params = [row.params for row in rows]
         if self._backend.is_async:
-            wait = self._backend.queue_sample(logits, draws)
-            return lambda: self._deliver_all(picks, wait())
-        samples = self._backend.sample(logits, draws) if draws else []
-        results = self._deliver_all(picks, samples)
+            wait_for_samples = self._backend.queue_sample(logits, params)
+            return lambda: self._accept_all(rows, wait_for_samples())
+        # This back end cannot read a placeholder, so the tokens must be there for the next step.
+        samples = self._backend.sample(logits, params) if params else []
+        results = self._accept_all(rows, samples)
         return lambda: results
 
     def _batch(self, plan: Plan) -> Batch:
         tokens: list[int] = []
-        rows: list[int] = []
+        logits_indices: list[int] = []
         for chunk in plan.chunks:
-            rows += range(len(tokens), len(tokens) + chunk.num_prompt_logprobs)
-            tokens += self.sequences[chunk.id].tokens[chunk.start : chunk.start + chunk.length]
-            if chunk.samples:
-                rows += range(len(tokens) - 1, len(tokens) + len(chunk.draft_tokens))
+            logits_indices += range(len(tokens), len(tokens) + chunk.num_prompt_logprobs)
+            end = chunk.start + chunk.num_known_tokens
+            tokens += self.sequences[chunk.id].tokens[chunk.start : end]
+            if chunk.samples:  # from the last known token, and from each draft token
+                logits_indices += range(len(tokens) - 1, len(tokens) + len(chunk.draft_tokens))
             tokens += chunk.draft_tokens
-        return Batch(tokens, [Span(c.start, c.length, c.blocks) for c in plan.chunks], rows)
+        spans = [Span(chunk.start, chunk.length, chunk.blocks) for chunk in plan.chunks]
+        return Batch(tokens, spans, logits_indices)
 
-    def _pick(self, chunk: Chunk, picks: list[_Pick]) -> None:
+    def _prompt_logprob_rows(self, chunk: Chunk) -> list[_LogitsRow]:
         seq = self.sequences[chunk.id]
-        for position in range(chunk.start + 1, chunk.start + 1 + chunk.num_prompt_logprobs):
-            picks.append(_Pick(seq, position, scoring_draw(seq.tokens[position], seq.sampling)))
-        if not chunk.samples:
-            return
+        positions = range(chunk.start + 1, chunk.start + 1 + chunk.num_prompt_logprobs)
+        return [
+            _LogitsRow(seq, position, prompt_logprob_params(seq.tokens[position], seq.sampling))
+            for position in positions
+        ]
+
+    def _next_token_rows(self, chunk: Chunk, first_row: int) -> list[_LogitsRow]:
+        """Also appends a placeholder for the next token to the sequence."""
+        seq = self.sequences[chunk.id]
         position = len(seq.tokens)
         allowed: bytes | None = b""
         if seq.sampling.grammar:
             allowed = self._masks.mask(seq.id, position - seq.prompt_len)
-        draw = next_draw(seq.tokens, seq.prompt_len, seq.sampling, allowed or b"")
-        seq.tokens.append(~len(picks))  # the device knows this token before the host does
-        picks.append(_Pick(seq, position, draw, dead_end=allowed is None))
-        for count, guess in enumerate(chunk.draft_tokens, 1):
-            supposed = seq.tokens[:position] + chunk.draft_tokens[:count]
-            draw = next_draw(supposed, seq.prompt_len, seq.sampling)
-            picks.append(_Pick(seq, position + count, draw, guess=guess))
+        params = next_token_params(seq.tokens, seq.prompt_len, seq.sampling, allowed or b"")
+        rows = [_LogitsRow(seq, position, params, dead_end=allowed is None)]
+        for num_drafts, draft_token in enumerate(chunk.draft_tokens, 1):
+            supposed = seq.tokens + chunk.draft_tokens[:num_drafts]
+            params = next_token_params(supposed, seq.prompt_len, seq.sampling)
+            rows.append(_LogitsRow(seq, position + num_drafts, params, after_draft=draft_token))
+        seq.tokens.append(~first_row)  # a GPU knows this token before the host does
+        return rows
 
-    def _deliver_all(self, picks: list[_Pick], samples: list[Sample]) -> list[Sampled]:
+    def _accept_all(self, rows: list[_LogitsRow], samples: list[Sample]) -> list[Sampled]:
         results = []
-        for pick, sample in zip(picks, samples, strict=True):
-            if pick.guess is not None:
-                if pick.seq.tokens[pick.position - 1 :] != [pick.guess]:
+        for row, sample in zip(rows, samples, strict=True):
+            if row.after_draft is not None:
+                # After a rejected draft token the sequence is too short, and this slice is empty.
+                draft_was_sampled = row.seq.tokens[row.position - 1 :] == [row.after_draft]
+                if not draft_was_sampled:
                     continue
-                pick.seq.tokens.append(0)
-            results.append(self._deliver(pick, sample))
+                row.seq.tokens.append(0)  # room for the token
+            results.append(self._accept(row, sample))
         return results
 
-    def _deliver(self, pick: _Pick, sample: Sample) -> Sampled:
-        seq, position = pick.seq, pick.position
-        result = Sampled(seq.id, position, sample.token, dead_end=pick.dead_end)
+    def _accept(self, row: _LogitsRow, sample: Sample) -> Sampled:
+        seq = row.seq
+        result = Sampled(seq.id, row.position, sample.token, dead_end=row.dead_end)
         if seq.sampling.logprobs is not None:
-            result.logprob, result.top = sample.logprob, sample.top
-        if position >= seq.prompt_len:
-            seq.tokens[position] = max(sample.token, 0)  # the next step may already be planned
-            self._guide(seq, position + 1)
+            result.logprob = sample.logprob
+            result.top = sample.top
+        if row.position >= seq.prompt_len:
+            # A failed sample is negative, but a step that is already planned needs a token.
+            seq.tokens[row.position] = max(sample.token, 0)
+            self._advance_grammar(seq, row.position + 1)
         return result
 
-    def _guide(self, seq: NewSequence, end: int) -> None:
+    def _advance_grammar(self, seq: NewSequence, length: int) -> None:
         if seq.sampling.grammar:
-            self._masks.follow(seq.id, seq.tokens[seq.prompt_len : end])
+            self._masks.follow(seq.id, seq.tokens[seq.prompt_len : length])

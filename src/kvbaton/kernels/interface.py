@@ -31,10 +31,6 @@ class Batch(NamedTuple):
     spans: Sequence[Span]
     logits_indices: Sequence[int]  # the rows that need logits
 
-    @property
-    def picks(self) -> Sequence[int]:
-        return self.logits_indices
-
 
 class SampleParams(NamedTuple):
     """How to choose a token from one row of logits."""

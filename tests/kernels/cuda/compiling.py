@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.random_models import SHAPES
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.executor.binding import bind
-from kvbaton.executor.collectives import Alone
+from kvbaton.executor.collectives import SingleRank
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sharding import Sharder
 from kvbaton.executor.weights import WeightLoader
@@ -79,7 +79,7 @@ def compile_model(device, settings, row_counts):
     pool = backend.zeros([9, *real_layout.block_shape(shape.num_key_value_heads)], torch.float16)
     weights = NoWeights(None, backend, shape, WHOLE, dtype=torch.bfloat16)
     weights.hasher = Mock()
-    sharder = Sharder(backend, Alone(), shape, BatchLimits(4096, 256, 4096), torch.bfloat16)
+    sharder = Sharder(backend, SingleRank(), shape, BatchLimits(4096, 256, 4096), torch.bfloat16)
     decoder = Decoder(bind(config.graph, weights, sharder, pool), backend)
     for rows in row_counts:
         batch = Batch([0] * rows, [Span(0, rows, [0] * rows)], [0] * min(rows, 256))

@@ -1,6 +1,6 @@
 import math
 
-from kvbaton.executor.sampler import next_draw, uniform
+from kvbaton.executor.sample_params import next_token_params, uniform
 from kvbaton.protocol.record import Sampling
 
 
@@ -13,12 +13,12 @@ def test_randomness_is_even_and_differs_by_each_part_of_its_key():
 
 def test_stop_tokens_are_barred_until_min_tokens():
     sampling = Sampling(max_tokens=9, min_tokens=2, stop_token_ids=frozenset([7]))
-    assert next_draw([1, 2, 3], 2, sampling).bias == ((7, -math.inf),)
-    assert next_draw([1, 2, 3, 4], 2, sampling).bias == ()
+    assert next_token_params([1, 2, 3], 2, sampling).bias == ((7, -math.inf),)
+    assert next_token_params([1, 2, 3, 4], 2, sampling).bias == ()
 
 
 def test_only_the_repetition_penalty_looks_at_the_prompt():
-    draw = next_draw([1, 2, 3], 2, Sampling(max_tokens=9, repetition_penalty=1.1))
-    assert (draw.prompt, draw.output) == ([1, 2], [3])
-    draw = next_draw([1, 2, 3], 2, Sampling(max_tokens=9, presence_penalty=1.0))
-    assert (draw.prompt, draw.output) == ((), [3])
+    params = next_token_params([1, 2, 3], 2, Sampling(max_tokens=9, repetition_penalty=1.1))
+    assert (params.prompt, params.output) == ([1, 2], [3])
+    params = next_token_params([1, 2, 3], 2, Sampling(max_tokens=9, presence_penalty=1.0))
+    assert (params.prompt, params.output) == ((), [3])
