@@ -6,10 +6,15 @@ from transformers import AutoModelForCausalLM
 
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from kvbaton.kernels.reference.backend import ReferenceBackend
+from kvbaton.models.families import FAMILIES
 from kvbaton.protocol.record import Sampling
 from tests.sim.devices import ModelDevice, plain_run, plain_scores
 from tests.support.tiny_model import edit_json, load, save_model
 from tests.support.variants import LLAMA3, QWEN3_MOE, VARIANTS, YARN
+
+
+def test_every_family_has_a_variant():
+    assert {variant.get("family", "llama") for variant in VARIANTS.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

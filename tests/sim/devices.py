@@ -67,7 +67,14 @@ class ChecksumDevice:
     def sample(self, logits, all_params):
         samples = []
         for checksum, params in zip(logits, all_params, strict=True):
-            settings = (params.uniform, *params.prompt, -2, *params.output, len(params.bias), *params.allowed)
+            settings = (
+                params.uniform,
+                *params.prompt,
+                -2,
+                *params.output,
+                len(params.bias),
+                *params.allowed,
+            )
             mixed = hash((checksum, *settings))
             # Few tokens at this temperature, so that some draft tokens are accepted.
             token = mixed // 7 % (2 if params.temperature == REPETITIVE else VOCAB - 1)

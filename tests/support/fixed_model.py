@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.kernels.ops import Matrix
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.families import FAMILIES
+from kvbaton.models.graph import weight_of
+
 _CONFIG = {
     "vocab_size": 301,
     "hidden_size": 72,
@@ -36,55 +34,27 @@ def fixed_values(name, *shape):
     return torch.from_numpy(np.frombuffer(data, np.int8).astype(np.float32) / 128).view(shape)
 
 
-def save_fixed_model(folder, family="llama", sparse_layers=(0, 1), **settings):
-    """`settings` go into config.json. `sparse_layers` are those with experts, if there are any."""
-    config = {"architectures": [_ARCHITECTURES[family]], "model_type": family} | _CONFIG | settings
+def save_fixed_model(folder, family="llama", **settings):
+    """`settings` go into config.json. The tensors are those that the family's graph names."""
+    names = {"architectures": [FAMILIES[family].class_name], "model_type": family}
+    config = names | _CONFIG | settings
+    (folder / "config.json").write_text(json.dumps(config))
     tensors = {}
-    for name, shape in _tensor_shapes(config, sparse_layers).items():
+    for name, shape in _tensor_shapes(ModelConfig.read(Checkpoint(folder)).graph).items():
         values = fixed_values(name, *shape)
         values = (values * 32).floor() / 64 + 1 if "norm" in name else values / 4
         tensors[name] = values.to(getattr(torch, config["dtype"]))
     save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps(_byte_tokenizer()))
     return folder
 
 
-def _tensor_shapes(config, sparse_layers):
-    family, width, head = config["model_type"], config["hidden_size"], config["head_dim"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    shapes = {
-        "model.embed_tokens.weight": (config["vocab_size"], width),
-        "model.norm.weight": (width,),
-    }
-    if not config.get("tie_word_embeddings"):
-        shapes["lm_head.weight"] = (config["vocab_size"], width)
-    for layer in range(config["num_hidden_layers"]):
-        own = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
-        for name, outputs in {"q": queries, "k": keys, "v": keys, "o": width}.items():
-            own[f"self_attn.{name}_proj.weight"] = (outputs, queries if name == "o" else width)
-            if config.get("attention_bias") or (family == "qwen2" and name != "o"):
-                own[f"self_attn.{name}_proj.bias"] = (outputs,)
-        if family.startswith("qwen3"):
-            own |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-        own |= _mlp_shapes(config, is_sparse=layer in sparse_layers)
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
-    return shapes
-
-
-def _mlp_shapes(config, *, is_sparse):
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    module, (gate, up, down) = "mlp", ("gate_proj", "up_proj", "down_proj")
-    if config["model_type"] == "mixtral":
-        module, (gate, up, down) = "block_sparse_moe", ("w1", "w3", "w2")
-    shapes, prefixes = {}, [module]
-    if is_sparse and (experts := config.get("num_local_experts")):
-        shapes[f"{module}.gate.weight"] = (experts, width)
-        prefixes = [f"{module}.experts.{expert}" for expert in range(experts)]
-        inner = config.get("moe_intermediate_size", inner)
-    for prefix in prefixes:
-        shapes[f"{prefix}.{gate}.weight"] = shapes[f"{prefix}.{up}.weight"] = (inner, width)
-        shapes[f"{prefix}.{down}.weight"] = (width, inner)
+def _tensor_shapes(graph):
+    shapes = {}
+    for parameter in graph.parameters:
+        row_shape = [parameter.num_inputs] if isinstance(parameter, Matrix) else []
+        for part in weight_of(parameter).parts:
+            shapes[part.name] = (part.outputs.size, *row_shape)
     return shapes
 
 

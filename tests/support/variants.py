@@ -1,4 +1,8 @@
-"""Arguments of `save_model` that between them use every family and every setting."""
+"""Arguments of `save_model` that between them use every family and every setting.
+
+Each variant is compared with transformers, and must give the same bits however it is scheduled and
+for any number of ranks.
+"""
 
 import torch
 

@@ -1,6 +1,6 @@
 """Cases whose results must stay as a release gave them, and the code that computes them.
 
-Run this module with a release's Python to record the cases that `recorded/` lacks. A value that is
+Run this module to record the cases that `recorded/` lacks. A value that is
 already recorded is never replaced.
 """
 
@@ -22,6 +22,7 @@ from kvbaton.protocol.record import Sampling
 from tests.support.fixed_model import fixed_values, save_fixed_model
 from tests.support.real_model import REAL_MODEL
 from tests.support.tiny_model import load
+from tests.support.variants import VARIANTS
 
 RECORDED = Path(__file__).parent / "recorded"
 REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -74,14 +75,18 @@ MODELS = {
     "qwen3 moe": _QWEN3_MOE,
     "qwen3 moe, renormalized, window": _QWEN3_MOE | _WINDOW | {"norm_topk_prob": True},
     "qwen3 moe, dense layers": _QWEN3_MOE
-    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
-    | {"sparse_layers": [1]},
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     "--dtype float16": {"options": {"dtype": "float16"}},
     "--dtype float32": {"options": {"dtype": "float32"}},
     "--kv-dtype bfloat16": {"options": {"kv_dtype": "bfloat16"}},
     "--kv-dtype float32": {"options": {"kv_dtype": "float32"}},
     "--quantization int8": {"options": {"quantization": "int8"}},
     "--quantization int8, experts": _MIXTRAL | {"options": {"quantization": "int8"}},
+}
+# A family that has no case above is pinned through its variants.
+_FAMILIES = {case.get("family", "llama") for case in MODELS.values()}
+MODELS |= {
+    name: case for name, case in VARIANTS.items() if case.get("family", "llama") not in _FAMILIES
 }
 
 # Fields of `Sampling`, over a temperature of 1 and two alternatives.
@@ -213,7 +218,9 @@ def samples(name, backend):
     logprobs = []
     for step in range(sampling.max_tokens):
         allowed = hashlib.shake_128(bytes([step])).digest(164) if sampling.grammar else b""
-        (sample,) = backend.sample(logits, [next_token_params(tokens, prompt_len, sampling, allowed)])
+        (sample,) = backend.sample(
+            logits, [next_token_params(tokens, prompt_len, sampling, allowed)]
+        )
         (score,) = backend.sample(logits, [prompt_logprob_params(step, sampling)])
         tokens.append(sample.token)
         logprobs += [(each.token, each.logprob, each.top) for each in (sample, score)]

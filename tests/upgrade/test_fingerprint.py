@@ -33,6 +33,7 @@ def test_the_real_model_keeps_its_fingerprint():
 
 def test_every_family_has_a_recorded_fingerprint():
     assert {model.get("family", "llama") for model in golden.MODELS.values()} == set(FAMILIES)
+    assert golden.MODELS.keys() <= RELEASED.keys(), "run python -m tests.upgrade.golden"
 
 
 def test_the_fingerprint_has_no_field_that_a_released_router_would_drop():
@@ -100,7 +101,9 @@ def test_a_sampler_that_ignores_a_parameter_gets_another_fingerprint(
     ignored, tmp_path, monkeypatch
 ):
     def next_token_params(tokens, prompt_len, sampling):
-        return sample_params.next_token_params(tokens, prompt_len, msgspec.structs.replace(sampling, **ignored))
+        return sample_params.next_token_params(
+            tokens, prompt_len, msgspec.structs.replace(sampling, **ignored)
+        )
 
     monkeypatch.setattr(probes, "next_token_params", next_token_params)
     assert changed_fields("llama", tmp_path) == ["probe"]

@@ -12,7 +12,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.checkpoint.identity import identify
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.executor.binding import bind
-from kvbaton.executor.collectives import SingleRank, Collectives, gather_numbers
+from kvbaton.executor.collectives import Collectives, SingleRank, gather_numbers
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.fingerprint import config_digest, probe_digest, rope_digest
 from kvbaton.executor.probes import PROBE_TOKENS

@@ -44,7 +44,11 @@ class Runner:
     """
 
     def __init__(
-        self, decoder: Decoder, backend: Backend, masks: Masks, broadcast: Broadcast = lambda _: None
+        self,
+        decoder: Decoder,
+        backend: Backend,
+        masks: Masks,
+        broadcast: Broadcast = lambda _: None,
     ) -> None:
         self.sequences: dict[int, NewSequence] = {}
         self._decoder = decoder
@@ -65,7 +69,7 @@ class Runner:
             self.sequences[seq.id] = seq
             self._advance_grammar(seq, len(seq.tokens))
         if not plan.chunks:
-            return lambda: []
+            return list
 
         batch = self._batch(plan)
         self._broadcast(batch)

@@ -104,7 +104,7 @@ class Builder:
             ops.Attention(
                 qkv=qkv,
                 cos_sin=cos_sin,
-                kv_cache=KvCache(self.index),
+                kv_cache=KvCache(layer=len(self._graph.attentions)),
                 query_norm=query_norm,
                 key_norm=key_norm,
                 window=self.architecture.windows[self.index],

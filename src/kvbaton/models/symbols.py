@@ -68,7 +68,7 @@ class Activation:
 
 @dataclass(frozen=True, eq=False)
 class KvCache:
-    """One layer of the KV pool."""
+    """One layer of the KV pool. Only layers that have attention are counted."""
 
     layer: int
 

@@ -1,0 +1,99 @@
+"""A family can compose its layers in ways of its own, with no change to the executor."""
+
+import dataclasses
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import linear, rms_norm, silu
+
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.kernels.cpu.backend import CpuBackend
+from kvbaton.kernels.interface import Batch, Span
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.families import FAMILIES, llama
+from tests.kernels.backends import assert_same_bits
+from tests.support.fixed_model import save_fixed_model
+from tests.support.threaded_ranks import Ranks
+from tests.support.tiny_model import load
+
+TOKENS = [5, 300, 17, 5]
+
+
+@pytest.fixture
+def family(monkeypatch, tmp_path):
+    """Saves a model whose forward pass is the one given."""
+
+    def save(forward, **settings):
+        changed = dataclasses.replace(llama.FAMILY, class_name="Toy", forward=forward)
+        monkeypatch.setitem(FAMILIES, "toy", changed)
+        return save_fixed_model(tmp_path, "toy", dtype="float32", **settings)
+
+    return save
+
+
+def logits_of(folder, ranks=1):
+    def work(collectives):
+        model = load(folder, CpuBackend(1), collectives)
+        batch = Batch(TOKENS, [Span(0, len(TOKENS), [1])], range(len(TOKENS)))
+        return model.decoder.forward(batch).clone()
+
+    return Ranks(ranks).run(work)[-1]
+
+
+def parallel_mlps(model):
+    """Only the last layer has attention. The others have two MLPs that read the same input."""
+    hidden = model.embedding("model.embed_tokens")
+    cos_sin = model.rotary_table()
+    for layer in model.layers("model.layers"):
+        if layer.index == model.architecture.num_hidden_layers - 1:
+            llama.self_attention(layer, hidden, cos_sin)
+            continue
+        x = layer.rms_norm(hidden, "norm")
+        gated = {name: layer.swiglu_linear(x, f"{name}.g", f"{name}.u", size=40) for name in "ab"}
+        for name, each in gated.items():
+            layer.linear(each, f"{name}.d", add_to=hidden)
+    model.lm_head(model.rms_norm(hidden, "model.norm"), "lm_head")
+
+
+def test_activations_that_live_together_keep_their_own_buffers(family):
+    folder = family(parallel_mlps, num_hidden_layers=3)
+    weights = load_file(folder / "model.safetensors")
+
+    def apply(x, name):
+        weight = weights[f"{name}.weight"]
+        return rms_norm(x, [72], weight, 1e-6) if weight.ndim == 1 else linear(x, weight)
+
+    hidden = weights["model.embed_tokens.weight"][TOKENS[0]]
+    for at in ("model.layers.0", "model.layers.1"):
+        x = apply(hidden, f"{at}.norm")
+        for name in (f"{at}.a", f"{at}.b"):
+            gated = silu(apply(x, f"{name}.g")) * apply(x, f"{name}.u")
+            hidden = hidden + apply(gated, f"{name}.d")
+    # A first token attends only to itself, so each query head gets the value of its KV head.
+    values = apply(
+        apply(hidden, "model.layers.2.input_layernorm"), "model.layers.2.self_attn.v_proj"
+    )
+    heads = values.view(2, 24).repeat_interleave(3, dim=0).flatten()
+    hidden = hidden + apply(heads, "model.layers.2.self_attn.o_proj")
+    expected = apply(apply(hidden, "model.norm"), "lm_head")
+
+    torch.testing.assert_close(logits_of(folder)[0], expected, rtol=0, atol=1e-4)
+    assert_same_bits(logits_of(folder, ranks=3), logits_of(folder))
+
+
+def test_sizes_follow_from_the_layers(family):
+    folder = family(parallel_mlps, num_hidden_layers=3)
+    graph = ModelConfig.read(Checkpoint(folder)).graph
+    norms, tables = 4 * 72, 2 * 301 * 72
+    assert graph.multiplications_per_token == 2 * 2 * 3 * 40 * 72 + (2 * 6 + 2 * 2) * 24 * 72
+    assert graph.num_parameters == graph.multiplications_per_token + norms + tables
+    assert load(folder).fingerprint.block_layout == "2x1x2x384"
+
+
+def test_more_layers_take_no_more_buffers(family):
+    def buffers(num_layers):
+        model = load(family(llama.forward, num_hidden_layers=num_layers))
+        return len({op.out.data_ptr() for op in model.decoder.ops})
+
+    assert buffers(1) == buffers(5) == 6
