@@ -4,10 +4,11 @@ import dataclasses
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear, rms_norm, silu
 
 from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.errors import SetupError
 from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.kernels.interface import Batch, Span
 from kvbaton.models.config import ModelConfig
@@ -15,7 +16,7 @@ from kvbaton.models.families import FAMILIES, llama
 from tests.kernels.backends import assert_same_bits
 from tests.support.fixed_model import save_fixed_model
 from tests.support.threaded_ranks import Ranks
-from tests.support.tiny_model import load
+from tests.support.tiny_model import edit_json, load
 
 TOKENS = [5, 300, 17, 5]
 
@@ -97,3 +98,37 @@ def test_more_layers_take_no_more_buffers(family):
         return len({op.out.data_ptr() for op in model.decoder.ops})
 
     assert buffers(1) == buffers(5) == 6
+
+
+def fused_llama(model):
+    hidden = model.embedding("model.embed_tokens")
+    cos_sin = model.rotary_table()
+    for layer in model.layers("model.layers"):
+        qkv = layer.qkv_linear(
+            layer.rms_norm(hidden, "input_layernorm"), "self_attn.qkv", bias=True
+        )
+        layer.linear(layer.attention(qkv, cos_sin), "self_attn.o_proj", bias=True, add_to=hidden)
+        x = layer.rms_norm(hidden, "post_attention_layernorm")
+        layer.linear(layer.swiglu_linear(x, "mlp.both", size=100), "mlp.down_proj", add_to=hidden)
+    model.lm_head(model.rms_norm(hidden, "model.norm"), "lm_head")
+
+
+def test_fused_tensors_give_the_bits_of_separate_ones_on_any_ranks(family):
+    settings = {"num_hidden_layers": 1, "attention_bias": True}
+    folder = family(llama.forward, **settings)
+    expected = logits_of(folder)
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    for fused, parts in {
+        "self_attn.qkv.weight": [f"{name}.weight" for name in llama.QKV],
+        "self_attn.qkv.bias": [f"{name}.bias" for name in llama.QKV],
+        "mlp.both.weight": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    }.items():
+        rows = [tensors.pop(f"model.layers.0.{part}") for part in parts]
+        tensors[f"model.layers.0.{fused}"] = torch.cat(rows)
+    save_file(tensors, family(fused_llama, **settings) / "model.safetensors")
+    for ranks in (1, 2, 3):
+        assert_same_bits(logits_of(folder, ranks), expected)
+
+    edit_json(folder / "config.json", num_key_value_heads=1)
+    with pytest.raises(SetupError, match=r"qkv.weight is \[240, 72\].*implies \[192, 72\]"):
+        load(folder)

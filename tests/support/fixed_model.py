@@ -54,7 +54,7 @@ def _tensor_shapes(graph):
     for parameter in graph.parameters:
         row_shape = [parameter.num_inputs] if isinstance(parameter, Matrix) else []
         for part in weight_of(parameter).parts:
-            shapes[part.name] = (part.outputs.size, *row_shape)
+            shapes[part.name] = (part.tensor_rows, *row_shape)
     return shapes
 
 

@@ -115,7 +115,7 @@ class WeightLoader:
         for rows in _slices(share.rows, num_inputs):
             values = self._read(part, rows, num_inputs)
             if share.is_first_holder:
-                self.hasher.add_rows(part.name, rows.start, values)
+                self.hasher.add_rows(part.name, part.rows_before + rows.start, values)
             yield values
             # The other ranks are taken to be as far with their rows.
             num_done = (rows.stop - share.rows.start) * part.outputs.size // len(share.rows)
@@ -123,7 +123,8 @@ class WeightLoader:
             num_reported = num_done
 
     def _read(self, part: Stored, rows: range, *row_shape: int) -> Tensor:
-        return self._tensors.read(part.name, [part.outputs.size, *row_shape], rows)
+        stored_rows = range(part.rows_before + rows.start, part.rows_before + rows.stop)
+        return self._tensors.read(part.name, [part.tensor_rows, *row_shape], stored_rows)
 
 
 def has_own_head(tensors: StoredTensors, graph: Graph) -> bool:

@@ -73,7 +73,7 @@ class Builder:
         return self._norm(name, self.architecture.head_dim)
 
     def qkv_linear(self, x: Normed, *names: str, bias: bool = False) -> Activation:
-        """Projects to queries, keys and values, whose modules `names` lists in that order."""
+        """Projects to queries, keys and values. `names` has their modules, or one fused module."""
         head_dim = self.architecture.head_dim
         queries = Outputs(self.architecture.num_attention_heads * head_dim, Split.BY_QUERY_HEAD)
         keys = Outputs(self.architecture.num_key_value_heads * head_dim, Split.BY_KV_HEAD)
@@ -114,7 +114,7 @@ class Builder:
         return heads
 
     def swiglu_linear(self, x: Normed, *names: str, size: int) -> Activation:
-        """Computes `silu(gate(x)) * up(x)`. `names` lists the gate's module, and then up's."""
+        """Computes `silu(gate(x)) * up(x)`. `names` has their modules, or one fused module."""
         outputs = Outputs(size, Split.EVENLY)
         storage = self._weight(names, [outputs, outputs])
         weight = Matrix[Symbol](storage=storage, num_outputs=size, num_inputs=x.x.width, gated=True)
@@ -202,9 +202,18 @@ class Builder:
     def _weight(
         self, modules: Sequence[str], runs: Sequence[Outputs], kind: str = "weight"
     ) -> Weight:
-        """Each module has one run of outputs."""
+        """Each module has one run of outputs, or one fused module has all, one after another."""
         names = [self._tensor_name(module, kind) for module in modules]
-        return Weight(tuple(Stored(name, run) for name, run in zip(names, runs, strict=True)))
+        if len(names) > 1:
+            return Weight(tuple(Stored(name, run) for name, run in zip(names, runs, strict=True)))
+        parts = []
+        rows_before = 0
+        rows_after = sum(run.size for run in runs)
+        for run in runs:
+            rows_after -= run.size
+            parts.append(Stored(names[0], run, rows_before, rows_after))
+            rows_before += run.size
+        return Weight(tuple(parts))
 
     def _norm(self, name: str, size: int) -> RmsNorm[Symbol]:
         weight = self._weight([name], [Outputs(size, Split.NONE)])

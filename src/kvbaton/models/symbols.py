@@ -26,6 +26,13 @@ class Stored(NamedTuple):
 
     name: str
     outputs: Outputs
+    # A fused tensor, such as qkv_proj, has the rows of other parts too.
+    rows_before: int = 0
+    rows_after: int = 0
+
+    @property
+    def tensor_rows(self) -> int:
+        return self.rows_before + self.outputs.size + self.rows_after
 
 
 @dataclass(frozen=True, eq=False)
