@@ -38,13 +38,14 @@ def cases(draw):
         "sequences": [torch.randn(length, width) for length in lengths],
         "shape": (kv_heads * group, kv_heads, size),
         "dtype": draw(dtypes),
+        "pairs": draw(st.one_of(st.none(), st.integers(1, size // 2))),
         "scale": draw(st.sampled_from([1.0, 0.9])),
         **(norms if draw(st.booleans()) else {}),
         "window": draw(st.one_of(st.none(), st.sampled_from([1, 2, 5, 16, 17, 70, 149]))),
     }
 
 
-def attend(backend, sequences, shape, dtype, random=None, scale=1.0, **options):
+def attend(backend, sequences, shape, dtype, random=None, scale=1.0, pairs=None, **options):
     """All in one step; or, with `random`, in shuffled chunks over shuffled blocks."""
     heads, kv_heads, size = shape
     needed = [blocks_for(len(rows)) for rows in sequences]
@@ -54,7 +55,7 @@ def attend(backend, sequences, shape, dtype, random=None, scale=1.0, **options):
     tables = [[order.pop() for _ in range(count)] for count in needed]
     layout = (sum(needed) + 1, kv_heads, LAYERS, 2, BLOCK_TOKENS * size)
     cache = torch.full(layout, math.nan, dtype=dtype)
-    frequencies = 10000 ** -torch.linspace(0, 1, size // 2)
+    frequencies = 10000 ** -torch.linspace(0, 1, pairs or size // 2)
     outputs = [torch.zeros(0, heads * size) for _ in sequences]
     while todo := [i for i, rows in enumerate(sequences) if len(outputs[i]) < len(rows)]:
         chosen = random.sample(todo, random.randint(1, len(todo))) if random else todo
@@ -66,7 +67,10 @@ def attend(backend, sequences, shape, dtype, random=None, scale=1.0, **options):
         qkv = torch.cat(
             [sequences[i][s.start :][: s.length] for i, s in zip(chosen, spans, strict=True)]
         )
-        rotary, out = torch.zeros(len(qkv), size), torch.zeros(len(qkv), heads * size)
+        rotary, out = (
+            torch.zeros(len(qkv), 2 * len(frequencies)),
+            torch.zeros(len(qkv), heads * size),
+        )
         table = ops.RotaryTable(frequencies=frequencies, scale=scale, out=rotary)
         layer = cache[:, :, LAYER]
         attention = ops.Attention(qkv=qkv, cos_sin=rotary, kv_cache=layer, out=out, **options)
@@ -141,6 +145,15 @@ def test_rotations_are_accurate_at_any_position(isa, position):
     angles = (position * frequencies).double()
     expected = torch.cat([angles.cos(), angles.sin()])
     torch.testing.assert_close(out[0].double(), expected, rtol=0, atol=6e-8)
+
+
+@pytest.mark.parametrize("backend", [REFERENCE, cpu("portable")], ids=["reference", "cpu"])
+def test_partial_rope_turns_a_heads_first_values_and_leaves_the_rest(backend):
+    rows = torch.tensor([[0.0] * 6 + [1, 2, 3, 4, 5, 6] + [0] * 6] * 2)
+    _, cache = attend(backend, [rows], (1, 1, 6), torch.float32, pairs=1)
+    second_key = cache[0, 0, 0].view(6, BLOCK_TOKENS)[:, 1]
+    turned = complex(1, 2) * complex(math.cos(1), math.sin(1))
+    assert second_key.tolist() == pytest.approx([turned.real, turned.imag, 3, 4, 5, 6], abs=1e-6)
 
 
 def test_a_block_outside_the_pool_is_refused():

@@ -93,7 +93,9 @@ class Attention(Op[T]):
     """
 
     qkv: T
-    cos_sin: T  # from a RotaryTable
+    # From a RotaryTable. If it is narrower than a head, only that many of a head's first values
+    # are rotated: value i of the first half of those pairs with value i of the second half.
+    cos_sin: T
     kv_cache: T
     # Each query head and each key head is normalised before its rotation. Give both or neither.
     query_norm: RmsNorm[T] | None = None

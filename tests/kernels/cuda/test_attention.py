@@ -23,20 +23,25 @@ CASES = {
     "grouped": {"shape": (2, 4, 128), "dtype": F16},
     "odd sizes, head norms": {"shape": (3, 7, 22), "dtype": BF16, "norms": True},
     "ungrouped, window": {"shape": (2, 1, 64), "dtype": F16, "window": 70},
+    "partial rope": {"shape": (1, 3, 128), "dtype": F16, "pairs": 48},
+    "partial rope, head norms": {"shape": (1, 2, 22), "dtype": BF16, "pairs": 2, "norms": True},
     "long window": {"shape": (1, 2, 64), "dtype": F16, "window": S + 5},
 }
 
 
-def attend(backend, sequences, steps, shape, dtype, norms=False, window=None):
+def attend(backend, sequences, steps, shape, dtype, norms=False, window=None, pairs=None):
     """Each step maps some of the sequences to the lengths of their next chunks."""
     kv_heads, group, size = shape
+    pairs = pairs or size // 2
     needed = [blocks_for(len(rows)) for rows in sequences]
     order = random.Random(len(steps)).sample(range(sum(needed) + 1), sum(needed) + 1)
     tables = [[order.pop() for _ in range(count)] for count in needed]
     layout = (sum(needed) + 1, kv_heads, LAYERS, 2, BLOCK_TOKENS * size)
     cache = on(backend, torch.full(layout, math.nan, dtype=dtype))
     most = max(sum(step.values()) for step in steps)
-    qkv, rotary = (backend.zeros([most, n], torch.float32) for n in (sequences[0].shape[1], size))
+    qkv, rotary = (
+        backend.zeros([most, n], torch.float32) for n in (sequences[0].shape[1], 2 * pairs)
+    )
     out = backend.zeros([most, kv_heads * group * size], backend.operand_dtype(dtype))
     weights = torch.linspace(0.5, 1.5, size)
     options = {"window": window}
@@ -45,7 +50,7 @@ def attend(backend, sequences, steps, shape, dtype, norms=False, window=None):
             "query_norm": RmsNorm(weights, 1e-6),
             "key_norm": RmsNorm(weights.flip(0), 1e-6),
         }
-    frequencies = 10000 ** -torch.linspace(0, 1, size // 2)
+    frequencies = 10000 ** -torch.linspace(0, 1, pairs)
     table = ops.RotaryTable(frequencies=frequencies, scale=1.1, out=rotary)
     attention = ops.Attention(
         qkv=qkv, cos_sin=rotary, kv_cache=cache[:, :, LAYER], out=out, **options

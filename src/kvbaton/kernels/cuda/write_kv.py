@@ -40,6 +40,7 @@ def rotate_and_write_kv(
         KV_HEADS=num_kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
+        ROTARY_DIM=cos_sin.shape[1],
         HEAD_STRIDE=kv_cache.stride(1),
         LARGEST=torch.finfo(kv_cache.dtype).max,
         GROUP_BLOCK=triton.next_power_of_2(group),
@@ -53,8 +54,8 @@ def _write_kv(
     qkv: tl.tensor, cos_sin: tl.tensor, slot_mapping: tl.tensor, queries: tl.tensor,
     kv_cache: tl.tensor, q_weight: tl.tensor, Q_EPSILON: tl.constexpr, k_weight: tl.tensor,
     K_EPSILON: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr, LARGEST: tl.constexpr, GROUP_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, HEAD_STRIDE: tl.constexpr, LARGEST: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program has one row and one KV head, with that head's group of query heads."""
     pdl_wait(PDL)
@@ -63,8 +64,8 @@ def _write_kv(
     slot = tl.load(slot_mapping + row).to(tl.int64)
     at = tl.arange(0, HALF_BLOCK)[None, :]
     one_head = tl.zeros((1, 1), tl.int32)  # makes a column of one pointer
-    cos = tl.load(cos_sin + row * HEAD_DIM + at, at < HEAD_DIM // 2, 0.0)
-    sin = tl.load(cos_sin + row * HEAD_DIM + HEAD_DIM // 2 + at, at < HEAD_DIM // 2, 0.0)
+    cos = tl.load(cos_sin + row * ROTARY_DIM + at, at < ROTARY_DIM // 2, 0.0)
+    sin = tl.load(cos_sin + row * ROTARY_DIM + ROTARY_DIM // 2 + at, at < ROTARY_DIM // 2, 0.0)
     qkv_row = qkv + row * (GROUP + 2) * KV_HEADS * HEAD_DIM
     key = qkv_row + (GROUP * KV_HEADS + kv_head) * HEAD_DIM
     whole = tl.arange(0, 2 * HALF_BLOCK)
@@ -75,7 +76,7 @@ def _write_kv(
     rotated_queries = queries + row * GROUP * KV_HEADS * HEAD_DIM + heads
     _rotate(
         qkv_row + heads, rotated_queries, at, member < GROUP, cos, sin,
-        q_weight, Q_EPSILON, HEAD_DIM // 2, LARGEST,
+        q_weight, Q_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
     )  # fmt: skip
 
     # A weight of 0 does not hide a NaN value from earlier tokens, but a mask hides a NaN key.
@@ -87,7 +88,7 @@ def _write_kv(
     )
     _rotate(
         key + one_head, cached_key + one_head, at, slot >= 0, cos, sin,
-        k_weight, K_EPSILON, HEAD_DIM // 2, LARGEST,
+        k_weight, K_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
     )  # fmt: skip
     inside = (whole < HEAD_DIM) & (slot >= 0)
     tl.store(cached_key + PAGE * HEAD_DIM + whole, value.to(kv_cache.dtype.element_ty), inside)
@@ -96,20 +97,32 @@ def _write_kv(
 @triton.jit
 def _rotate(
     heads: tl.tensor, out: tl.tensor, at: tl.tensor, live: tl.tensor, cos: tl.tensor,
-    sin: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr, HALF: tl.constexpr,
-    LARGEST: tl.constexpr,
+    sin: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr, HALF_BLOCK: tl.constexpr, LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """`heads` and `out` are columns of pointers, one to each head."""
-    inside = live & (at < HALF)
+    inside = live & (at < PAIRS)
     a = tl.load(heads + at, inside, 0.0)
-    b = tl.load(heads + HALF + at, inside, 0.0)
+    b = tl.load(heads + PAIRS + at, inside, 0.0)
+    is_partial: tl.constexpr = 2 * PAIRS < HEAD_DIM
+    if is_partial:
+        rest_at = 2 * PAIRS + tl.arange(0, 2 * HALF_BLOCK)[None, :]
+        rest_inside = live & (rest_at < HEAD_DIM)
+        rest = tl.load(heads + rest_at, rest_inside, 0.0)
     if weight is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + EPSILON)
-        a = a * scale * tl.load(weight + at, at < HALF, 0.0)
-        b = b * scale * tl.load(weight + HALF + at, at < HALF, 0.0)
+        squares = tl.sum(a * a + b * b, 1, keep_dims=True)
+        if is_partial:
+            squares += tl.sum(rest * rest, 1, keep_dims=True)
+        scale = tl.rsqrt(squares / HEAD_DIM + EPSILON)
+        a = a * scale * tl.load(weight + at, at < PAIRS, 0.0)
+        b = b * scale * tl.load(weight + PAIRS + at, at < PAIRS, 0.0)
+        if is_partial:
+            rest = rest * scale * tl.load(weight + rest_at, rest_at < HEAD_DIM, 0.0)
     dtype = out.dtype.element_ty
     tl.store(out + at, _saturate(a * cos - b * sin, LARGEST).to(dtype), inside)
-    tl.store(out + HALF + at, _saturate(b * cos + a * sin, LARGEST).to(dtype), inside)
+    tl.store(out + PAIRS + at, _saturate(b * cos + a * sin, LARGEST).to(dtype), inside)
+    if is_partial:
+        tl.store(out + rest_at, _saturate(rest, LARGEST).to(dtype), rest_inside)
 
 
 @triton.jit

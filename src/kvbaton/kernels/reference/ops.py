@@ -123,8 +123,9 @@ def _swiglu(rows: Tensor) -> Tensor:
 
 def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin.chunk(2, dim=1)
-    a, b = heads.chunk(2, dim=2)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+    num_pairs = cos.shape[1]
+    a, b, unrotated = heads.tensor_split([num_pairs, 2 * num_pairs], dim=2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=2)
 
 
 def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:

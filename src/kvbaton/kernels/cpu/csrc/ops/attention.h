@@ -22,6 +22,7 @@ struct Attention {
   Dtype dtype;
   size_t block_stride, head_stride;
   int heads, kv_heads, head_dim;
+  int rotary_dim;  // a head's first values, which are rotated
   float* out;
   Norm query_norm, key_norm;
   int window;  // the most keys that a token sees
@@ -53,8 +54,8 @@ struct Head {
 
 template <class T>
 void rotate_and_store(const Attention& op, const Batch& batch, int row) {
-  const int dim = op.head_dim, pairs = dim / 2, position = batch.position(row);
-  const float *cos = op.cos_sin + size_t(row) * dim, *sin = cos + pairs;
+  const int dim = op.head_dim, pairs = op.rotary_dim / 2, position = batch.position(row);
+  const float *cos = op.cos_sin + size_t(row) * op.rotary_dim, *sin = cos + pairs;
   float* qkv = op.qkv + size_t(row) * (op.heads + 2 * op.kv_heads) * dim;
   for (int head = 0; head < op.heads + op.kv_heads; ++head) {
     float* x = qkv + head * dim;
@@ -313,7 +314,8 @@ inline Op lower_attention(const Fields& fields) {
   const Rows out = fields.rows("out");
   fields.require(out.width % (kv_heads * head_dim) == 0, "out does not hold as many query heads for each KV head");
   const Rows qkv = fields.rows("qkv", out.width + 2 * kv_heads * head_dim);
-  const Rows cos_sin = fields.rows("cos_sin", head_dim);
+  const Rows cos_sin = fields.rows("cos_sin");
+  fields.require(cos_sin.width % 2 == 0 && cos_sin.width <= head_dim, "cos_sin does not fit a head");
   const Attention op{
       .qkv = qkv.data,
       .cos_sin = cos_sin.data,
@@ -324,6 +326,7 @@ inline Op lower_attention(const Fields& fields) {
       .heads = out.width / head_dim,
       .kv_heads = kv_heads,
       .head_dim = head_dim,
+      .rotary_dim = cos_sin.width,
       .out = out.data,
       .query_norm = fields.norm("query_norm", head_dim),
       .key_norm = fields.norm("key_norm", head_dim),
