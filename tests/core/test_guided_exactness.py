@@ -5,7 +5,7 @@ import pytest
 from kvbaton.protocol import messages as m
 from kvbaton_router.text.grammars import json_value
 from tests.sim import invariants
-from tests.sim.devices import ModelDevice, plain_run, plain_scores
+from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.sim.world import World
 from tests.support.dialects import SCHEMA
 from tests.support.tiny_model import EOS, load
@@ -42,7 +42,7 @@ def expected(tiny):
     alone = ModelDevice(load(tiny))
     for seq, (scores, output) in zip(choices, results, strict=True):
         assert output == plain_run(alone, PROMPT, seq.record.sampling)
-        assert scores == plain_scores(alone, PROMPT, seq.record.sampling)
+        assert scores == plain_prompt_logprobs(alone, PROMPT, seq.record.sampling)
         assert output[-1][0] == EOS
     assert (world.total("kv_transfers"), world.total("recomputed_tokens")) == (3, 0)
     assert len({str(output) for _, output in results}) == 3

@@ -147,8 +147,9 @@ def test_rotations_are_accurate_at_any_position(isa, position):
     torch.testing.assert_close(out[0].double(), expected, rtol=0, atol=6e-8)
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, cpu("portable")], ids=["reference", "cpu"])
-def test_partial_rope_turns_a_heads_first_values_and_leaves_the_rest(backend):
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+def test_partial_rope_turns_a_heads_first_values_and_leaves_the_rest(name):
+    backend = REFERENCE if name == "reference" else cpu("portable")
     rows = torch.tensor([[0.0] * 6 + [1, 2, 3, 4, 5, 6] + [0] * 6] * 2)
     _, cache = attend(backend, [rows], (1, 1, 6), torch.float32, pairs=1)
     second_key = cache[0, 0, 0].view(6, BLOCK_TOKENS)[:, 1]

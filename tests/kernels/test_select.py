@@ -30,4 +30,4 @@ def test_when_torch_finds_no_gpu_the_driver_that_it_needs_is_named(monkeypatch, 
     monkeypatch.setattr("torch.version.cuda", cuda)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(SetupError, match=f"CUDA {cuda}.* driver {driver} or newer.*LD_LIBRARY"):
-        choose_gpu("cuda", "auto", (0, 1))
+        choose_gpu("cuda", "auto")

@@ -8,7 +8,7 @@ from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.families import FAMILIES
 from kvbaton.protocol.record import Sampling
-from tests.sim.devices import ModelDevice, plain_run, plain_scores
+from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.support.tiny_model import edit_json, load, save_model
 from tests.support.variants import LLAMA3, QWEN3_MOE, VARIANTS, YARN
 
@@ -41,7 +41,7 @@ def test_int8_weights_match_the_reference_and_stay_near_the_original(variant, tm
 
     def logprobs(backend, quantization):
         model = load(tmp_path, backend, kv_dtype="float32", quantization=quantization)
-        scores = plain_scores(ModelDevice(model), prompt, sampling)
+        scores = plain_prompt_logprobs(ModelDevice(model), prompt, sampling)
         return torch.tensor([logprob for _, logprob, _ in scores])
 
     quantized = logprobs(CpuBackend(2), "int8")
@@ -55,7 +55,7 @@ def test_bfloat16_activations_stay_near_float32_under_another_fingerprint(varian
     save_model(tmp_path, **VARIANTS[variant])
     models = [load(tmp_path, CpuBackend(2, narrow=narrow)) for narrow in (False, True)]
     wide, narrow = (
-        plain_scores(ModelDevice(m), range(100), Sampling(1, logprobs=0)) for m in models
+        plain_prompt_logprobs(ModelDevice(m), range(100), Sampling(1, logprobs=0)) for m in models
     )
     assert 0 < sorted(abs(a[1] - b[1]) for a, b in zip(wide, narrow, strict=True))[50] < 0.05
     assert models[0].fingerprint.kernels != models[1].fingerprint.kernels

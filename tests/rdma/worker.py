@@ -38,7 +38,9 @@ def load_for(*_):
             nbytes=pool.nbytes,
         ),
         kv_heads=range(1),
-        backend=SimpleNamespace(progress=int, description="a checksum model"),
+        backend=SimpleNamespace(
+            progress=int, activate=lambda: None, description="a checksum model"
+        ),
         config=SimpleNamespace(architecture=SimpleNamespace(vocab_size=device.vocab_size)),
         memory_plan=SimpleNamespace(
             blocks=BLOCKS,

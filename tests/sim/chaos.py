@@ -6,7 +6,7 @@ from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from kvbaton_router.supervision.placement import Placement
 from tests.sim import invariants
-from tests.sim.devices import FATAL, REPETITIVE, ChecksumDevice, plain_run, plain_scores
+from tests.sim.devices import FATAL, REPETITIVE, ChecksumDevice, plain_prompt_logprobs, plain_run
 from tests.sim.faults import Faults
 from tests.sim.links import GARBLED, Network
 from tests.sim.liveness import Liveness
@@ -157,7 +157,10 @@ class Story:
         expected = plain_run(device, prompt, record.sampling)
         assert got == expected[: len(got)], "a stream changed"
         if any(seq in router.scored for router in self.world.routers):
-            scores, wanted = invariants.scores(seq), plain_scores(device, prompt, record.sampling)
+            scores, wanted = (
+                invariants.scores(seq),
+                plain_prompt_logprobs(device, prompt, record.sampling),
+            )
             assert scores == wanted[: None if got else len(scores)], "a prompt's logprobs changed"
         assert not seq.failure, f"a sound request failed: {seq.failure}"
         assert not complete or got == expected, "a stream was cut short"

@@ -117,21 +117,23 @@ class ModelDevice:
 def plain_run(device, prompt, sampling):
     """One sequence alone, with no scheduler, chunks, cache or overlap: what all else must equal."""
     blocks = list(range(blocks_for(len(prompt) + sampling.max_tokens)))
-    joins, chunk = [NewSequence(0, list(prompt), len(prompt), sampling)], (0, len(prompt))
+    new = [NewSequence(0, list(prompt), len(prompt), sampling)]
+    chunk = Chunk(0, 0, len(prompt), blocks, True)
     device.guides.open(0, sampling, [], int)
     output = []
     while not output or not sampling.finish_reason(len(output), output[-1][0]):
-        (result,) = device.runner.step(Plan([], joins, [Chunk(0, *chunk, blocks, True)]))
+        (result,) = device.runner.step(Plan([], new, [chunk]))
         output.append((result.token, result.logprob, result.top))
-        joins, chunk = [], (result.position, 1)
+        new = []
+        chunk = Chunk(0, result.position, 1, blocks, True)
     device.runner.step(Plan([0], [], []))
     device.guides.close(0)
     return output
 
 
-def plain_scores(device, prompt, sampling):
+def plain_prompt_logprobs(device, prompt, sampling):
     blocks, scored = list(range(blocks_for(len(prompt)))), len(prompt) - 1
-    join = NewSequence(0, list(prompt), len(prompt), replace(sampling, grammar=""))
-    results = device.runner.step(Plan([], [join], [Chunk(0, 0, scored, blocks, False, scored)]))
+    new = NewSequence(0, list(prompt), len(prompt), replace(sampling, grammar=""))
+    results = device.runner.step(Plan([], [new], [Chunk(0, 0, scored, blocks, False, scored)]))
     device.runner.step(Plan([0], [], []))
     return [(result.position, result.logprob, result.top) for result in results]

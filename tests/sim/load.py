@@ -26,10 +26,10 @@ class IdleDevice(ChecksumDevice):
     """It computes nothing, for runs in which only the times matter."""
 
     def forward(self, batch):
-        return batch.picks
+        return batch.logits_indices
 
-    def sample(self, logits, draws):
-        return [Sample(0, 0.0, [])] * len(draws)
+    def sample(self, logits, all_params):
+        return [Sample(0, 0.0, [])] * len(all_params)
 
 
 def add_worker(world, role, blocks=2048):

@@ -46,7 +46,7 @@ FAULTS = {
         " - self.record.unscored",
         "",
     ),
-    "a wrong guess taken for right": (Runner._deliver_all, "!= [pick.guess]", "== []"),
+    "a wrong draft token accepted": (Runner._accept_all, "== [row.after_draft]", "!= []"),
     "blocks freed under a step": (Scheduler.remove, "if seq.num_steps_in_flight:", "if False:"),
 }
 # Each with what the simulator must say of it.

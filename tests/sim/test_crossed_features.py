@@ -10,7 +10,7 @@ from kvbaton_router.supervision.placement import Placement
 from kvbaton_router.text.grammars import json_value
 from tests.sim import invariants
 from tests.sim.chaos import COUNTERS, FLEETS
-from tests.sim.devices import ModelDevice, plain_run, plain_scores
+from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.sim.world import World
 from tests.support.dialects import SCHEMA
 from tests.support.threaded_ranks import Ranks
@@ -91,7 +91,7 @@ def story(folders, seed):
         prompt, sampling = stem[: seq.record.prompt_len], seq.record.sampling
         assert invariants.output(seq) == plain_run(alone, prompt, sampling), seed
         if seq in router.scored:
-            assert invariants.scores(seq) == plain_scores(alone, prompt, sampling), seed
+            assert invariants.scores(seq) == plain_prompt_logprobs(alone, prompt, sampling), seed
     return Counter({name: world.total(name) for name in (*COUNTERS, "kv_transfer_bytes")})
 
 

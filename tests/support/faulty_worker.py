@@ -79,10 +79,10 @@ def let_ranks_share_a_gpu():
 
     choose_gpu = loading.choose_gpu
 
-    def choose_any(device, kernels, seat, ranks):
-        if device == "cuda" and ranks > torch.cuda.device_count():
+    def choose_any(device, kernels, *, num_gpus_needed, **place):
+        if device == "cuda" and num_gpus_needed > torch.cuda.device_count():
             os.environ["NCCL_HOSTID"] = str(os.getpid())  # it allows that only to two hosts
-        return choose_gpu(device, kernels, seat)
+        return choose_gpu(device, kernels, **place)
 
     loading.choose_gpu = choose_any
 

@@ -1,4 +1,4 @@
-"""Chooses the kernel back end for a worker."""
+"""Chooses a rank's device, and loads the kernel back end for it."""
 
 import logging
 from typing import NamedTuple
@@ -16,38 +16,49 @@ _OLDEST_DRIVERS = {"12": "525", "13": "580"}  # by CUDA's major version
 
 
 class Gpu(NamedTuple):
-    number: int
-    workers: int  # that share it
+    number: int  # as in cuda:0
+    num_ranks: int  # how many of the host's ranks share it
 
     def memory_bytes(self, utilization: float) -> int:
-        """One worker's share, or what is free if that is less."""
+        """Returns one rank's share, or what is free if that is less."""
         free, total = torch.cuda.mem_get_info(self.number)
-        return min(free, int(total * utilization / self.workers))
+        return min(free, int(total * utilization / self.num_ranks))
 
 
-def choose_gpu(device: str, kernels: str, seat: tuple[int, int], ranks: int = 1) -> Gpu | None:
-    """`seat` is (i, n) for the i-th of a host's n ranks. They take the GPUs in turn.
+def choose_gpu(
+    device: str,
+    kernels: str,
+    *,
+    local_rank: int = 0,
+    local_world_size: int = 1,
+    num_gpus_needed: int = 1,
+) -> Gpu | None:
+    """Returns this rank's GPU, or None for the CPU. Raises SetupError if the flags cannot be met.
 
-    `ranks` of them belong to this worker, and NCCL does not let those share a GPU.
+    The ranks of all workers on a host take its GPUs in turn. NCCL does not let the ranks of one
+    worker share a GPU, so the host must have `num_gpus_needed`.
     """
     if device == "cuda" and kernels != "auto":
         raise SetupError(f"--kernels {kernels} is for CPUs, but --device is cuda")
     if device == "cpu" or kernels != "auto":
         return None
-    if obstacle := _find_obstacle(seat[0]):
+    if obstacle := _why_no_gpu(local_rank):
         if device == "cuda":
             raise SetupError(f"--device cuda cannot be used: {obstacle}")
         if host.has_gpu():
             log.warning("this host has a GPU, but the CPU will serve: %s", obstacle)
         return None
-    count = torch.cuda.device_count()
-    if ranks > count:
-        raise SetupError(f"a worker's {ranks} ranks need a GPU each, and this host has {count}")
-    number = seat[0] % count
-    return Gpu(number, len(range(number, seat[1], count)))
+    num_gpus = torch.cuda.device_count()
+    if num_gpus_needed > num_gpus:
+        raise SetupError(
+            f"a worker's {num_gpus_needed} ranks need a GPU each, and this host has {num_gpus}"
+        )
+    number = local_rank % num_gpus
+    ranks_on_it = range(number, local_world_size, num_gpus)
+    return Gpu(number, len(ranks_on_it))
 
 
-def _find_obstacle(seat: int) -> str | None:
+def _why_no_gpu(local_rank: int) -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA"
     if not torch.cuda.is_available():
@@ -58,7 +69,7 @@ def _find_obstacle(seat: int) -> str | None:
             f"driver {driver} or newer. Check that with nvidia-smi, that the loader finds "
             "libcuda.so.1 (LD_LIBRARY_PATH), and CUDA_VISIBLE_DEVICES"
         )
-    number = seat % torch.cuda.device_count()
+    number = local_rank % torch.cuda.device_count()
     if torch.cuda.get_device_capability(number) < (8, 0):
         name = torch.cuda.get_device_name(number)
         return f"the {name} is older than Ampere (compute capability 8.0)"
@@ -76,7 +87,10 @@ def load_gpu_backend(gpu: Gpu, numerics: str) -> Backend:
 
 
 def load_cpu_backend(name: str, threads: int, *, narrow: bool = False) -> Backend:
-    """For the CPU. `name` is "auto", "reference" or an instruction set."""
+    """`name` is "auto", "reference" or an instruction set.
+
+    With `narrow`, matrix multiplications round their inputs to bfloat16.
+    """
     if name == "reference":
         return _reference(threads, "--kernels asks for it")
     try:
@@ -89,10 +103,10 @@ def load_cpu_backend(name: str, threads: int, *, narrow: bool = False) -> Backen
         usable = ", ".join(instruction_sets())
         raise SetupError(f"this processor cannot run --kernels {name}; it can run {usable}")
     torch.set_num_threads(1)  # torch only loads the weights; its threads would compete with ours
-    kernels = CpuBackend(threads, None if name == "auto" else name, narrow=narrow)
-    if narrow and not kernels.can_narrow:
+    backend = CpuBackend(threads, None if name == "auto" else name, narrow=narrow)
+    if narrow and not backend.can_narrow:
         raise SetupError("--activation-dtype bfloat16 needs a processor with AVX512-BF16")
-    return kernels
+    return backend
 
 
 def _reference(threads: int, reason: str) -> ReferenceBackend:

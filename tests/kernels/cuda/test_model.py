@@ -14,7 +14,7 @@ from kvbaton.kernels.cuda import matmul, paged_attention
 from kvbaton.kernels.interface import Batch, SampleParams, Span
 from kvbaton.protocol.record import Sampling
 from tests.kernels.cuda.devices import INTERPRETED, new_backend
-from tests.sim.devices import ModelDevice, plain_run, plain_scores
+from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import load, save_model
 from tests.support.variants import VARIANTS
@@ -89,7 +89,7 @@ def test_a_mask_waits_for_the_step_before_and_prompt_logprobs_share_its_rows(tin
     sampling = Sampling(2, temperature=1.0, logprobs=1, grammar='start: "ab" | "cd"')
     expected = plain_run(device, prompt, sampling)
     assert [token for token, _, _ in expected] in ([66, 67], [68, 69])
-    expected = plain_scores(device, prompt, sampling) + [
+    expected = plain_prompt_logprobs(device, prompt, sampling) + [
         (3 + i, *e[1:]) for i, e in enumerate(expected)
     ]
 

@@ -80,7 +80,8 @@ def _choose_gpu(setup: Setup) -> tuple[int | None, str | None]:
     try:
         from kvbaton.kernels.select import choose_gpu
 
-        gpu = choose_gpu("cuda", "auto", (0 if setup.source else 1, 2))  # as `serve` seats workers
+        # The two peers take the GPUs that `serve` would give its two workers.
+        gpu = choose_gpu("cuda", "auto", local_rank=0 if setup.source else 1, local_world_size=2)
     except (ImportError, SetupError) as error:
         if setup.device == "cuda":
             raise

@@ -11,7 +11,7 @@ from kvbaton.core.plan import Sampled
 from kvbaton.errors import SetupError, WorkerError
 from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Finish
-from kvbaton.kernels.interface import AsyncBackend, Batch
+from kvbaton.kernels.interface import Batch
 from kvbaton.net.link import Link, LinkError
 from kvbaton.protocol.messages import Drain, Forget, Heartbeat, Message
 from kvbaton.replica.orders import on_signals
@@ -133,12 +133,10 @@ class _FollowingRank:
 def _start_step(model: Model, batch: Batch) -> Finish:
     """Runs or queues this rank's part of a forward pass. Only the leader samples."""
     logits = model.decoder.forward(batch)
-    backend = model.backend
-    wait_for_gpu = backend.queue_sample(logits, []) if isinstance(backend, AsyncBackend) else None
+    wait_for_device = model.backend.queue_sample(logits, [])
 
     def finish() -> list[Sampled]:
-        if wait_for_gpu:
-            wait_for_gpu()  # so that a GPU's fault is raised here, with its cause
+        wait_for_device()  # so that a GPU's fault is raised here, with its cause
         return []
 
     return finish

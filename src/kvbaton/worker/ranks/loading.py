@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvbaton import host
 from kvbaton.checkpoint.files import Checkpoint
-from kvbaton.executor.collectives import Alone, Collectives, Distributed, gather_numbers
+from kvbaton.executor.collectives import Collectives, Distributed, SingleRank, gather_numbers
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.executor.runner import Broadcast
 from kvbaton.kernels.select import Gpu, choose_gpu, load_cpu_backend, load_gpu_backend
@@ -60,7 +60,11 @@ def _find_gpu(task: RankTask) -> Gpu | None:
     num_gpus_needed = task.num_ranks_on_host if task.local_world_size > 1 else 1
     options = task.options
     return choose_gpu(
-        options.device, options.kernels, (task.local_rank, task.local_world_size), num_gpus_needed
+        options.device,
+        options.kernels,
+        local_rank=task.local_rank,
+        local_world_size=task.local_world_size,
+        num_gpus_needed=num_gpus_needed,
     )
 
 
@@ -68,6 +72,6 @@ def _join_ranks(
     task: RankTask, store_listener: socket.socket | None, gpu: Gpu | None
 ) -> Collectives:
     if task.shard.ranks == 1:
-        return Alone()
+        return SingleRank()
     store = store_listener or task.store_address
     return Distributed(task.shard, task.host, store, gpu.number if gpu else None)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Broadcast
-from kvbaton.kernels.interface import AsyncBackend
 from kvbaton.transport.agent import Agent
 from kvbaton.transport.reader import Reader
 from kvbaton.worker.ranks.loading import load_for
@@ -31,10 +30,7 @@ class Rank(NamedTuple):
         self, on_end: Callable[[int, bool], object], on_crash: Callable[[BaseException], None]
     ) -> Reader:
         """Hands the agent to a new `Reader`. Call it once. Both callbacks come on its thread."""
-        backend = self.model.backend
-        if isinstance(backend, AsyncBackend):  # a thread must select the GPU before it uses it
-            return Reader(self.agent, on_end, on_crash, on_start=backend.activate)
-        return Reader(self.agent, on_end, on_crash)
+        return Reader(self.agent, on_end, on_crash, on_start=self.model.backend.activate)
 
 
 def load_rank(
