@@ -15,7 +15,7 @@ from kvbaton.grammar.compiler import needs_whole_tokenizer
 from kvbaton.models.config import ModelConfig
 from kvbaton.protocol.features import Feature
 from kvbaton.protocol.messages import ModelIdentity
-from kvbaton_router.schema.fields import SamplingFields
+from kvbaton_router.api_types.fields import SamplingFields
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.text import tool_formats
 from kvbaton_router.text.sections import END_THINK

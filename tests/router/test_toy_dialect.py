@@ -15,7 +15,7 @@ from kvbaton_router.api.spec.conversation import render_conversation
 from kvbaton_router.api.spec.prompts import tokenize_prompts
 from kvbaton_router.api.spec.tools import ToolUse
 from kvbaton_router.api.spec.types import FieldNames, ReplyOptions
-from kvbaton_router.schema.fields import Fields, Limit
+from kvbaton_router.api_types.fields import Fields, Limit
 from kvbaton_router.text import grammars
 from kvbaton_router.text.checker import GrammarChecker
 from tests.router.rig import CHAT, Api, ScriptedDispatcher, spec_of

@@ -18,8 +18,8 @@ import msgspec
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.grammar.compiler import STACK_BYTES, Compiler
 from kvbaton_router.text import grammars
-from kvbaton_router.text.schemas.rewriting import is_misread, rewrite
-from kvbaton_router.text.schemas.rules import Unenforceable
+from kvbaton_router.text.json_schema.rewriting import is_misread, rewrite
+from kvbaton_router.text.json_schema.rules import Unenforceable
 
 CPU_SECONDS = 3
 _MEMORY_BYTES = 1 << 30

@@ -7,7 +7,7 @@ import msgspec
 import pydantic
 
 from kvbaton_router.api.errors import ApiError, bad_request
-from kvbaton_router.schema.fields import Fields, UnsupportedField
+from kvbaton_router.api_types.fields import Fields, UnsupportedField
 
 _MAX_DEPTH = 100
 _MAX_BRACKETS = 500_000  # decoding holds up every stream, and lists and objects cost the most

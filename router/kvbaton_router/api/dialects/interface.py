@@ -9,7 +9,7 @@ from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.generation import Usage
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.types import GenerationSpec
-from kvbaton_router.schema.fields import Fields, Json
+from kvbaton_router.api_types.fields import Fields, Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
 

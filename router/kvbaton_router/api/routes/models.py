@@ -7,7 +7,7 @@ from starlette.requests import Request
 
 from kvbaton_router.api.auth import require_bearer
 from kvbaton_router.api.spec.checks import check_model
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 
 

@@ -8,9 +8,9 @@ from pydantic.json_schema import models_json_schema
 
 from kvbaton import __version__
 from kvbaton_router.api.dialects.interface import Dialect
-from kvbaton_router.schema import replies
-from kvbaton_router.schema.fields import Fields, Json
-from kvbaton_router.schema.tokens import DetokenizeRequest, TokenizeRequest
+from kvbaton_router.api_types import replies
+from kvbaton_router.api_types.fields import Fields, Json
+from kvbaton_router.api_types.tokens import DetokenizeRequest, TokenizeRequest
 
 _REFERENCE = "#/components/schemas/{model}"
 _ERRORS = {

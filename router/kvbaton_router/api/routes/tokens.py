@@ -15,8 +15,8 @@ from kvbaton_router.api.body.reading import read_body
 from kvbaton_router.api.errors import too_long
 from kvbaton_router.api.spec.checks import check_model, check_token_ids
 from kvbaton_router.api.spec.conversation import render_conversation
-from kvbaton_router.schema.fields import Json
-from kvbaton_router.schema.tokens import DetokenizeRequest, TokenizeRequest
+from kvbaton_router.api_types.fields import Json
+from kvbaton_router.api_types.tokens import DetokenizeRequest, TokenizeRequest
 from kvbaton_router.served import ServedModel
 
 _MAX_TOKENS = 1 << 19  # clients count tokens to learn how much to cut, so allow more than fits

@@ -3,7 +3,7 @@
 import hashlib
 
 from kvbaton_router.api.errors import bad_request, too_long
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.history import fit_to_template
 from kvbaton_router.text.template import MAX_CHARACTERS, PromptTooLong

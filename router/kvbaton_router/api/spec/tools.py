@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api.spec.types import FieldNames
-from kvbaton_router.schema.fields import Json
-from kvbaton_router.schema.places import refuse_buried_schema
+from kvbaton_router.api_types.fields import Json
+from kvbaton_router.api_types.schema_places import refuse_buried_schema
 from kvbaton_router.text import grammars
 
 _OTHER_TYPES = ("null", "boolean", "integer", "number", "string", "array")

@@ -21,8 +21,8 @@ from kvbaton_router.api.spec.conversation import render_conversation
 from kvbaton_router.api.spec.prompts import tokenize_prompts
 from kvbaton_router.api.spec.tools import ToolDefinition, ToolUse
 from kvbaton_router.api.spec.types import GenerationSpec
-from kvbaton_router.schema import places
-from kvbaton_router.schema.conversation import Tool
+from kvbaton_router.api_types import schema_places
+from kvbaton_router.api_types.conversation import Tool
 from kvbaton_router.served import ServedModel
 
 _NAMES = field_names(prompt="messages")
@@ -91,8 +91,8 @@ def _definition(tool: Tool) -> ToolDefinition:
     """Finds the schema and `strict` wherever in the tool the client put them."""
     parameters = (
         tool.function.parameters
-        or places.tool_schema(tool.given["function"])
-        or places.tool_schema(tool.given)
+        or schema_places.tool_schema(tool.given["function"])
+        or schema_places.tool_schema(tool.given)
     )
     strict = tool.function.strict or tool.given.get("strict") is True
     return ToolDefinition(tool.function.name, parameters, strict)

@@ -3,7 +3,7 @@
 from kvbaton_router.api.dialects.interface import Progress
 from kvbaton_router.api.dialects.openai.choices import ChoicesFormatter, UnsentChoice
 from kvbaton_router.api.spec.types import GenerationSpec
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from kvbaton_router.api.dialects.openai.request import ChoicesRequest
-from kvbaton_router.schema.conversation import MAX_TOOLS, Conversation, ToolName
-from kvbaton_router.schema.fields import Fields, Many, TopLogprobs
+from kvbaton_router.api_types.conversation import MAX_TOOLS, Conversation, ToolName
+from kvbaton_router.api_types.fields import Fields, Many, TopLogprobs
 
 Mode = Literal["none", "auto", "required"]
 

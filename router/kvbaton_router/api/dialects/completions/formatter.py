@@ -1,7 +1,7 @@
 """A completion and its chunks."""
 
 from kvbaton_router.api.dialects.openai.choices import ChoicesFormatter, UnsentChoice
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.text.output import Piece
 
 

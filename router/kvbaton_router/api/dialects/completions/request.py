@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, SkipValidation
 
 from kvbaton_router.api.dialects.openai.request import ChoicesRequest
-from kvbaton_router.schema.fields import TopLogprobs
+from kvbaton_router.api_types.fields import TopLogprobs
 
 
 class CompletionRequest(ChoicesRequest):

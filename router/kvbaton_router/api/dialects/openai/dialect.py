@@ -13,8 +13,8 @@ from kvbaton_router.api.errors import ApiError, bad_request, openai_error_body
 from kvbaton_router.api.spec.building import SamplingParams
 from kvbaton_router.api.spec.constraints import AnswerFormat
 from kvbaton_router.api.spec.types import FieldNames, ReplyOptions
-from kvbaton_router.schema import places, replies
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types import replies, schema_places
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.text import grammars
 
 WHEN_NOT_STRICT = "With strict: false"
@@ -133,6 +133,6 @@ def _response_format_field(given: ResponseFormat | None) -> _FormatField:
 
 def _schema_expression(given: Json | str, *, lenient: bool = False) -> str:
     schema = msgspec.json.decode(given, type=dict) if isinstance(given, str) else given
-    if key := places.wrapped_schema(schema):
+    if key := schema_places.wrapped_schema(schema):
         raise ValueError(f"give the schema itself, and not an object with it under {key[:64]!r}")
     return grammars.json_value(schema, lenient=lenient)

@@ -8,7 +8,7 @@ import msgspec
 
 from kvbaton_router.api.dialects.interface import Formatter, Progress
 from kvbaton_router.api.spec.types import GenerationSpec
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
 from kvbaton_router.text.tool_formats import SHORT_ID_LENGTH

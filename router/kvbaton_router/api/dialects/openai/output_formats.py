@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import msgspec
 from pydantic import AfterValidator, Field, model_validator
 
-from kvbaton_router.schema import places
-from kvbaton_router.schema.fields import (
+from kvbaton_router.api_types import schema_places
+from kvbaton_router.api_types.fields import (
     ConstraintFields,
     Fields,
     Json,
@@ -30,21 +30,25 @@ class ResponseFormat(Fields):
     @model_validator(mode="before")
     @classmethod
     def _find_schema(cls, data: Any) -> Any:
-        return places.with_schema_in_place(without_nulls(data)) if isinstance(data, dict) else data
+        return (
+            schema_places.with_schema_in_place(without_nulls(data))
+            if isinstance(data, dict)
+            else data
+        )
 
     @model_validator(mode="after")
     def _needs_schema(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("the type json_schema needs the field json_schema")
         if self.json_schema and self.json_schema.strict:
-            places.refuse_buried_schema(self.json_schema.schema_)
+            schema_places.refuse_buried_schema(self.json_schema.schema_)
         return self
 
 
 def _not_buried(given: Json | str) -> Json | str:
     with suppress(msgspec.DecodeError, RecursionError):  # writing the grammar reports these
         schema = msgspec.json.decode(given, type=dict) if isinstance(given, str) else given
-        places.refuse_buried_schema(schema)
+        schema_places.refuse_buried_schema(schema)
     return given
 
 
@@ -67,6 +71,6 @@ class StructuredOutputs(ConstraintFields):
     @model_validator(mode="before")
     @classmethod
     def _refuse_bare_schema(cls, data: Any) -> Any:
-        if places.is_schema(data) and data.keys().isdisjoint(["json", "regex", "choice"]):
+        if schema_places.is_schema(data) and data.keys().isdisjoint(["json", "regex", "choice"]):
             raise ValueError("a schema must be in its field json")
         return data

@@ -10,7 +10,7 @@ from kvbaton_router.api.dialects.openai.output_formats import (
     StrictSchema,
     StructuredOutputs,
 )
-from kvbaton_router.schema.fields import (
+from kvbaton_router.api_types.fields import (
     ConstraintFields,
     Fields,
     Limit,

@@ -17,7 +17,7 @@ from kvbaton_router.api.errors import ApiError, bad_request
 from kvbaton_router.api.spec.checks import check_model
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.types import GenerationSpec
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 
 # The chat request's fields, as a client of this dialect knows them.

@@ -10,7 +10,7 @@ from kvbaton_router.api.dialects.interface import Progress
 from kvbaton_router.api.dialects.openai.formatter import OpenAiFormatter, encode
 from kvbaton_router.api.errors import ApiError, openai_error_body
 from kvbaton_router.api.spec.types import GenerationSpec
-from kvbaton_router.schema.fields import Json
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
 from kvbaton_router.text.sections import Delta

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from kvbaton_router.api.dialects.chat.request import ChatRequest, Mode, Named, as_typed
 from kvbaton_router.api.dialects.openai.output_formats import NamedSchema
 from kvbaton_router.api.dialects.openai.request import GenerationRequest
-from kvbaton_router.schema import places
-from kvbaton_router.schema.conversation import (
+from kvbaton_router.api_types import schema_places
+from kvbaton_router.api_types.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Content,
@@ -18,7 +18,7 @@ from kvbaton_router.schema.conversation import (
     ToolName,
     text_of,
 )
-from kvbaton_router.schema.fields import (
+from kvbaton_router.api_types.fields import (
     ConstraintFields,
     Fields,
     Json,
@@ -78,7 +78,7 @@ class FlatTool(Fields):
     @classmethod
     def _find_schema(cls, data: Any) -> Any:
         if isinstance(data, dict) and not data.get("parameters"):
-            return data | {"parameters": places.tool_schema(data) or data.get("parameters")}
+            return data | {"parameters": schema_places.tool_schema(data) or data.get("parameters")}
         return data
 
 
@@ -117,7 +117,7 @@ class TextFormat(NamedSchema):
             return data
         if data.get("type") == "json_schema" and data.get("schema") is None:
             return data  # `_needs_schema` says where it belongs
-        placed = places.with_schema_in_place(without_nulls(data))
+        placed = schema_places.with_schema_in_place(without_nulls(data))
         if placed.get("type") != "json_schema" or not placed.get("json_schema"):
             return data
         return data | placed["json_schema"] | {"type": "json_schema"}

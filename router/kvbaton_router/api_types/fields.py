@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from kvbaton_router.schema import places
+from kvbaton_router.api_types import schema_places
 
 Json = dict[str, Any]
 # Fields that would change the result, each with the values that would not.
@@ -62,7 +62,7 @@ class ConstraintFields(Fields):
         if isinstance(data, dict):
             known = {field.alias or name for name, field in cls.model_fields.items()}
             unknown = {name: value for name, value in data.items() if name not in known}
-            if path := places.stray_constraint(unknown):
+            if path := schema_places.stray_constraint(unknown):
                 raise UnsupportedField(path)
         return data
 

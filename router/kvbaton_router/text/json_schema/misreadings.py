@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from kvbaton_router.text.schemas.references import subschemas
+from kvbaton_router.text.json_schema.references import subschemas
 
 _ESCAPE_OR_CLASS = re.compile(r"\\.|(\[\^?\]?)((?:\\.|\[:\w+:\]|[^\]\\])*)\]", re.DOTALL)
 _WITHIN_CLASS = re.compile(r"\\.|\[:\w+:\]|(\[|(?<=&)&|(?<=~)~|(?<=[^\\]-)-)", re.DOTALL)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from kvbaton_router.text.schemas.negation import Negation
-from kvbaton_router.text.schemas.probe import probe
-from kvbaton_router.text.schemas.rules import (
+from kvbaton_router.text.json_schema.negation import Negation
+from kvbaton_router.text.json_schema.probe import probe
+from kvbaton_router.text.json_schema.rules import (
     NOTHING,
     TYPES,
     AllOf,
@@ -17,7 +17,7 @@ from kvbaton_router.text.schemas.rules import (
     Rule,
     Unenforceable,
 )
-from kvbaton_router.text.schemas.shapes import Rules, Shape
+from kvbaton_router.text.json_schema.shapes import Rules, Shape
 
 # Counted, so that whether a schema is accepted does not depend on the machine.
 _MAX_RESTRICTIONS = 100_000

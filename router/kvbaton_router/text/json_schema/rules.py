@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from kvbaton_router.text.schemas.probe import matches
+from kvbaton_router.text.json_schema.probe import matches
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")  # an integer is a number
 Scalar = None | bool | int | float | str

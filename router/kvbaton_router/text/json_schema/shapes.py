@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvbaton_router.text.schemas.rules import (
+from kvbaton_router.text.json_schema.rules import (
     ANYTHING,
     NOTHING,
     Count,

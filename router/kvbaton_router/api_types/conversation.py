@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
-from kvbaton_router.schema.fields import Fields, Json, Many, without_nulls
+from kvbaton_router.api_types.fields import Fields, Json, Many, without_nulls
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512

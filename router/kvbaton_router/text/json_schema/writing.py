@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvbaton_router.text.schemas.probe import matches, probe
-from kvbaton_router.text.schemas.rules import NOTHING, Rule, Scalar, Unenforceable, only
-from kvbaton_router.text.schemas.shapes import Rules, Shape, distinct
-from kvbaton_router.text.schemas.solving import Solver
+from kvbaton_router.text.json_schema.probe import matches, probe
+from kvbaton_router.text.json_schema.rules import NOTHING, Rule, Scalar, Unenforceable, only
+from kvbaton_router.text.json_schema.shapes import Rules, Shape, distinct
+from kvbaton_router.text.json_schema.solving import Solver
 
 Json = dict[str, Any]
 Schema = Json | bool

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from kvbaton_router.text import grammars
-from kvbaton_router.text.schemas.misreadings import may_be_misread
-from kvbaton_router.text.schemas.reading import Reader
-from kvbaton_router.text.schemas.rules import Unenforceable
-from kvbaton_router.text.schemas.writing import Writer
+from kvbaton_router.text.json_schema.misreadings import may_be_misread
+from kvbaton_router.text.json_schema.reading import Reader
+from kvbaton_router.text.json_schema.rules import Unenforceable
+from kvbaton_router.text.json_schema.writing import Writer
 
 _STRUCTURE = ("$ref", "type", "properties", "required", "items", "prefixItems")
 _VALUES = ("enum", "const", "allOf", "anyOf", "oneOf", "additionalProperties")

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from kvbaton_router.text.schemas.misreadings import in_rust_syntax
-from kvbaton_router.text.schemas.probe import probe
-from kvbaton_router.text.schemas.references import References
-from kvbaton_router.text.schemas.rules import (
+from kvbaton_router.text.json_schema.misreadings import in_rust_syntax
+from kvbaton_router.text.json_schema.probe import probe
+from kvbaton_router.text.json_schema.references import References
+from kvbaton_router.text.json_schema.rules import (
     ANYTHING,
     NOTHING,
     TYPES,

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from kvbaton_router.text.schemas.probe import probe
-from kvbaton_router.text.schemas.rules import (
+from kvbaton_router.text.json_schema.probe import probe
+from kvbaton_router.text.json_schema.rules import (
     ANYTHING,
     NOTHING,
     AllOf,
@@ -25,7 +25,7 @@ from kvbaton_router.text.schemas.rules import (
     Unsupported,
     all_of,
 )
-from kvbaton_router.text.schemas.shapes import Rules, Shape, distinct
+from kvbaton_router.text.json_schema.shapes import Rules, Shape, distinct
 
 _OPPOSITE_BOUNDS = {
     "minimum": "exclusiveMaximum",

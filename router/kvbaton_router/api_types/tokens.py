@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from kvbaton_router.schema.conversation import MAX_MESSAGES, Conversation, Message
-from kvbaton_router.schema.fields import Fields, Many
+from kvbaton_router.api_types.conversation import MAX_MESSAGES, Conversation, Message
+from kvbaton_router.api_types.fields import Fields, Many
 
 
 class TokenizeRequest(Conversation):

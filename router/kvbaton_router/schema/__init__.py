@@ -1,1 +1,0 @@
-"""Fields of requests and replies that belong to no single dialect, and their limits."""
