@@ -28,7 +28,7 @@ def compiler(tiny):
 
 
 def verdict_on(compiler, schema, *, loose=False):
-    grammar = f"start: {grammars.json_value(schema, lenient=loose)}"
+    grammar = f"start: {grammars.json_value(schema, loose=loose)}"
     if not judge(compiler, Job(grammar, "none")).fault:
         return Verdict(rewritten=grammar)
     return judge(compiler, Job(grammar, "rewrite"))
@@ -276,5 +276,5 @@ def test_no_value_of_any_keyword_gets_a_loose_schema_refused(compiler):
 
 @pytest.mark.parametrize("schema", [ENDLESS, TOO_DEEP], ids=["endless", "too deep"])
 def test_a_loose_schema_that_is_too_complex_keeps_its_outline(compiler, schema):
-    grammar = f"start: {grammars.json_value(OBJECT | schema, lenient=True)}"
+    grammar = f"start: {grammars.json_value(OBJECT | schema, loose=True)}"
     assert allowed(compiler, judge(compiler, Job(grammar, "outline")), [{}, []]) == [{}]

@@ -15,7 +15,7 @@ from kvbaton_router.api.spec.conversation import render_conversation
 from kvbaton_router.api.spec.prompts import tokenize_prompts
 from kvbaton_router.api.spec.tools import ToolUse
 from kvbaton_router.api.spec.types import FieldNames, ReplyOptions
-from kvbaton_router.api_types.fields import Fields, Limit
+from kvbaton_router.api_types.fields import Fields, TokenLimit
 from kvbaton_router.text import grammars
 from kvbaton_router.text.checker import GrammarChecker
 from tests.router.rig import CHAT, Api, ScriptedDispatcher, spec_of
@@ -26,7 +26,7 @@ NAMES = FieldNames(prompt="question", min_tokens="at_least")
 
 class Question(Fields):
     question: str
-    at_most: Limit | None = None
+    at_most: TokenLimit | None = None
     at_least: int = 0
     shape: str | None = None
     live: bool = False

@@ -29,12 +29,12 @@ class Ticket:
         self._admission = admission
         self._body_bytes = 0
         self._reply_bytes = 0
-        self._token_bytes = 0
-        self._num_tokens = 0
+        self._bytes_per_token = 0
+        self._num_tokens = 0  # generated, over all choices
         self._reserved_tokens = 0
         admission.open_requests += 1
 
-    def hold(self, size: int) -> None:
+    def count_body_bytes(self, size: int) -> None:
         """Counts more bytes of the body. Raises ApiError if the open bodies take too much."""
         # A small request always gets in, so that large ones cannot shut the others out.
         is_small = self._body_bytes + size <= _SMALL_BODY_BYTES
@@ -43,19 +43,24 @@ class Ticket:
         self._body_bytes += size
         self._admission.open_bytes += size
 
-    def reserve(self, memory: ReplyMemory) -> None:
-        """Raises ApiError if the reply is expected to need more than there is."""
-        self._token_bytes = memory.token_bytes
+    def reserve_reply(self, memory: ReplyMemory) -> None:
+        """Counts the reply's expected memory. Raises ApiError if there is not that much."""
+        self._bytes_per_token = memory.bytes_per_token
         self._check_own_size(memory.expected_tokens)
-        size = memory.prompt_bytes + memory.expected_tokens * memory.token_bytes
-        others = self._admission.reply_bytes
-        if size > _SMALL_REPLY_BYTES and others and others + size > _ADMITTED_REPLY_BYTES:
-            raise overloaded(f"the open replies need {others >> 20} MiB")
+        size = memory.prompt_bytes + memory.expected_tokens * memory.bytes_per_token
+        other_bytes = self._admission.reply_bytes
+        # A small reply always gets in, and so does the only one.
+        is_exempt = size <= _SMALL_REPLY_BYTES or other_bytes == 0
+        if not is_exempt and other_bytes + size > _ADMITTED_REPLY_BYTES:
+            raise overloaded(f"the open replies need {other_bytes >> 20} MiB")
         self._reserved_tokens = memory.expected_tokens
         self._add_reply_bytes(size)
 
     def count_tokens(self, generated: int) -> None:
-        """Raises ApiError for a reply that has outgrown its reservation and cannot have more."""
+        """Counts more generated tokens, and extends the reservation once they exceed it.
+
+        Raises ApiError if the reply, or all replies together, have reached their limit.
+        """
         self._num_tokens += generated
         if self._num_tokens <= self._reserved_tokens:
             return
@@ -64,10 +69,10 @@ class Ticket:
             raise overloaded(f"the open replies hold {_MAX_ALL_REPLY_BYTES >> 20} MiB")
         more = self._num_tokens - self._reserved_tokens + USUAL_OUTPUT_TOKENS
         self._reserved_tokens += more
-        self._add_reply_bytes(more * self._token_bytes)
+        self._add_reply_bytes(more * self._bytes_per_token)
 
-    def _check_own_size(self, tokens: int) -> None:
-        if tokens * self._token_bytes > _MAX_REPLY_BYTES:
+    def _check_own_size(self, num_tokens: int) -> None:
+        if num_tokens * self._bytes_per_token > _MAX_REPLY_BYTES:
             message = (
                 f"the reply needs over {_MAX_REPLY_BYTES >> 20} MiB of the router's memory; "
                 "ask for fewer choices, tokens or logprobs, or stream its logprobs"
@@ -79,13 +84,14 @@ class Ticket:
         self._admission.reply_bytes += size
 
     def leave(self) -> None:
+        """Gives back all that the request was counted for."""
         self._admission.reply_bytes -= self._reply_bytes
         self._admission.open_requests -= 1
         self._admission.open_bytes -= self._body_bytes
 
 
 class Admission:
-    """Admits a request in two steps: `enter` before its body is read, `admit` once it is parsed.
+    """Checks a request twice: `enter` before its body is read, and `admit` once it is parsed.
 
     A request is refused for its own expected wait and memory, never for another request's wait.
     Only the event loop may use this class and its tickets.
@@ -108,6 +114,7 @@ class Admission:
         return self._state
 
     def drain(self) -> None:
+        """From now on, `enter` refuses with 503. Open requests go on."""
         self._state = self._state.toward(State.DRAINING)
 
     def worker_max_lens(self) -> tuple[int, ...]:
@@ -132,12 +139,12 @@ class Admission:
         return Ticket(self)
 
     def admit(self, ticket: Ticket, spec: GenerationSpec) -> None:
-        """Raises ApiError for a request that there is no room or time for."""
+        """Reserves the reply's memory. Raises ApiError if there is no room or time for it."""
         limit = self._settings.max_sequences
         if spec.num_choices > limit:
             message = f"{spec.num_choices} choices exceed the limit of {limit}"
             raise bad_request(spec.names.num_choices, message)
-        ticket.reserve(ReplyMemory.of(spec))
+        ticket.reserve_reply(ReplyMemory.of(spec))
         if len(self._supervisor.sequences) + spec.num_choices > limit:
             raise overloaded(f"the limit of {limit} sequences is reached")
         now = asyncio.get_running_loop().time()
@@ -158,9 +165,10 @@ class Admission:
 
 
 def _longest_record(spec: GenerationSpec) -> Record:
+    """A worker that is large enough for this record can take any of the spec's."""
     max_lens = [len(prompt.token_ids) + prompt.max_tokens for prompt in spec.prompts]
-    longest_prompt = max_lens.index(max(max_lens))
-    return spec.record(longest_prompt * spec.choices_per_prompt)
+    prompt_index = max_lens.index(max(max_lens))
+    return spec.record(prompt_index * spec.choices_per_prompt)
 
 
 def _unavailable(reason: str) -> ApiError:

@@ -63,14 +63,14 @@ class _Choice:
 
     def _take_echo(self, echo: Echo) -> Iterator[Piece]:
         if self._echo_pieces is None:
-            self._echo_pieces = echo.pieces(self._prompt_ids, self.seq.scores)
+            self._echo_pieces = echo.pieces(self._prompt_ids, self.seq.prompt_logprobs)
         for piece in self._echo_pieces:
             if self._echo_only and piece.token.position == len(self._prompt_ids) - 1:
                 self.output.finished = True
                 piece = piece._replace(finish_reason="length")
             yield piece
         self._echo = None
-        self.seq.scores.clear()
+        self.seq.prompt_logprobs.clear()
 
 
 class Generation:
@@ -154,7 +154,8 @@ class Generation:
         num_generated = 0
         share = math.ceil(_TOKENS_AT_ONCE / len(unfinished))
         for index, choice in list(unfinished.items()):
-            if index % self._spec.choices_per_prompt and not self._choices[index - 1].has_begun:
+            is_first_of_prompt = index % self._spec.choices_per_prompt == 0
+            if not (is_first_of_prompt or self._choices[index - 1].has_begun):
                 continue  # the openai client's stream helper needs choices to appear in order
             seq = choice.seq
             output = choice.output

@@ -13,8 +13,10 @@ _KEPT_LOGPROB_BYTES = 160  # as JSON, which is copied once when the reply is sen
 
 @dataclass(frozen=True)
 class ReplyMemory:
+    """The router's memory that one request is expected to need, which admission reserves."""
+
     prompt_bytes: int  # with the prompt's logprobs, if they are wanted
-    token_bytes: int  # for each generated token
+    bytes_per_token: int  # that is generated
     expected_tokens: int  # over all choices
 
     @classmethod
@@ -28,7 +30,7 @@ class ReplyMemory:
         expected_tokens = sum(_expected_length(prompt, spec) for prompt in spec.prompts)
         return cls(
             prompt_bytes=prompt_bytes * spec.choices_per_prompt,
-            token_bytes=_OUTPUT_TOKEN_BYTES + logprob_bytes,
+            bytes_per_token=_OUTPUT_TOKEN_BYTES + logprob_bytes,
             expected_tokens=expected_tokens * spec.choices_per_prompt,
         )
 

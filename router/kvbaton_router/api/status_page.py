@@ -12,12 +12,14 @@ def respond(*, authorized: bool) -> Response:
     """A browser cannot add a bearer token to a link, so the refusal is a page that asks for it."""
     page, policy = _assemble()
     headers = {"Content-Security-Policy": policy, "Cache-Control": "no-store"}
-    challenge = {} if authorized else {"WWW-Authenticate": "Bearer"}
-    return HTMLResponse(page, 200 if authorized else 401, headers | challenge)
+    if authorized:
+        return HTMLResponse(page, 200, headers)
+    return HTMLResponse(page, 401, headers | {"WWW-Authenticate": "Bearer"})
 
 
 @functools.cache
 def _assemble() -> tuple[str, str]:
+    """Returns the page with its style and script inlined, and a policy that allows only those."""
     folder = resources.files(__package__) / "status"
     page = (folder / "page.html").read_text("utf-8")
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]

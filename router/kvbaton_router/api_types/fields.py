@@ -7,12 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from kvbaton_router.api_types import schema_places
 
 Json = dict[str, Any]
-# Fields that would change the result, each with the values that would not.
-Unsupported = dict[str, tuple[Any, ...]]
+# For each unsupported field, the values that are accepted because they change nothing.
+HarmlessValues = dict[str, tuple[Any, ...]]
 Element = TypeVar("Element")
-# Describing each of a million bad elements would hold up the router.
+# A list whose validation ends at its first bad element. Describing a million would take too long.
 Many = Annotated[list[Element], Field(fail_fast=True)]
-Limit = Annotated[int, Field(ge=1)]
+TokenLimit = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -35,16 +35,17 @@ class Fields(BaseModel):
     """
 
     model_config = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
-    unsupported: ClassVar[Unsupported] = {}
+    unsupported: ClassVar[HarmlessValues] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: Any) -> Any:
+    def _screen_and_normalize(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         data = without_nulls(data)
         for name, harmless in cls.unsupported.items():
-            if name in data and data[name] not in harmless and name not in cls.model_fields:
+            is_given = name in data and data[name] not in harmless
+            if is_given and name not in cls.model_fields:  # a subclass may support it
                 raise UnsupportedField(name)
         # JSON does not tell 1.0 from 1.
         for name, value in data.items():

@@ -1,4 +1,7 @@
-"""Where clients put a schema. One that is ignored gives a wrong reply, so each is found here."""
+"""Finds a JSON schema wherever in a request a client has put it.
+
+A schema that was ignored would give a reply in the wrong form, so each is enforced or refused.
+"""
 
 import re
 from typing import Any
@@ -64,7 +67,10 @@ def _holds_schema(value: Any) -> bool:
 
 
 def refuse_buried_schema(schema: dict[str, Any]) -> None:
-    """Raises ValueError if it has no keyword, and so allows anything, but holds a schema."""
+    """Raises ValueError for a schema that has no keyword, but holds another schema.
+
+    `{"city": {"type": "string"}}` is one. It allows any value, which its author cannot have meant.
+    """
     if is_schema(schema):
         return
     for key, value in schema.items():
@@ -76,7 +82,7 @@ def refuse_buried_schema(schema: dict[str, Any]) -> None:
 
 
 def wrapped_schema(wrapper: dict[str, Any]) -> str | None:
-    """The field in which a dictionary that is no schema itself holds one."""
+    """Returns the field that holds a schema, if the dictionary is no schema itself."""
     if is_schema(wrapper):
         return None
     names = (name for name in TOOL_SCHEMA_FIELDS if is_schema(wrapper.get(name)))
@@ -84,13 +90,13 @@ def wrapped_schema(wrapper: dict[str, Any]) -> str | None:
 
 
 def stray_constraint(unknown_fields: dict[str, Any]) -> str | None:
-    """The path of a field that constrains the reply on another server or another route."""
+    """Returns the path of a field that would constrain the reply on another server or route."""
     for name, value in unknown_fields.items():
-        if _plain(name) in _CONSTRAINT_FIELDS and value not in _NO_CONSTRAINT:
+        if _normalized(name) in _CONSTRAINT_FIELDS and value not in _NO_CONSTRAINT:
             return name
-        if _plain(name) in _GENERIC_FIELDS and _asks_for_constraint(value):
+        if _normalized(name) in _GENERIC_FIELDS and _asks_for_constraint(value):
             return name
-        is_container = _plain(name) in _CONTAINERS and isinstance(value, dict)
+        is_container = _normalized(name) in _CONTAINERS and isinstance(value, dict)
         if is_container and (inner := stray_constraint(value)):
             return f"{name}.{inner}"
     return None
@@ -114,7 +120,7 @@ def with_schema_in_place(text_format: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("json_schema must be an object")
     options = {key: text_format[key] for key in ("name", "strict") if key in text_format}
     options |= {key: named[key] for key in ("name", "strict") if named.get(key) is not None}
-    inner = named.get("schema")
+    inner = named.get("schema")  # where OpenAI has it
     beside = text_format.get("schema")
     if inner is None and is_schema(named):
         inner = {key: value for key, value in named.items() if key not in ("name", "strict")}
@@ -135,5 +141,5 @@ def with_schema_in_place(text_format: dict[str, Any]) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": options | {"schema": schema}}
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.replace("_", "").lower()

@@ -197,9 +197,5 @@ class Sequence:
         return self.record.max_len - len(self.record.tokens)
 
     @property
-    def scores(self) -> list[Token]:
-        return self.prompt_logprobs
-
-    @property
     def source(self) -> Assignment | None:
         return self.assignment

@@ -24,11 +24,14 @@ _JSON = "%json "
 _JSON_VALUE = re.compile(r'%json \{".*\}$', re.MULTILINE)
 
 
-def json_value(schema: dict[str, Any], *, lenient: bool = False) -> str:
-    """`lenient` passes over the keywords that llguidance cannot enforce."""
-    if lenient:
+def json_value(schema: dict[str, Any], *, loose: bool = False) -> str:
+    """Returns an expression for the JSON values that fit the schema.
+
+    In a `loose` schema, llguidance passes over the keywords that it cannot enforce.
+    """
+    if loose:
         schema = _without_look_around(schema)
-    return _JSON + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
+    return _JSON + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": loose}})
 
 
 def is_json_value(expression: str) -> bool:
@@ -36,13 +39,14 @@ def is_json_value(expression: str) -> bool:
 
 
 def schema_of(expression: str) -> tuple[dict[str, Any], bool]:
-    """The schema that `json_value` wrote, and whether it is lenient."""
+    """The schema that `json_value` wrote, and whether it is loose."""
     schema = json.loads(expression.removeprefix(_JSON))
     options = schema.pop("x-guidance")
     return schema, options["lenient"]
 
 
 def json_values(grammar: str) -> list[str]:
+    """Returns the expressions from `json_value` that are in a whole grammar, in its order."""
     return [found[0] for found in _JSON_VALUE.finditer(grammar)]
 
 
@@ -64,6 +68,7 @@ def _without_look_around(value: Any) -> Any:
 
 
 def regex(pattern: str) -> str:
+    """Returns an expression for the texts that match as a whole. Raises ValueError."""
     trailing_backslashes = len(pattern) - len(pattern.rstrip("\\"))
     if trailing_backslashes % 2:
         raise ValueError("the regex ends with a lone backslash")

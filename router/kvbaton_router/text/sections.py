@@ -10,7 +10,8 @@ import msgspec
 
 from kvbaton_router.text.tool_formats import ToolFormat, decode_json, parse_call, separate_calls
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 _BLANKS = " \t\r\n"
 _CALL_HEAD = re.compile(
     r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'

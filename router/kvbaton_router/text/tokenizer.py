@@ -85,7 +85,8 @@ class Tokenizer:
 
     def bytes_of(self, token_id: int) -> bytes:
         """What the token adds to a text that has already begun."""
-        if (known := self._bytes.get(token_id)) is None:
+        known = self._bytes.get(token_id)
+        if known is None:
             known = self._bytes[token_id] = self._spell(token_id)
         return known
 

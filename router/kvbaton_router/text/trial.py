@@ -25,7 +25,8 @@ CPU_SECONDS = 3
 _MEMORY_BYTES = 1 << 30
 TOO_COMPLEX = f"it is too complex to compile in {CPU_SECONDS} s and 1 GiB"
 
-# What is done to the grammar's JSON schemas before it is compiled.
+# What is done to the grammar's JSON schemas before it is compiled. "outline" is a rewrite that
+# keeps only the structure of a loose schema.
 Treatment = Literal["none", "rewrite", "outline"]
 
 
@@ -54,6 +55,7 @@ def _fault_in(compiler: Compiler, grammar: str) -> str:
 
 
 def judge(compiler: Compiler, job: Job) -> Verdict:
+    """Compiles the job's grammar, after it has rewritten the schemas if the job says so."""
     fault_in = partial(_fault_in, compiler)
     expressions = grammars.json_values(job.grammar)
     if job.treatment == "none":

@@ -81,19 +81,19 @@ def _other_tokens(checkpoint: Checkpoint, known: set[str]) -> list[_Token]:
     tokens = {by_id[i].content: by_id[i] for i in sorted(by_id)}
     for named in _named_tokens(config):
         if named.content in tokens or named.content not in known:
-            tokens.setdefault(named.content, named).special = True
+            token = tokens.setdefault(named.content, named)
+            token.special = True
     return [token for token in tokens.values() if token.content]
 
 
 def _named_tokens(config: dict[str, Any]) -> list[_Token]:
+    """Returns `bos_token` and the like, and then the further special tokens."""
     values = [config.get(f"{role}_token") for role in _ROLES]
     values += [
         value for key, value in config.items() if key.endswith("_token") and _is_token(value)
     ]
-    extra, additional = (
-        _convert(config.get(key) or [], list[Any] | dict[str, Any], key)
-        for key in ("extra_special_tokens", "additional_special_tokens")
-    )
+    extra = _token_group(config, "extra_special_tokens")
+    additional = _token_group(config, "additional_special_tokens")
     # A list under the newer name replaces the older one, whereas an object adds to it.
     groups = [extra] if extra and isinstance(extra, list) else [extra, additional]
     for group in groups:
@@ -103,6 +103,10 @@ def _named_tokens(config: dict[str, Any]) -> list[_Token]:
         for value in values
         if value
     ]
+
+
+def _token_group(config: dict[str, Any], key: str) -> Any:
+    return _convert(config.get(key) or [], list[Any] | dict[str, Any], key)
 
 
 def _is_token(value: Any) -> bool:

@@ -117,10 +117,12 @@ class Checkpoint:
         names = sorted(set(shards.values()))
         if not all((self.folder / name).exists() for name in names):
             self._fetch([_SINGLE])
-        elsewhere = {key.removeprefix("model.") for key in shards if shards[key] != _SINGLE}
-        return [_SINGLE] if elsewhere & self._tensors_in_single_file() else names
+        sharded = {key.removeprefix("model.") for key in shards if shards[key] != _SINGLE}
+        is_index_stale = not sharded.isdisjoint(self._tensors_in_single_file())
+        return [_SINGLE] if is_index_stale else names
 
     def _weight_map(self, index: str) -> dict[str, str]:
+        """Returns the file of each tensor, or nothing if there is no such index."""
         shards = self.json(index).get("weight_map", {})
         if not isinstance(shards, dict):
             raise SetupError(f"weight_map in {self.folder / index} must be an object")
@@ -152,6 +154,7 @@ def json_digest(content: dict[str, Any]) -> str:
 
 @contextmanager
 def open_weights(path: Path, framework: str) -> Iterator[Any]:
+    """Opens a safetensors file. Failing to read it, even later, raises SetupError."""
     try:
         with safe_open(path, framework) as file:
             yield file

@@ -39,6 +39,7 @@ def is_same_model(ours: ModelIdentity, theirs: ModelIdentity) -> bool | None:
 
 
 def _sample(paths: list[Path]) -> str:
+    """Returns a digest of pieces that are spread evenly over the files."""
     digest = hashlib.sha256()
     pieces_of_each = max(1, _PIECES // len(paths))
     for path in paths:

@@ -14,25 +14,25 @@ _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbos
 STACK_BYTES = 16 << 20  # the compiler recurses along a schema's references and properties
 
 
-def _without_metaspace_decoder(described: dict[str, Any]) -> dict[str, Any]:
+def _without_metaspace_decoder(tokenizer_json: dict[str, Any]) -> dict[str, Any]:
     """llguidance learns what stands for a space only from a Replace beside a ByteFallback."""
-    decoder = described.get("decoder") or {}
+    decoder = tokenizer_json.get("decoder") or {}
     parts = {part.get("type"): part for part in decoder.get("decoders", [decoder])}
     if "Metaspace" not in parts:
-        return described
-    if "ByteFallback" not in parts and "<0x00>" in described["model"]["vocab"]:
-        return described  # its decoder spells byte tokens out, which llguidance cannot follow
+        return tokenizer_json
+    if "ByteFallback" not in parts and "<0x00>" in tokenizer_json["model"]["vocab"]:
+        return tokenizer_json  # its decoder spells byte tokens out, which llguidance cannot follow
     pattern = {"String": parts["Metaspace"]["replacement"]}
     rewritten = [{"type": "Replace", "pattern": pattern, "content": " "}, {"type": "ByteFallback"}]
-    return described | {"decoder": {"type": "Sequence", "decoders": rewritten}}
+    return tokenizer_json | {"decoder": {"type": "Sequence", "decoders": rewritten}}
 
 
 def needs_whole_tokenizer(description: TokenizerDescription) -> bool:
     """Whether masks differ on a worker of the first release, which reads only tokenizer.json."""
 
-    def what_masks_see(described: dict[str, Any]) -> tuple[object, object]:
-        added = described.get("added_tokens", [])
-        return {(t["id"], bool(t.get("special"))) for t in added}, described.get("decoder")
+    def what_masks_see(tokenizer_json: dict[str, Any]) -> tuple[object, object]:
+        added = tokenizer_json.get("added_tokens", [])
+        return {(t["id"], bool(t.get("special"))) for t in added}, tokenizer_json.get("decoder")
 
     as_used = _without_metaspace_decoder(description.complete)
     return what_masks_see(description.stored) != what_masks_see(as_used)
@@ -47,13 +47,13 @@ class Compiler:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._why_unusable = ""
-        described = _without_metaspace_decoder(TokenizerDescription.read(checkpoint).complete)
-        # llguidance wants one EOS token, and left to guess, it may take a letter. Any special one
+        tokenizer_json = _without_metaspace_decoder(TokenizerDescription.read(checkpoint).complete)
+        # llguidance wants one EOS token, and if given none, it may take a letter. Any special one
         # will do, since each mask gets the record's own in its place.
-        special = [each["id"] for each in described["added_tokens"] if each.get("special")]
+        special = [each["id"] for each in tokenizer_json["added_tokens"] if each.get("special")]
         try:
             self.tokenizer = LLTokenizer(
-                json.dumps(described), eos_token=min(special, default=None)
+                json.dumps(tokenizer_json), eos_token=min(special, default=None)
             )
         except ValueError as error:
             self._why_unusable = f"llguidance cannot use this model's tokenizer: {error}"

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next. A guide's state follows from a record's output alone."""
+"""Which tokens a grammar allows next. A guide's state follows from only a record's output."""
 
 import math
 import threading
@@ -122,8 +122,8 @@ class Guides:
     def follow(self, seq: int, output: list[int]) -> None:
         self._guides[seq].follow(output, self._masking)
 
-    def mask(self, seq: int, length: int) -> bytes | None:
-        return self._guides[seq].mask(length)
+    def mask(self, seq: int, output_len: int) -> bytes | None:
+        return self._guides[seq].mask(output_len)
 
     def close(self, seq: int) -> None:
         self._guides.pop(seq).cancel()

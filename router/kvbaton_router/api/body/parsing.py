@@ -7,7 +7,7 @@ import msgspec
 import pydantic
 
 from kvbaton_router.api.errors import ApiError, bad_request
-from kvbaton_router.api_types.fields import Fields, UnsupportedField
+from kvbaton_router.api_types.fields import Fields, Json, UnsupportedField
 
 _MAX_DEPTH = 100
 _MAX_BRACKETS = 500_000  # decoding holds up every stream, and lists and objects cost the most
@@ -16,8 +16,17 @@ _TOO_DEEP = f"the body's JSON is nested too deeply: the limit is {_MAX_DEPTH} le
 Parsed = TypeVar("Parsed", bound=Fields)
 
 
-def parse(body: bytes, kind: type[Parsed]) -> Parsed:
+def parse(body: bytes, request_type: type[Parsed]) -> Parsed:
     """Raises ApiError. The Content-Type is not looked at, since `curl -d` sends the wrong one."""
+    data = _decode_object(body)
+    _check_depth(data)
+    try:
+        return request_type.model_validate(data)
+    except pydantic.ValidationError as error:
+        raise describe_invalid(error) from None
+
+
+def _decode_object(body: bytes) -> Json:
     if body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
         raise bad_request(None, f"the body has more than {_MAX_BRACKETS} opening brackets")
     try:
@@ -32,18 +41,14 @@ def parse(body: bytes, kind: type[Parsed]) -> Parsed:
         raise bad_request(None, f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise bad_request(None, "the body must be a JSON object")
-    _check_depth(data)
-    try:
-        return kind.model_validate(data)
-    except pydantic.ValidationError as error:
-        raise describe_invalid(error) from None
+    return data
 
 
-def _check_depth(data: object) -> None:
-    level: list[Any] = [data]
+def _check_depth(data: Json) -> None:
+    level: list[Any] = [data]  # the objects and lists at one depth
     for _ in range(_MAX_DEPTH):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [value for values in members for value in values if type(value) in (dict, list)]
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in contents for value in values if type(value) in (dict, list)]
         if not level:
             return
     raise bad_request(None, _TOO_DEEP)
@@ -56,9 +61,13 @@ def describe_invalid(error: pydantic.ValidationError) -> ApiError:
     path = [part for part in fault["loc"] if part not in ("dict[str,any]", "[key]")]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, UnsupportedField):
-        path += cause.args
-    parts = (f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in path)
-    param = "".join(parts).lstrip(".")
-    if isinstance(cause, UnsupportedField):
+        param = _spell_path([*path, *cause.args])
         return bad_request(param, f"{param} is not supported", "unsupported_parameter")
+    param = _spell_path(path)
     return bad_request(param or None, f"{param or 'the body'}: {cause or fault['msg']}")
+
+
+def _spell_path(path: list[int | str]) -> str:
+    """Gives, for example, `messages[0].content`."""
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in path)
+    return "".join(parts).lstrip(".")

@@ -55,7 +55,8 @@ class _Lane:
     def __init__(self, name: str, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads, name)
         self._free_threads = threads
-        self._waiting: dict[asyncio.Event, float] = {}  # each body's turn, and its place in time
+        # Each waiting body has an event that gives it a thread. The earliest time goes first.
+        self._waiting: dict[asyncio.Event, float] = {}
 
     async def run(self, work: Callable[[bytes], Result], body: bytes) -> Result:
         await self._take_thread(len(body))
@@ -73,7 +74,7 @@ class _Lane:
             async with asyncio.timeout(_MAX_WAIT_S):
                 await turn.wait()
         except BaseException as error:
-            if turn.is_set():
+            if turn.is_set():  # it was given a thread just as it gave up
                 self._pass_thread_on()
             else:
                 del self._waiting[turn]

@@ -14,16 +14,20 @@ _BODY_TIMEOUT_S = 60
 Result = TypeVar("Result")
 
 
-async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
-    """Raises ApiError. `hold` is told the size of each chunk, and may refuse it by raising too."""
+async def read_body(request: Request, count_bytes: Callable[[int], None]) -> bytes:
+    """Raises ApiError if the body is too large or too slow, or if the client leaves.
+
+    `count_bytes` is told the size of each chunk, and may refuse it by raising ApiError too.
+    """
     length = request.headers.get("content-length", "")
-    if length.isdecimal() and int(length) > _MAX_BODY_BYTES and "expect" in request.headers:
-        raise _too_large()  # this client waits before it sends
+    announces_too_much = length.isdecimal() and int(length) > _MAX_BODY_BYTES
+    if announces_too_much and "expect" in request.headers:
+        raise _too_large()  # this client waits for 100 Continue before it sends the body
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
             async for chunk in request.stream():
-                hold(len(chunk))
+                count_bytes(len(chunk))
                 body += chunk
                 if len(body) > _MAX_BODY_BYTES:
                     raise _too_large()

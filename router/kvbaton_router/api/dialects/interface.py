@@ -13,7 +13,7 @@ from kvbaton_router.api_types.fields import Fields, Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
 
-Request = TypeVar("Request", bound=Fields)
+RequestT = TypeVar("RequestT", bound=Fields)
 
 
 class Progress(Protocol):
@@ -35,6 +35,7 @@ class Formatter(ABC):
     """
 
     def opening(self) -> bytes:
+        """Returns the events that go out before the first token has arrived."""
         return b""
 
     @abstractmethod
@@ -42,17 +43,19 @@ class Formatter(ABC):
         """Takes the next piece of the choice with this index. Its last has a finish reason."""
 
     @abstractmethod
-    def closing(self) -> bytes: ...
+    def closing(self) -> bytes:
+        """Ends a stream whose choices have all finished."""
 
     @abstractmethod
     def failure(self, error: ApiError) -> bytes:
         """Must report the error, since a client takes a stream that just ends for a success."""
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """Returns the body of a reply that is not streamed."""
 
 
-class Dialect(ABC, Generic[Request]):
+class Dialect(ABC, Generic[RequestT]):
     """One API for generation: the shape of its requests, of its replies and of its errors.
 
     The router serves each dialect of `registry.DIALECTS` at its path, and describes it in
@@ -61,17 +64,17 @@ class Dialect(ABC, Generic[Request]):
     """
 
     path: ClassVar[str]
-    request_type: type[Request]  # a body is validated as this before `to_spec` sees it
+    request_type: type[RequestT]  # a body is validated as this before `to_spec` sees it
 
-    # For /openapi.json alone.
+    # Only /openapi.json reads these.
     summary: ClassVar[str]
     reply_type: ClassVar[type[BaseModel]]
     error_type: ClassVar[type[BaseModel]]
     events_summary: ClassVar[str]  # completes "The reply, or ..."
 
     @abstractmethod
-    def to_spec(self, request: Request, context: RequestContext) -> GenerationSpec:
-        """Resolves a request with the steps in `api/spec/`, of which `build_spec` is the last.
+    def to_spec(self, request: RequestT, context: RequestContext) -> GenerationSpec:
+        """Resolves a request with the functions in `api/spec/`, and last of all `build_spec`.
 
         It raises ApiError for a bad request. It may run on any thread, and takes the time, chance
         and all that it knows of the fleet from `context`.

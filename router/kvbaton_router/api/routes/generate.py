@@ -79,7 +79,8 @@ class GenerateRoute:
             context = RequestContext.new(self.model, worker_max_lens, request_id)
             return self.dialect.to_spec(parse(body, self.dialect.request_type), context)
 
-        spec = await self.bodies.process(request, to_spec, await read_body(request, ticket.hold))
+        body = await read_body(request, ticket.count_body_bytes)
+        spec = await self.bodies.process(request, to_spec, body)
         if spec.sampling.grammar:
             spec = await while_connected(request, with_checked_grammar(spec, self.checker))
         return spec

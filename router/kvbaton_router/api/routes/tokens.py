@@ -36,15 +36,18 @@ class TokenRoutes:
         return await self._respond(request, DetokenizeRequest, detokenize)
 
     async def _respond(
-        self, request: Request, kind: type[Parsed], answer: Callable[[Parsed, ServedModel], Json]
+        self,
+        request: Request,
+        request_type: type[Parsed],
+        answer: Callable[[Parsed, ServedModel], Json],
     ) -> Response:
         def work(body: bytes) -> bytes:
-            return msgspec.json.encode(answer(parse(body, kind), self.model))
+            return msgspec.json.encode(answer(parse(body, request_type), self.model))
 
         require_bearer(request, self.api_keys, "API key")
         ticket = self.admission.enter_without_workers()
         try:
-            body = await read_body(request, ticket.hold)
+            body = await read_body(request, ticket.count_body_bytes)
             reply = await self.bodies.process(request, work, body)
             return Response(reply, media_type="application/json")
         finally:

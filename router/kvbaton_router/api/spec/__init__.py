@@ -1,1 +1,1 @@
-"""The generation spec, and the steps that make one. Nothing here knows a dialect."""
+"""The generation spec, and the functions that make one. Nothing here knows a dialect."""

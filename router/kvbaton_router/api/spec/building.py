@@ -1,4 +1,4 @@
-"""The last step of every dialect's parsing: resolves the sampling and the length into a spec."""
+"""Ends every dialect's parsing: resolves the sampling and the length, and makes the spec."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class SamplingParams:
     The dialect has checked that each number is within its range, as `SamplingFields` states it.
     """
 
-    max_tokens: int | None = None  # 0 asks for the echo alone
+    max_tokens: int | None = None  # 0 asks for only the echo
     default_max_tokens: int | None = None  # None lets the reply fill the context
     min_tokens: int = 0
     stop: Sequence[str] = ()

@@ -61,7 +61,7 @@ def arguments_expression(tool: ToolDefinition, param: str) -> str:
     defaults: Json = {"type": "object"}
     if _names_every_argument(schema, strict=tool.strict):
         defaults["additionalProperties"] = False  # a function has no use for any other
-    return grammars.json_value(defaults | schema | {"type": "object"}, lenient=not tool.strict)
+    return grammars.json_value(defaults | schema | {"type": "object"}, loose=not tool.strict)
 
 
 def _describes_object(schema: Json, *, strict: bool) -> bool:

@@ -73,8 +73,9 @@ class GenerationSpec:
     """A request with everything resolved. It is immutable, plain data.
 
     Nothing random, clocked or dependent on the fleet is decided after it, so two generations from
-    one spec give the same bytes, on workers with one fingerprint. The exceptions are the two facts
-    that a reply reports about those workers: their fingerprint, and the tokens they had cached.
+    one spec give the same reply, on workers with one fingerprint. Only the count of cached tokens
+    may differ, and what follows from the timing of a stream: its pings, the order in which its
+    choices interleave, and the usage so far.
 
     A request has `choices_per_prompt` choices for each prompt, numbered prompt by prompt. Each
     choice becomes one record, and so one sequence.

@@ -116,7 +116,8 @@ class Negation:
                 yield Limit("string", "maxLength", int(limit.value) - 1)
         elif (values := self._shape.values) is not None:
             schema = {limit.keyword: limit.value}
-            yield Enum(tuple(v for v in values if probe(schema | {"const": v}) == "empty"))
+            breaking = [each for each in values if probe(schema | {"const": each}) == "empty"]
+            yield Enum(tuple(breaking))
         elif limit not in self._shape.limits:
             yield self._unsupported
 

@@ -10,12 +10,14 @@ Finding = Literal["satisfiable", "empty", "unsupported"]
 
 
 def probe(schema: dict[str, Any]) -> Finding:
+    """Tells whether some value fits the schema, or none, or llguidance cannot compile it."""
     return _probe(json.dumps(schema))
 
 
 @functools.lru_cache(4096)
 def matches(pattern: str, text: str) -> bool:
-    """The pattern must be one that llguidance supports."""
+    """Whether the pattern, which llguidance must support, matches the text."""
+    # No object can both have a property of this name, and none whose name matches.
     schema = {"type": "object", "patternProperties": {pattern: False}, "required": [text]}
     return probe(schema) == "empty"
 

@@ -50,18 +50,30 @@ _KEYWORDS_BY_TYPE = {
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     "string": ("minLength", "maxLength", "pattern", "format"),
     "array": (
-        *("items", "prefixItems", "unevaluatedItems"),
-        *("minItems", "maxItems", "uniqueItems", "contains"),
+        "items",
+        "prefixItems",
+        "unevaluatedItems",
+        "minItems",
+        "maxItems",
+        "uniqueItems",
+        "contains",
     ),
     "object": (
-        *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
-        *("required", "minProperties", "maxProperties", "propertyNames", *_DEPENDENCIES),
+        "properties",
+        "patternProperties",
+        "additionalProperties",
+        "unevaluatedProperties",
+        "required",
+        "minProperties",
+        "maxProperties",
+        "propertyNames",
+        *_DEPENDENCIES,
     ),
 }
 _TYPE_OF_KEYWORD = {word: name for name, words in _KEYWORDS_BY_TYPE.items() for word in words}
 # Beside one of these, what is left unevaluated depends on other subschemas.
 _IN_PLACE = frozenset(["$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains"])
-# A bound beyond these that llguidance cannot take is brought in to them.
+# A bound that is too large for llguidance is tightened to one of these.
 _LARGEST_NUMBER = 10**15
 _LONGEST_STRING = 1 << 30
 
@@ -90,9 +102,10 @@ class Reader:
         declared = re.search(r"draft-0(\d)|draft/(2019)", str(root.get("$schema")))
         self._draft = int(declared[1] or declared[2]) if declared else _LATEST_DRAFT
         self._references = References(root, self._draft)
-        self._read: dict[tuple[int, bool], Rule] = {}
+        self._read: dict[tuple[int, bool], Rule] = {}  # by a subschema's id(), and `negated`
 
     def root(self) -> Rule:
+        """Returns the whole schema's rule. What cannot be read is `Unsupported` within it."""
         if self._draft < 4 and not self._loose:
             return Unsupported("$schema")
         return self._schema(self._root, negated=False)
@@ -166,7 +179,7 @@ class Reader:
     def _schemas(self, schemas: list[Any], negated: bool) -> tuple[Rule, ...]:
         return tuple(self._schema(each, negated) for each in schemas)
 
-    def _beside(self, keyword: str, schema: dict[str, Any], negated: bool) -> Rule:
+    def _sibling(self, keyword: str, schema: dict[str, Any], negated: bool) -> Rule:
         value = schema.get(keyword)
         return ANYTHING if value is None else self._schema(value, negated)
 
@@ -189,7 +202,8 @@ class Reader:
         return OneOf(options, rivals)
 
     def _condition(self, schema: dict[str, Any], negated: bool) -> Rule:
-        then, otherwise = (self._beside(each, schema, negated) for each in ("then", "else"))
+        then = self._sibling("then", schema, negated)
+        otherwise = self._sibling("else", schema, negated)
         if then is ANYTHING and otherwise is ANYTHING:
             return ANYTHING
         holds = self._schema(schema["if"], negated)
@@ -220,7 +234,7 @@ class Reader:
                 _expect(value, list)
                 return Items(self._schemas(prefix, negated))
             case "items" if isinstance(value, list):
-                rest = self._beside("additionalItems", schema, negated)
+                rest = self._sibling("additionalItems", schema, negated)
                 return Items(self._schemas(value, negated), rest)
             case "contains":
                 return self._contains(schema, negated)
@@ -238,6 +252,7 @@ class Reader:
             raise _CannotRead
         if least == 0 and self._draft >= 2019:
             return ANYTHING
+        # An array contains a fitting item unless all of its items fail to fit.
         none_fits = Items((), Not(self._schema(schema["contains"], negated), "contains"))
         return AnyOf((all_but("array"), Not(none_fits, "contains")), "contains")
 

@@ -12,10 +12,21 @@ from kvbaton_router.text.json_schema.writing import Writer
 _STRUCTURE = ("$ref", "type", "properties", "required", "items", "prefixItems")
 _VALUES = ("enum", "const", "allOf", "anyOf", "oneOf", "additionalProperties")
 _LIMITS = (
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *("minLength", "maxLength", "pattern", "format", "minItems", "maxItems", "patternProperties"),
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minLength",
+    "maxLength",
+    "pattern",
+    "format",
+    "minItems",
+    "maxItems",
+    "patternProperties",
 )
 # A loose schema that cannot be enforced whole is read again with fewer and fewer keywords.
+# None stands for all of them.
 _OUTLINES = (_STRUCTURE, ("type",), ())
 _LOOSE_READINGS = (None, _STRUCTURE + _VALUES + _LIMITS, _STRUCTURE + _VALUES, *_OUTLINES)
 

@@ -16,7 +16,7 @@ Scalar = None | bool | int | float | str
 
 
 class Unenforceable(ValueError):
-    """Its message is for the client."""
+    """No grammar can hold a reply to the schema. The message is for the client."""
 
 
 def type_of(value: Any) -> str:
@@ -27,7 +27,7 @@ def type_of(value: Any) -> str:
 
 
 class Rule:
-    pass
+    """A condition that a JSON value obeys or breaks."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ NOTHING = Type(frozenset())
 
 @dataclass(frozen=True, eq=False)
 class Properties(Rule):
+    """The keywords `properties`, `patternProperties` and `additionalProperties`."""
+
     named: Mapping[str, Rule]
     patterns: Mapping[str, Rule] = field(default_factory=dict)
     additional: Rule = ANYTHING
@@ -94,6 +96,8 @@ class PropertyNames(Rule):
 
 @dataclass(frozen=True, eq=False)
 class Items(Rule):
+    """The keywords `prefixItems` and `items`."""
+
     prefix: tuple[Rule, ...]
     rest: Rule = ANYTHING
 
@@ -131,6 +135,8 @@ class Not(Rule):
 
 @dataclass(frozen=True, eq=False)
 class Reference(Rule):
+    """A `$ref`. Its target is read only when it is needed, since it may hold this rule."""
+
     read: Callable[[], Rule]
 
     @cached_property

@@ -57,12 +57,7 @@ class Solver:
             self._solved[rules] = None
             found = [each for name in TYPES for each in self._restrict(Shape.of_type(name), rules)]
             shapes = [self._with_inner_blocker(each) for each in found]
-            written = {(each.type, each.branch) for each in shapes if not each.blocker}
-            self._solved[rules] = [
-                each
-                for each in shapes
-                if not each.blocker or (each.type, each.branch) not in written
-            ]
+            self._solved[rules] = _without_needless_blockers(shapes)
         return self._solved[rules]
 
     def _restrict(self, shape: Shape, rules: Iterable[Rule]) -> list[Shape]:
@@ -70,7 +65,7 @@ class Solver:
         self._num_restrictions += 1
         if self._num_restrictions > _MAX_RESTRICTIONS:
             raise self._too_many()
-        choices: list[AnyOf | OneOf | Not] = []
+        choices: list[AnyOf | OneOf | Not] = []  # the rules that have alternatives
         for rule in _flatten(rules):
             if isinstance(rule, AnyOf | OneOf | Not):
                 choices.append(rule)
@@ -145,6 +140,7 @@ class Solver:
         return all(map(self.is_satisfiable, self._required_parts(shape)))
 
     def _with_inner_blocker(self, shape: Shape) -> Shape:
+        """Blocks the shape if its limits, or a part that it must have, cannot be enforced."""
         if shape.limits and probe(shape.scalar_schema()) == "unsupported":
             keywords = [limit.keyword for limit in shape.limits]
             return shape.blocked_by("pattern" if "pattern" in keywords else keywords[-1])
@@ -161,6 +157,12 @@ class Solver:
             yield shape.property_rules(name)
             if shape.name_rules:
                 yield self.name_rules(shape, name)
+
+
+def _without_needless_blockers(shapes: list[Shape]) -> list[Shape]:
+    """Drops a blocked shape if another one can be written for the same type and branch."""
+    writable = {(each.type, each.branch) for each in shapes if not each.blocker}
+    return [each for each in shapes if not each.blocker or (each.type, each.branch) not in writable]
 
 
 def _flatten(rules: Iterable[Rule], within: Rules = ()) -> Iterator[Rule]:

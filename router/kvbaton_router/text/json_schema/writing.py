@@ -41,7 +41,7 @@ class Writer:
     def __init__(self, *, loose: bool) -> None:
         self._loose = loose
         self._solver = Solver()
-        self._defined: dict[Rules, int] = {}
+        self._defined: dict[Rules, int] = {}  # the number of each entry in `$defs`
         self._unwritten: list[Rules] = []
 
     def write(self, rule: Rule) -> Json:
@@ -55,6 +55,7 @@ class Writer:
         return ({} if root is True else root) | {"$defs": definitions}
 
     def _cannot_enforce(self, keyword: str) -> None:
+        """Returns only in a loose writer, which then goes on without the keyword."""
         if not self._loose:
             raise Unenforceable(f'the keyword "{keyword}" is not supported as it is used here')
 
@@ -89,7 +90,8 @@ class Writer:
 
     def _arrays(self, shape: Shape) -> list[Json]:
         length = shape.prefix_length
-        *prefix, rest = (self._schema(shape.item_rules(index)) for index in range(length + 1))
+        prefix = [self._schema(shape.item_rules(index)) for index in range(length)]
+        rest = self._schema(shape.item_rules(length))
         most = length if rest is False and shape.most is None else shape.most
         if shape.unique and (most is None or most > 1):
             arrays = self._unique_arrays(shape)

@@ -55,9 +55,8 @@ class ChoicesFormatter(OpenAiFormatter):
             "model": spec.model_name,
         }
         self._tail: Json = {"usage": None} if options.final_usage else {}
-        self._has_fast_path = options.stream and not (
-            self._has_logprobs or options.continuous_usage
-        )
+        chunks_have_extras = self._has_logprobs or options.continuous_usage
+        self._has_fast_path = options.stream and not chunks_have_extras
 
     def add(self, index: int, piece: Piece) -> bytes:
         is_midway = index in self._begun and not (piece.finish_reason or piece.echoed)

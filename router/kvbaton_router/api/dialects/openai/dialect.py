@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvbaton_router.api.dialects.interface import Dialect, Request
+from kvbaton_router.api.dialects.interface import Dialect, RequestT
 from kvbaton_router.api.dialects.openai.output_formats import ResponseFormat
 from kvbaton_router.api.dialects.openai.request import ChoicesRequest
 from kvbaton_router.api.errors import ApiError, bad_request, openai_error_body
@@ -23,7 +23,9 @@ _WHEN_IN_LOOSE_FORMAT = "In a format of the type json_schema with strict: false"
 _ANY_OBJECT = {"type": "object"}
 
 
-class OpenAiDialect(Dialect[Request]):
+class OpenAiDialect(Dialect[RequestT]):
+    """A dialect whose errors have OpenAI's format."""
+
     error_type = replies.Error
     events_summary = "with `stream` its events, as OpenAI defines them"
 
@@ -127,12 +129,12 @@ def _response_format_field(given: ResponseFormat | None) -> _FormatField:
         return _FormatField(
             "response_format", _ANY_OBJECT, _schema_expression, strict, WHEN_NOT_STRICT
         )
-    to_expression = partial(_schema_expression, lenient=not strict)
+    to_expression = partial(_schema_expression, loose=not strict)
     return _FormatField("response_format", named.schema_, to_expression, strict, WHEN_NOT_STRICT)
 
 
-def _schema_expression(given: Json | str, *, lenient: bool = False) -> str:
+def _schema_expression(given: Json | str, *, loose: bool = False) -> str:
     schema = msgspec.json.decode(given, type=dict) if isinstance(given, str) else given
     if key := schema_places.wrapped_schema(schema):
         raise ValueError(f"give the schema itself, and not an object with it under {key[:64]!r}")
-    return grammars.json_value(schema, lenient=lenient)
+    return grammars.json_value(schema, loose=loose)

@@ -10,9 +10,9 @@ from kvbaton_router.api_types import schema_places
 from kvbaton_router.api_types.fields import (
     ConstraintFields,
     Fields,
+    HarmlessValues,
     Json,
     Many,
-    Unsupported,
     without_nulls,
 )
 
@@ -30,11 +30,9 @@ class ResponseFormat(Fields):
     @model_validator(mode="before")
     @classmethod
     def _find_schema(cls, data: Any) -> Any:
-        return (
-            schema_places.with_schema_in_place(without_nulls(data))
-            if isinstance(data, dict)
-            else data
-        )
+        if not isinstance(data, dict):
+            return data
+        return schema_places.with_schema_in_place(without_nulls(data))
 
     @model_validator(mode="after")
     def _needs_schema(self) -> Self:
@@ -57,7 +55,7 @@ Options = Annotated[Many[str], Field(min_length=1)]
 
 
 class StructuredOutputs(ConstraintFields):
-    unsupported: ClassVar[Unsupported] = {
+    unsupported: ClassVar[HarmlessValues] = {
         "grammar": (),
         "structural_tag": (),
         "whitespace_pattern": (),

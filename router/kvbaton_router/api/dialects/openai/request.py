@@ -13,10 +13,10 @@ from kvbaton_router.api.dialects.openai.output_formats import (
 from kvbaton_router.api_types.fields import (
     ConstraintFields,
     Fields,
-    Limit,
+    HarmlessValues,
     Many,
     SamplingFields,
-    Unsupported,
+    TokenLimit,
     UnsupportedField,
 )
 
@@ -30,7 +30,7 @@ def _listed(value: Any) -> Any:
 class GenerationRequest(SamplingFields, ConstraintFields):
     """The fields that all three dialects have."""
 
-    unsupported: ClassVar[Unsupported] = {
+    unsupported: ClassVar[HarmlessValues] = {
         "allowed_token_ids": (),
         "audio": (),
         "background": (False,),
@@ -89,8 +89,8 @@ class StreamOptions(Fields):
 class ChoicesRequest(GenerationRequest):
     """The further fields of chat and completions, whose replies are lists of choices."""
 
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     n: Annotated[int, Field(ge=1, le=128)] = 1
     best_of: int | None = None
     response_format: ResponseFormat | None = None

@@ -22,8 +22,8 @@ from kvbaton_router.api_types.fields import (
     ConstraintFields,
     Fields,
     Json,
-    Limit,
     Many,
+    TokenLimit,
     TopLogprobs,
     UnsupportedField,
     without_nulls,
@@ -159,7 +159,7 @@ class ResponsesRequest(GenerationRequest):
 
     input: Annotated[_Items, BeforeValidator(_as_items, _Items | str), AfterValidator(_with_a_turn)]
     instructions: str | None = None
-    max_output_tokens: Limit | None = None
+    max_output_tokens: TokenLimit | None = None
     tools: Annotated[Many[FlatTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Annotated[FlatChoice, BeforeValidator(as_typed, FlatChoice | Mode)] = Field(
         default_factory=lambda: FlatChoice(type="auto")
