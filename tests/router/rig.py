@@ -37,21 +37,33 @@ def spec_of(dialect, model, /, **fields):
 
 
 class ScriptedDispatcher:
-    """Answers each record at once with the tokens of `written`, and then with `failure` if set."""
+    """Answers each record with the tokens of `written`, and then with `failure` if that is set.
 
-    def __init__(self, model, written, failure=None):
+    The tokens are there at once, unless `tokens_at_once` says how many arrive at a time.
+    """
+
+    def __init__(self, model, written, failure=None, tokens_at_once=None):
         self.records = []
+        self._tokens_at_once = tokens_at_once
         self._ids = model.tokenizer.encode(written, add_special_tokens=False)
         self._failure = failure and Failure(failure, "the worker failed")
 
     def submit(self, record, siblings, updated, deferred):
         self.records.append(record)
-        seq = Sequence(record, siblings, failure=self._failure)
+        seq = Sequence(record, siblings)
         logprob = None if record.sampling.logprobs is None else -1.0
-        for position, token in enumerate(self._ids, record.prompt_len):
-            seq.output.append(Token(0, position, token, logprob))
-        updated.set()
+        numbered = enumerate(self._ids, record.prompt_len)
+        self._deliver(seq, [Token(0, at, token, logprob) for at, token in numbered], updated)
         return seq
+
+    def _deliver(self, seq, tokens, updated):
+        count = self._tokens_at_once or len(tokens)
+        seq.output.extend(tokens[:count])
+        updated.set()
+        if later := tokens[count:]:
+            asyncio.get_running_loop().call_later(0.001, self._deliver, seq, later, updated)
+        else:
+            seq.failure = self._failure
 
     def num_slots(self):
         return 256

@@ -68,9 +68,10 @@ def test_tools_and_formats_mean_the_same_in_chat_and_responses(model):
     assert spec_of(RESPONSES, model, input="Hello!", **response) != expected
 
 
-def generate(dialect, spec, model):
+def generate(dialect, spec, model, failure=None, tokens_at_once=None):
     """The reply's bytes, and those of the records."""
-    dispatcher = ScriptedDispatcher(model, f"<think>a</think>b{CALL}{CALL}</s>")
+    written = f"<think>a</think>é{CALL}{CALL}" + ("" if failure else "</s>")
+    dispatcher = ScriptedDispatcher(model, written, failure, tokens_at_once)
 
     async def run():
         generation = Generation(spec, model.tokenizer, dispatcher, lambda _: None)
@@ -85,7 +86,7 @@ def generate(dialect, spec, model):
         return await call(reply, {})
 
     status, body = asyncio.run(run())
-    assert status == 200
+    assert status == (500 if failure and not spec.reply.stream else 200)
     return body, msgspec.msgpack.encode(dispatcher.records)
 
 
@@ -111,6 +112,25 @@ def test_two_generations_from_one_spec_give_the_same_bytes(
     other = new_spec()
     assert other.id != spec.id
     assert other.prompts[0].seed != spec.prompts[0].seed
+
+
+@pytest.mark.parametrize("failure", [None, "worker_crash"])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("dialect", "fields"), REQUESTS.values(), ids=REQUESTS)
+def test_the_bytes_do_not_depend_on_how_many_tokens_arrive_together(
+    model, dialect, fields, stream, failure
+):
+    if stream:  # the choices of a stream interleave as their tokens arrive
+        fields = fields | {"n": 1} | ({"prompt": "a"} if dialect is COMPLETIONS else {})
+    if dialect is COMPLETIONS:
+        fields = fields | {"max_tokens": 200}
+    spec = spec_of(dialect, model, **fields, stream=stream)
+    bodies = set()
+    for tokens_at_once in (None, 1, 7):
+        body, _ = generate(dialect, spec, model, failure, tokens_at_once)
+        bodies.add(body.replace(b": ping\n\n", b""))
+    (body,) = bodies
+    assert (b"the worker failed" in body) == bool(failure)
 
 
 def test_each_prompt_without_a_seed_gets_its_own(model):
