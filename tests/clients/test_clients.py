@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.server import Server
-from tests.support.dialects import in_dialect
 from tests.support.live import Growth, assert_clean
 from tests.support.real_model import REAL_MODEL
+from tests.support.templates import with_template
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.timeout(1200)
@@ -67,7 +67,7 @@ def test_lm_eval_gives_the_scores_of_transformers(run, server, tmp_path):
 
 
 def test_schemathesis_finds_no_server_error_and_no_undescribed_reply(run, tiny, tmp_path):
-    folder = in_dialect(tiny, tmp_path / "model", "hermes")
+    folder = with_template(tiny, tmp_path / "model", "hermes")
     # A random name for the model would end nearly every request with a 404.
     hooks = HERE / "programs/schemathesis_hooks.py"
     (tmp_path / "schemathesis.toml").write_text(f'hooks = "{hooks}"')

@@ -7,7 +7,7 @@ from kvbaton_router.text.grammars import json_value
 from tests.sim import invariants
 from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.sim.world import World
-from tests.support.dialects import SCHEMA
+from tests.support.templates import SCHEMA
 from tests.support.tiny_model import EOS, load
 
 PROMPT = list(range(20, 60))

@@ -3,8 +3,8 @@
 import openai
 import pytest
 
-from tests.support.dialects import HELLO, JSON_FORMAT, SCHEMA, TOOLS
 from tests.support.live import Growth
+from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, TOOLS
 
 FLAT = [{"type": "function", **tool["function"]} for tool in TOOLS]
 SEEDED = {"model": "tiny", "extra_body": {"seed": 3}}
@@ -33,9 +33,9 @@ def test_a_response_is_the_chat_reply_and_its_events_build_it(sdk, split):
     spelled = bytes(b for entry in whole.output[0].content[0].logprobs for b in entry.bytes)
     assert spelled.decode() == whole.output_text + "</s>"
     assert (whole.status, whole.usage.output_tokens) == ("completed", chat.usage.completion_tokens)
-    steps = "created in_progress output_item.added content_part.added output_text.delta"
-    steps += " output_text.done content_part.done output_item.done completed"
-    assert list(dict.fromkeys(e.type.removeprefix("response.") for e in events)) == steps.split()
+    order = "created in_progress output_item.added content_part.added output_text.delta"
+    order += " output_text.done content_part.done output_item.done completed"
+    assert list(dict.fromkeys(e.type.removeprefix("response.") for e in events)) == order.split()
 
 
 def test_a_call_comes_as_an_item_that_can_be_sent_back(sdk):

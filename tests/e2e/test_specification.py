@@ -16,7 +16,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 from benchmarks.server import Server
-from tests.support.dialects import HELLO, JSON_FORMAT, SCHEMA, TOOLS, in_dialect
+from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, TOOLS, with_template
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 THINKING = {"chat_template_kwargs": {"opening": "<think>"}, "logit_bias": {"261": 5}}
@@ -49,7 +49,7 @@ OTHERS = [
 
 @pytest.fixture(scope="module")
 def http(tiny, tmp_path_factory):
-    folder = in_dialect(tiny, tmp_path_factory.mktemp("hermes") / "model", "hermes")
+    folder = with_template(tiny, tmp_path_factory.mktemp("hermes") / "model", "hermes")
     with Server(folder) as server, httpx.Client(base_url=server.url, timeout=60) as client:
         yield client
 

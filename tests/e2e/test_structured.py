@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from benchmarks.server import Server
-from tests.support.dialects import HELLO, JSON_FORMAT, SCHEMA, TOOLS, in_dialect
 from tests.support.hard_schemas import ENDLESS
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
+from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, TOOLS, with_template
 
 GUIDED = {
     "prompt": "Hello",
@@ -51,15 +51,16 @@ def test_it_is_the_same_when_its_worker_is_killed_or_drained(pods, plain, fault)
     assert_clean(router)
 
 
-@pytest.mark.parametrize("dialect", ["hermes", "llama3", "mistral"])
-def test_calls_are_the_same_streamed_or_not_and_can_be_answered(tiny, tmp_path, dialect):
+@pytest.mark.parametrize("style", ["hermes", "llama3", "mistral"])
+def test_calls_are_the_same_streamed_or_not_and_can_be_answered(tiny, tmp_path, style):
+    folder = with_template(tiny, tmp_path / "model", style)
     with (
-        Server(in_dialect(tiny, tmp_path / "model", dialect), "--served-model-name=tiny") as server,
+        Server(folder, "--served-model-name=tiny") as server,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as sdk,
     ):
         fields = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
-        fields |= {"seed": 1, "n": 4, "logit_bias": {"261": 7} if dialect == "hermes" else {}}
-        if dialect == "hermes":  # token 261 ends the reasoning
+        fields |= {"seed": 1, "n": 4, "logit_bias": {"261": 7} if style == "hermes" else {}}
+        if style == "hermes":  # token 261 ends the reasoning
             fields["extra_body"] = {"chat_template_kwargs": {"opening": "<think>"}}
         growth, whole = Growth(server), sdk.chat.completions.create(**fields)
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -74,7 +75,7 @@ def test_calls_are_the_same_streamed_or_not_and_can_be_answered(tiny, tmp_path, 
             assert summary(choice.message) == summary(joined.message)
         thought = any(summary(choice.message)[0] for choice in whole.choices)
         assert thought == (whole.usage.completion_tokens_details.reasoning_tokens > 0)
-        assert thought == (dialect == "hermes")
+        assert thought == (style == "hermes")
         ids = [call.id for choice in whole.choices for call in choice.message.tool_calls]
         assert len(set(ids)) == len(ids)
 

@@ -11,7 +11,7 @@ from kvbaton_router.api import admission as module
 from kvbaton_router.api.errors import ApiError
 from tests.router.rig import CHAT, spec_of
 from tests.sim.scenes import prompt, scene
-from tests.support.dialects import HELLO, JSON_FORMAT, served
+from tests.support.templates import HELLO, JSON_FORMAT, served
 
 SETTINGS = SimpleNamespace(initial_workers=1, max_sequences=4096, max_queue_wait_s=60)
 

@@ -8,7 +8,7 @@ from kvbaton_router.api.generation import Usage
 from kvbaton_router.text.output import Piece
 from kvbaton_router.text.sections import Delta
 from tests.router.rig import CHAT, COMPLETIONS, spec_of
-from tests.support.dialects import HELLO, served
+from tests.support.templates import HELLO, served
 
 TOKEN = Token(0, 0, 66)
 PIECES = [

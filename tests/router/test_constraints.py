@@ -18,14 +18,14 @@ from kvbaton.protocol.messages import Token
 from kvbaton.protocol.record import Sampling
 from kvbaton_router.text.output import TextOutput
 from tests.router.rig import CHAT, spec_of
-from tests.support.dialects import (
+from tests.support.templates import (
     HELLO,
     JSON_FORMAT,
     SCHEMA,
     TEMPLATE_STYLES,
     TOOLS,
-    in_dialect,
     served,
+    with_template,
 )
 from tests.support.tiny_model import EOS
 
@@ -34,7 +34,7 @@ THREADS = ThreadPoolExecutor(1)
 
 @pytest.fixture(scope="module", params=TEMPLATE_STYLES)
 def model(request, tiny, tmp_path_factory):
-    return served(in_dialect(tiny, tmp_path_factory.mktemp("style") / "model", request.param))
+    return served(with_template(tiny, tmp_path_factory.mktemp("style") / "model", request.param))
 
 
 def walks(model, count=25, **fields):

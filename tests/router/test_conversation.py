@@ -10,7 +10,7 @@ from kvbaton_router.api.routes.tokens import tokenize
 from kvbaton_router.api_types.tokens import TokenizeRequest
 from kvbaton_router.text.tool_formats import HERMES, LLAMA3, MISTRAL
 from tests.router.rig import CHAT, RESPONSES, spec_of
-from tests.support.dialects import HELLO, TEMPLATE_STYLES, TOOLS, WEATHER, in_dialect, served
+from tests.support.templates import HELLO, TEMPLATE_STYLES, TOOLS, WEATHER, served, with_template
 
 ARGUMENTS = {"city": "Zürich <&>", "days": [1]}
 
@@ -34,7 +34,7 @@ def ids(model, dialect=CHAT, **fields):
 
 @pytest.fixture(params=TEMPLATE_STYLES)
 def model(request, tiny, tmp_path):
-    return served(in_dialect(tiny, tmp_path / "model", request.param))
+    return served(with_template(tiny, tmp_path / "model", request.param))
 
 
 def test_prompt_ids_are_those_of_apply_chat_template(model):
@@ -130,12 +130,12 @@ def test_indentation_cannot_blow_a_prompt_up_without_bound(tiny, tmp_path):
     deep = json.loads("[" * 90 + "0," * 99_000 + "0" + "]" * 90)
     tool = {"function": {"name": "f", "parameters": {"default": deep}}}
     with pytest.raises(ApiError, match="too long: it has over 8388608 characters"):
-        ids(served(in_dialect(tiny, tmp_path / "model", "llama3")), messages=HELLO, tools=[tool])
+        ids(served(with_template(tiny, tmp_path / "model", "llama3")), messages=HELLO, tools=[tool])
 
 
 def test_the_template_tells_the_format_and_an_unknown_one_is_refused(tiny, tmp_path):
     for style, expected in {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL}.items():
-        assert served(in_dialect(tiny, tmp_path / style, style)).tool_format == expected
+        assert served(with_template(tiny, tmp_path / style, style)).tool_format == expected
     (other := tmp_path / "other.jinja").write_text("{{ tools }}<tool_call><function=f>")
     with pytest.raises(ApiError, match="--tool-call-parser"):
         ids(served(tiny, chat_template=other), messages=HELLO, tools=TOOLS)
@@ -143,7 +143,7 @@ def test_the_template_tells_the_format_and_an_unknown_one_is_refused(tiny, tmp_p
 
 
 def test_enable_thinking_reaches_the_template(tiny, tmp_path):
-    model = served(in_dialect(tiny, tmp_path / "model", "hermes"))
+    model = served(with_template(tiny, tmp_path / "model", "hermes"))
     on = ids(model, messages=HELLO)
     off = ids(model, messages=HELLO, chat_template_kwargs={"enable_thinking": False})
     assert on != off

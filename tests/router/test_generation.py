@@ -6,7 +6,7 @@ from kvbaton_router.api.generation import Generation
 from kvbaton_router.api.routes import reply
 from kvbaton_router.supervision.state import Sequence
 from tests.router.rig import CHAT, spec_of
-from tests.support.dialects import HELLO, served
+from tests.support.templates import HELLO, served
 
 
 def test_a_client_that_never_reads_is_dropped_and_a_quiet_stream_is_not(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton_router.text.template import ChatTemplate
 from tests.router.rig import CHAT, RESPONSES, spec_of
-from tests.support.dialects import TOOLS, served
+from tests.support.templates import TOOLS, served
 from tests.support.tiny_model import TEMPLATE
 
 _TURN = "[{{ m.role }}]{{ m.content }}"

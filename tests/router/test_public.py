@@ -11,7 +11,7 @@ from kvbaton_router.api.body import queue as body_queue
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.routes import generate, tokens
 from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, Api
-from tests.support.dialects import HELLO, served
+from tests.support.templates import HELLO, served
 
 LARGE = {"prompt": "a" * 500_000}
 

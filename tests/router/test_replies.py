@@ -10,7 +10,7 @@ from kvbaton.protocol.messages import Token
 from kvbaton_router.api.generation import Usage
 from kvbaton_router.text.output import TextOutput
 from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, spec_of
-from tests.support.dialects import HELLO, TEMPLATE_STYLES, TOOLS, in_dialect, served
+from tests.support.templates import HELLO, TEMPLATE_STYLES, TOOLS, served, with_template
 from tests.support.tiny_model import save_tokenizer
 
 CALL = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
@@ -19,7 +19,7 @@ FLAT_TOOLS = [{"type": "function", "name": "now"}]
 
 @pytest.fixture(scope="module", params=["hermes", "hermes in plain text"])
 def model(request, tiny, tmp_path_factory):
-    folder = in_dialect(tiny, tmp_path_factory.mktemp("replies") / "model", request.param)
+    folder = with_template(tiny, tmp_path_factory.mktemp("replies") / "model", request.param)
     save_tokenizer(folder, special=["<|im_start|>", "<|pad|>"], **TEMPLATE_STYLES[request.param])
     return served(folder)
 

@@ -6,7 +6,7 @@ import pytest
 
 from kvbaton_router.api.errors import ApiError
 from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, context, spec_of
-from tests.support.dialects import HELLO, JSON_FORMAT, SCHEMA, served
+from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, served
 
 NAMED = JSON_FORMAT["json_schema"]
 ROUTES = {

@@ -14,7 +14,7 @@ from kvbaton_router.api.routes.reply import Reply
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.types import GenerationSpec
 from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, ScriptedDispatcher, call, spec_of
-from tests.support.dialects import HELLO, JSON_FORMAT, TOOLS, in_dialect, served
+from tests.support.templates import HELLO, JSON_FORMAT, TOOLS, served, with_template
 
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 CALL = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
@@ -33,7 +33,7 @@ REQUESTS = {
 
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
-    return served(in_dialect(tiny, tmp_path_factory.mktemp("spec") / "model", "hermes"))
+    return served(with_template(tiny, tmp_path_factory.mktemp("spec") / "model", "hermes"))
 
 
 @pytest.mark.parametrize("fields", SHARED_FIELDS)

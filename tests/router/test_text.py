@@ -92,8 +92,8 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
     model = models.BPE({t: i for i, t in enumerate(vocab)}, [("▁", "a")], byte_fallback=True)
     inner = tokenizers.Tokenizer(model)
     inner.normalizer = normalizers.Replace(" ", "▁")
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    joined = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence([*joined, decoders.Strip(" ", 1, 0)])
     inner.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(TokenizerDescription.read(Checkpoint(tmp_path)))
     ids = tokenizer.encode(" aa  é", add_special_tokens=False)

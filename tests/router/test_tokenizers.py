@@ -17,7 +17,7 @@ from kvbaton.protocol.messages import Token
 from kvbaton_router.text.output import TextOutput
 from kvbaton_router.text.tokenizer import Tokenizer
 from tests.router.rig import CHAT, COMPLETIONS, spec_of
-from tests.support.dialects import HELLO, TEMPLATE_STYLES, TOOLS, save_sentencepiece, served
+from tests.support.templates import HELLO, TEMPLATE_STYLES, TOOLS, save_sentencepiece, served
 from tests.support.tiny_model import edit_json, save_tokenizer
 
 THREADS = ThreadPoolExecutor(1)
@@ -126,7 +126,7 @@ def test_a_grammar_takes_markers_that_only_the_tokenizers_config_lists(tiny_copy
     assert allows(model, [258, *call, 259], tools=TOOLS, tool_choice="required")
 
 
-STRIPPING = ["strip", "metaspace", "metaspace alone"]
+STRIPPING = ["strip", "metaspace", "only metaspace"]
 
 
 def runs_of(inner, tokens, longest):

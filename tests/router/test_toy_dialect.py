@@ -19,7 +19,7 @@ from kvbaton_router.api_types.fields import Fields, TokenLimit
 from kvbaton_router.text import grammars
 from kvbaton_router.text.checker import GrammarChecker
 from tests.router.rig import CHAT, Api, ScriptedDispatcher, spec_of
-from tests.support.dialects import HELLO, served
+from tests.support.templates import HELLO, served
 
 NAMES = FieldNames(prompt="question", min_tokens="at_least")
 

@@ -12,7 +12,7 @@ from tests.sim import invariants
 from tests.sim.chaos import COUNTERS, FLEETS
 from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.sim.world import World
-from tests.support.dialects import SCHEMA
+from tests.support.templates import SCHEMA
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import EOS, load, save_model
 from tests.support.variants import VARIANTS

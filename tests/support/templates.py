@@ -58,7 +58,8 @@ TOOLS = [{"type": "function", "function": each} for each in (WEATHER, {"name": "
 JSON_FORMAT = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
 
 
-def in_dialect(tiny, folder, style):
+def with_template(tiny, folder, style):
+    """Copies the model to `folder`, with the template and the tokens of one of TEMPLATE_STYLES."""
     shutil.copytree(tiny, folder)
     save_tokenizer(folder, **TEMPLATE_STYLES[style])
     return folder
@@ -67,7 +68,7 @@ def in_dialect(tiny, folder, style):
 def save_sentencepiece(folder, decoder="strip", special=(), added=()):
     """A tokenizer.json in Llama 2's style. `decoder` says what takes its first space off."""
     words = ["▁", "a", "{", "▁a", "▁{", "▁▁"]
-    fallback = decoder != "metaspace alone"
+    fallback = decoder != "only metaspace"
     others = [f"<0x{byte:02X}>" for byte in range(256)] if fallback else [*'b}"']
     vocab = {token: i for i, token in enumerate(["<s>", "</s>", *others, *words])}
     merges = [("▁", "a"), ("▁", "{"), ("▁", "▁")]
@@ -78,7 +79,7 @@ def save_sentencepiece(folder, decoder="strip", special=(), added=()):
     tokenizer.decoder = {
         "strip": decoders.Sequence([*joined, decoders.Strip(" ", 1, 0)]),
         "metaspace": decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()]),
-        "metaspace alone": decoders.Metaspace(),
+        "only metaspace": decoders.Metaspace(),
         "nothing": decoders.Sequence(joined),
     }[decoder]
     tokenizer.add_special_tokens(["<s>", "</s>", *special])
