@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-STEP_SHARE_OF_GAP = 0.5  # the rest is for steps that run long, and for the way to the client
+# A step is planned to take this share of the inter-token latency target. The rest is for steps that
+# run long, and for the way to the client.
+STEP_SHARE_OF_GAP = 0.5
 
 
 @dataclass(frozen=True)
 class Targets:
-    first_token_s: float = 5.0
-    token_gap_s: float = 0.25
+    first_token_s: float = 5.0  # time to first token (TTFT)
+    token_gap_s: float = 0.25  # inter-token latency: the longest gap between two tokens

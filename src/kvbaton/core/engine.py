@@ -86,7 +86,7 @@ class Engine:
         )
         self._routers = Routers(self.prefix_cache, self._outbox)
         self._grammars = Grammars(self._outbox)
-        self._meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
+        self._usage_meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
         self._quarantine_watchdog = QuarantineWatchdog(
             self.pool, self.scheduler, self.destination, config.quarantine_timeout_s
         )
@@ -106,7 +106,7 @@ class Engine:
         )
 
     def usage(self) -> Usage:
-        return self._meter.usage(self.sequences.values())
+        return self._usage_meter.usage(self.sequences.values())
 
     # Events
 
@@ -145,7 +145,7 @@ class Engine:
     def on_step(self, results: list[Sampled], took_s: float) -> None:
         """The oldest step in flight has ended. Call it once for each plan, even an empty one."""
         chunks = [chunk for _, chunk in self.scheduler.steps_in_flight[0]]
-        self._meter.observe_step(chunks, took_s)
+        self._usage_meter.observe_step(chunks, took_s)
         self._step_time.observe_step(chunks, took_s)
         for seq, result in self.scheduler.complete_step(results):
             if seq.phase is SequencePhase.RUNNING:  # an earlier result may have ended it

@@ -35,7 +35,8 @@ class Scheduler:
     """Continuous batching with chunked prefill, a prefix cache and preemption by recompute.
 
     It owns each sequence from `add` to `remove`: its phase, its block table, its token counts and
-    its record. Other parts of the engine change those only through the methods here.
+    its record. Other parts of the engine change those only through the methods here. It has no
+    lock, so only the engine's thread may call it. The thread that runs a step sees only its Plan.
 
     Three rules always hold.
 

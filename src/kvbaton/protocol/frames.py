@@ -11,9 +11,9 @@ from kvbaton.protocol.record import Record
 MAX_FRAME_BYTES = 32 << 20
 
 _TOKEN_BYTES = 5  # MessagePack's longest form of a token id
-_BIAS_BYTES = 15
+_BIAS_BYTES = 15  # for one pair of `logit_bias`
 _FIXED_BYTES = 256  # for a record's field names and small values
-_REASON_CHARACTERS = 200
+_MAX_REASON_CHARACTERS = 200
 
 
 class Unreadable(Struct, frozen=True):
@@ -48,7 +48,7 @@ class FrameDecoder:
         try:
             return self._single.decode(part)
         except msgspec.ValidationError as error:
-            return Unreadable(_epoch_of(part), str(error)[:_REASON_CHARACTERS])
+            return Unreadable(_epoch_of(part), str(error)[:_MAX_REASON_CHARACTERS])
 
 
 def _epoch_of(part: msgspec.Raw) -> int | None:
@@ -59,12 +59,15 @@ def _epoch_of(part: msgspec.Raw) -> int | None:
 
 
 def why_unsendable(record: Record) -> str | None:
-    """A worker of the first release ends the whole stream at a record that it cannot read."""
+    """Returns why the record cannot go into a frame and be read back, or None if it can.
+
+    A worker of the first release ends the link at a record that it cannot read.
+    """
     try:
         encoded = msgspec.msgpack.encode(record)
         msgspec.msgpack.decode(encoded, type=Record)
     except (msgspec.ValidationError, OverflowError, TypeError, UnicodeError) as error:
-        return str(error)[:_REASON_CHARACTERS]
+        return str(error)[:_MAX_REASON_CHARACTERS]
     if len(encoded) + _TOKEN_BYTES * record.sampling.max_tokens > MAX_FRAME_BYTES:
         return f"it could grow past {MAX_FRAME_BYTES >> 20} MiB"
     return None
@@ -76,7 +79,8 @@ def payload_bytes(message: Message) -> int:
         return _TOKEN_BYTES * len(message.tokens)
     if not isinstance(message, Run | Receive):
         return 0
-    record, sampling = message.record, message.record.sampling
+    record = message.record
+    sampling = record.sampling
     size = _FIXED_BYTES + len(sampling.grammar) + len(record.cache_salt)
     size += _TOKEN_BYTES * (len(record.tokens) + len(sampling.stop_token_ids))
     size += _BIAS_BYTES * len(sampling.logit_bias)

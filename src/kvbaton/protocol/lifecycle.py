@@ -1,4 +1,4 @@
-"""The states of a replica, the moves between them, and the orders that bring those about."""
+"""The states of a replica, the transitions between them, and the orders that bring those about."""
 
 from enum import StrEnum
 
@@ -14,11 +14,11 @@ class State(StrEnum):
     STOPPED = "stopped"
 
     def toward(self, wanted: "State") -> "State":
-        """`wanted` if the move is allowed, else this state: repeated or late orders do nothing."""
-        return wanted if wanted in _MOVES[self] else self
+        """Returns `wanted` if it may follow, else this state: a late order does nothing."""
+        return wanted if wanted in _TRANSITIONS[self] else self
 
 
-_MOVES = {
+_TRANSITIONS = {
     State.STARTING: {State.READY, State.DRAINING},
     State.READY: {State.DRAINING},
     State.DRAINING: {State.STOPPED},
@@ -35,19 +35,22 @@ class Order(Struct, frozen=True, omit_defaults=True):
 
 
 class Usage(Struct, frozen=True):
-    """A worker's demand. A unit of work is what one row of a step costs."""
+    """A worker's demand, for the autoscaler. `kvbaton.core.step_time` defines a unit of work.
 
-    # Since its start
-    prompts: int
-    prompt_s: float
-    stream_work: float
-    work_s: float  # for one unit in a large step; 0 until it has computed a prompt
-    # Now
-    queued_work: float  # of prompts
-    streams: int
-    step_s: float  # of a step that only decodes
-    kv_share: float
-    least_step_s: float = 0.0  # of its shortest step so far
+    The fields' names are on the wire. In them, a prompt is a prefill, and a stream is a decode.
+    """
+
+    # Since the worker's start
+    prompts: int  # prefills that it has finished
+    prompt_s: float  # the time that it spent on prefill
+    stream_work: float  # the work that it did on decodes
+    work_s: float  # the time for one unit of work in a large step; 0 until its first prefill
+    # At this moment
+    queued_work: float  # that its unfinished prefills still need
+    streams: int  # sequences that are decoding
+    step_s: float  # the time of a step that only decodes
+    kv_share: float  # the share of its pool that is in use
+    least_step_s: float = 0.0  # the time of its shortest step so far
 
 
 class Report(Struct, frozen=True):

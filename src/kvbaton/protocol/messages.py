@@ -1,7 +1,12 @@
-"""The messages of a control stream between a router and a worker.
+"""The messages on the link between a router and a worker.
 
-They hold ids and small plain values, never KV. An `epoch` names one stay of one sequence on one
-worker. A router never reuses one, so a late message about an earlier stay finds nothing to harm.
+They hold ids and small plain values, never KV. A link delivers them in order, or ends.
+
+An `epoch` names one assignment: one sequence on one worker. A router never uses an epoch twice, and
+both ends drop a message whose epoch they do not know, so a late message finds nothing to harm.
+
+The names of these classes and of their fields are the wire format, which docs/compatibility.md
+pins. The router's `supervision/handoff.py` shows the order of a handoff's messages.
 """
 
 from collections.abc import Iterator
@@ -12,7 +17,7 @@ from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.record import Count, Record, TokenId
 
-VERSION = 1
+VERSION = 1  # of the handshake
 DEFAULT_MAX_RUNNING = 256  # also the limit of a worker that states none
 
 ChunkReport = tuple[int, Count, Count]  # an epoch, the first position, and the end
@@ -22,17 +27,19 @@ class Endpoint(Struct, frozen=True):
     """How to read a worker's KV pool."""
 
     name: str  # new at each start
-    metadata: bytes
-    address: int
-    blocks: int
+    metadata: bytes  # of its NIXL agent
+    address: int  # of the pool's first byte
+    blocks: int  # how many the pool has
     gpu: int | None = None  # the device that holds the pool, by the worker's own numbering
     heads: tuple[int, int] = (0, 1)  # the KV heads in each of its blocks: the first, and the end
     followers: tuple["Endpoint", ...] = ()  # the pools of the worker's other ranks
 
     def holders(self, heads: range) -> Iterator[tuple["Endpoint", range]]:
-        """Where each of those heads can be read, once."""
+        """Yields the pools to read those KV heads from, each with its part. No head comes twice."""
         for pool in (self, *self.followers):
-            if here := range(max(heads.start, pool.heads[0]), min(heads.stop, pool.heads[1])):
+            first, end = pool.heads
+            here = range(max(heads.start, first), min(heads.stop, end))
+            if here:
                 yield pool, here
                 heads = range(here.stop, heads.stop)
 
@@ -48,26 +55,28 @@ class ModelIdentity(Struct, frozen=True):
 class Hello(Struct, frozen=True):
     """A worker's first message: what stays the same for as long as it lives."""
 
-    id: str
+    id: str  # new at each start
     role: Role
     version: str
     rank_pids: list[int]
     admin_port: int
     fingerprint: Fingerprint
     endpoint: Endpoint
-    max_len: int  # of one sequence, by the context or the pool
+    max_len: int  # of one sequence; the context or the pool sets it
     max_sequences: int  # running and waiting together
-    stall_timeout_s: float
+    stall_timeout_s: float  # a router gives it up when a step makes no progress for this long
     features: tuple[str, ...] = ()
     max_running: int = DEFAULT_MAX_RUNNING  # its slots: the sequences that can hold blocks at once
     model: ModelIdentity | None = None
 
 
 class Message(Struct, tag=True, omit_defaults=True):
-    """Maps, not arrays, so that a release can add fields that the one before it ignores."""
+    """Travels as a map, so that a release can add fields that the one before it ignores."""
 
 
 class About(Message):
+    """A message about one assignment."""
+
     epoch: int
 
 
@@ -75,6 +84,8 @@ class About(Message):
 
 
 class Heartbeat(Message):
+    """Shows that the sender is alive. Each end gives up a link that stays silent."""
+
     stalled_s: float = 0.0  # from a worker: how long a step has made no progress
     transports: dict[str, str] = {}  # from a worker: how it reads each peer that it is connected to
     clock: float | None = None  # from a worker: its wall clock, in seconds since 1970
@@ -83,37 +94,41 @@ class Heartbeat(Message):
 class Lease(About):
     """More blocks that the source has finished writing. The router passes it to the destination."""
 
-    blocks: list[Count]
-    tokens: Count  # that all leased blocks hold together
-    final: bool = False  # the cut notice: the source has stopped, and has sent its last token
+    blocks: list[Count]  # in the source's pool; they follow those of the earlier leases
+    tokens: Count  # whose KV is in this lease and the earlier ones together
+    final: bool = False  # this is the cut: the source has stopped, and has sent its last token
 
 
 # Router to worker
 
 
 class Run(About):
+    """Compute a sequence from its record. The worker answers Started, Refused or Failed."""
+
     record: Record
     export: bool = False  # lease blocks as they fill, and cut after one token
-    alone: bool = False  # isolate the sequence: it may crash workers, so it is to share no step
+    alone: bool = False  # isolate the sequence until its next token: it may crash workers
 
 
 class Export(About):
-    """Start leasing a running sequence's blocks, and go on with it."""
+    """Become a running sequence's source: lease its blocks, and go on computing it."""
 
 
 class Cut(About):
-    """Stop the sequence and lease its tail."""
+    """Stop computing the sequence. The source answers with its final Lease."""
 
 
 class Keep(About):
-    """End the lease and go on in place. Answered by Revoked."""
+    """End the lease, and go on with the sequence. The source answers Revoked."""
 
 
 class Commit(About):
-    """The destination has read everything. Answered by Committed, unless Revoked is on its way."""
+    """The destination has read everything. The source answers Committed, unless it has revoked."""
 
 
 class Receive(About):
+    """Become a sequence's destination: read what each Lease names, and wait for Resume."""
+
     record: Record
     source: Endpoint
     fingerprint: Fingerprint  # the source's
@@ -121,67 +136,71 @@ class Receive(About):
 
 
 class Resume(About):
-    """The record, for a destination. It may use what it has read only if `commit`."""
+    """Take the sequence over. The fields but `commit` replace those of the record in Receive."""
 
     tokens: list[TokenId]
     computed_before: Count
-    commit: bool
+    commit: bool  # the source has committed, so the KV that was read may be used
     unscored: Count = 0
 
 
 class Cancel(About):
-    pass
+    """End the sequence, whatever its phase. There is no answer."""
 
 
 class Forget(Message):
-    """A worker has gone; drop the connection to its pool."""
+    """A worker has gone, so drop the connection to its pool."""
 
     peer: str
 
 
 class Drain(Message):
-    pass
+    """Begin to drain, and exit once routers have moved or finished every sequence."""
 
 
 # Worker to router
 
 
 class Status(Message):
+    """The worker's state, which it sends on a new link and after every change."""
+
     state: State
-    running: int
-    waiting: int
+    running: int  # sequences of all routers that have a slot
+    waiting: int  # those that do not
     kv_blocks_used: int
     leaving: bool = False  # it will be drained soon
-    prompt_token_s: float = 0.0  # as measured; 0 until then
-    decode_step_s: float = 0.0
-    hung_sources: tuple[
-        str, ...
-    ] = ()  # workers from which a read is overdue, with no success since
+    # These two times are 0 until a step has measured them.
+    prompt_token_s: float = 0.0  # for one token of a prefill
+    decode_step_s: float = 0.0  # for a step that only decodes
+    # The workers from which a read is overdue, with no success since.
+    hung_sources: tuple[str, ...] = ()
 
 
 class Cached(Message):
-    """Marks of prefixes that have entered and left the worker's cache. The first lists them all."""
+    """The keys of prefixes that have entered and left the cache. A link's first lists them all."""
 
     added: list[int] = []
     removed: list[int] = []
 
 
 class Computing(Message):
-    """What the steps in flight compute for this router, except the next tokens of running streams.
+    """What the steps in flight compute for this router, leaving out decodes.
 
-    Each chunk is an epoch, a first position and an end. A report replaces the one before it.
+    The worker sends it before those steps begin. Each report replaces the one before it.
     """
 
     chunks: list[ChunkReport] = []
 
 
 class Started(About):
-    """The sequence has its blocks. Sent again after each preemption."""
+    """The sequence has its blocks. It is sent again when a preempted sequence is admitted."""
 
-    cached_tokens: int
+    cached_tokens: int  # whose KV the prefix cache had
 
 
 class Token(About):
+    """A sampled token, or at a position within the prompt, that token's prompt logprobs."""
+
     position: int
     token: TokenId
     logprob: float | None = None
@@ -196,7 +215,7 @@ class Fetched(About):
 
 
 class FetchFailed(About):
-    pass
+    """The destination cannot get the KV, and reads no more. It can still recompute."""
 
 
 class Committed(About):
@@ -206,7 +225,7 @@ class Committed(About):
 class Revoked(About):
     """The lease is over, and nothing read under it may be used. The sequence stays."""
 
-    kv_kept: bool
+    kv_kept: bool  # false if the sequence has no blocks, and so has to be admitted again
 
 
 class Refused(About):
@@ -214,15 +233,38 @@ class Refused(About):
 
 
 class Failed(About):
-    """No worker with this fingerprint can continue the sequence."""
+    """The worker has ended the sequence, and another with its fingerprint would do the same."""
 
     reason: str
-    code: str = "worker_error"
+    code: str = "worker_error"  # of the error that the client gets
 
 
 ToWorker = (
-    Heartbeat | Lease | Run | Export | Cut | Keep | Commit | Receive | Resume | Cancel | Forget
-) | Drain
+    Heartbeat
+    | Lease
+    | Run
+    | Export
+    | Cut
+    | Keep
+    | Commit
+    | Receive
+    | Resume
+    | Cancel
+    | Forget
+    | Drain
+)
 ToRouter = (
-    Heartbeat | Lease | Status | Started | Token | Fetched | FetchFailed | Committed | Revoked
-) | (Refused | Failed | Cached | Computing)
+    Heartbeat
+    | Lease
+    | Status
+    | Started
+    | Token
+    | Fetched
+    | FetchFailed
+    | Committed
+    | Revoked
+    | Refused
+    | Failed
+    | Cached
+    | Computing
+)

@@ -15,15 +15,18 @@ Age = tuple[float, str]
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+    """Counts the blocks that the KV of this many tokens needs."""
+    return (tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How a sequence's tokens are chosen and when it ends, like vLLM's SamplingParams."""
+
     max_tokens: Annotated[int, Meta(ge=1)]
     min_tokens: Count = 0
     stop_token_ids: frozenset[TokenId] = frozenset()  # the model's EOS ids too, if they apply
     seed: int = 0
-    choice: Count = 0
+    choice: Count = 0  # its index among a request's `n`, which keys the randomness with the seed
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
     top_k: Count = 0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
@@ -32,24 +35,31 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     logit_bias: tuple[tuple[TokenId, Annotated[float, Meta(ge=-100, le=100)]], ...] = ()
-    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many top logprobs to report
     grammar: str = ""  # that the output must match, in llguidance's Lark syntax
 
-    def finish_reason(self, generated: int, last_token: int) -> FinishReason | None:
-        if generated and last_token in self.stop_token_ids:
+    def finish_reason(self, num_generated: int, last_token: int) -> FinishReason | None:
+        if num_generated and last_token in self.stop_token_ids:
             return "stop"
-        return "length" if generated >= self.max_tokens else None
+        return "length" if num_generated >= self.max_tokens else None
 
 
 class Record(Struct, omit_defaults=True):
+    """A sequence's whole state. Its KV is only a cache, which any worker can compute again.
+
+    The next token depends on nothing but the record and the worker's fingerprint. The router's copy
+    is the true one, and each worker advances a copy of its own. Only `tokens`, `computed_before`
+    and `unscored` change once a worker has seen it.
+    """
+
     age: Age
     tokens: Annotated[list[TokenId], Meta(min_length=1)]  # the prompt, then the output so far
     prompt_len: Annotated[int, Meta(ge=1)]
     sampling: Sampling
-    cache_salt: str = ""
-    # Positions that some worker has computed before. Computing them again counts as recompute.
+    cache_salt: str = ""  # only sequences with the same salt share cached prefixes
+    # How many positions some worker has computed. Computing them again counts as recompute.
     computed_before: Count = 0
-    # The prompt's last tokens whose logprobs are still wanted. They come as Tokens too.
+    # How many of the prompt's last tokens still need their prompt logprobs.
     unscored: Count = 0
     # Features without which a worker would ignore a part of this record, and give other tokens.
     needs: tuple[str, ...] = ()
