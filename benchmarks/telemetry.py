@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from unittest import mock
 
 from benchmarks.server import DEFAULT_MODEL, KVBATON, Process, Server, cpu_s
@@ -20,6 +21,12 @@ from kvbaton_router.telemetry.observer import Observer
 
 _ROUNDS = 4
 _SCRAPE_S = 1  # ten times as often as the chart's default
+
+
+class _Run(NamedTuple):
+    tokens_per_s: float
+    cpu_s: float  # of the router, and of the worker's event loop
+    took_s: float
 
 
 class _Collector(BaseHTTPRequestHandler):
@@ -36,14 +43,16 @@ class _Router(Process):
         flags = ["--port=0", "--admin-port=0", f"--workers={server.workers()[0]['address']}"]
         super().__init__([*command, DEFAULT_MODEL, *flags], {"KVBATON_CLUSTER_TOKEN": server.token})
         ports = self.expect(r" at http://[\d.]+:(\d+)/v1.* at (http://[\d.]+:\d+/metrics)")
-        self.load, self.metrics_url = Load(CompletionsClient("127.0.0.1", int(ports[1]))), ports[2]
+        self.load = Load(CompletionsClient("127.0.0.1", int(ports[1])))
+        self.metrics_url = ports[2]
 
 
 @contextlib.contextmanager
 def _scraping(urls: list[str]) -> Iterator[None]:
     def repeat() -> None:
         while not done.wait(_SCRAPE_S):
-            list(map(scrape, urls))
+            for url in urls:
+                scrape(url)
 
     done = threading.Event()
     threading.Thread(target=repeat, daemon=True).start()
@@ -53,16 +62,18 @@ def _scraping(urls: list[str]) -> Iterator[None]:
         done.set()
 
 
-def _measure(router: _Router, worker_pid: int, scraped: list[str]) -> tuple[float, float, float]:
-    """Tokens/s; the CPU seconds of the router and the worker's event loop; the seconds taken."""
-
+def _measure(router: _Router, worker_pid: int, scraped: list[str]) -> _Run:
     def used_s() -> float:
         return cpu_s(router.popen.pid, "*") + cpu_s(worker_pid, worker_pid)
 
     before_s = used_s()
     with _scraping(scraped):
         result = batch(router.load)
-    return result.figure, used_s() - before_s, result.run.took_s
+    return _Run(result.figure, used_s() - before_s, result.run.took_s)
+
+
+def _medians(runs: list[_Run]) -> _Run:
+    return _Run._make(statistics.median(values) for values in zip(*runs, strict=True))
 
 
 def main() -> None:
@@ -78,16 +89,16 @@ def main() -> None:
     ):
         (worker,) = server.workers()
         scraped = {full: [full.metrics_url, worker["metrics_url"]], bare: []}
-        runs: dict[_Router, list[tuple[float, float, float]]] = {full: [], bare: []}
+        runs: dict[_Router, list[_Run]] = {full: [], bare: []}
         for router in itertools.islice(itertools.cycle([full, bare, bare, full]), 2 * _ROUNDS):
             runs[router].append(_measure(router, worker["pid"], scraped[router]))
     if not _Collector.received:
         raise RuntimeError("no trace arrived")
-    (rate, used_s, took_s), (bare_rate, bare_used_s, _) = (
-        map(statistics.median, zip(*each, strict=True)) for each in runs.values()
-    )
+    with_them, without = _medians(runs[full]), _medians(runs[bare])
+    rate, bare_rate = with_them.tokens_per_s, without.tokens_per_s
     print(f"{rate:.0f} tokens/s with them, {bare_rate:.0f} without: {rate / bare_rate:.3f}")
-    print(f"They take {(used_s - bare_used_s) / took_s / host.cores():.2%} of the cores")
+    share_of_cores = (with_them.cpu_s - without.cpu_s) / with_them.took_s / host.cores()
+    print(f"They take {share_of_cores:.2%} of the cores")
 
 
 def _run_bare_router() -> None:
@@ -97,4 +108,7 @@ def _run_bare_router() -> None:
 
 
 if __name__ == "__main__":
-    _run_bare_router() if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        _run_bare_router()
+    else:
+        main()

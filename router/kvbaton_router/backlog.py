@@ -7,13 +7,15 @@ from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.supervision.supervisor import Supervisor
 
 MAX_BACKLOG_BYTES = 32 << 20  # over all sequences
-_OWN_BYTES = 16 << 10  # a sequence with no more than this is never paused
-_TOKEN_BYTES, _ALTERNATIVE_BYTES = 160, 112  # as Python objects
+_MIN_BYTES_TO_PAUSE = 16 << 10  # a sequence that holds no more than this is never paused
+# The sizes of these as Python objects.
+_TOKEN_BYTES = 160
+_TOP_LOGPROB_BYTES = 112
 
 
 def token_bytes(sampling: Sampling) -> int:
-    """The memory that one token takes with its logprobs, until its client has it."""
-    return _TOKEN_BYTES + _ALTERNATIVE_BYTES * (sampling.logprobs or 0)
+    """Returns the memory that one token takes with its logprobs, until its client has it."""
+    return _TOKEN_BYTES + _TOP_LOGPROB_BYTES * (sampling.logprobs or 0)
 
 
 class Backlog:
@@ -28,19 +30,20 @@ class Backlog:
         self._paused: set[Sequence] = set()
 
     def check(self, sequences: Collection[Sequence]) -> None:
-        """`sequences` are all that have a reader, finished or not."""
+        """Pauses and unpauses. `sequences` are all that have a reader, finished or not."""
         sizes = {
             seq: len(seq.output) * token_bytes(seq.record.sampling)
             for seq in sequences
             if seq.output
         }
-        for seq in self._paused - sizes.keys():
+        caught_up = self._paused - sizes.keys()
+        for seq in caught_up:
             self._paused.remove(seq)
             self._supervisor.unpause(seq)
         if sum(sizes.values()) <= MAX_BACKLOG_BYTES:
             return
         for seq, size in sizes.items():
             # A draining worker may be the last that can finish the sequence.
-            if size > _OWN_BYTES and seq.assignment and seq.assignment.worker.ready:
+            if size > _MIN_BYTES_TO_PAUSE and seq.assignment and seq.assignment.worker.ready:
                 self._paused.add(seq)
                 self._supervisor.pause(seq)

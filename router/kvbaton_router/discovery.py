@@ -1,4 +1,4 @@
-"""Finds workers by name, and keeps a control stream open to each."""
+"""Finds workers by name, and keeps a link open to each."""
 
 import asyncio
 import logging
@@ -10,25 +10,39 @@ from kvbaton.net.link import HANDSHAKE_TIMEOUT_S, Link, LinkClosed, LinkError
 from kvbaton.net.sockets import join_address
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.messages import Hello
-from kvbaton_router.dispatcher import Dispatcher, WorkerLink
+from kvbaton_router.dispatcher import Dispatcher, WorkerConnection
 from kvbaton_router.settings import Address, WorkerSource
 
 log = logging.getLogger(__name__)
 
-_RESOLVE_S = 1.0
-_REDIAL_S = 0.25
-_REDIAL_REJECTED_S = 2.0
+_RESOLVE_PERIOD_S = 1.0
+_REDIAL_PAUSE_S = 0.25
+_REJECTED_PAUSE_S = 2.0
 
 
 async def _resolve(name: Address) -> set[Address]:
+    host, port = name
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(*name, type=socket.SOCK_STREAM)
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):  # a Service without pods has no record
         found = []
-    return {(str(entry[4][0]), name[1]) for entry in found}
+    return {(str(socket_address[0]), port) for *_, socket_address in found}
+
+
+def _log_failure(address: Address, reason: str, *, rejected: bool) -> None:
+    if rejected:
+        log.warning("not using %s: %s", join_address(*address), reason)
+    else:  # a worker that is down, or still loading, is no cause for alarm
+        log.info("waiting for the worker %s: %s", join_address(*address), reason)
 
 
 class Discovery:
+    """Dials every address that its names resolve to, and hands each link to the Dispatcher.
+
+    A name is a host and port, or a function that lists addresses. Names are resolved again every
+    second, and an address is dialled again whenever its link ends.
+    """
+
     def __init__(
         self, names: Sequence[WorkerSource], tokens: Tokens, dispatcher: Dispatcher
     ) -> None:
@@ -48,37 +62,41 @@ class Discovery:
             for address in self._resolved[name] - self._dialling:
                 self._dialling.add(address)
                 tasks.create_task(self._keep_connected(address))
-            if self._resolved[name] == {name}:  # an IP address
+            if self._resolved[name] == {name}:  # it is an IP address, which cannot change
                 return
-            await asyncio.sleep(_RESOLVE_S)
+            await asyncio.sleep(_RESOLVE_PERIOD_S)
 
     async def _keep_connected(self, address: Address) -> None:
-        """Leaving DNS ends the redialling, never a connection: a draining pod leaves it first."""
-        complaint = None
+        """Dials for as long as some name resolves to the address.
+
+        A link outlives its name, since a draining pod leaves DNS before its sequences have moved.
+        """
+        last_reason = None  # the same one is logged only once
         while any(address in addresses for addresses in self._resolved.values()):
-            pause_s = _REDIAL_S
+            pause_s = _REDIAL_PAUSE_S
             try:
                 await self._connect(address)
-                complaint = None
+                last_reason = None
             except (OSError, TimeoutError, LinkError) as error:
-                # A worker that is down, or still loading, is no cause for alarm.
+                reason = str(error) or "no answer yet"
                 rejected = isinstance(error, LinkError) and not isinstance(error, LinkClosed)
-                pause_s = _REDIAL_REJECTED_S if rejected else _REDIAL_S
-                if complaint != (complaint := str(error) or "no answer yet"):
-                    if rejected:
-                        log.warning("not using %s: %s", join_address(*address), complaint)
-                    else:
-                        log.info("waiting for the worker %s: %s", join_address(*address), complaint)
+                if rejected:
+                    pause_s = _REJECTED_PAUSE_S
+                if reason != last_reason:
+                    _log_failure(address, reason, rejected=rejected)
+                last_reason = reason
             await asyncio.sleep(pause_s)
         self._dialling.remove(address)
 
     async def _connect(self, address: Address) -> None:
+        host, port = address
         async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-            stream = Link(*await asyncio.open_connection(*address))
+            reader, writer = await asyncio.open_connection(host, port)
+        link = Link(reader, writer)
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                await stream.authenticate(self._tokens(), dialled=True, features=FEATURES)
-                hello: Hello = await stream.read(Hello)
-            await self._dispatcher.serve_worker(WorkerLink(stream, *address), hello)
+                await link.authenticate(self._tokens(), dialled=True, features=FEATURES)
+                hello: Hello = await link.read(Hello)
+            await self._dispatcher.serve_worker(WorkerConnection(link, host, port), hello)
         finally:
-            stream.abort("the router closed it")
+            link.abort("the router closed it")

@@ -19,35 +19,48 @@ from kvbaton_router.worker_check import WorkerCheck
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
-_WORKER_SILENCE_S = 4.0
+_WORKER_SILENCE_S = 4.0  # after which a worker counts as lost
 _NOTABLE_SKEW_S = 1.0
-_COMPLAINT_PERIOD_S = 60.0
+_LOG_PERIOD_S = 60.0  # for a fault that keeps coming back
 
 
 @dataclass
-class WorkerLink:
-    stream: Link
+class WorkerConnection:
+    link: Link
     host: str
     port: int
     transports: dict[str, str] = field(default_factory=dict)  # by the peer that the worker reads
-    draining: asyncio.Task[None] | None = None  # waits until the stream has sent what it holds
+    flushing: asyncio.Task[None] | None = None  # waits until the link has sent what it holds
 
 
 class Dispatcher:
-    """Connects a Supervisor to the workers' control streams and to the readers of its sequences."""
+    """Connects a Supervisor to the workers' links and to the readers of its sequences.
 
-    def __init__(self, supervisor: Supervisor, worker_check: WorkerCheck) -> None:
+    Every change to the supervisor goes through it, so that a poll follows each. Make it and call it
+    on the event loop, and keep `run` running, or no deadline passes.
+
+    A worker's fault ends only that worker's link, and a sequence's failure is set on the sequence.
+    `on_actions` sees the result of every poll, for telemetry. What it raises is only logged.
+    """
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        worker_check: WorkerCheck,
+        clock: FleetClock,
+        on_actions: Callable[[Actions], None],
+    ) -> None:
         self.supervisor = supervisor
-        self.on_actions: Callable[[Actions], None] = lambda _: None
-        self.links: dict[str, WorkerLink] = {}  # by worker id
-        self.clock_skew_s = 0.0  # how far this host's clock is ahead of the workers'
+        # By worker id. A worker is here from its Hello on, and in the fleet from its first Status.
+        self.connections: dict[str, WorkerConnection] = {}
         self._worker_check = worker_check
-        self._clock = FleetClock()
+        self._clock = clock
+        self._on_actions = on_actions
         self._backlog = Backlog(supervisor)
         self._readers: dict[Sequence, asyncio.Event] = {}
         self._loop = asyncio.get_running_loop()
         self._poll_due = False
-        self._complained_at: dict[str, float] = {}  # by topic
+        self._logged_at: dict[str, float] = {}  # by topic
 
     async def run(self) -> None:
         while True:
@@ -55,6 +68,8 @@ class Dispatcher:
             self._backlog.check(self._readers)
             self._poll()
             await asyncio.sleep(_TICK_S)
+
+    # Sequences
 
     def submit(
         self,
@@ -64,8 +79,15 @@ class Dispatcher:
         *,
         deferred: bool = False,
     ) -> Sequence:
-        """Every sequence must be released, finished or not. A deferred one waits for `start`."""
-        record.age = (record.age[0] - self.clock_skew_s, record.age[1])
+        """Starts a sequence, and sets `updated` whenever it has new output or has failed.
+
+        The record belongs to the supervisor from here on. Its age must be by this host's wall
+        clock, and is rewritten in place to be by the workers' clocks.
+
+        A deferred sequence waits for `start`. Every sequence must be released, finished or not.
+        """
+        arrived_at, _ = record.age
+        self._set_age(record, arrived_at)
         seq = self.supervisor.submit(record, siblings)
         if deferred:
             self.supervisor.pause(seq)
@@ -74,15 +96,13 @@ class Dispatcher:
         return seq
 
     def start(self, seq: Sequence) -> None:
-        """Puts a deferred sequence in line, behind all that have arrived until now."""
-        seq.record.age = (time.time() - self.clock_skew_s, seq.record.age[1])
+        """Gives a deferred sequence a new age, which puts it behind all that have arrived."""
+        self._set_age(seq.record, time.time())
         self.supervisor.unpause(seq)
         self._poll_soon()
 
-    def num_slots(self) -> int:
-        return self.supervisor.fleet.num_slots()
-
     def release(self, seq: Sequence) -> None:
+        """Cancels the sequence if it has not ended. A second call does nothing."""
         if self._readers.pop(seq, None):
             self.supervisor.cancel(seq)
             self._poll_soon()
@@ -92,18 +112,26 @@ class Dispatcher:
             self.supervisor.fail(seq, code, message)
         self._poll()
 
+    def _set_age(self, record: Record, own_clock: float) -> None:
+        _, tie_breaker = record.age
+        record.age = (own_clock - self._clock.skew_s, tie_breaker)
+
+    # Workers
+
+    def num_slots(self) -> int:
+        return self.supervisor.fleet.num_slots()
+
     def drain_worker(self, worker_id: str) -> None:
         self.supervisor.drain(worker_id)
         self._poll_soon()
 
-    async def serve_worker(self, link: WorkerLink, hello: m.Hello) -> None:
-        """Raises LinkError if the worker is unusable. Returns once it has gone."""
-        if fault := self._worker_check.fault_in(hello, self.supervisor.fleet.workers.values()):
-            raise LinkError(fault)
-        if hello.id in self.links:
+    async def serve_worker(self, connection: WorkerConnection, hello: m.Hello) -> None:
+        """Reads a worker's link until it ends. Raises LinkError if the worker never joined."""
+        self._check_worker(hello)
+        if hello.id in self.connections:
             raise LinkError(f"{hello.id} is connected already, at another address")
-        self.links[hello.id] = link
-        frames = link.stream.frames(m.ToRouter, m.Heartbeat, _WORKER_SILENCE_S, tolerant=True)
+        self.connections[hello.id] = connection
+        frames = connection.link.frames(m.ToRouter, m.Heartbeat, _WORKER_SILENCE_S, tolerant=True)
         try:
             async for frame in frames:
                 for message in frame:
@@ -114,21 +142,24 @@ class Dispatcher:
             if worker is None:
                 raise
             if worker.ready or worker.assignments:
-                log.warning(
-                    "lost %s with %d sequences: %s", hello.id, len(worker.assignments), error
-                )
+                num_lost = len(worker.assignments)
+                log.warning("lost %s with %d sequences: %s", hello.id, num_lost, error)
             else:
                 log.info("%s has stopped", hello.id)
         finally:
-            self._on_link_end(link, hello.id)
+            self._on_link_end(connection, hello.id)
 
-    def _on_link_end(self, link: WorkerLink, worker_id: str) -> None:
-        del self.links[worker_id]
+    def _check_worker(self, hello: m.Hello) -> None:
+        if fault := self._worker_check.why_refused(hello, self.supervisor.fleet.workers.values()):
+            raise LinkError(fault)
+
+    def _on_link_end(self, connection: WorkerConnection, worker_id: str) -> None:
+        del self.connections[worker_id]
         self._clock.forget(worker_id)
-        if link.draining:
-            link.draining.cancel()
+        if connection.flushing:
+            connection.flushing.cancel()
         if worker_id in self.supervisor.fleet.workers:
-            fell_silent = link.stream.fell_silent
+            fell_silent = connection.link.fell_silent
             self.supervisor.on_worker_lost(worker_id, self._loop.time(), fell_silent=fell_silent)
             self._poll_soon()
 
@@ -136,38 +167,41 @@ class Dispatcher:
         if isinstance(message, m.Heartbeat):
             self._on_heartbeat(hello, message)
         elif hello.id in self.supervisor.fleet.workers:
-            if isinstance(message, Unreadable) and self._may_complain("unreadable"):
+            if isinstance(message, Unreadable) and self._may_log("unreadable"):
                 log.warning("a message from %s cannot be read: %r", hello.id, message.reason)
             self.supervisor.on_message(hello.id, message)
         elif isinstance(message, m.Status):
             self._on_first_status(hello, message)
 
     def _on_heartbeat(self, hello: m.Hello, heartbeat: m.Heartbeat) -> None:
-        self.links[hello.id].transports = heartbeat.transports
+        self.connections[hello.id].transports = heartbeat.transports
         if heartbeat.clock is not None:
             self._clock.on_heartbeat(hello.id, heartbeat.clock, time.time())
         if heartbeat.stalled_s >= hello.stall_timeout_s:
             raise LinkError(f"a step has made no progress for {hello.stall_timeout_s:g} s")
 
     def _on_first_status(self, hello: m.Hello, status: m.Status) -> None:
-        peers = self.supervisor.fleet.workers.values()
-        if fault := self._worker_check.fault_in(hello, peers):  # another may have joined meanwhile
-            raise LinkError(fault)
+        self._check_worker(hello)  # again, since another may have joined since its Hello
         log.info("%s has joined", hello.id)
         if doubt := self._worker_check.doubt_about(hello):
             log.warning("%s", doubt)
-        for fingerprint, peer in {w.hello.fingerprint: w.hello.id for w in peers}.items():
-            if differences := ", ".join(hello.fingerprint.differences(fingerprint)):
-                log.warning("%s and %s will not be paired: %s", hello.id, peer, differences)
+        self._warn_of_other_fingerprints(hello)
         self.supervisor.on_worker(hello, status)
         self._measure_skew()
 
+    def _warn_of_other_fingerprints(self, hello: m.Hello) -> None:
+        peers = self.supervisor.fleet.workers.values()
+        one_of_each = {peer.hello.fingerprint: peer.hello.id for peer in peers}
+        for fingerprint, peer_id in one_of_each.items():
+            differences = ", ".join(hello.fingerprint.differences(fingerprint))
+            if differences:
+                log.warning("%s and %s will not be paired: %s", hello.id, peer_id, differences)
+
     def _measure_skew(self) -> None:
-        if (skew_s := self._clock.skew_s()) is None:
-            return
-        was_notable = abs(self.clock_skew_s) >= _NOTABLE_SKEW_S
-        self.clock_skew_s = skew_s
-        if abs(skew_s) >= _NOTABLE_SKEW_S and not was_notable and self._may_complain("skew"):
+        was_notable = abs(self._clock.skew_s) >= _NOTABLE_SKEW_S
+        self._clock.update()
+        skew_s = self._clock.skew_s
+        if abs(skew_s) >= _NOTABLE_SKEW_S and not was_notable and self._may_log("skew"):
             side = "ahead of" if skew_s > 0 else "behind"
             log.warning(
                 "this clock is %.0f s %s the workers'; requests are queued by theirs",
@@ -175,15 +209,18 @@ class Dispatcher:
                 side,
             )
 
-    def _may_complain(self, topic: str) -> bool:
+    def _may_log(self, topic: str) -> bool:
         """Keeps a fault that recurs with every token from flooding the log."""
         now = self._loop.time()
-        if topic in self._complained_at and now - self._complained_at[topic] < _COMPLAINT_PERIOD_S:
+        if topic in self._logged_at and now - self._logged_at[topic] < _LOG_PERIOD_S:
             return False
-        self._complained_at[topic] = now
+        self._logged_at[topic] = now
         return True
 
+    # Actions
+
     def _poll_soon(self) -> None:
+        """Polls once for all the events of this turn of the loop."""
         if not self._poll_due:
             self._poll_due = True
             self._loop.call_soon(self._poll)
@@ -192,21 +229,22 @@ class Dispatcher:
         self._poll_due = False
         actions = self.supervisor.poll(self._loop.time())
         for worker_id, messages in actions.messages.items():
-            self.links[worker_id].stream.send(messages)
+            self.connections[worker_id].link.send(messages)
         for worker_id in actions.full_links:
-            link = self.links[worker_id]
-            link.draining = link.draining or asyncio.create_task(self._drain(link, worker_id))
+            connection = self.connections[worker_id]
+            if connection.flushing is None:
+                connection.flushing = asyncio.create_task(self._flush(connection, worker_id))
         for seq in actions.updated:
             if updated := self._readers.get(seq):
                 updated.set()
         try:
-            self.on_actions(actions)
+            self._on_actions(actions)
         except Exception:
-            if self._may_complain("telemetry"):
+            if self._may_log("telemetry"):
                 log.exception("telemetry failed; requests are served without it")
 
-    async def _drain(self, link: WorkerLink, worker_id: str) -> None:
-        await link.stream.drained()
-        link.draining = None
+    async def _flush(self, connection: WorkerConnection, worker_id: str) -> None:
+        await connection.link.drained()
+        connection.flushing = None
         self.supervisor.on_flushed(worker_id)
         self._poll()

@@ -39,10 +39,11 @@ class RouterSettings:
     pod_uid: str | None = None
     placement: Placement = Placement.ADAPTIVE
     targets: Targets = field(default_factory=Targets)
-    initial_workers: int = 1
+    initial_workers: int = 1  # it is not ready until this many have joined
     max_sequences: int = 4096
     max_queue_wait_s: float = 60.0
     worker_timeout_s: float = 120.0
     drain_timeout_s: float = 600.0
+    # The event loop calls each of these at most once.
     on_ready: Callable[[], None] = lambda: None
-    on_app: Callable[[ASGIApp], None] = lambda _: None  # for a second way in to the API
+    on_app: Callable[[ASGIApp], None] = lambda _: None  # for Ray Serve, which serves the API too

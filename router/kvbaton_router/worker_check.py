@@ -17,7 +17,8 @@ class WorkerCheck:
         self._tokenizer_digest = tokenizer_digest
         self._model = model
 
-    def fault_in(self, hello: Hello, peers: Iterable[Worker]) -> str | None:
+    def why_refused(self, hello: Hello, peers: Iterable[Worker]) -> str | None:
+        """Returns None if the worker may join `peers`, the workers that have joined already."""
         if hello.fingerprint.tokenizer != self._tokenizer_digest:
             return f"{hello.id} differs from this router in its tokenizer"
         if hello.model is None:
@@ -34,6 +35,7 @@ class WorkerCheck:
         )
 
     def doubt_about(self, hello: Hello) -> str | None:
+        """Returns a warning if an accepted worker's model could not be compared."""
         if hello.model is None or is_same_model(self._model, hello.model) is not None:
             return None
         return (

@@ -18,6 +18,7 @@ from kvbaton.targets import Targets
 from kvbaton_cli.tools.admin_client import scrape
 from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatcher import Dispatcher
+from kvbaton_router.supervision.clock import FleetClock
 from kvbaton_router.supervision.placement import Placement
 from kvbaton_router.supervision.supervisor import Supervisor
 from kvbaton_router.worker_check import WorkerCheck
@@ -59,8 +60,8 @@ class Worker:
 
     def _run(self, role, transports):
         sys.stdout = sys.stderr = self._log.open("a", buffering=1)
-        for stream in (1, 2):
-            os.dup2(sys.stderr.fileno(), stream)
+        for descriptor in (1, 2):
+            os.dup2(sys.stderr.fileno(), descriptor)
         logging.root.handlers.clear()  # pytest's
         os.environ["UCX_TLS"] = transports
         run_worker(role, self.port, self.port + 1, TOKEN)
@@ -71,7 +72,8 @@ class Worker:
 
     def expect(self, pattern):
         def find():
-            alive, match = self.process.is_alive(), re.search(pattern, self.log(), re.DOTALL)
+            alive = self.process.is_alive()
+            match = re.search(pattern, self.log(), re.DOTALL)
             assert alive or match, f"it ended without logging {pattern!r}"
             return match
 
@@ -95,16 +97,19 @@ class Worker:
 
 class Router:
     def __init__(self, *workers):
-        names, self._started = [worker.id for worker in workers], threading.Event()
+        names = [worker.id for worker in workers]
+        self._started = threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._run(workers)], daemon=True)
         self._thread.start()
         assert self._started.wait(PATIENCE_S)
         wait_for(lambda: set(names) <= set(self.supervisor.fleet.workers))
 
     async def _run(self, workers):
-        self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._stop = asyncio.Event()
         self.supervisor = Supervisor(Placement.SPLIT, PATIENCE_S, Targets())
-        self.dispatcher = Dispatcher(self.supervisor, WorkerCheck(FINGERPRINT.tokenizer, IDENTITY))
+        check = WorkerCheck(FINGERPRINT.tokenizer, IDENTITY)
+        self.dispatcher = Dispatcher(self.supervisor, check, FleetClock(), lambda _: None)
         discovery = Discovery(
             [("127.0.0.1", w.port) for w in workers], lambda: [TOKEN], self.dispatcher
         )
@@ -126,7 +131,7 @@ class Router:
         return self.call(self.dispatcher.submit, record, [], asyncio.Event())
 
     def transports(self, worker):
-        return self.dispatcher.links[worker.id].transports
+        return self.dispatcher.connections[worker.id].transports
 
     def __enter__(self):
         return self

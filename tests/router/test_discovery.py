@@ -12,7 +12,7 @@ from tests.sim.world import World
 
 
 def test_new_addresses_are_dialled_and_leaving_dns_closes_nothing(monkeypatch):
-    monkeypatch.setattr(discovery, "_RESOLVE_S", 0.01)
+    monkeypatch.setattr(discovery, "_RESOLVE_PERIOD_S", 0.01)
     hello, records, connected = World().add_worker().hello, [], set()
 
     def tokens():
@@ -23,12 +23,12 @@ def test_new_addresses_are_dialled_and_leaving_dns_closes_nothing(monkeypatch):
             raise socket.gaierror
         return [(0, 0, 0, "", (host, port)) for host in records]
 
-    async def serve_worker(link, _):
-        connected.add(link.host)
+    async def serve_worker(connection, _):
+        connected.add(connection.host)
         try:
-            await link.stream.read(m.Hello)
+            await connection.link.read(m.Hello)
         finally:
-            connected.remove(link.host)
+            connected.remove(connection.host)
 
     async def until(hosts):
         while connected != hosts:
@@ -41,8 +41,8 @@ def test_new_addresses_are_dialled_and_leaving_dns_closes_nothing(monkeypatch):
         monkeypatch.setattr(socket, "getaddrinfo", resolve)
         dispatcher = SimpleNamespace(serve_worker=serve_worker)
         finder = asyncio.create_task(discovery.Discovery([("w", port)], tokens, dispatcher).run())
-        async with accepting_routers(new, tokens, hello, lambda stream: stream.read(m.Hello)):
-            async with accepting_routers(old, tokens, hello, lambda stream: stream.read(m.Hello)):
+        async with accepting_routers(new, tokens, hello, lambda link: link.read(m.Hello)):
+            async with accepting_routers(old, tokens, hello, lambda link: link.read(m.Hello)):
                 records[:] = ["127.0.0.1"]
                 await until({"127.0.0.1"})
                 records[:] = ["127.0.0.2"]

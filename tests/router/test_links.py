@@ -1,4 +1,4 @@
-"""Back-pressure, unreadable messages and clocks on control streams, on virtual time."""
+"""Back-pressure, unreadable messages and clocks on links, on virtual time."""
 
 import pytest
 
@@ -122,8 +122,14 @@ def test_a_slow_readers_sequence_pauses_only_when_the_router_holds_too_much(monk
 
 def test_skew_goes_by_the_median_worker_and_not_by_a_late_heartbeat():
     clock = FleetClock()
-    assert clock.skew_s() is None
+    clock.update()
+    assert clock.skew_s == 0
     for name, error_s in {"a": 0, "b": 0, "wrong": -3600}.items():
         for second, delay_s in enumerate([3, 0, 2]):
             clock.on_heartbeat(name, second + error_s, second + 60 + delay_s)
-    assert clock.skew_s() == 60
+    clock.update()
+    assert clock.skew_s == 60
+    for name in ("a", "b", "wrong"):
+        clock.forget(name)
+    clock.update()
+    assert clock.skew_s == 60

@@ -1,4 +1,4 @@
-"""Timelines, verdicts and phases, from the real supervisor on virtual time."""
+"""Timelines, verdicts and spans, from the real supervisor on virtual time."""
 
 from itertools import pairwise
 from types import SimpleNamespace
@@ -11,8 +11,8 @@ from kvbaton.targets import Targets
 from kvbaton_cli.commands.flags import RouterFlags
 from kvbaton_cli.commands.settings import traces_url
 from kvbaton_router.telemetry import observer as module
-from kvbaton_router.telemetry.phases import phases
-from kvbaton_router.telemetry.timeline import ObservedRequest, Verdict
+from kvbaton_router.telemetry.spans import spans_of
+from kvbaton_router.telemetry.timeline import ObservedRequest, TargetVerdict
 from tests.sim.scenes import prompt
 from tests.sim.world import World
 
@@ -39,7 +39,7 @@ class Watched:
     def verdict(self, observed, ending):
         def counts():
             name = "kvbaton_request_targets_total"
-            return {v: self.registry.get_sample_value(name, {"verdict": v}) for v in Verdict}
+            return {v: self.registry.get_sample_value(name, {"verdict": v}) for v in TargetVerdict}
 
         before = counts()
         self.observer.end(observed, ending)
@@ -47,7 +47,7 @@ class Watched:
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_under_any_faults_phases_follow_one_another_and_hold_every_token(monkeypatch, seed):
+def test_under_any_faults_spans_follow_one_another_and_hold_every_token(monkeypatch, seed):
     watched = Watched(monkeypatch, seed, jitter=0.02)
     world, choose = watched.world, watched.world.random
     requests = [watched.submit(choose.randrange(1, 400), 60) for _ in range(8)]
@@ -56,13 +56,13 @@ def test_under_any_faults_phases_follow_one_another_and_hold_every_token(monkeyp
         world.after(choose.uniform(0, 2), fault)
     world.run_until(lambda: not watched.router.supervisor.sequences)
     for observed, seq in requests:
-        found = phases(observed.timelines[0], world.now)
-        assert all(observed.arrived_at <= each.start <= each.end <= world.now for each in found)
-        in_turn = [each for each in found if each.name != "transfer"]
+        spans = spans_of(observed.timelines[0], world.now)
+        assert all(observed.arrived_at <= each.start <= each.end <= world.now for each in spans)
+        in_turn = [each for each in spans if each.name != "transfer"]
         assert all(a.end <= b.start for a, b in pairwise(in_turn))
-        assert sum(each.tokens for each in in_turn) == len(seq.output)
-        assert all(each.name == "decode" or each.tokens <= 1 for each in in_turn)
-        transfers = [each for each in found if each.name == "transfer"]
+        assert sum(each.num_tokens for each in in_turn) == len(seq.output)
+        assert all(each.name == "decode" or each.num_tokens <= 1 for each in in_turn)
+        transfers = [each for each in spans if each.name == "transfer"]
         assert all(each.result and each.source not in (None, each.worker) for each in transfers)
         watched.observer.end(observed, "ok")
     assert not watched.observer._timelines
@@ -71,13 +71,13 @@ def test_under_any_faults_phases_follow_one_another_and_hold_every_token(monkeyp
 @pytest.mark.parametrize(
     ("frozen_at", "wait_s", "ending", "verdict"),
     [
-        (None, 9, "ok", Verdict.MET),
-        (None, 0.5, "cancelled", Verdict.MET),
-        (None, 0.5, "a code of a later release", Verdict.FAILED),
+        (None, 9, "ok", TargetVerdict.MET),
+        (None, 0.5, "cancelled", TargetVerdict.MET),
+        (None, 0.5, "a code of a later release", TargetVerdict.FAILED),
         (None, 0.5, "grammar_failed", None),
         (0, 1, "cancelled", None),
-        (0, 6, "cancelled", Verdict.LATE),
-        (5, 1, "cancelled", Verdict.PAUSED),
+        (0, 6, "cancelled", TargetVerdict.FIRST_TOKEN_LATE),
+        (5, 1, "cancelled", TargetVerdict.GAP_TOO_LONG),
     ],
 )
 def test_a_client_that_gives_up_waiting_is_a_miss(monkeypatch, frozen_at, wait_s, ending, verdict):

@@ -24,6 +24,11 @@ from kvbaton_router.telemetry.observer import Observer
 
 
 class AdminApi:
+    """Serves the routes for operators and the controller, on the event loop.
+
+    All need the cluster token, except /metrics and the status page, which asks for it.
+    """
+
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -62,12 +67,13 @@ class AdminApi:
         return JSONResponse({"id": worker_id, "state": "draining"})
 
     async def _disconnect(self, request: Request) -> Response:
-        """Breaks the control link, as a proxy might. The router dials the worker again."""
+        """Breaks a worker's link, as a proxy might. The router dials the worker again."""
         worker_id = self._named_worker(request)
-        self._dispatcher.links[worker_id].stream.abort("an operator broke the link")
+        self._dispatcher.connections[worker_id].link.abort("an operator broke the link")
         return JSONResponse({"id": worker_id, "state": "disconnected"})
 
     def _named_worker(self, request: Request) -> str:
+        """Checks the token, and returns the id in the path if there is such a worker."""
         require_bearer(request, self._tokens(), "cluster token")
         worker_id: str = request.path_params["id"]
         if worker_id not in self._supervisor.fleet.workers:
@@ -96,26 +102,28 @@ class AdminApi:
         return Report([self._admission.state], self._admission.open_requests, self._orders.leaving)
 
     def _describe(self, worker: Worker) -> dict[str, Any]:
-        """Workers report every change at once, so this is as fresh as the stream is fast."""
-        hello, status, link = worker.hello, worker.status, self._dispatcher.links[worker.hello.id]
+        """Workers report every change at once, so this is only as old as the link's delay."""
+        hello, status = worker.hello, worker.status
+        connection = self._dispatcher.connections[hello.id]
         open_pairs = self._supervisor.fleet.breakers.open_pairs
+        unreadable_sources = [source for source, reader in open_pairs if reader == hello.id]
         return {
             "id": hello.id,
             "role": hello.role,
             "state": status.state,
             "leaving": status.leaving,
-            "address": join_address(link.host, link.port),
+            "address": join_address(connection.host, connection.port),
             "pid": hello.rank_pids[0],
             "rank_pids": hello.rank_pids,
             "running": status.running,
             "waiting": status.waiting,
             "kv_blocks_used": status.kv_blocks_used,
             "kv_blocks_total": hello.endpoint.blocks,
-            "metrics_url": f"http://{join_address(link.host, hello.admin_port)}/metrics",
+            "metrics_url": f"http://{join_address(connection.host, hello.admin_port)}/metrics",
             "version": hello.version,
             "fingerprint": hello.fingerprint.short,
-            "transports": link.transports,
-            "unreadable_sources": [source for source, reader in open_pairs if reader == hello.id],
+            "transports": connection.transports,
+            "unreadable_sources": unreadable_sources,
             "max_running": hello.max_running,
             "features": hello.features,
         }

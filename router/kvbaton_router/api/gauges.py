@@ -5,16 +5,20 @@ from kvbaton.replica.metrics import Gauge, Labelled, Metrics
 from kvbaton.replica.orders import Orders
 from kvbaton.targets import Targets
 from kvbaton_router.api.admission import Admission
-from kvbaton_router.dispatcher import Dispatcher
+from kvbaton_router.supervision.clock import FleetClock
+from kvbaton_router.supervision.supervisor import Supervisor
 
 
 def router_metrics(
-    dispatcher: Dispatcher, admission: Admission, orders: Orders, targets: Targets
+    supervisor: Supervisor,
+    clock: FleetClock,
+    admission: Admission,
+    orders: Orders,
+    targets: Targets,
 ) -> Metrics:
-    supervisor = dispatcher.supervisor
-
     def gauges() -> list[Gauge]:
-        sequences, waiting = len(supervisor.sequences), len(supervisor.unstarted)
+        sequences = len(supervisor.sequences)
+        waiting = len(supervisor.unstarted)
         ready = [worker for worker in supervisor.fleet.workers.values() if worker.ready]
         used = sum(worker.status.kv_blocks_used for worker in ready)
         usage = used / max(1, sum(worker.hello.endpoint.blocks for worker in ready))
@@ -25,19 +29,20 @@ def router_metrics(
             ("router_sequences", "Sequences that have not ended.", sequences),
             ("router_sequences_waiting", "Sequences yet to start.", waiting),
             ("router_sequences_running", "Sequences that have started.", sequences - waiting),
-            ("router_kv_usage_ratio", "Of the ready workers' pools together.", usage),
-            ("router_fingerprints", "Among the ready workers.", fingerprints),
+            ("router_kv_usage_ratio", "Share of the ready workers' KV blocks in use.", usage),
+            ("router_fingerprints", "Fingerprints among the ready workers.", fingerprints),
             ("router_transfer_breakers_open", "Pairs between which reads fail.", open_breakers),
-            ("router_clock_skew_seconds", "Ahead of the workers'.", dispatcher.clock_skew_s),
-            ("first_token_target_seconds", "The target.", targets.first_token_s),
-            ("token_gap_target_seconds", "The target.", targets.token_gap_s),
+            ("router_clock_skew_seconds", "This clock's lead on the workers'.", clock.skew_s),
+            ("first_token_target_seconds", "The target for TTFT.", targets.first_token_s),
+            ("token_gap_target_seconds", "The inter-token latency target.", targets.token_gap_s),
             orders.drain_gauge(),
         ]
 
     def by_role() -> list[Labelled]:
         ready = dict.fromkeys(Role, 0)
         for worker in supervisor.fleet.workers.values():
-            ready[worker.hello.role] += worker.ready
-        return [Labelled("router_workers_ready", "That take new work.", "worker_role", ready)]
+            if worker.ready:
+                ready[worker.hello.role] += 1
+        return [Labelled("router_workers_ready", "Workers that take work.", "worker_role", ready)]
 
     return Metrics(lambda: supervisor.counters, gauges, by_role)

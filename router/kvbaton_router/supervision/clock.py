@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median_low
 
-_SAMPLES = 8  # of each worker: four seconds of heartbeats
+_SAMPLES_PER_WORKER = 8  # four seconds of heartbeats
 
 
 class FleetClock:
@@ -14,17 +14,18 @@ class FleetClock:
     """
 
     def __init__(self) -> None:
-        self._leads: dict[str, deque[float]] = {}  # by worker id
+        self.skew_s = 0.0  # as of the latest `update`
+        self._samples: dict[str, deque[float]] = {}  # of the skew, by worker id
 
     def on_heartbeat(self, worker_id: str, worker_clock: float, own_clock: float) -> None:
-        samples = self._leads.setdefault(worker_id, deque(maxlen=_SAMPLES))
+        samples = self._samples.setdefault(worker_id, deque(maxlen=_SAMPLES_PER_WORKER))
         samples.append(own_clock - worker_clock)
 
     def forget(self, worker_id: str) -> None:
-        self._leads.pop(worker_id, None)
+        self._samples.pop(worker_id, None)
 
-    def skew_s(self) -> float | None:
-        """None while no worker has told its time."""
-        # A heartbeat's delay only ever adds to a sample.
-        leads = [min(samples) for samples in self._leads.values()]
-        return median_low(leads) if leads else None
+    def update(self) -> None:
+        """Computes `skew_s` again. It keeps its value while no worker tells its time."""
+        if self._samples:
+            # A heartbeat's delay only ever adds to a sample.
+            self.skew_s = median_low(min(samples) for samples in self._samples.values())

@@ -12,24 +12,40 @@ from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.supervision.supervisor import Actions
 from kvbaton_router.telemetry.activity import Activity, Move
 from kvbaton_router.telemetry.metrics import RequestMetrics
-from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, ObservedRequest, Timeline, Verdict
+from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, ObservedRequest, Timeline
 
 log = logging.getLogger(__name__)
 
-_LEVELS = {Change.HANDOFF: logging.DEBUG, Change.MIGRATION: logging.INFO}
+_LOG_LEVELS = {
+    Change.HANDOFF: logging.DEBUG,
+    Change.MIGRATION: logging.INFO,
+    Change.RECOMPUTE: logging.WARNING,
+    Change.FAILOVER: logging.WARNING,
+}
 
 
 class Observer:
-    def __init__(self, registry: CollectorRegistry, targets: Targets) -> None:
+    """Keeps a timeline for each open sequence. It changes no sequence, and runs on the event loop.
+
+    Call `end` exactly once for each request. If the request got as far as having sequences, call
+    `follow` before the supervisor's next poll.
+    """
+
+    def __init__(
+        self,
+        registry: CollectorRegistry,
+        targets: Targets,
+        export_trace: Callable[[ObservedRequest], None] | None = None,
+    ) -> None:
         self.activity = Activity()
         self.targets = targets
-        self.on_end: Callable[[ObservedRequest], None] = lambda _: None
+        self._export_trace = export_trace
         self._metrics = RequestMetrics(registry)
         self._timelines: dict[Sequence, Timeline] = {}
 
     def follow(self, request: ObservedRequest, sequences: Iterable[Sequence]) -> None:
         request.timelines = [Timeline(request, seq) for seq in sequences]
-        self._timelines |= {each.sequence: each for each in request.timelines}
+        self._timelines |= {timeline.sequence: timeline for timeline in request.timelines}
 
     def on_actions(self, actions: Actions) -> None:
         now = time.monotonic()
@@ -37,81 +53,91 @@ class Observer:
             if timeline := self._timelines.get(event.sequence):
                 self._on_event(timeline, event, now)
         for seq in actions.updated:
-            if (timeline := self._timelines.get(seq)) and timeline.tokens < seq.num_generated:
-                self._on_tokens(timeline, seq.num_generated - timeline.tokens, now)
+            timeline = self._timelines.get(seq)
+            if timeline and timeline.num_tokens < seq.num_generated:
+                self._on_tokens(timeline, seq.num_generated - timeline.num_tokens, now)
 
     def end(self, request: ObservedRequest, ending: str) -> None:
-        request.ending = ending if ending in ENDINGS else "worker_error"  # of a later release
+        # A worker of a later release may fail a request with a code that is not known here.
+        request.ending = ending if ending in ENDINGS else "worker_error"
         request.ended_at = time.monotonic()
         for timeline in request.timelines:
             del self._timelines[timeline.sequence]
-        verdict, second = request.verdict(self.targets), self.activity.second(request.ended_at)
+        verdict = request.verdict(self.targets)
         self._metrics.count(request, verdict)
-        second.judged += verdict is not None
-        second.met += verdict is Verdict.MET
+        self.activity.second(request.ended_at).add_verdict(verdict)
         _log_end(request)
-        self.on_end(request)
+        if self._export_trace:
+            self._export_trace(request)
         request.timelines = []  # a cycle, which would keep the records until a full collection
 
     def _on_event(self, timeline: Timeline, event: Event, now: float) -> None:
-        change, request = event.change, timeline.request
-        if change is Change.STARTED and not timeline.started:
-            timeline.started = True
-            self._metrics.queue.observe(now - request.arrived_at)
-        if change in MOVES:
-            timeline.move = timeline.move or change
-            move = _describe(timeline, event)
+        if event.change is Change.STARTED and not timeline.has_started:
+            timeline.has_started = True
+            self._metrics.queue.observe(now - timeline.request.arrived_at)
+        if event.change in MOVES:
+            timeline.move_since_token = timeline.move_since_token or event.change
+            move = _describe_move(timeline, event)
             self.activity.add(move)
-            places = {"from": move.source, "to": move.destination}
-            where = " ".join(f"{word} {place}" for word, place in places.items() if place)
-            level, fields = _LEVELS.get(change, logging.WARNING), {"request_id": request.id}
-            log.log(level, "%s %s at token %d", change, where, timeline.tokens, extra=fields)
-        timeline.mark(now, change, event.worker)
+            _log_move(move, timeline.num_tokens)
+        timeline.add_milestone(now, event.change, event.worker)
 
     def _on_tokens(self, timeline: Timeline, count: int, now: float) -> None:
         second = self.activity.second(now)
         if timeline.first_token_at is None:
-            timeline.first_token_at, wait_s = now, now - timeline.request.arrived_at
-            self._metrics.first_token.observe(wait_s)
-            second.first_tokens += 1
-            second.first_token_sum_s += wait_s
-            second.first_token_max_s = max(second.first_token_max_s, wait_s)
+            timeline.first_token_at = now
+            ttft_s = now - timeline.request.arrived_at
+            self._metrics.first_token.observe(ttft_s)
+            second.add_first_token(ttft_s)
         else:
-            self._metrics.gap.observe(gap_s := now - timeline.last_token_at)
+            gap_s = now - timeline.last_token_at
             timeline.longest_gap_s = max(timeline.longest_gap_s, gap_s)
-            second.gaps += 1
-            second.gap_sum_s += gap_s
-            second.gap_max_s = max(second.gap_max_s, gap_s)
-            if timeline.move:
-                self._metrics.pause.labels(timeline.move).observe(gap_s)
-        for _ in range(count - 1):  # they came together
+            self._metrics.gap.observe(gap_s)
+            second.add_gap(gap_s)
+            if timeline.move_since_token:
+                self._metrics.move_pause.labels(timeline.move_since_token).observe(gap_s)
+        for _ in range(count - 1):  # the others came together with that one
             self._metrics.gap.observe(0)
-        if timeline.changed and timeline.worker:
-            timeline.mark(now, None, timeline.worker)
+        if timeline.changed_since_token and timeline.worker:
+            timeline.add_milestone(now, None, timeline.worker)
         second.tokens += count
-        timeline.tokens += count
-        timeline.last_token_at, timeline.move = now, None
+        timeline.num_tokens += count
+        timeline.last_token_at = now
+        timeline.move_since_token = None
 
 
-def _describe(timeline: Timeline, event: Event) -> Move:
-    source = timeline.worker.id if timeline.worker else None
-    destination = None if event.change is Change.FAILOVER else event.worker.id
-    tokens = len(timeline.sequence.record.tokens)
-    return Move(time.time(), event.change, timeline.request.id, source, destination, tokens)
+def _describe_move(timeline: Timeline, event: Event) -> Move:
+    return Move(
+        time=time.time(),
+        kind=event.change,
+        request=timeline.request.id,
+        source=timeline.worker.id if timeline.worker else None,
+        destination=None if event.change is Change.FAILOVER else event.worker.id,
+        tokens=len(timeline.sequence.record.tokens),
+    )
+
+
+def _log_move(move: Move, num_output_tokens: int) -> None:
+    places = {"from": move.source, "to": move.destination}
+    where = " ".join(f"{word} {place}" for word, place in places.items() if place)
+    level = _LOG_LEVELS[move.kind]
+    fields = {"request_id": move.request}
+    log.log(level, "%s %s at token %d", move.kind, where, num_output_tokens, extra=fields)
 
 
 def _log_end(request: ObservedRequest) -> None:
-    lines, took_s = request.timelines, request.ended_at - request.arrived_at
+    took_s = request.ended_at - request.arrived_at
+    num_tokens = request.num_output_tokens()
     fields = {
         "request_id": request.id,
         "route": request.route,
         "ending": request.ending,
         "seconds": round(took_s, 4),
-        "output_tokens": (tokens := sum(each.tokens for each in lines)),
+        "output_tokens": num_tokens,
     }
-    if tokens:
+    if num_tokens:
         fields["first_token_seconds"] = round(request.first_token_s(), 4)
         fields["longest_gap_seconds"] = round(request.longest_gap_s(), 4)
     level = logging.WARNING if ENDINGS[request.ending] == "error" else logging.INFO
-    summary = (request.route, request.ending, tokens, took_s)
-    log.log(level, "%s: %s, %d tokens in %.2f s", *summary, extra=fields)
+    template = "%s: %s, %d tokens in %.2f s"
+    log.log(level, template, request.route, request.ending, num_tokens, took_s, extra=fields)

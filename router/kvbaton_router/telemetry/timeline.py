@@ -10,55 +10,67 @@ from kvbaton.targets import Targets
 from kvbaton_router.supervision.events import Change
 from kvbaton_router.supervision.state import Sequence
 
+# The changes that take a sequence from one worker to another.
 MOVES = (Change.HANDOFF, Change.MIGRATION, Change.RECOMPUTE, Change.FAILOVER)
 # How a request can end, and the outcome that each way counts as.
 ENDINGS = {
     "ok": "ok",
     "cancelled": "cancelled",
-    **dict.fromkeys(("invalid", "unauthorized", "reply_too_large"), "invalid"),
-    **dict.fromkeys(("overloaded", "unavailable"), "refused"),
-    **dict.fromkeys(("no_worker", "worker_crash", "worker_error"), "error"),
-    **dict.fromkeys(("grammar_failed", "router_stopped", "internal"), "error"),
+    "invalid": "invalid",
+    "unauthorized": "invalid",
+    "reply_too_large": "invalid",
+    "overloaded": "refused",
+    "unavailable": "refused",
+    "no_worker": "error",
+    "worker_crash": "error",
+    "worker_error": "error",
+    "grammar_failed": "error",
+    "router_stopped": "error",
+    "internal": "error",
 }
-_MOST_MARKS = 256
+_MAX_MILESTONES = 256
 
 
-class Verdict(StrEnum):
+class TargetVerdict(StrEnum):
+    """How a request did against the targets for TTFT and inter-token latency."""
+
     MET = "met"
-    LATE = "first_token_late"
-    PAUSED = "gap_too_long"
+    FIRST_TOKEN_LATE = "first_token_late"
+    GAP_TOO_LONG = "gap_too_long"
     FAILED = "failed"
 
 
-class Mark(NamedTuple):
+class Milestone(NamedTuple):
     at: float
-    tokens: int  # that the sequence had before
+    num_tokens_before: int
     change: Change | None  # None for the first token after a change
     worker: Hello
 
 
 @dataclass(eq=False, slots=True)
 class Timeline:
-    """Of one choice."""
+    """The history of one choice of a request. Only the Observer writes it."""
 
     request: "ObservedRequest"
     sequence: Sequence
-    marks: list[Mark] = field(default_factory=list)
+    milestones: list[Milestone] = field(default_factory=list)
     worker: Hello | None = None  # whose tokens count
-    started: bool = False
-    changed: bool = False  # since its last token
-    move: Change | None = None  # the first since its last token
-    tokens: int = 0
+    has_started: bool = False
+    changed_since_token: bool = False
+    move_since_token: Change | None = None  # the first, which the next gap is put down to
+    num_tokens: int = 0
     first_token_at: float | None = None
     last_token_at: float = 0.0
     longest_gap_s: float = 0.0
 
-    def mark(self, at: float, change: Change | None, worker: Hello) -> None:
-        self.changed = change is not None
-        if change not in (Change.TRANSFER, Change.ABANDONED):
-            self.worker = None if change is Change.FAILOVER else worker
-        if len(self.marks) < _MOST_MARKS:
-            self.marks.append(Mark(at, self.tokens, change, worker))
+    def add_milestone(self, at: float, change: Change | None, worker: Hello) -> None:
+        self.changed_since_token = change is not None
+        if change is Change.FAILOVER:
+            self.worker = None
+        elif change not in (Change.TRANSFER, Change.ABANDONED):
+            self.worker = worker
+        if len(self.milestones) < _MAX_MILESTONES:
+            self.milestones.append(Milestone(at, self.num_tokens, change, worker))
 
 
 @dataclass(eq=False, slots=True)
@@ -77,29 +89,32 @@ class ObservedRequest:
     def set_status(self, status: int) -> None:
         self.status = status
 
+    def num_output_tokens(self) -> int:
+        return sum(timeline.num_tokens for timeline in self.timelines)
+
     def first_token_s(self) -> float:
-        """Of its slowest choice. One that has had no token has waited until the end."""
-        times = [each.first_token_at or self.ended_at for each in self.timelines]
+        """Returns the TTFT of its slowest choice. One with no token has waited until the end."""
+        times = [timeline.first_token_at or self.ended_at for timeline in self.timelines]
         return max(times, default=self.ended_at) - self.arrived_at
 
     def longest_gap_s(self) -> float:
-        """A client that leaves in a pause has had that pause too."""
-        left = [each for each in self.timelines if self.ending == "cancelled" and each.tokens]
-        last = [self.ended_at - e.last_token_at for e in left if not _has_ended(e.sequence)]
-        return max([0.0, *last, *(each.longest_gap_s for each in self.timelines)])
+        """Returns the longest inter-token latency, counting the wait of a client that gave up."""
+        longest_s = 0.0
+        for timeline in self.timelines:
+            longest_s = max(longest_s, timeline.longest_gap_s)
+            was_under_way = timeline.num_tokens and not timeline.sequence.record.finish_reason()
+            if self.ending == "cancelled" and was_under_way:
+                longest_s = max(longest_s, self.ended_at - timeline.last_token_at)
+        return longest_s
 
-    def verdict(self, targets: Targets) -> Verdict | None:
-        """None if the server had no fair chance to meet them."""
+    def verdict(self, targets: Targets) -> TargetVerdict | None:
+        """Returns None if the server had no fair chance to meet the targets."""
         if ENDINGS[self.ending] == "invalid" or self.ending == "grammar_failed":
             return None
         if ENDINGS[self.ending] in ("refused", "error"):
-            return Verdict.FAILED
+            return TargetVerdict.FAILED
         if self.first_token_s() > targets.first_token_s:
-            return Verdict.LATE
+            return TargetVerdict.FIRST_TOKEN_LATE
         if self.longest_gap_s() > targets.token_gap_s:
-            return Verdict.PAUSED
-        return Verdict.MET if any(each.tokens for each in self.timelines) else None
-
-
-def _has_ended(seq: Sequence) -> bool:
-    return seq.record.finish_reason() is not None
+            return TargetVerdict.GAP_TOO_LONG
+        return TargetVerdict.MET if self.num_output_tokens() else None

@@ -1,6 +1,6 @@
 """OpenTelemetry traces. The router makes a request's spans when it has ended.
 
-Every step of a sequence passes the router, so workers need no exporter, a trace outlives a worker
+Every event of a sequence passes the router, so workers need no exporter, a trace outlives a worker
 that is killed, and all spans share one clock.
 """
 
@@ -18,18 +18,20 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from kvbaton import __version__
 from kvbaton_router.supervision.events import Change
-from kvbaton_router.telemetry.phases import Phase, phases
-from kvbaton_router.telemetry.timeline import ENDINGS, ObservedRequest
+from kvbaton_router.telemetry.spans import Span, spans_of
+from kvbaton_router.telemetry.timeline import ENDINGS, ObservedRequest, Timeline
 
-_MOST_CHOICES = 16
-_FLUSH_S = 3
+_MAX_TRACED_CHOICES = 16
+_FLUSH_TIMEOUT_S = 3
 
 
 class Tracing:
+    """Sends spans to an OTLP collector. `export` never waits for it, and `close` only briefly."""
+
     def __init__(self, endpoint: str, model: str) -> None:
-        own = Resource({"service.name": "kvbaton", "service.version": __version__})
+        resource = Resource({"service.name": "kvbaton", "service.version": __version__})
         self._provider = TracerProvider(
-            resource=own.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
+            resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
         )
         # It sends from a thread, and drops spans when its queue is full.
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
@@ -38,52 +40,57 @@ class Tracing:
         logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it quotes bad headers
 
     def export(self, request: ObservedRequest) -> None:
-        offset_s = time.time() - time.monotonic()
-
-        def stamp(at: float) -> int:
-            return int((at + offset_s) * 1e9)
-
+        wall_offset_s = time.time() - time.monotonic()
         root = self._tracer.start_span(
             f"POST {request.route}",
             TraceContextTextMapPropagator().extract(request.headers),
             trace.SpanKind.SERVER,
             self._describe(request),
-            start_time=stamp(request.arrived_at),
+            start_time=_nanoseconds(request.arrived_at + wall_offset_s),
         )
-        inside = trace.set_span_in_context(root)
-        for choice, line in enumerate(request.timelines[: _MOST_CHOICES * root.is_recording()]):
-            finished = line.sequence.record.finish_reason()
-            for phase in phases(line, line.last_token_at if finished else request.ended_at):
-                attributes = {"kvbaton.choice": choice, **_attributes(phase)}
-                span = self._tracer.start_span(
-                    phase.name, inside, attributes=attributes, start_time=stamp(phase.start)
-                )
-                if phase.result is Change.FAILOVER:
-                    span.set_status(trace.StatusCode.ERROR, "the worker was lost")
-                    span.set_attribute("error.type", "worker_lost")
-                span.end(stamp(phase.end))
+        if root.is_recording():
+            for choice, timeline in enumerate(request.timelines[:_MAX_TRACED_CHOICES]):
+                self._export_choice(root, choice, timeline, wall_offset_s)
         if request.status:
             root.set_attribute("http.response.status_code", request.status)
         if _server_failed(request):
             root.set_status(trace.StatusCode.ERROR, request.ending)
             root.set_attribute("error.type", request.ending)
-        root.end(stamp(request.ended_at))
+        root.end(_nanoseconds(request.ended_at + wall_offset_s))
 
     def close(self) -> None:
         """A collector that is down must not hold up an exit."""
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
-        flushing.join(_FLUSH_S)
+        flushing.join(_FLUSH_TIMEOUT_S)
+
+    def _export_choice(
+        self, root: trace.Span, choice: int, timeline: Timeline, wall_offset_s: float
+    ) -> None:
+        has_finished = timeline.sequence.record.finish_reason()
+        ended_at = timeline.last_token_at if has_finished else timeline.request.ended_at
+        context = trace.set_span_in_context(root)
+        for span in spans_of(timeline, ended_at):
+            exported = self._tracer.start_span(
+                span.name,
+                context,
+                attributes={"kvbaton.choice": choice, **_attributes(span)},
+                start_time=_nanoseconds(span.start + wall_offset_s),
+            )
+            if span.result is Change.FAILOVER:
+                exported.set_status(trace.StatusCode.ERROR, "the worker was lost")
+                exported.set_attribute("error.type", "worker_lost")
+            exported.end(_nanoseconds(span.end + wall_offset_s))
 
     def _describe(self, request: ObservedRequest) -> dict[str, Any]:
-        prompts = {line.sequence.siblings[0] for line in request.timelines}
+        prompts = {timeline.sequence.siblings[0] for timeline in request.timelines}
         return {
             "http.request.method": "POST",
             "http.route": request.route,
             "url.path": request.route,
             "gen_ai.request.model": self._model,
-            "gen_ai.usage.input_tokens": sum(each.record.prompt_len for each in prompts),
-            "gen_ai.usage.output_tokens": sum(line.tokens for line in request.timelines),
+            "gen_ai.usage.input_tokens": sum(seq.record.prompt_len for seq in prompts),
+            "gen_ai.usage.output_tokens": request.num_output_tokens(),
             "kvbaton.request_id": request.id,
             "kvbaton.ending": request.ending,
         }
@@ -96,12 +103,19 @@ def _server_failed(request: ObservedRequest) -> bool:
     return ENDINGS[request.ending] in ("error", "refused")
 
 
-def _attributes(phase: Phase) -> dict[str, Any]:
-    found = {
-        "kvbaton.worker": phase.worker and phase.worker.id,
-        "kvbaton.role": phase.worker and str(phase.worker.role),
-        "kvbaton.source": phase.source and phase.source.id,
-        "kvbaton.result": phase.result and str(phase.result),
-        "kvbaton.tokens": phase.tokens or None,
-    }
-    return {name: value for name, value in found.items() if value is not None}
+def _attributes(span: Span) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    if span.worker:
+        attributes["kvbaton.worker"] = span.worker.id
+        attributes["kvbaton.role"] = str(span.worker.role)
+    if span.source:
+        attributes["kvbaton.source"] = span.source.id
+    if span.result:
+        attributes["kvbaton.result"] = str(span.result)
+    if span.num_tokens:
+        attributes["kvbaton.tokens"] = span.num_tokens
+    return attributes
+
+
+def _nanoseconds(seconds: float) -> int:
+    return int(seconds * 1e9)
