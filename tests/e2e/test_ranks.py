@@ -88,7 +88,7 @@ def test_a_read_ends_only_when_its_last_rank_can_write_no_more():
         followers.all = [Follower(rank, 0, "", mock.Mock()) for rank in (1, 2)]
         leader, ended = mock.Mock(), []
         group = Group(leader, followers, mock.Mock())
-        group.start(lambda *end: ended.append(end), print)
+        group.start(lambda *end: ended.append(end), on_read_time=print, on_crash=print)
         group.read(mock.Mock(id=7))
         on_leaders_end, _ = leader.start_reader.call_args.args
         on_leaders_end(7, False)

@@ -1,7 +1,5 @@
 """A worker's HTTP port: probes, metrics and orders."""
 
-from itertools import starmap
-
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -17,43 +15,61 @@ from kvbaton.transport.routes import Transport
 from kvbaton.worker.driver import Driver
 from kvbaton.worker.settings import WorkerSettings
 
+_STALLED = "stalled"  # reported in place of the state while a step makes no progress
+
 
 class Admin:
-    """It answers while the model loads, when there is no driver yet."""
+    """Reads the worker's state at each request, on the event loop, and changes none of it.
+
+    It already answers while the model loads, so it gets its driver later, by `attach`.
+    """
 
     def __init__(self, orders: Orders, settings: WorkerSettings) -> None:
         self.driver: Driver | None = None
         self.why_unready: str | None = None  # what holds up the start
         self._stall_timeout_s = settings.stall_timeout_s
-        self._ranks = settings.ranks
+        self._num_ranks = settings.ranks
         self._orders = orders
         self._expects_rdma = settings.require_rdma or bool(rdma_ports())
         metrics = Metrics(self._counters, self._gauges, self._labelled)
         self._read_times = histogram(
-            metrics.registry, "kv_read_seconds", "Of reads that ended well.", transport=Transport
+            metrics.registry, "kv_read_seconds", "Time of successful reads.", transport=Transport
         )
-        routes = {"/health": self._health, "/ready": self._ready, "/metrics": metrics.respond}
-        self.app = Starlette(routes=[*starmap(Route, routes.items()), orders.route(self._report)])
+        routes = [
+            Route("/health", self._health),
+            Route("/ready", self._ready),
+            Route("/metrics", metrics.respond),
+            orders.route(self._report),
+        ]
+        self.app = Starlette(routes=routes)
 
     def attach(self, driver: Driver) -> None:
         self.driver = driver
-        driver.group.on_read_time = lambda by, took_s: self._read_times.labels(by).observe(took_s)
+
+    def on_read_time(self, transport: Transport, took_s: float) -> None:
+        self._read_times.labels(transport).observe(took_s)
 
     def _report(self) -> Report:
         if self.driver is None:
-            return Report([State.STARTING] * self._ranks, 0, leaving=False)
-        engine, stalled = self.driver.engine, self._status() == "stalled"
-        ranks = [engine.state, *(each.state for each in self.driver.group.followers.all)]
-        return Report(ranks, len(engine.sequences), engine.leaving, stalled, engine.usage())
+            return Report([State.STARTING] * self._num_ranks, load=0, leaving=False)
+        engine = self.driver.engine
+        follower_states = [follower.state for follower in self.driver.group.followers.all]
+        return Report(
+            ranks=[engine.state, *follower_states],
+            load=len(engine.sequences),
+            leaving=engine.leaving,
+            stalled=self._status() == _STALLED,
+            usage=engine.usage(),
+        )
 
     def _status(self) -> str:
         if self.driver is None:
             return State.STARTING
         stalled = self.driver.steps.stalled_s() >= self._stall_timeout_s
-        return "stalled" if stalled else self.driver.engine.state
+        return _STALLED if stalled else self.driver.engine.state
 
     async def _health(self, _: Request) -> Response:
-        return probe_response(passed=self._status() != "stalled", status=self._status())
+        return probe_response(passed=self._status() != _STALLED, status=self._status())
 
     async def _ready(self, _: Request) -> Response:
         if self.driver is None and self.why_unready:
@@ -64,13 +80,14 @@ class Admin:
         return self.driver.engine.counters if self.driver else Counters()
 
     def _labelled(self) -> list[Labelled]:
-        """Peers have new names at each start, so they would make labels without bound."""
-        peers, asked = dict.fromkeys(Transport, 0), dict.fromkeys(Transport, 0)
+        """Counts peers by transport: their names are new at each start, so cannot be labels."""
+        peers = dict.fromkeys(Transport, 0)
+        asked = dict.fromkeys(Transport, 0)
         if self.driver:
             asked = dict(self.driver.group.bytes_asked())
             for route in self.driver.group.peers().values():
                 peers[route.transport] += 1
-        states = {each: each == self._status() for each in (*State, "stalled")}
+        states = {state: state == self._status() for state in (*State, _STALLED)}
         return [
             Labelled("worker_state", "1 for the state that it is in.", "state", states),
             Labelled("kv_peers", "Workers that NIXL is connected to.", "transport", peers),
@@ -80,8 +97,10 @@ class Admin:
     def _gauges(self) -> list[Gauge]:
         if self.driver is None:
             return []
-        engine, model = self.driver.engine, self.driver.model
-        status, pool = engine.status(), engine.pool
+        engine = self.driver.engine
+        model = self.driver.model
+        status = engine.status()
+        pool = engine.pool
         return [
             ("sequences_running", "Sequences that hold blocks.", status.running),
             ("sequences_waiting", "Sequences that wait for blocks or compute.", status.waiting),
@@ -89,13 +108,13 @@ class Admin:
             ("runner_sequences", "Sequences in the step loop.", len(model.runner.sequences)),
             ("kv_blocks", "Blocks in the KV pool.", pool.size),
             ("kv_blocks_used", "Blocks held, leased or quarantined.", pool.num_used),
-            ("kv_usage_ratio", "The same, as a share of the pool.", pool.num_used / pool.size),
+            ("kv_usage_ratio", "Share of the KV blocks in use.", pool.num_used / pool.size),
             ("kv_blocks_quarantined", "Blocks under abandoned reads.", len(pool.quarantined)),
             ("kv_leases", "Sequences whose blocks are leased.", len(engine.source.exports)),
             ("kv_reads", "Reads of other workers' KV in flight.", len(engine.destination.reading)),
             ("kv_pool_bytes", "Size of the KV pool.", pool.size * model.memory_plan.block_bytes),
             ("weight_bytes", "Size of the weights.", model.memory_plan.weight_bytes),
             ("rdma_expected", "1 if RDMA is required, or the host has it.", self._expects_rdma),
-            ("stall_seconds", "That a step has made no progress.", self.driver.steps.stalled_s()),
+            ("stall_seconds", "Time since a step made progress.", self.driver.steps.stalled_s()),
             self._orders.drain_gauge(),
         ]

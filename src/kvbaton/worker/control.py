@@ -12,8 +12,9 @@ from kvbaton.protocol.messages import Hello
 
 log = logging.getLogger(__name__)
 
-_MAX_HANDSHAKES = 128
+_MAX_HANDSHAKES = 128  # at once
 _LINGER_S = 10.0  # for routers to read the last messages
+_LINGER_CHECK_PERIOD_S = 0.01
 
 
 @contextlib.asynccontextmanager
@@ -24,6 +25,10 @@ async def accepting_routers(
     serve: Callable[[Link], Awaitable[None]],
 ) -> AsyncIterator[None]:
     """While the block runs, sends `hello` to each router that dials, and runs `serve` on its link.
+
+    Everything runs on the event loop, with one task for each link. `serve` gets only a link whose
+    router has shown that it knows a cluster token. The link is closed when `serve` returns or
+    raises, and a LinkError ends nothing but that link.
 
     If the block ends normally, routers get some time to read what was sent before their links are
     closed. If it raises, the links are closed at once.
@@ -70,7 +75,7 @@ async def accepting_routers(
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_S):
                 while links:
-                    await asyncio.sleep(0.01)
+                    await asyncio.sleep(_LINGER_CHECK_PERIOD_S)
     finally:
         server.close()
         for link in links:

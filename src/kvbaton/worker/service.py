@@ -39,6 +39,9 @@ _FOLLOWER_REPORT_S = 0.2  # how long a failed leader waits to hear that a follow
 async def run_worker(settings: WorkerSettings, role: Role, policy: PolicyFactory) -> None:
     """Loads the model and serves routers, and returns once the worker has drained.
 
+    The event loop that awaits it becomes the only thread that may touch the engine. If that is the
+    main thread, SIGTERM and SIGINT begin a drain.
+
     Raises SetupError if it cannot start, and WorkerError if it cannot go on. Threads may remain in
     any case, so end the process with `os._exit`.
     """
@@ -85,7 +88,7 @@ class _Worker:
         settings = self._settings
         policy = self._make_policy(group.model.memory_plan.max_batch_tokens, settings.token_gap_s)
         engine = Engine(_engine_config(group.model, settings), policy)
-        driver = Driver(engine, group, require_rdma=settings.require_rdma)
+        driver = Driver(engine, group, self._admin.on_read_time, require_rdma=settings.require_rdma)
         self._driver = driver
         self._admin.attach(driver)
         drain_ordered.add_done_callback(lambda _: driver.drain())
@@ -175,7 +178,7 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         id=group.endpoint.name,
         role=role,
         version=__version__,
-        rank_pids=[os.getpid(), *(each.pid for each in group.followers.all)],
+        rank_pids=[os.getpid(), *(follower.pid for follower in group.followers.all)],
         admin_port=settings.admin.getsockname()[1],
         fingerprint=config.fingerprint,
         endpoint=group.endpoint,

@@ -29,12 +29,14 @@ class WorkerSettings:
     admin: socket.socket  # listens for probes, scrapes and orders
     pod_uid: str | None = None
     overlap: bool = True  # plan each step while the one before it runs
-    speculative_tokens: int = 0
+    speculative_tokens: int = 0  # the most draft tokens for one sequence in one step
     token_gap_s: float = Targets.token_gap_s  # the target for inter-token latency
     require_rdma: bool = False
     wait_for_rdma: bool = True  # if RDMA is required but missing: stay unready, or else exit
+    # docs/reliability.md says what happens at each of these deadlines.
     stall_timeout_s: float = 30.0
     transfer_timeout_s: float = 10.0
     lease_timeout_s: float = 30.0
     drain_timeout_s: float = 600.0
-    on_progress: Callable[[float], None] = lambda _: None  # the share of the weights loaded
+    # The loading thread calls it with the share of the weights that it has loaded.
+    on_progress: Callable[[float], None] = lambda _: None

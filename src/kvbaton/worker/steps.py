@@ -41,7 +41,7 @@ class StepLoop(Generic[Work]):
         self._started: queue.Queue[tuple[float, Finish]] = queue.Queue()
         # Only the event loop writes these.
         self._num_submitted = 0
-        self._last_progress = (0, 0)  # the steps ended, and the value of `progress`
+        self._last_progress = (0, 0)  # how many steps had ended, and what `progress` returned
         self._progressed_at = time.monotonic()
         # Only the thread "results" writes these.
         self._num_ended = 0
@@ -50,19 +50,22 @@ class StepLoop(Generic[Work]):
             threading.Thread(target=self._repeat, args=[action], name=name, daemon=True).start()
 
     def submit(self, work: Work) -> None:
-        if self._num_submitted == self._num_ended:  # idle time is no stall
+        if self._is_idle():  # idle time is no stall
             self._progressed_at = time.monotonic()
         self._num_submitted += 1
         self._submitted.put(work)
 
     def stalled_s(self) -> float:
-        """How long work has waited with no kernel finishing. A long step is not a stall."""
+        """Returns how long work has waited with no kernel finishing. A long step is no stall."""
         now = time.monotonic()
         progress = (self._num_ended, self._progress())
-        if progress != self._last_progress or self._num_submitted == self._num_ended:
+        if progress != self._last_progress or self._is_idle():
             self._last_progress = progress
             self._progressed_at = now
         return now - self._progressed_at
+
+    def _is_idle(self) -> bool:
+        return self._num_submitted == self._num_ended
 
     def _start_next(self) -> None:
         work = self._submitted.get()

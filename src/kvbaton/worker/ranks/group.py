@@ -45,21 +45,24 @@ class Group:
         self.model = leader.model
         self.followers = followers
         self.endpoint = endpoint  # what another worker needs to read from all of these ranks
-        # It is given the transport and the seconds of each read that succeeds.
-        self.on_read_time: Callable[[Transport, float], None] = lambda *_: None
         self._leader = leader
         self._pending_reads: dict[int, _PendingRead] = {}  # by id
         self._loop = asyncio.get_running_loop()
 
     def start(
-        self, on_read: Callable[[int, bool], None], on_crash: Callable[[BaseException], None]
+        self,
+        on_read: Callable[[int, bool], None],
+        on_read_time: Callable[[Transport, float], None],
+        on_crash: Callable[[BaseException], None],
     ) -> None:
         """Starts the leader's reader thread.
 
         `on_read(read_id, ok)` is called on the event loop, once no rank's part of the read can
-        write any more. `on_crash` is called on the reader thread, if that thread fails.
+        write any more. If the read succeeded, `on_read_time(transport, seconds)` comes first.
+        `on_crash` is called on the reader thread, if that thread fails.
         """
         self._on_read = on_read
+        self._on_read_time = on_read_time
 
         def on_own_part_end(read_id: int, ok: bool) -> None:
             self._loop.call_soon_threadsafe(self._on_part_end, read_id, ok)
@@ -109,7 +112,7 @@ class Group:
         ok = all(read.parts_ok)
         route = self._leader.agent.peers.get(read.source_name)
         if ok and route:
-            self.on_read_time(route.transport, time.monotonic() - read.started_at)
+            self._on_read_time(route.transport, time.monotonic() - read.started_at)
         self._on_read(read_id, ok)
 
 
