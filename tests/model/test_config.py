@@ -1,5 +1,6 @@
 """config.json means to us what it means to transformers, or is refused by name."""
 
+import dataclasses
 import json
 
 import pytest
@@ -103,6 +104,35 @@ def test_rope_is_that_of_transformers(read, tmp_path, rope):
     assert ours.scale == pytest.approx(scale)
 
 
+@pytest.fixture
+def partial_llama(monkeypatch):
+    family = dataclasses.replace(FAMILIES["llama"], has_partial_rope=True)
+    monkeypatch.setitem(FAMILIES, "llama", family)
+
+
+@pytest.mark.usefixtures("partial_llama")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"partial_rotary_factor": 0.75, "rope_scaling": YARN},
+        {"rope_scaling": YARN | {"partial_rotary_factor": 0.75}},
+    ],
+    ids=["beside", "within"],
+)
+def test_partial_rope_is_that_of_transformers(read, tmp_path, settings):
+    ours = read("llama", **settings).rope
+    frequencies, _ = ROPE_INIT_FUNCTIONS["yarn"](AutoConfig.from_pretrained(tmp_path))
+    assert len(frequencies) == 24
+    assert ours.frequencies(64) == pytest.approx(frequencies.tolist(), rel=2e-6)
+
+
+@pytest.mark.usefixtures("partial_llama")
+@pytest.mark.parametrize("factor", [0.3, 0.001, 0, 1.5, "half"])
+def test_partial_rope_must_leave_whole_pairs_within_a_head(read, factor):
+    with pytest.raises(SetupError, match="partial_rotary_factor"):
+        read("llama", partial_rotary_factor=factor)
+
+
 def test_yarn_added_to_a_saved_config_takes_effect_and_stretches_the_context(read):
     config = read(
         "qwen2",
@@ -139,6 +169,7 @@ def test_a_window_as_long_as_the_context_is_no_window(read):
         ("qwen3", {"rope_parameters": {FULL: YARN}}, "full_attention is not supported"),
         ("qwen3", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("qwen3", {"rope_scaling": YARN | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported for Ll"),
         ("qwen3", {"rope_scaling": YARN | {"beta_slow": 99}}, "beta_fast"),
         ("qwen3", {"rope_scaling": {"factor": 2.0}}, "factor is not supported with.*'default'"),
         ("qwen3", {"rope_scaling": {"type": "linear"}}, "needs a factor"),

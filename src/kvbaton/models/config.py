@@ -19,7 +19,6 @@ _FIXED = {
     "mlp_bias": False,
     "is_causal": True,
     "rope_interleaved": False,
-    "partial_rotary_factor": 1.0,
     "use_mrope": False,
     "attention_chunk_size": None,
     "dual_chunk_attention_config": None,
@@ -58,10 +57,14 @@ class ModelConfig:
             refuse_other_values(settings, _FIXED | family.fixed)
             declared_context = field(settings, "max_position_embeddings", Size)
             rope = read_rope(settings, declared_context)
+            if rope.partial_rotary_factor != 1 and not family.has_partial_rope:
+                raise ValueError(f"partial_rotary_factor is not supported for {family.class_name}")
             context = rope.context(declared_context)
             dtype = _read_dtype(settings)
             reader = ConfigReader(settings, family.class_name, context)
-            return cls(family, family.read_architecture(reader), rope, context, dtype)
+            architecture = family.read_architecture(reader)
+            rope.check(architecture.head_dim)
+            return cls(family, architecture, rope, context, dtype)
         except ValueError as error:
             raise SetupError(f"{checkpoint.folder / 'config.json'}: {error}") from error
 

@@ -23,3 +23,4 @@ class Family:
     # Settings that other families may change, each with the only value that this one allows.
     fixed: Settings = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # settings that other families read, and this one does not
+    has_partial_rope: bool = False  # whether `partial_rotary_factor` may be less than 1

@@ -8,14 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from kvbaton.models.fields import (
-    Positive,
-    Settings,
-    Size,
-    field,
-    refuse_other_values,
-    without_nulls,
-)
+from kvbaton.models.fields import Positive, Settings, Size, field, without_nulls
 from kvbaton.protocol.fingerprint import digest
 
 log = logging.getLogger(__name__)
@@ -48,6 +41,7 @@ class Rope(Struct, frozen=True):
     attention_factor: Positive | None = None
     mscale: Annotated[float, Meta(ge=0)] = 0.0
     mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
     @property
     def scale(self) -> float:
@@ -66,12 +60,26 @@ class Rope(Struct, frozen=True):
             return declared
         return max(declared, int(self.original_max_position_embeddings * self.factor))
 
+    def rotary_dim(self, head_dim: int) -> int:
+        """Returns how many of a head's first values are rotated."""
+        return int(head_dim * self.partial_rotary_factor)
+
+    def check(self, head_dim: int) -> None:
+        """Raises a ValueError if the settings do not suit heads of this size."""
+        rotary_dim = self.rotary_dim(head_dim)
+        if rotary_dim == 0 or rotary_dim % 2:
+            raise ValueError(
+                f"partial_rotary_factor leaves {rotary_dim} of a head's {head_dim} values to "
+                "rotate, which is not a whole number of pairs"
+            )
+
     def frequencies(self, head_dim: int) -> list[float]:
-        """Returns the angle by which each pair of a head's values turns, per position."""
+        """Returns the angle by which each rotated pair of a head's values turns, per position."""
+        rotary_dim = self.rotary_dim(head_dim)
         frequencies = []
-        for pair in range(head_dim // 2):
-            frequency = self.rope_theta ** (-2 * pair / head_dim)
-            unstretched = self._unstretched_share(pair, frequency, head_dim)
+        for pair in range(rotary_dim // 2):
+            frequency = self.rope_theta ** (-2 * pair / rotary_dim)
+            unstretched = self._unstretched_share(pair, frequency, rotary_dim)
             unstretched = min(max(unstretched, 0.0), 1.0)
             frequencies.append(frequency * (unstretched + (1 - unstretched) / self.factor))
         return frequencies
@@ -80,7 +88,7 @@ class Rope(Struct, frozen=True):
         """Hashes the float32 values that the kernels get, however the settings were spelt."""
         return digest(array("f", [*self.frequencies(head_dim), self.scale]).tobytes())
 
-    def _unstretched_share(self, pair: int, frequency: float, head_dim: int) -> float:
+    def _unstretched_share(self, pair: int, frequency: float, rotary_dim: int) -> float:
         """A fast rotation stays as it is, and gets 1 or more. A slow one gets 0 or less."""
         # How often a rotation of frequency 1 turns within the original context.
         most_turns = self.original_max_position_embeddings / math.tau
@@ -89,13 +97,13 @@ class Rope(Struct, frozen=True):
             return (most_turns * frequency - low) / (high - low)
         if self.rope_type == "yarn":
             # The pairs that turn beta times within the original context.
-            fast = head_dim / 2 * math.log(most_turns / self.beta_fast, self.rope_theta)
-            slow = head_dim / 2 * math.log(most_turns / self.beta_slow, self.rope_theta)
+            fast = rotary_dim / 2 * math.log(most_turns / self.beta_fast, self.rope_theta)
+            slow = rotary_dim / 2 * math.log(most_turns / self.beta_slow, self.rope_theta)
             if self.truncate:
                 fast = math.floor(fast)
                 slow = math.ceil(slow)
             fast = max(fast, 0)
-            slow = min(slow, head_dim - 1)
+            slow = min(slow, rotary_dim - 1)
             return 1 - (pair - fast) / (slow - fast or 0.001)
         return 0.0
 
@@ -105,7 +113,6 @@ def read_rope(settings: Settings, declared_context: int) -> Rope:
     kind = field(given, "rope_type", str)
     if kind not in _SETTINGS:
         raise ValueError(f"the rope type {kind!r} is not supported")
-    refuse_other_values(given, {"partial_rotary_factor": 1.0})
     for name in sorted(given.keys() - _COMMON - _SETTINGS[kind]):
         if name in _UNSUPPORTED or isinstance(given[name], dict):  # settings per layer type
             raise ValueError(f"{name} is not supported with the rope type {kind!r}")
@@ -130,7 +137,10 @@ def read_rope(settings: Settings, declared_context: int) -> Rope:
 
 def _gather(settings: Settings) -> Settings:
     """transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters."""
-    given = {"rope_theta": settings.get("rope_theta", 10000.0)}
+    given = {
+        "rope_theta": settings.get("rope_theta", 10000.0),
+        "partial_rotary_factor": settings.get("partial_rotary_factor", 1.0),
+    }
     for name in ("rope_parameters", "rope_scaling"):
         part = without_nulls(field(settings, name, Settings, {}))
         if "type" in part:
