@@ -12,7 +12,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import FAMILIES
-from tests.support.variants import LLAMA3, QWEN_WINDOW, YARN
+from tests.support.variants import LLAMA3, LONGROPE, QWEN_WINDOW, YARN
 
 REQUIRED = {
     "vocab_size": 1000,
@@ -104,6 +104,20 @@ def test_rope_is_that_of_transformers(read, tmp_path, rope):
     assert ours.scale == pytest.approx(scale)
 
 
+@pytest.mark.parametrize("context", [64, 65])
+@pytest.mark.parametrize(
+    "settings", [{}, {"factor": 4.0}, {"factor": 0.5}, {"attention_factor": 0.9}], ids=str
+)
+def test_longrope_is_that_of_transformers_for_the_longest_sequence(
+    read, tmp_path, settings, context
+):
+    ours = read("llama", head_dim=24, rope_scaling=LONGROPE | settings).for_context(context).rope
+    theirs = AutoConfig.from_pretrained(tmp_path)
+    frequencies, scale = ROPE_INIT_FUNCTIONS["longrope"](theirs, seq_len=context)
+    assert ours.frequencies(24) == pytest.approx(frequencies.tolist(), rel=2e-6)
+    assert ours.scale == pytest.approx(scale)
+
+
 @pytest.fixture
 def partial_llama(monkeypatch):
     family = dataclasses.replace(FAMILIES["llama"], has_partial_rope=True)
@@ -172,6 +186,10 @@ def test_a_window_as_long_as_the_context_is_no_window(read):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported for Ll"),
         ("qwen3", {"rope_scaling": YARN | {"beta_slow": 99}}, "beta_fast"),
         ("qwen3", {"rope_scaling": {"factor": 2.0}}, "factor is not supported with.*'default'"),
+        ("qwen3", {"rope_scaling": LONGROPE}, "a long_factor of 64 numbers each"),
+        ("qwen3", {"rope_scaling": LONGROPE | {"long_factor": [0] * 64}}, "> 0.*long_factor"),
+        ("qwen3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 1}, "exceed 1"),
+        ("qwen3", {"rope_scaling": {"type": "su"}}, "rope type 'su' is not supported"),
         ("qwen3", {"rope_scaling": {"type": "linear"}}, "needs a factor"),
     ],
 )

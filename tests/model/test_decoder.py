@@ -34,6 +34,22 @@ def test_both_back_ends_match_transformers(variant, tmp_path):
             assert dict(top) == pytest.approx({i: row[i].item() for i, _ in top}, abs=1e-3)
 
 
+def test_longrope_goes_by_max_model_len_and_never_by_the_pool(tmp_path):
+    save_model(tmp_path, **VARIANTS["longrope"])
+    short = load(tmp_path, max_model_len=64, kv_dtype="float32")
+    long = load(tmp_path, max_model_len=65, kv_dtype="float32")
+    small_pool = load(tmp_path, kv_cache_tokens=48, kv_dtype="float32")
+    assert short.fingerprint.rope != long.fingerprint.rope
+    assert small_pool.fingerprint == long.fingerprint
+
+    oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    prompt = list(range(50))
+    ((_, _, top),) = plain_run(ModelDevice(short), prompt, Sampling(max_tokens=1, logprobs=5))
+    with torch.no_grad():
+        expected = oracle(torch.tensor([prompt])).logits[0, -1].log_softmax(0)
+    assert dict(top) == pytest.approx({i: expected[i].item() for i, _ in top}, abs=1e-3)
+
+
 @pytest.mark.parametrize("variant", ["float16, tied", "qwen3 moe"])
 def test_int8_weights_match_the_reference_and_stay_near_the_original(variant, tmp_path):
     save_model(tmp_path, **VARIANTS[variant])

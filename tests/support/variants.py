@@ -20,6 +20,13 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 2048,
 }
+LONGROPE = {  # for 12 rotated pairs
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "short_factor": [1 + pair / 8 for pair in range(12)],
+    "long_factor": [1.0 + pair * pair for pair in range(12)],
+    "original_max_position_embeddings": 64,
+}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 37}
 MIXTRAL = {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN3_MOE = {
@@ -36,6 +43,7 @@ VARIANTS = {
     "no grouping": {"num_key_value_heads": 6, "head_dim": 12},
     "llama3 rope": {"rope_parameters": LLAMA3},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    "longrope": {"rope_parameters": LONGROPE},
     "llama, biases": {"attention_bias": True},
     "mistral": {"family": "mistral", "sliding_window": None},
     "mistral, window": {"family": "mistral", "sliding_window": 21},

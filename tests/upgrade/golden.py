@@ -22,7 +22,7 @@ from kvbaton.protocol.record import Sampling
 from tests.support.fixed_model import fixed_values, save_fixed_model
 from tests.support.real_model import REAL_MODEL
 from tests.support.tiny_model import load
-from tests.support.variants import VARIANTS
+from tests.support.variants import LONGROPE, VARIANTS
 
 RECORDED = Path(__file__).parent / "recorded"
 REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -49,6 +49,8 @@ MODELS = {
     "llama, llama3 rope, own factors": {
         "rope_parameters": _LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 6.0}
     },
+    "llama, longrope": {"rope_scaling": LONGROPE},
+    "llama, longrope, short": {"rope_scaling": LONGROPE, "options": {"max_model_len": 64}},
     "mistral": {"family": "mistral", "sliding_window": None},
     "mistral, default window": {"family": "mistral"},
     "mistral, layer types": {

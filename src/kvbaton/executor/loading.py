@@ -59,7 +59,7 @@ def load_model(
     """Loads one rank's part, or raises a SetupError. With `collectives`, all ranks must call it."""
     collectives = collectives or SingleRank()
     tensors = StoredTensors(checkpoint.weight_files())
-    config = _settle_tied_head(config, tensors)
+    config = _settle_tied_head(config.for_context(plan.context), tensors)
     architecture, graph = config.architecture, config.graph
 
     kv_heads = collectives.shard.kv_heads(architecture)

@@ -1,6 +1,6 @@
 """The one reading of a checkpoint's config.json. What is not supported is refused by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvbaton.checkpoint.files import Checkpoint
@@ -56,7 +56,7 @@ class ModelConfig:
             settings = _with_defaults(stored, family)
             refuse_other_values(settings, _FIXED | family.fixed)
             declared_context = field(settings, "max_position_embeddings", Size)
-            rope = read_rope(settings, declared_context)
+            rope = read_rope(settings, declared_context, family.rope_type_aliases)
             if rope.partial_rotary_factor != 1 and not family.has_partial_rope:
                 raise ValueError(f"partial_rotary_factor is not supported for {family.class_name}")
             context = rope.context(declared_context)
@@ -64,7 +64,7 @@ class ModelConfig:
             reader = ConfigReader(settings, family.class_name, context)
             architecture = family.read_architecture(reader)
             rope.check(architecture.head_dim)
-            return cls(family, architecture, rope, context, dtype)
+            return cls(family, architecture, rope.for_context(context), context, dtype)
         except ValueError as error:
             raise SetupError(f"{checkpoint.folder / 'config.json'}: {error}") from error
 
@@ -79,6 +79,11 @@ class ModelConfig:
         if wanted and wanted > self.context:
             raise SetupError(f"--max-model-len {wanted} exceeds the model's {self.context} tokens")
         return wanted or self.context
+
+    def for_context(self, context: int) -> "ModelConfig":
+        """Returns the config of a worker whose sequences have at most `context` tokens."""
+        rope = self.rope.for_context(context)
+        return self if rope == self.rope else replace(self, rope=rope)
 
 
 def _with_defaults(stored: Settings, family: Family) -> Settings:

@@ -24,3 +24,4 @@ class Family:
     fixed: Settings = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # settings that other families read, and this one does not
     has_partial_rope: bool = False  # whether `partial_rotary_factor` may be less than 1
+    rope_type_aliases: dict[str, str] = field(default_factory=dict)  # from older names to today's

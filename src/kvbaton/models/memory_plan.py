@@ -16,8 +16,8 @@ from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 log = logging.getLogger(__name__)
 
 _OVERHEAD_BYTES = 500 << 20  # the interpreter, torch, NIXL and the kernels' small scratch space
-# A CPU thread scores a key against 48 queries in float32, in a buffer with a quarter to spare.
-_SCORE_BYTES_PER_KEY = 48 * 4 * 5 // 4
+# A CPU thread multiplies a key by 48 queries in float32, in a buffer with a quarter to spare.
+_SCRATCH_BYTES_PER_KEY = 48 * 4 * 5 // 4
 _GPU_OVERHEAD_BYTES = 1536 << 20  # the CUDA context, graphs and the kernels' scratch space
 _DEFAULT_POOL_TOKENS = 32768
 _MAX_GPU_BLOCKS = 1 << 18  # for a small model, more would only slow the pool's bookkeeping
@@ -55,6 +55,7 @@ class MemoryPlan:
     weight_bytes: int
     blocks: int  # in the KV pool
     block_bytes: int
+    context: int  # --max-model-len, or else the model's own limit
     max_len: int  # of one sequence, by the context or the pool
     max_batch_tokens: int
     weights: str  # how matrices are kept: as `dtype`, or as int8
@@ -69,19 +70,19 @@ class _RankMemory:
     weight_bytes: int
     running_bytes: int  # activations, logits and the process itself
     block_bytes: int
-    score_bytes_per_key: int  # attention's scratch space, over all threads
+    scratch_bytes_per_key: int  # attention's scratch space, over all threads
     max_keys: int  # that a query sees, by the context or a sliding window
 
     def bytes_for(self, blocks: int) -> int:
         keys = min(self.max_keys, blocks * BLOCK_TOKENS)
         fixed_bytes = self.weight_bytes + self.running_bytes
-        return fixed_bytes + blocks * self.block_bytes + keys * self.score_bytes_per_key
+        return fixed_bytes + blocks * self.block_bytes + keys * self.scratch_bytes_per_key
 
     def blocks_within(self, memory_bytes: int) -> int:
         """Attention's scratch space grows with the pool only up to `max_keys`."""
         spare = memory_bytes - self.weight_bytes - self.running_bytes
-        short_pool = spare // (self.block_bytes + BLOCK_TOKENS * self.score_bytes_per_key)
-        long_pool = (spare - self.max_keys * self.score_bytes_per_key) // self.block_bytes
+        short_pool = spare // (self.block_bytes + BLOCK_TOKENS * self.scratch_bytes_per_key)
+        long_pool = (spare - self.max_keys * self.scratch_bytes_per_key) // self.block_bytes
         return max(short_pool, long_pool)
 
     def describe(self, blocks: int) -> str:
@@ -127,7 +128,7 @@ def plan_memory(
         weight_bytes=_largest_share_of_weights(architecture, ranks, weight_bytes),
         running_bytes=activation_bytes + _overhead_bytes(architecture, options, gpu=gpu),
         block_bytes=_largest_share_of_block(architecture, ranks, block_bytes),
-        score_bytes_per_key=0 if gpu else threads * _SCORE_BYTES_PER_KEY,
+        scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
         max_keys=max(min(each.window or context, context) for each in graph.attentions),
     )
 
@@ -164,6 +165,7 @@ def plan_memory(
         weight_bytes=weight_bytes,
         blocks=blocks,
         block_bytes=block_bytes,
+        context=context,
         max_len=min(context, blocks * BLOCK_TOKENS),
         max_batch_tokens=max_batch_tokens,
         weights=weight_format,

@@ -3,6 +3,7 @@
 import logging
 import math
 from array import array
+from collections.abc import Mapping
 from typing import Annotated
 
 import msgspec
@@ -22,6 +23,7 @@ _SETTINGS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "beta_fast", "beta_slow", "truncate"}
     | {"attention_factor", "mscale", "mscale_all_dim"},
+    "longrope": {"factor", "short_factor", "long_factor", "attention_factor"},
 }
 _UNSUPPORTED = {"llama_4_scaling_beta"}  # a model that has it was trained with other arithmetic
 
@@ -42,23 +44,42 @@ class Rope(Struct, frozen=True):
     mscale: Annotated[float, Meta(ge=0)] = 0.0
     mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    # longrope divides each pair's frequency by a number of its own, from one of these two lists.
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+    uses_long_factor: bool = False  # not from config.json; see `for_context`
 
     @property
     def scale(self) -> float:
         """Returns the factor by which rotated queries and keys are multiplied."""
-        if self.rope_type != "yarn":
-            return 1.0
-        growth = 0.1 * math.log(max(self.factor, 1.0))
-        if self.mscale and self.mscale_all_dim:
-            ratio = (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-            return self.attention_factor or ratio
-        return self.attention_factor or 1 + growth
+        if self.attention_factor:
+            return self.attention_factor
+        log_factor = math.log(max(self.factor, 1.0))
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + log_factor / math.log(self.original_max_position_embeddings))
+        if self.rope_type == "yarn":
+            growth = 0.1 * log_factor
+            if self.mscale and self.mscale_all_dim:
+                return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+            return 1 + growth
+        return 1.0
 
     def context(self, declared: int) -> int:
         """Qwen's instructions for YaRN leave max_position_embeddings at its unstretched value."""
         if self.rope_type != "yarn":
             return declared
         return max(declared, int(self.original_max_position_embeddings * self.factor))
+
+    def for_context(self, context: int) -> "Rope":
+        """Chooses between longrope's two lists, once for all sequences of a worker.
+
+        transformers switches when a sequence outgrows the original context. Its earlier keys would
+        then differ between a cache and a recompute, and a stream could change when it moves.
+        """
+        if self.rope_type != "longrope":
+            return self
+        is_long = context > self.original_max_position_embeddings
+        return msgspec.structs.replace(self, uses_long_factor=is_long)
 
     def rotary_dim(self, head_dim: int) -> int:
         """Returns how many of a head's first values are rotated."""
@@ -72,6 +93,13 @@ class Rope(Struct, frozen=True):
                 f"partial_rotary_factor leaves {rotary_dim} of a head's {head_dim} values to "
                 "rotate, which is not a whole number of pairs"
             )
+        num_pairs = rotary_dim // 2
+        lengths = {len(self.short_factor), len(self.long_factor)}
+        if self.rope_type == "longrope" and lengths != {num_pairs}:
+            raise ValueError(
+                f"the rope type 'longrope' needs a short_factor and a long_factor of {num_pairs} "
+                "numbers each"
+            )
 
     def frequencies(self, head_dim: int) -> list[float]:
         """Returns the angle by which each rotated pair of a head's values turns, per position."""
@@ -79,14 +107,20 @@ class Rope(Struct, frozen=True):
         frequencies = []
         for pair in range(rotary_dim // 2):
             frequency = self.rope_theta ** (-2 * pair / rotary_dim)
-            unstretched = self._unstretched_share(pair, frequency, rotary_dim)
-            unstretched = min(max(unstretched, 0.0), 1.0)
-            frequencies.append(frequency * (unstretched + (1 - unstretched) / self.factor))
+            frequencies.append(self._stretched(pair, frequency, rotary_dim))
         return frequencies
 
     def digest(self, head_dim: int) -> str:
         """Hashes the float32 values that the kernels get, however the settings were spelt."""
         return digest(array("f", [*self.frequencies(head_dim), self.scale]).tobytes())
+
+    def _stretched(self, pair: int, frequency: float, rotary_dim: int) -> float:
+        if self.rope_type == "longrope":
+            factors = self.long_factor if self.uses_long_factor else self.short_factor
+            return frequency / factors[pair]
+        unstretched = self._unstretched_share(pair, frequency, rotary_dim)
+        unstretched = min(max(unstretched, 0.0), 1.0)
+        return frequency * (unstretched + (1 - unstretched) / self.factor)
 
     def _unstretched_share(self, pair: int, frequency: float, rotary_dim: int) -> float:
         """A fast rotation stays as it is, and gets 1 or more. A slow one gets 0 or less."""
@@ -108,9 +142,11 @@ class Rope(Struct, frozen=True):
         return 0.0
 
 
-def read_rope(settings: Settings, declared_context: int) -> Rope:
+def read_rope(settings: Settings, declared_context: int, type_aliases: Mapping[str, str]) -> Rope:
     given = _gather(settings)
     kind = field(given, "rope_type", str)
+    kind = type_aliases.get(kind, kind)
+    given["rope_type"] = kind
     if kind not in _SETTINGS:
         raise ValueError(f"the rope type {kind!r} is not supported")
     for name in sorted(given.keys() - _COMMON - _SETTINGS[kind]):
@@ -121,7 +157,11 @@ def read_rope(settings: Settings, declared_context: int) -> Rope:
 
     if _ORIGINAL in settings:
         given[_ORIGINAL] = settings[_ORIGINAL]
-    if kind == "yarn" and _ORIGINAL in given:
+    if kind == "longrope":
+        given.setdefault(_ORIGINAL, declared_context)
+        if field(given, _ORIGINAL, Size) == 1:  # its logarithm is a divisor
+            raise ValueError(f"{_ORIGINAL} must exceed 1")
+    if kind in ("yarn", "longrope") and _ORIGINAL in given:
         given.setdefault("factor", declared_context / field(given, _ORIGINAL, Size))
     if kind != "default" and "factor" not in given:
         raise ValueError(f"the rope type {kind!r} needs a factor")
