@@ -15,7 +15,7 @@ from kvbaton.models.families import FAMILIES
 from tests.support.variants import LLAMA3, LONGROPE, QWEN_WINDOW, YARN
 
 REQUIRED = {
-    "vocab_size": 1000,
+    "vocab_size": 300_000,  # above every family's default ids of special tokens
     "hidden_size": 4096,
     "intermediate_size": 512,
     "num_hidden_layers": 30,
