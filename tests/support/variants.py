@@ -71,4 +71,13 @@ VARIANTS = {
     },
     "mixtral": MIXTRAL,
     "mixtral, window, sharded": {**MIXTRAL, "sliding_window": 32, "shard_size": "100KB"},
+    "phi3, longrope, partial rope, window": {
+        "family": "phi3",
+        "hidden_size": 192,
+        "head_dim": 32,
+        "pad_token_id": None,
+        "sliding_window": 47,
+        "original_max_position_embeddings": 4,  # so that transformers too uses the long factors
+        "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75, "factor": 2.0},
+    },
 }
