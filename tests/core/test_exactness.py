@@ -28,7 +28,14 @@ def test_tokens_and_logprobs_equal_a_plain_run(tiny, roles, overlap, blocks, bud
 
 
 @pytest.mark.parametrize(
-    "variant", ["mistral, window", "qwen2, yarn", "qwen3 moe, dense layers, window", "mixtral"]
+    "variant",
+    [
+        "mistral, window",
+        "qwen2, yarn",
+        "qwen3 moe, dense layers, window",
+        "mixtral",
+        "phi3, longrope, partial rope, window",
+    ],
 )
 @pytest.mark.parametrize(
     ("roles", "blocks", "budget", "threads"),

@@ -34,6 +34,15 @@ MODELS = {
     "Llama-3.1-8B": SHAPES["Llama-3.1-8B"],
     "Qwen3-30B-A3B": SHAPES["Qwen3-30B-A3B-8-layers"]
     | {"use_sliding_window": True, "sliding_window": 4096},
+    "Phi-3-mini": {"model_type": "phi3", "sliding_window": 2047},  # heads of 96
+    "Phi-4-mini": {
+        "model_type": "phi3",
+        "vocab_size": 200064,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 8,
+        "partial_rotary_factor": 0.75,
+        "tie_word_embeddings": True,
+    },
 }
 
 

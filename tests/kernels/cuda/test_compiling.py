@@ -42,3 +42,11 @@ def test_every_kernel_compiles_at_real_shapes_within_shared_memory(architecture)
     for name, kernel in zip(names, kernels, strict=True):
         assert kernel["shared_bytes"] <= kernel["limit"], kernel
         assert kernel["tensor_cores"] == (name in ON_TENSOR_CORES), kernel
+
+
+@pytest.mark.parametrize("model", ["Phi-3-mini", "Phi-4-mini"])
+def test_other_head_sizes_compile_for_the_card_with_the_least_shared_memory(model):
+    kernels = compiled("89", model, ["1", "4096"])
+    assert any(kernel["name"].endswith("paged_attention._attend") for kernel in kernels)
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= kernel["limit"], kernel

@@ -21,7 +21,12 @@ from tests.support.variants import VARIANTS
 
 pytestmark = pytest.mark.triton
 
-NAMES = ["qwen2, yarn", "qwen3, biases, layer types", "qwen3 moe"]
+NAMES = [
+    "qwen2, yarn",
+    "qwen3, biases, layer types",
+    "qwen3 moe",
+    "phi3, longrope, partial rope, window",
+]
 NEW_TOKENS = 3 if INTERPRETED else 40
 
 
