@@ -69,7 +69,7 @@ class Runner:
             self.sequences[seq.id] = seq
             self._advance_grammar(seq, len(seq.tokens))
         if not plan.chunks:
-            return list
+            return lambda: []
 
         batch = self._batch(plan)
         self._broadcast(batch)
