@@ -11,11 +11,11 @@ import typer
 from kvbaton import __version__, host
 from kvbaton.errors import SetupError
 from kvbaton_cli.commands import controller, serve, services
-from kvbaton_cli.commands.flags import with_groups
-from kvbaton_cli.commands.rows import CommandWithRows
+from kvbaton_cli.commands.flag_groups import with_groups
+from kvbaton_cli.commands.list_flags import CommandWithListFlags
 from kvbaton_cli.processes import ranks
 from kvbaton_cli.runtime import logs
-from kvbaton_cli.tools import admin as tools
+from kvbaton_cli.tools import admin
 from kvbaton_cli.tools.bench.command import bench
 from kvbaton_cli.tools.doctor import command as doctor
 from kvbaton_cli.tools.drill import command as drill
@@ -26,8 +26,8 @@ _COMMANDS: list[Callable[..., None]] = [
     services.prefill,
     services.decode,
     controller.controller,
-    tools.status,
-    tools.drain,
+    admin.status,
+    admin.drain,
     doctor.doctor,
     drill.drill,
     bench,
@@ -47,7 +47,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(invoke_without_command=True)(_root)
     for command in _COMMANDS:
-        app.command(cls=CommandWithRows)(with_groups(command))
+        app.command(cls=CommandWithListFlags)(with_groups(command))
     app.command(hidden=True)(ranks.rank)
     return app
 

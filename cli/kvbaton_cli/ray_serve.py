@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvbaton.errors import SetupError
+from kvbaton_cli.commands.flag_groups import with_groups
 from kvbaton_cli.commands.flags import (
     AdminPort,
     CommonFlags,
     RouterFlags,
     WorkerFlags,
     flag,
-    with_groups,
 )
 from kvbaton_cli.ray.setup import require_ray
 
 if TYPE_CHECKING:
     from ray.serve import Application
 
-_EXIT_S = 20  # beyond the drain timeout, which a service keeps by itself
+_EXIT_GRACE_S = 20  # beyond the drain timeout, which a service keeps by itself
 _UNLIMITED = 1 << 20  # the router bounds its own requests, and answers 429
 
 
@@ -33,7 +33,7 @@ def app(args: dict[str, Any]) -> "Application":
     words = []
     for name, given in args.items():
         values = given if isinstance(given, list) else [given]
-        words += [_word(name.replace("_", "-"), value) for value in values]
+        words += [_as_flag(name.replace("_", "-"), value) for value in values]
     try:
         built: Application = parser(words, prog_name="kvbaton", standalone_mode=False)
     except Exception as error:
@@ -43,10 +43,12 @@ def app(args: dict[str, Any]) -> "Application":
     return built
 
 
-def _word(name: str, value: object) -> str:
-    switch = str(value).lower()
-    if isinstance(getattr(WorkerFlags, name.replace("-", "_"), None), bool):
-        return {"true": f"--{name}", "false": f"--no-{name}"}.get(switch, f"--{name}={value}")
+def _as_flag(name: str, value: object) -> str:
+    is_switch = isinstance(getattr(WorkerFlags, name.replace("-", "_"), None), bool)
+    if is_switch and str(value).lower() == "true":
+        return f"--{name}"
+    if is_switch and str(value).lower() == "false":
+        return f"--no-{name}"
     return f"--{name}={value}"
 
 
@@ -63,36 +65,37 @@ def _build(
 ) -> "Application":
     from ray import serve
 
-    from kvbaton_cli.ray.ranks import bundle
+    from kvbaton_cli.ray.ranks import rank_bundle
     from kvbaton_cli.ray.replicas import Launch, RouterReplica, WorkerReplica
 
     if worker.ray_address:
         raise SetupError("Serve places the ranks itself; leave ray_address out")
     launch = Launch(model, router, worker, common)
     shared: dict[str, Any] = {
-        "graceful_shutdown_timeout_s": common.drain_timeout + _EXIT_S,
+        "graceful_shutdown_timeout_s": common.drain_timeout + _EXIT_GRACE_S,
         "graceful_shutdown_wait_loop_s": 0.1,
         "health_check_period_s": 5,
         "max_ongoing_requests": _UNLIMITED,
         "logging_config": {"enable_access_log": False},
     }
     deployment: Any = serve.deployment
-    needs, workers = bundle(worker.threads or 1, gpu=worker.device == "cuda"), []
+    bundle = rank_bundle(worker.threads or 1, gpu=worker.device == "cuda")
+    workers = []
     for role in ("prefill", "decode"):
-        made = deployment(
+        worker_deployment = deployment(
             WorkerReplica,
             name=role.title(),
-            ray_actor_options={"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0)},
-            placement_group_bundles=[needs] * worker.ranks(role),
+            ray_actor_options={"num_cpus": bundle.get("CPU", 0), "num_gpus": bundle.get("GPU", 0)},
+            placement_group_bundles=[bundle] * worker.num_ranks(role),
             **shared,
         )
-        workers.append(made.bind(role, launch))
-    front = deployment(
+        workers.append(worker_deployment.bind(role, launch))
+    router_deployment = deployment(
         RouterReplica,
         name="Router",
         ray_actor_options={"num_cpus": 0},
         max_replicas_per_node=1,  # for the sake of its ports
         **shared,
     )
-    built: Application = front.bind(launch, port, admin_port, workers)
+    built: Application = router_deployment.bind(launch, port, admin_port, workers)
     return built

@@ -4,7 +4,8 @@ import pytest
 import typer
 
 from kvbaton.errors import SetupError
-from kvbaton_cli.commands.flags import RouterFlags, as_environment, client_flag
+from kvbaton_cli.commands.flag_groups import as_environment
+from kvbaton_cli.commands.flags import RouterFlags, client_flag
 from kvbaton_cli.commands.settings import traces_url
 from kvbaton_cli.main import build_app
 
@@ -60,7 +61,7 @@ def parse(request, monkeypatch):
         ("--revision --api-key M", [], []),
     ],
 )
-def test_a_flag_takes_a_row_and_the_model_may_follow_it(parse, line, keys, names):
+def test_a_flag_takes_several_values_and_the_model_may_follow_them(parse, line, keys, names):
     found = parse(*line.replace("M", "org/m").split())
     assert found["model"] == "org/m"
     assert (found["api_key"], found["served_model_name"]) == (keys, names)

@@ -24,6 +24,10 @@ from kvbaton_controller.decisions import Deadlines
 from kvbaton_controller.settings import ControllerSettings
 from kvbaton_controller.sizing import Bounds, Scaling
 
+_AUTOSCALE_ENTRY = re.compile(
+    r"(?P<role>prefill|decode):(?P<deployment>[a-z0-9.-]+):(?P<min>[0-9]{1,4}):(?P<max>[0-9]{1,4})"
+)
+
 
 def controller(
     *,
@@ -92,11 +96,14 @@ def controller(
 
 
 def _scaled_roles(text: str) -> tuple[dict[Role, str], dict[Role, Bounds]]:
-    deployments, bounds = {}, {}
-    for each in filter(None, map(str.strip, text.split(","))):
-        found = re.fullmatch(r"(prefill|decode):([a-z0-9.-]+):([0-9]{1,4}):([0-9]{1,4})", each)
-        if not (found and 1 <= int(found[3]) <= int(found[4])):
-            raise SetupError(f"--autoscale needs ROLE:DEPLOYMENT:MIN:MAX from 1 up, not {each!r}")
-        deployments[role := Role(found[1])] = found[2]
-        bounds[role] = Bounds(int(found[3]), int(found[4]))
+    """Parses --autoscale into each role's Deployment, and each role's bounds."""
+    deployments = {}
+    bounds = {}
+    for entry in filter(None, map(str.strip, text.split(","))):
+        found = _AUTOSCALE_ENTRY.fullmatch(entry)
+        if not (found and 1 <= int(found["min"]) <= int(found["max"])):
+            raise SetupError(f"--autoscale needs ROLE:DEPLOYMENT:MIN:MAX from 1 up, not {entry!r}")
+        role = Role(found["role"])
+        deployments[role] = found["deployment"]
+        bounds[role] = Bounds(int(found["min"]), int(found["max"]))
     return deployments, bounds

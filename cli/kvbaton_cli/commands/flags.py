@@ -1,11 +1,6 @@
-"""Flags that several commands share, as dataclasses. Each flag also reads KVBATON_<FLAG>."""
+"""The flags that several commands share. Each flag also reads KVBATON_<FLAG>."""
 
-import dataclasses
-import functools
-import inspect
-import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -15,7 +10,7 @@ from kvbaton import host
 from kvbaton.models.memory_plan import ModelOptions
 from kvbaton.targets import Targets
 from kvbaton.worker.settings import WorkerSettings
-from kvbaton_cli.commands.rows import MODEL_VARIABLE
+from kvbaton_cli.commands.list_flags import MODEL_VARIABLE, read_first_value, read_values
 from kvbaton_cli.runtime import logs
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.supervision.placement import Placement
@@ -23,49 +18,30 @@ from kvbaton_router.supervision.placement import Placement
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
-def flag(name: str, description: str, **options: Any) -> Any:
-    spelling = f"--{name}/--no-{name}" if options.pop("switch", False) else f"--{name}"
-    return typer.Option(spelling, envvar=variable(name), help=description, **options)
+def flag(name: str, description: str, *, switch: bool = False, **options: Any) -> Any:
+    """Declares --NAME, and for a switch --no-NAME too. `options` are those of `typer.Option`."""
+    spelling = f"--{name}/--no-{name}" if switch else f"--{name}"
+    return typer.Option(spelling, envvar=variable_of(name), help=description, **options)
 
 
-def variable(name: str) -> str:
-    return "KVBATON_" + name.upper().replace("-", "_")
+def client_flag(name: str, description: str, **options: Any) -> Any:
+    """A client's flag, whose variable may hold the server's several values. It takes the first."""
+    return flag(name, description, callback=read_first_value, **options)
 
 
-def _split(text: str) -> list[str]:
-    """Without white space, and without the byte order mark that some editors put in a file."""
-    lines = (line.removeprefix("\ufeff").strip() for line in text.split("\n"))
-    return [line for line in lines if line]
+def variable_of(flag_name: str) -> str:
+    return "KVBATON_" + flag_name.upper().replace("-", "_")
 
 
-def _lines(ctx: typer.Context, param: typer.CallbackParam, value: list[str] | None) -> list[str]:
-    """The values of a list flag. A secret made from a file has one on each line."""
-    given = value or []
-    source = ctx.get_parameter_source(str(param.name))
-    if source and source.name == "ENVIRONMENT":  # Typer has split it at spaces too
-        given = [os.environ[str(param.envvar)]]
-    lines = [line for each in given for line in _split(each)]
-    if any(given) and not lines:  # a blank key must not open the API to everyone
-        raise typer.BadParameter("it holds only white space")
-    return list(dict.fromkeys(lines))
-
-
-def _origins(ctx: typer.Context, param: typer.CallbackParam, value: list[str] | None) -> list[str]:
-    """In the form that browsers send, since origins are compared as text."""
-    origins = [line.lower().removesuffix("/") for line in _lines(ctx, param, value)]
+def _read_origins(
+    ctx: typer.Context, param: typer.CallbackParam, value: list[str] | None
+) -> list[str]:
+    """Puts origins in the form that browsers send, since they are compared as text."""
+    origins = [line.lower().removesuffix("/") for line in read_values(ctx, param, value)]
     for origin in origins:
         if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*,\s]+", origin):
             raise typer.BadParameter(f"{origin!r} is neither * nor like https://example.com:8443")
     return origins
-
-
-def _first_line(value: str | None) -> str | None:
-    return value and next(iter(_split(value)), "")
-
-
-def client_flag(name: str, description: str, **options: Any) -> Any:
-    """For a client, whose variable may hold the server's several values. It takes the first."""
-    return flag(name, description, callback=_first_line, **options)
 
 
 Model = Annotated[
@@ -93,6 +69,8 @@ Device = Annotated[
 
 @dataclass(frozen=True)
 class CommonFlags:
+    """The flags of both routers and workers. A field's name is its variable's, so it is public."""
+
     revision: Annotated[str | None, flag("revision", "A branch, tag or commit on the hub.")] = None
     served_model_name: Annotated[
         list[str] | None,
@@ -100,7 +78,7 @@ class CommonFlags:
             "served-model-name",
             "The model's names in the API. Replies carry the first.",
             show_default="MODEL",
-            callback=_lines,
+            callback=read_values,
         ),
     ] = None
     max_model_len: Annotated[
@@ -115,7 +93,7 @@ class CommonFlags:
     log_format: LogFormat = "text"
 
     @property
-    def logging(self) -> logs.Settings:
+    def log_settings(self) -> logs.Settings:
         return logs.Settings(self.log_level, self.log_format)
 
 
@@ -209,16 +187,18 @@ class WorkerFlags:
         flag("lease-timeout", "Seconds until a stream gives up a handoff and goes on.", min=0.1),
     ] = WorkerSettings.lease_timeout_s
 
-    def ranks(self, role: str) -> int:
+    def num_ranks(self, role: str) -> int:
         return self.prefill_tp if role == "prefill" else self.decode_tp
 
-    def threads_among(self, ranks: int) -> int:
-        return self.threads or max(1, (self.cores or host.cores()) // ranks)
+    def threads_per_rank(self, num_ranks: int) -> int:
+        """The threads of each of `num_ranks` ranks that share this host's cores."""
+        return self.threads or max(1, (self.cores or host.cores()) // num_ranks)
 
     @property
     def wants_gpu(self) -> bool:
-        found = self.device == "auto" and self.kernels == "auto" and host.has_gpu()
-        return found or self.device == "cuda"
+        if self.device == "auto":
+            return self.kernels == "auto" and host.has_gpu()  # other kernels are for CPUs
+        return self.device == "cuda"
 
     def model_options(self, common: CommonFlags) -> ModelOptions:
         return ModelOptions(
@@ -251,11 +231,13 @@ class RouterFlags:
         flag("tool-call-parser", "How the model writes tool calls; auto goes by its template."),
     ] = "auto"
     api_key: Annotated[
-        list[str] | None, flag("api-key", "The bearer tokens for the API.", callback=_lines)
+        list[str] | None, flag("api-key", "The bearer tokens for the API.", callback=read_values)
     ] = None
     allowed_origins: Annotated[
         list[str] | None,
-        flag("allowed-origins", "Origins whose pages may call the API, or *.", callback=_origins),
+        flag(
+            "allowed-origins", "Origins whose pages may call the API, or *.", callback=_read_origins
+        ),
     ] = None
     timeout_keep_alive: Annotated[
         float,
@@ -274,36 +256,3 @@ class RouterFlags:
     worker_timeout: Annotated[
         float, flag("worker-timeout", "Seconds that a stream waits when no worker is left.", min=0)
     ] = RouterSettings.worker_timeout_s
-
-
-def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Shows Typer the fields of each dataclass parameter, and hands the command the dataclass."""
-    groups: dict[str, Any] = {}
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
-        else:
-            parameters.append(parameter)
-
-    @functools.wraps(command)
-    def wrapper(**values: Any) -> Any:
-        for name, group in groups.items():
-            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
-        return command(**values)
-
-    flat = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
-    wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in flat}
-    return wrapper
-
-
-def as_environment(*groups: Any) -> dict[str, str]:
-    """How a child gets its flags: unlike its arguments, other users cannot read these."""
-    values = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
-    return {
-        variable(name): "\n".join(value) if isinstance(value, list) else str(value)
-        for name, value in values.items()
-        if value is not None
-    }

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+from collections.abc import Iterable
 from typing import Annotated
 
 from kvbaton import host as machine
@@ -11,7 +12,8 @@ from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import plan_memory
 from kvbaton.models.shard import Shard
-from kvbaton.net.sockets import listen, url_of
+from kvbaton.net.sockets import join_address, listen, url_of
+from kvbaton_cli.commands.flag_groups import as_environment
 from kvbaton_cli.commands.flags import (
     AdminPort,
     ApiPort,
@@ -20,14 +22,13 @@ from kvbaton_cli.commands.flags import (
     Model,
     RouterFlags,
     WorkerFlags,
-    as_environment,
     flag,
 )
-from kvbaton_cli.commands.settings import Sockets
 from kvbaton_cli.processes.announce import Announcer, ready_message
 from kvbaton_cli.processes.children import Child, Deployment
 from kvbaton_cli.ray.setup import require_ray
 from kvbaton_cli.runtime import cluster_token, logs
+from kvbaton_cli.runtime.ports import Sockets
 from kvbaton_router.text.template import ChatTemplate
 
 _COMMANDS = {
@@ -54,47 +55,38 @@ def serve(
 
     Once --prefill, --decode or --mixed is given, the other two default to 0.
     """
-    logs.configure(common.logging, "serve")
-    roles = _roles({"prefill": prefill, "decode": decode, "mixed": mixed})
+    logs.configure(common.log_settings, "serve")
+    roles = _name_workers({"prefill": prefill, "decode": decode, "mixed": mixed})
+    local_world_size = sum(_num_local_ranks(worker, role) for role in roles.values())
+
     # Whatever can be checked without a worker is checked first, before a long download.
     if worker.ray_address:
         require_ray("--ray-address")
-    api, admin = listen(host, port, "--port"), listen(host, admin_port, "--admin-port")
+    sockets = Sockets(listen(host, port, "--port"), listen(host, admin_port, "--admin-port"))
     checkpoint = Checkpoint.find(model, common.revision)
-    config = ModelConfig.read(checkpoint)
-    local = {role: 1 if worker.ray_address else worker.ranks(role) for role in roles.values()}
-    local_ranks = sum(local[role] for role in roles.values())
-    memory_bytes = machine.memory_bytes() // local_ranks
-    for ranks in map(worker.ranks, local):
-        Shard(0, ranks).check(config.architecture)
-        if not worker.wants_gpu:
-            plan_memory(config, worker.model_options(common), memory_bytes, ranks=ranks)
-    chat = ChatTemplate.load(checkpoint, router.chat_template) is not None
-    checkpoint.weight_files()
+    rank_memory_bytes = machine.memory_bytes() // local_world_size
+    _check_model_fits(checkpoint, roles.values(), rank_memory_bytes, worker, common)
+    has_chat = ChatTemplate.load(checkpoint, router.chat_template) is not None
+    checkpoint.weight_files()  # downloads them, once for all workers
 
-    names, folder = common.served_model_name or [model], str(checkpoint.folder.absolute())
+    names = common.served_model_name or [model]
     common = dataclasses.replace(common, served_model_name=names)
-    worker = dataclasses.replace(worker, threads=worker.threads_among(local_ranks))
-    source = [folder]
-    if worker.ray_address and checkpoint.repository:  # other hosts have caches of their own
-        source = [checkpoint.repository, f"--revision={checkpoint.folder.name}"]
-    keys = len(router.api_key or [])
-    message = ready_message(names[0], url_of(api), url_of(admin), chat=chat, keys=keys)
-
-    with cluster_token.published(admin.getsockname()[1]) as token:
+    worker = dataclasses.replace(worker, threads=worker.threads_per_rank(local_world_size))
+    message = ready_message(
+        names[0],
+        url_of(sockets.main),
+        url_of(sockets.admin),
+        has_chat=has_chat,
+        num_api_keys=len(router.api_key or []),
+    )
+    with cluster_token.published(sockets.admin.getsockname()[1]) as token:
         environment = {**os.environ, **as_environment(router, worker, common)}
         environment[cluster_token.VARIABLE] = token
-        workers = [
-            Child(label, [*_COMMANDS[role], *source], environment, _private(), local[role])
-            for label, role in roles.items()
-        ]
-        addresses = ",".join("{}:{}".format(*w.sockets[0].getsockname()) for w in workers)
-        front = Child(
-            "router", ["router", folder, "--workers", addresses], environment, (api, admin)
-        )
+        workers = _worker_children(roles, checkpoint, worker, environment)
+        router_child = _router_child(workers, checkpoint, sockets, environment)
         announcer = Announcer(workers, message)
         deployment = Deployment(
-            front, workers, memory_bytes, common.drain_timeout, announcer.on_report
+            router_child, workers, rank_memory_bytes, common.drain_timeout, announcer.on_report
         )
         try:
             asyncio.run(deployment.run())
@@ -102,8 +94,8 @@ def serve(
             announcer.close()
 
 
-def _roles(counts: dict[str, int | None]) -> dict[str, str]:
-    """Each worker's role, by its name in messages."""
+def _name_workers(counts: dict[str, int | None]) -> dict[str, str]:
+    """Each worker's role, by a name for messages, such as "decode 2"."""
     if all(count is None for count in counts.values()):
         counts = {"prefill": 1, "decode": 1}
     roles = {f"{role} {i + 1}": role for role, count in counts.items() for i in range(count or 0)}
@@ -112,5 +104,48 @@ def _roles(counts: dict[str, int | None]) -> dict[str, str]:
     return roles
 
 
-def _private() -> Sockets:
-    return listen("127.0.0.1", 0, ""), listen("127.0.0.1", 0, "")
+def _num_local_ranks(flags: WorkerFlags, role: str) -> int:
+    """On Ray, only a worker's leading rank is sure to run on this host."""
+    return 1 if flags.ray_address else flags.num_ranks(role)
+
+
+def _check_model_fits(
+    checkpoint: Checkpoint,
+    roles: Iterable[str],
+    rank_memory_bytes: int,
+    flags: WorkerFlags,
+    common: CommonFlags,
+) -> None:
+    """Raises SetupError if the model is unsupported, cannot be sharded, or needs more memory."""
+    config = ModelConfig.read(checkpoint)
+    for role in dict.fromkeys(roles):
+        num_ranks = flags.num_ranks(role)
+        Shard(0, num_ranks).check(config.architecture)
+        if not flags.wants_gpu:
+            plan_memory(config, flags.model_options(common), rank_memory_bytes, ranks=num_ranks)
+
+
+def _worker_children(
+    roles: dict[str, str], checkpoint: Checkpoint, flags: WorkerFlags, environment: dict[str, str]
+) -> list[Child]:
+    model_arguments = [str(checkpoint.folder.absolute())]
+    if flags.ray_address and checkpoint.repository:  # other hosts have caches of their own
+        model_arguments = [checkpoint.repository, f"--revision={checkpoint.folder.name}"]
+    return [
+        Child(
+            name=name,
+            arguments=[*_COMMANDS[role], *model_arguments],
+            environment=environment,
+            sockets=Sockets(listen("127.0.0.1", 0, ""), listen("127.0.0.1", 0, "")),
+            num_local_ranks=_num_local_ranks(flags, role),
+        )
+        for name, role in roles.items()
+    ]
+
+
+def _router_child(
+    workers: list[Child], checkpoint: Checkpoint, sockets: Sockets, environment: dict[str, str]
+) -> Child:
+    addresses = [join_address(*worker.sockets.main.getsockname()) for worker in workers]
+    arguments = ["router", str(checkpoint.folder.absolute()), "--workers", ",".join(addresses)]
+    return Child("router", arguments, environment, sockets)

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import socket
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import uvloop
 
@@ -29,8 +29,15 @@ from kvbaton_cli.processes.parent import Parent, Report
 from kvbaton_cli.processes.ranks import Processes
 from kvbaton_cli.ray.setup import require_ray
 from kvbaton_cli.runtime import logs
+from kvbaton_cli.runtime.ports import Sockets
 
 log = logging.getLogger(__name__)
+
+
+class _ListenAddress(NamedTuple):
+    host: str
+    port: int
+    admin_port: int
 
 
 def router(
@@ -42,26 +49,27 @@ def router(
     host: Host = "127.0.0.1",
     port: ApiPort = 8000,
     admin_port: AdminPort = 8001,
-    own: RouterFlags,
+    flags: RouterFlags,
     common: CommonFlags,
 ) -> None:
     """Run a router: the API, in front of workers that run elsewhere.
 
     It needs KVBATON_CLUSTER_TOKEN, a secret that routers and workers share.
     """
-    with service("router", common.logging) as parent:
-        api, admin = _sockets(parent, host, port, admin_port)
+    with service("router", common.log_settings) as parent:
+        sockets = _open_sockets(parent, _ListenAddress(host, port, admin_port))
 
         def on_ready() -> None:
             if parent:
                 parent.report(Report(ready=True))
             else:
-                log.info("ready at %s/v1, with metrics at %s/metrics", url_of(api), url_of(admin))
+                api, admin = map(url_of, sockets)
+                log.info("ready at %s/v1, with metrics at %s/metrics", api, admin)
 
         addresses = [split_address(address) for address in workers.split(",")]
         settings = dataclasses.replace(
-            router_settings(model, own, common, (api, admin), addresses),
-            initial_workers=parent.workers if parent and not parent.restart else 1,
+            router_settings(model, flags, common, sockets, addresses),
+            initial_workers=parent.num_workers if parent and not parent.is_restart else 1,
             on_ready=on_ready,
         )
         from kvbaton_router.service import run_router
@@ -75,7 +83,7 @@ def prefill(
     host: Host = "127.0.0.1",
     port: ControlPort = 8010,
     admin_port: AdminPort = 8011,
-    own: WorkerFlags,
+    flags: WorkerFlags,
     common: CommonFlags,
 ) -> None:
     """Run a prefill worker.
@@ -88,7 +96,7 @@ def prefill(
 
         return run_prefill(settings)
 
-    _worker("prefill", run, model, (host, port, admin_port), own, common)
+    _run_worker("prefill", run, model, _ListenAddress(host, port, admin_port), flags, common)
 
 
 def decode(
@@ -100,7 +108,7 @@ def decode(
     role: Annotated[
         Literal["decode", "mixed"], flag("role", "mixed does both prefill and decode.")
     ] = "decode",
-    own: WorkerFlags,
+    flags: WorkerFlags,
     common: CommonFlags,
 ) -> None:
     """Run a decode worker.
@@ -113,71 +121,81 @@ def decode(
 
         return run_decode(settings, mixed=role == "mixed")
 
-    _worker(role, run, model, (host, port, admin_port), own, common)
+    _run_worker(role, run, model, _ListenAddress(host, port, admin_port), flags, common)
 
 
-def _worker(
-    name: str,
+def _run_worker(
+    role: str,
     run: Callable[[WorkerSettings], Coroutine[Any, Any, None]],
     model: str,
-    address: tuple[str, int, int],
-    own: WorkerFlags,
+    address: _ListenAddress,
+    flags: WorkerFlags,
     common: CommonFlags,
 ) -> None:
-    with service(name, common.logging) as parent:
-        if own.ray_address:  # or a rank on another kind of host would choose differently
-            own = dataclasses.replace(own, device="cuda" if own.wants_gpu else "cpu")
-        sockets, launcher = _sockets(parent, *address), _launcher(name, own, common)
-        settings = worker_settings(name, model, own, common, sockets, launcher)
+    with service(role, common.log_settings) as parent:
+        if flags.ray_address:  # or a rank on another kind of host would choose differently
+            flags = dataclasses.replace(flags, device="cuda" if flags.wants_gpu else "cpu")
+        sockets = _open_sockets(parent, address)
+        launcher = _make_launcher(role, flags, common)
+        settings = worker_settings(role, model, flags, common, sockets, launcher)
         settings = dataclasses.replace(settings, on_progress=_progress_reporter(parent))
-        if parent:  # `serve` has someone to tell of missing RDMA, and nobody probes it
+        if parent:
             settings = dataclasses.replace(
                 settings,
                 memory_bytes=parent.memory_bytes,
                 first_local_rank=parent.first_local_rank,
                 local_world_size=parent.local_world_size,
-                wait_for_rdma=False,
+                wait_for_rdma=False,  # nobody probes this worker, but `serve` can tell its user
             )
         uvloop.run(run(settings))
 
 
-def _launcher(role: str, own: WorkerFlags, common: CommonFlags) -> Launcher:
-    if not own.ray_address:
-        return Processes(common.logging)
+def _make_launcher(role: str, flags: WorkerFlags, common: CommonFlags) -> Launcher:
+    if not flags.ray_address:
+        return Processes(common.log_settings)
     require_ray("--ray-address")
-    from kvbaton_cli.ray.ranks import Actors, bundle, reserve
+    from kvbaton_cli.ray.ranks import Actors, rank_bundle, reserve
 
-    needs = bundle(own.threads_among(own.ranks(role)), gpu=own.wants_gpu)
-    return Actors(reserve(own.ray_address, own.ranks(role), needs), common.logging)
+    num_ranks = flags.num_ranks(role)
+    bundle = rank_bundle(flags.threads_per_rank(num_ranks), gpu=flags.wants_gpu)
+    return Actors(reserve(flags.ray_address, num_ranks, bundle), common.log_settings)
 
 
 def _progress_reporter(parent: Parent | None) -> Callable[[float], None]:
-    steps, reported = 100 if parent else 4, 0
+    """Reports each percent of the weights to `serve`, or else logs each quarter."""
+    num_parts = 100 if parent else 4
+    last_part = 0
 
     def report(share: float) -> None:
-        nonlocal reported
-        if reported < (reported := int(share * steps)):
+        nonlocal last_part
+        part = int(share * num_parts)
+        if part > last_part:
             if parent:
                 parent.report(Report(loaded=share))
             else:
                 log.info("loading the weights: %d%%", share * 100)
+        last_part = part
 
     return report
 
 
-def _sockets(
-    parent: Parent | None, host: str, port: int, admin_port: int
-) -> tuple[socket.socket, socket.socket]:
+def _open_sockets(parent: Parent | None, address: _ListenAddress) -> Sockets:
     if parent:
-        return socket.socket(fileno=parent.main_fd), socket.socket(fileno=parent.admin_fd)
-    return listen(host, port, "--port"), listen(host, admin_port, "--admin-port")
+        return Sockets(socket.socket(fileno=parent.main_fd), socket.socket(fileno=parent.admin_fd))
+    host, port, admin_port = address
+    return Sockets(listen(host, port, "--port"), listen(host, admin_port, "--admin-port"))
 
 
 @contextlib.contextmanager
 def service(name: str, log_settings: logs.Settings) -> Iterator[Parent | None]:
-    """Ends the process. Teardown is skipped: a read that never ends must not delay an exit."""
+    """Runs a service's whole process: sets up the log, reports any error, and then exits.
+
+    It yields the `serve` that started this process, if one did. The exit skips Python's teardown,
+    since a KV read that never ends must not delay it.
+    """
     logs.configure(log_settings, name)
-    parent, status = Parent.adopt(), 1
+    parent = Parent.adopt()
+    status = 1
     try:
         yield parent
         status = 0

@@ -1,8 +1,7 @@
-"""From flags to what a service is started with, wherever it runs."""
+"""Turns flags into a router's or a worker's settings, whether a command or Ray Serve runs it."""
 
 import logging
 import os
-import socket
 from collections.abc import Sequence
 
 from kvbaton import host as machine
@@ -12,19 +11,20 @@ from kvbaton.worker.ranks.launch import Launcher
 from kvbaton.worker.settings import WorkerSettings
 from kvbaton_cli.commands.flags import CommonFlags, RouterFlags, WorkerFlags
 from kvbaton_cli.runtime import cluster_token
+from kvbaton_cli.runtime.ports import Sockets
 from kvbaton_router.settings import RouterSettings, WorkerSource
 
 log = logging.getLogger(__name__)
 
 _POD_UID = "KVBATON_POD_UID"
-_OTLP, _TRACES, _SCHEMES = "OTEL_EXPORTER_OTLP", "/v1/traces", ("http://", "https://")
-
-Sockets = tuple[socket.socket, socket.socket]  # the main port's, and the admin port's
+_OTLP = "OTEL_EXPORTER_OTLP"
+_TRACES_PATH = "/v1/traces"
+_SCHEMES = ("http://", "https://")
 
 
 def router_settings(
     model: str,
-    own: RouterFlags,
+    flags: RouterFlags,
     common: CommonFlags,
     sockets: Sockets,
     workers: Sequence[WorkerSource],
@@ -35,35 +35,38 @@ def router_settings(
         revision=common.revision,
         served_model_name=name,
         model_aliases=aliases,
-        chat_template=own.chat_template,
-        tool_call_parser=own.tool_call_parser,
+        chat_template=flags.chat_template,
+        tool_call_parser=flags.tool_call_parser,
         max_model_len=common.max_model_len,
         workers=workers,
         cluster_tokens=cluster_token.required(),
         pod_uid=os.environ.get(_POD_UID),
-        api_key=own.api_key,
-        allowed_origins=own.allowed_origins or [],
-        keep_alive_s=own.timeout_keep_alive,
-        otlp_endpoint=traces_url(own),
-        api=sockets[0],
-        admin=sockets[1],
-        placement=own.placement,
+        api_key=flags.api_key,
+        allowed_origins=flags.allowed_origins or [],
+        keep_alive_s=flags.timeout_keep_alive,
+        otlp_endpoint=traces_url(flags),
+        api=sockets.main,
+        admin=sockets.admin,
+        placement=flags.placement,
         targets=Targets(common.first_token_target, common.token_gap_target),
-        max_sequences=own.max_sequences,
-        max_queue_wait_s=own.max_queue_wait,
-        worker_timeout_s=own.worker_timeout,
+        max_sequences=flags.max_sequences,
+        max_queue_wait_s=flags.max_queue_wait,
+        worker_timeout_s=flags.worker_timeout,
         drain_timeout_s=common.drain_timeout,
     )
 
 
-def traces_url(own: RouterFlags) -> str | None:
-    """By the flag, or else by OpenTelemetry's variables, which may be meant for other software."""
-    if own.otlp_endpoint:
-        if not own.otlp_endpoint.startswith(_SCHEMES):
+def traces_url(flags: RouterFlags) -> str | None:
+    """Where to send traces: by the flag, or else by OpenTelemetry's variables.
+
+    Those may be meant for other software, so a value that we cannot use only turns traces off.
+    """
+    if flags.otlp_endpoint:
+        if not flags.otlp_endpoint.startswith(_SCHEMES):
             raise SetupError("--otlp-endpoint must be an HTTP URL, such as http://collector:4318")
-        return _below(own.otlp_endpoint)
+        return _with_traces_path(flags.otlp_endpoint)
     base = os.environ.get(f"{_OTLP}_ENDPOINT")
-    url = os.environ.get(f"{_OTLP}_TRACES_ENDPOINT") or (base and _below(base))
+    url = os.environ.get(f"{_OTLP}_TRACES_ENDPOINT") or (base and _with_traces_path(base))
     if not url or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
         return None
     protocol = os.environ.get(f"{_OTLP}_TRACES_PROTOCOL") or os.environ.get(f"{_OTLP}_PROTOCOL")
@@ -73,14 +76,14 @@ def traces_url(own: RouterFlags) -> str | None:
     return url
 
 
-def _below(base: str) -> str:
-    return base.rstrip("/").removesuffix(_TRACES) + _TRACES
+def _with_traces_path(base: str) -> str:
+    return base.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
 
 
 def worker_settings(
     role: str,
     model: str,
-    own: WorkerFlags,
+    flags: WorkerFlags,
     common: CommonFlags,
     sockets: Sockets,
     launcher: Launcher,
@@ -89,22 +92,22 @@ def worker_settings(
         model=model,
         revision=common.revision,
         served_model_names=tuple(common.served_model_name or ()),
-        options=own.model_options(common),
-        ranks=own.ranks(role),
+        options=flags.model_options(common),
+        ranks=flags.num_ranks(role),
         launcher=launcher,
-        threads=own.threads_among(own.ranks(role)),
+        threads=flags.threads_per_rank(flags.num_ranks(role)),
         memory_bytes=machine.memory_bytes(),
-        local_world_size=own.ranks(role),
+        local_world_size=flags.num_ranks(role),
         cluster_tokens=cluster_token.required(),
         pod_uid=os.environ.get(_POD_UID),
-        control=sockets[0],
-        admin=sockets[1],
-        overlap=own.overlap,
-        speculative_tokens=own.speculative_tokens,
+        control=sockets.main,
+        admin=sockets.admin,
+        overlap=flags.overlap,
+        speculative_tokens=flags.speculative_tokens,
         token_gap_s=common.token_gap_target,
-        require_rdma=own.require_rdma,
-        stall_timeout_s=own.stall_timeout,
-        transfer_timeout_s=own.transfer_timeout,
-        lease_timeout_s=own.lease_timeout,
+        require_rdma=flags.require_rdma,
+        stall_timeout_s=flags.stall_timeout,
+        transfer_timeout_s=flags.transfer_timeout,
+        lease_timeout_s=flags.lease_timeout,
         drain_timeout_s=common.drain_timeout,
     )

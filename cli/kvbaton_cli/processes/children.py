@@ -1,4 +1,4 @@
-"""A local deployment's processes: started together, restarted when they end, stopped in order."""
+"""The processes of `serve`: started together, restarted when they end, stopped in order."""
 
 import asyncio
 import logging
@@ -16,6 +16,7 @@ import msgspec
 from kvbaton.errors import SetupError
 from kvbaton_cli.processes import parent
 from kvbaton_cli.processes.parent import Parent, Report, describe_exit
+from kvbaton_cli.runtime.ports import Sockets
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +27,16 @@ _EXIT_GRACE_S = 10.0  # beyond the drain timeout, which a child keeps by itself
 
 @dataclass(eq=False)
 class Child:
+    """A router or a worker of `serve`. It keeps its sockets from one process to the next."""
+
     name: str
-    arguments: list[str]
+    arguments: list[str]  # of the `kvbaton` command
     environment: dict[str, str]
-    sockets: tuple[socket.socket, socket.socket]
-    ranks: int = 0  # on this host, if it is a worker
+    sockets: Sockets
+    num_local_ranks: int = 0  # 0 for the router
     process: subprocess.Popen[bytes] | None = None  # while it runs
-    error: str | None = None
+    # Of its latest process
+    error: str | None = None  # why it failed by itself, as against being killed
     loaded: bool = False
 
     def signal(self, signum: int) -> None:
@@ -41,6 +45,12 @@ class Child:
 
 
 class Deployment:
+    """Keeps a router and its workers running on this host, from the main thread's event loop.
+
+    Until the router first reports that it is ready, a child that ends stops them all. After that,
+    such a child is started again, with a pause that doubles while it keeps failing.
+    """
+
     def __init__(
         self,
         router: Child,
@@ -57,22 +67,27 @@ class Deployment:
         self._ready = False
         self._failure: str | None = None
         self._stop = asyncio.Event()
-        self._retired: set[Child] = set()
+        self._stopping: set[Child] = set()  # these are not started again
 
     async def run(self) -> None:
-        """Until SIGTERM or SIGINT. Raises SetupError if a child ends before the first readiness."""
+        """Runs until a signal comes, and then drains the children.
+
+        Raises SetupError if a child ends before the first readiness, or if SIGQUIT cuts it short.
+        """
         loop = asyncio.get_running_loop()
-        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
-                loop.add_signal_handler(signum, self._stop.set)
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        loop.add_signal_handler(signal.SIGINT, self._stop.set)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            loop.add_signal_handler(signal.SIGHUP, self._stop.set)
         loop.add_signal_handler(signal.SIGQUIT, self._abort)
-        keepers = {c: asyncio.create_task(self._keep(c)) for c in (self._router, *self._workers)}
+        children = [self._router, *self._workers]
+        tasks = {child: asyncio.create_task(self._supervise(child)) for child in children}
         await self._stop.wait()
         if self._ready:
             log.info("finishing the open streams; Ctrl-\\ stops at once")
         # The router goes first, since its streams need the workers.
         for group in ([self._router], self._workers):
-            await self._retire({child: keepers[child] for child in group})
+            await self._stop_children({child: tasks[child] for child in group})
         if self._failure:
             raise SetupError(self._failure)
 
@@ -80,66 +95,55 @@ class Deployment:
         self._failure = "stopped without draining"
         self._stop.set()
         for child in (self._router, *self._workers):
-            self._retired.add(child)
+            self._stopping.add(child)
             child.signal(signal.SIGKILL)
 
-    async def _retire(self, keepers: dict[Child, asyncio.Task[None]]) -> None:
-        self._retired.update(keepers)
-        for child, keeper in keepers.items():
+    async def _stop_children(self, tasks: dict[Child, asyncio.Task[None]]) -> None:
+        self._stopping.update(tasks)
+        for child, task in tasks.items():
             if child.process is None:
-                keeper.cancel()
+                task.cancel()
             child.signal(signal.SIGTERM if self._ready else signal.SIGKILL)
-            child.signal(signal.SIGCONT)
+            child.signal(signal.SIGCONT)  # a frozen process would not see SIGTERM
             for listener in child.sockets:
                 listener.close()
-        await asyncio.wait(keepers.values(), timeout=self._drain_timeout_s + _EXIT_GRACE_S)
-        for child in keepers:
+        await asyncio.wait(tasks.values(), timeout=self._drain_timeout_s + _EXIT_GRACE_S)
+        for child in tasks:
             child.signal(signal.SIGKILL)
-        await asyncio.wait(keepers.values())
+        await asyncio.wait(tasks.values())
 
-    async def _keep(self, child: Child) -> None:
+    async def _supervise(self, child: Child) -> None:
         pause_s = _RESTART_MIN_S
-        while child not in self._retired:
-            started, child.error, child.loaded = time.monotonic(), None, False
+        while child not in self._stopping:
+            started_at = time.monotonic()
+            child.error = None
+            child.loaded = False
             try:
                 ending = await self._run_once(child)
             except OSError as error:
                 ending = f"could not be started: {error}"
-            if child in self._retired:
+            if child in self._stopping:
                 return
             if not self._ready:
                 self._failure = self._failure or child.error or f"{child.name} {ending}"
                 self._stop.set()
                 return
-            failing = not child.loaded or (
-                child.error and time.monotonic() - started < _RESTART_MAX_S
-            )
-            pause_s = min(2 * pause_s, _RESTART_MAX_S) if failing else _RESTART_MIN_S
+            failed_soon = child.error and time.monotonic() - started_at < _RESTART_MAX_S
+            keeps_failing = failed_soon or not child.loaded
+            pause_s = min(2 * pause_s, _RESTART_MAX_S) if keeps_failing else _RESTART_MIN_S
             log.warning("%s %s; restarting it", child.name, ending)
             await asyncio.sleep(pause_s)
 
     async def _run_once(self, child: Child) -> str:
-        """Returns how it ended."""
-        ours, theirs = socket.socketpair()
-        fds = (child.sockets[0].fileno(), child.sockets[1].fileno(), theirs.fileno())
-        number = 0 if child is self._router else self._workers.index(child)
-        ranks = [worker.ranks for worker in self._workers]
-        seat = (sum(ranks[:number]), sum(ranks))
-        share = (len(self._workers), self._rank_memory_bytes * child.ranks, *seat)
-        handover = Parent(os.getpid(), *fds, *share, restart=self._ready)
-        with theirs:
-            child.process = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kvbaton_cli", *child.arguments],
-                env=child.environment | {parent.VARIABLE: msgspec.json.encode(handover).decode()},
-                stdin=subprocess.DEVNULL,
-                pass_fds=fds,
-                process_group=0,  # Ctrl-C reaches only this process, which orders the stop
-            )
-        reader, writer = await asyncio.open_connection(sock=ours)
+        """Runs one process of the child, and returns a phrase that says how it ended."""
+        reports, childs_end = socket.socketpair()
+        with childs_end:
+            child.process = process = self._spawn(child, childs_end.fileno())
+        reader, writer = await asyncio.open_connection(sock=reports)
         async for line in reader:
             report = msgspec.json.decode(line, type=Report)
-            self._ready |= report.ready
-            child.loaded |= report.ready or report.loaded == 1
+            self._ready = self._ready or report.ready
+            child.loaded = child.loaded or report.ready or report.loaded == 1
             child.error = report.error or child.error
             self._on_report(child, report)
         writer.close()
@@ -149,3 +153,24 @@ class Deployment:
             return f"failed: {child.error}"
         child.error = f"{child.name} {describe_exit(status)}" if status > 0 else None
         return describe_exit(status)
+
+    def _spawn(self, child: Child, report_fd: int) -> subprocess.Popen[bytes]:
+        earlier = [] if child is self._router else self._workers[: self._workers.index(child)]
+        handover = Parent(
+            pid=os.getpid(),
+            main_fd=child.sockets.main.fileno(),
+            admin_fd=child.sockets.admin.fileno(),
+            report_fd=report_fd,
+            num_workers=len(self._workers),
+            is_restart=self._ready,
+            memory_bytes=self._rank_memory_bytes * child.num_local_ranks,
+            first_local_rank=sum(worker.num_local_ranks for worker in earlier),
+            local_world_size=sum(worker.num_local_ranks for worker in self._workers),
+        )
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "kvbaton_cli", *child.arguments],
+            env=child.environment | {parent.VARIABLE: msgspec.json.encode(handover).decode()},
+            stdin=subprocess.DEVNULL,
+            pass_fds=(handover.main_fd, handover.admin_fd, report_fd),
+            process_group=0,  # Ctrl-C reaches only this process, which orders the stop
+        )

@@ -12,6 +12,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with(parent_pid: int) -> None:
+    """Has the kernel kill this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:  # it died before that took effect
         os._exit(1)
@@ -24,27 +25,34 @@ def describe_exit(status: int) -> str:
 
 
 class Report(Struct, omit_defaults=True):
-    loaded: float | None = None  # the share of a worker's weights
-    ready: bool = False
-    error: str | None = None
+    """One line from a service to `serve`."""
+
+    loaded: float | None = None  # the share of a worker's weights that it has loaded
+    ready: bool = False  # the router has found its workers
+    error: str | None = None  # why the service is about to exit
 
 
-class Parent(Struct):
+class Parent(Struct, kw_only=True):
+    """`serve`, as a service that it has started sees it. It arrives as JSON in VARIABLE."""
+
     pid: int
-    # The parent keeps these listening, so that a restarted service cannot lose its ports.
+    # The parent keeps these two listening, so that a restarted service cannot lose its ports.
     main_fd: int
     admin_fd: int
     report_fd: int
-    workers: int
-    memory_bytes: int  # a worker's share
+    # For a router
+    num_workers: int
+    is_restart: bool  # the deployment has been ready before
+    # For a worker, as in WorkerSettings
+    memory_bytes: int
     first_local_rank: int
     local_world_size: int
-    restart: bool  # the deployment has been ready before
 
     @classmethod
     def adopt(cls) -> "Parent | None":
-        """None for a service that was started on its own."""
-        if (encoded := os.environ.pop(VARIABLE, None)) is None:
+        """Ties this process's life to `serve`'s. Returns None if `serve` did not start it."""
+        encoded = os.environ.pop(VARIABLE, None)
+        if encoded is None:
             return None
         parent = msgspec.json.decode(encoded, type=cls)
         die_with(parent.pid)

@@ -23,25 +23,37 @@ COMMAND = (sys.executable, "-P", "-m", "kvbaton_cli", "rank")
 _VARIABLE = "KVBATON_INVITATION"  # unlike an argument, other users cannot read it
 
 
-class Processes:
-    host, spans_hosts = "127.0.0.1", False
+class _Handover(msgspec.Struct):
+    """What a follower's process finds in _VARIABLE."""
 
-    def __init__(self, logging: logs.Settings) -> None:
-        self._logging = logging
+    invitation: Invitation
+    log_settings: logs.Settings
+    leader_pid: int
+
+
+class Processes:
+    """The `Launcher` that runs each follower as a child process, with the hidden command `rank`."""
+
+    host = "127.0.0.1"
+    spans_hosts = False
+
+    def __init__(self, log_settings: logs.Settings) -> None:
+        self._log_settings = log_settings
         self._started: list[subprocess.Popen[bytes]] = []
 
     def start(self, invitation: Invitation) -> "asyncio.Future[str | None]":
-        handover = msgspec.json.encode((invitation, self._logging, os.getpid())).decode()
-        environment = os.environ | {_VARIABLE: handover}
+        handover = _Handover(invitation, self._log_settings, os.getpid())
+        environment = os.environ | {_VARIABLE: msgspec.json.encode(handover).decode()}
         process = subprocess.Popen(COMMAND, env=environment, stdin=subprocess.DEVNULL)
         self._started.append(process)
-        ending: Future[str | None] = Future()
+        exited: Future[str | None] = Future()
 
         def wait() -> None:
-            ending.set_result(describe_exit(process.returncode) if process.wait() else None)
+            status = process.wait()
+            exited.set_result(describe_exit(status) if status else None)
 
         threading.Thread(target=wait, name="rank", daemon=True).start()
-        return asyncio.wrap_future(ending)
+        return asyncio.wrap_future(exited)
 
     def kill(self) -> None:
         for process in self._started:
@@ -52,16 +64,18 @@ def rank() -> None:
     """Run one rank of a worker. Only that worker starts this."""
     if _VARIABLE not in os.environ:
         raise SetupError("workers start their own ranks; use --prefill-tp or --decode-tp")
-    kind = tuple[Invitation, logs.Settings, int]
-    invitation, logging, leader = msgspec.json.decode(os.environ.pop(_VARIABLE), type=kind)
-    die_with(leader)
-    follow(invitation, logging, leader)
+    handover = msgspec.json.decode(os.environ.pop(_VARIABLE), type=_Handover)
+    die_with(handover.leader_pid)
+    follow(handover.invitation, handover.log_settings, handover.leader_pid)
     logs.exit_now(0)
 
 
-def follow(invitation: Invitation, logging: logs.Settings, leader_pid: int | None) -> None:
-    """Returns once told to stop. On any failure it ends the process."""
-    logs.configure(logging, f"rank {invitation.rank}")
+def follow(invitation: Invitation, log_settings: logs.Settings, leader_pid: int | None) -> None:
+    """Runs a follower, and returns once it is told to stop. On any failure it ends the process.
+
+    `leader_pid` is None unless the leader is known to be on this host.
+    """
+    logs.configure(log_settings, f"rank {invitation.rank}")
     from kvbaton.worker.ranks.follower import LeaderFrozen, run_follower
 
     try:

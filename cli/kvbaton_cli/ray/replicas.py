@@ -1,7 +1,7 @@
 """The router and the workers as Ray Serve's replicas.
 
-Serve stands where a kubelet would, and uses the same probes and orders: its health check is
-/health, and its shutdown is a drain.
+Serve takes the place of a kubelet, and uses the same probes and orders: its health check asks
+/health, and its shutdown orders a drain.
 """
 
 import asyncio
@@ -25,20 +25,23 @@ from kvbaton.errors import SetupError, WorkerError
 from kvbaton.net.sockets import join_address, listen
 from kvbaton.protocol.lifecycle import PATH, State
 from kvbaton_cli.commands.flags import CommonFlags, RouterFlags, WorkerFlags
-from kvbaton_cli.commands.settings import Sockets, router_settings, worker_settings
+from kvbaton_cli.commands.settings import router_settings, worker_settings
 from kvbaton_cli.ray.ranks import Actors
 from kvbaton_cli.runtime import cluster_token, logs
+from kvbaton_cli.runtime.ports import Sockets
 from kvbaton_cli.tools.admin_client import fetch
 from kvbaton_router.settings import Address
 
 log = logging.getLogger(__name__)
 
-_ASKING_S = 5
+_DISCOVERY_TIMEOUT_S = 5
 _TOKEN_KEY = "kvbaton/cluster-token"
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
+    """The application's arguments, which every replica gets."""
+
     model: str
     router: RouterFlags
     worker: WorkerFlags
@@ -46,42 +49,55 @@ class Launch:
 
 
 def shared_token() -> str:
-    """For nodes that have none. It outlasts an update, when old and new replicas must meet."""
+    """The cluster token for nodes that were given none.
+
+    Ray's key-value store keeps it, so that it outlasts an update, when old and new replicas meet.
+    """
     internal_kv._internal_kv_put(_TOKEN_KEY, secrets.token_urlsafe(32), overwrite=False)
     return str(internal_kv._internal_kv_get(_TOKEN_KEY), "ascii")
 
 
 class _Replica:
+    """Runs a router or a worker as a task on the event loop of a Serve replica.
+
+    A subclass's `__init__` calls `_open` and then `_start`. Serve calls `check_health`, and awaits
+    `__del__` to shut the replica down.
+    """
+
     _service: "asyncio.Task[None] | None" = None
-    _expected_end = True
+    _end_is_expected = True  # while it starts, and once Serve shuts it down
     _main: Address
     _admin: Address
 
     def _open(self, name: str, launch: Launch, port: int, admin_port: int) -> Sockets:
-        logs.configure(launch.common.logging, name)
+        """Sets up the log and the cluster token, and listens on this node's address."""
+        logs.configure(launch.common.log_settings, name)
         if not os.environ.keys() & {cluster_token.FILE_VARIABLE, cluster_token.VARIABLE}:
             os.environ[cluster_token.VARIABLE] = shared_token()
         host = ray.util.get_node_ip_address()
-        self._sockets = listen(host, port, "port"), listen(host, admin_port, "admin_port")
-        self._main, self._admin = (each.getsockname()[:2] for each in self._sockets)
+        self._sockets = Sockets(listen(host, port, "port"), listen(host, admin_port, "admin_port"))
+        self._main = self._sockets.main.getsockname()[:2]
+        self._admin = self._sockets.admin.getsockname()[:2]
         return self._sockets
 
     async def _start(self, service: Coroutine[Any, Any, None], probes: Address) -> None:
-        """Returns once it is ready, or raises what it raised."""
-        self._service, self._probes = asyncio.create_task(service), join_address(*probes)
+        """Starts the service, and returns once it is ready. If it fails first, that is raised."""
+        self._probes = join_address(*probes)
+        self._service = asyncio.create_task(service)
         self._service.add_done_callback(self._on_end)
         while not self._service.done():
             with contextlib.suppress(SetupError):
-                if (await asyncio.to_thread(fetch, self._probes, "GET", "/ready"))[0] == 200:
-                    self._expected_end = False
+                status, _ = await asyncio.to_thread(fetch, self._probes, "GET", "/ready")
+                if status == 200:
+                    self._end_is_expected = False
                     return
             await asyncio.wait([self._service], timeout=0.25)
         self._service.result()
 
     def _on_end(self, service: "asyncio.Task[None]") -> None:
-        for each in self._sockets:
-            each.close()
-        if not self._expected_end:  # Serve starts another replica
+        for listener in self._sockets:
+            listener.close()
+        if not self._end_is_expected:  # Serve starts another replica
             log.warning("this replica ends: %s", service.exception() or "it was drained")
             logs.exit_now(1)
 
@@ -93,7 +109,7 @@ class _Replica:
     async def __del__(self) -> None:
         if self._service is None or self._service.done():
             return
-        self._expected_end = True
+        self._end_is_expected = True
         current_tokens = cluster_token.required()
         path = f"{PATH}?wanted={State.DRAINING}"
         admin = join_address(*self._admin)
@@ -106,13 +122,17 @@ class WorkerReplica(_Replica):
         from kvbaton_decode.service import run_decode
         from kvbaton_prefill.service import run_prefill
 
-        sockets, group = self._open(role, launch, 0, 0), ray.util.get_current_placement_group()
+        sockets = self._open(role, launch, port=0, admin_port=0)
+        group = ray.util.get_current_placement_group()
         assert group
         # Only what Serve has reserved may be used.
-        device = "cuda" if launch.worker.device == "cuda" else "cpu"
-        own = dataclasses.replace(launch.worker, threads=launch.worker.threads or 1, device=device)  # type: ignore[arg-type]
-        launcher = Actors(group, launch.common.logging)
-        settings = worker_settings(role, launch.model, own, launch.common, sockets, launcher)
+        flags = dataclasses.replace(
+            launch.worker,
+            threads=launch.worker.threads or 1,
+            device="cuda" if launch.worker.device == "cuda" else "cpu",
+        )
+        launcher = Actors(group, launch.common.log_settings)
+        settings = worker_settings(role, launch.model, flags, launch.common, sockets, launcher)
         service = run_prefill(settings) if role == "prefill" else run_decode(settings)
         await self._start(service, self._admin)
 
@@ -126,8 +146,9 @@ class RouterReplica(_Replica):
     ) -> None:
         from kvbaton_router.service import run_router
 
-        sockets, finders = self._open("router", launch, port, admin_port), map(_Finder, workers)
-        settings = router_settings(launch.model, launch.router, launch.common, sockets, [*finders])
+        sockets = self._open("router", launch, port, admin_port)
+        finders = [_WorkerFinder(handle) for handle in workers]
+        settings = router_settings(launch.model, launch.router, launch.common, sockets, finders)
         settings = dataclasses.replace(settings, on_app=self._set_app)
         await self._start(run_router(settings), self._main)
 
@@ -149,8 +170,8 @@ class _Forward(Response):
         await self._app(scope, receive, send)
 
 
-class _Finder:
-    """Asks a deployment's replicas for their control ports. Nothing else goes through handles."""
+class _WorkerFinder:
+    """Asks a deployment's replicas for their control ports. Nothing else uses Serve's handles."""
 
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle = handle
@@ -160,6 +181,8 @@ class _Finder:
         # It fails while there is no replica, or while one hangs, which Serve soon removes.
         with contextlib.suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
             asked = self._handle.broadcast("address")
-            answers = await asked.results_async(timeout_s=_ASKING_S, return_exceptions=True)
+            answers = await asked.results_async(
+                timeout_s=_DISCOVERY_TIMEOUT_S, return_exceptions=True
+            )
             self._found = {each for each in answers if isinstance(each, tuple)}
         return self._found

@@ -1,4 +1,4 @@
-"""What comes before any use of Ray."""
+"""What must happen before Ray is imported."""
 
 import importlib.util
 import os
@@ -7,6 +7,7 @@ from kvbaton.errors import SetupError
 
 
 def require_ray(purpose: str) -> None:
+    """Raises SetupError if Ray is not installed. Also turns off its usage reports by default."""
     if not importlib.util.find_spec("ray"):
         raise SetupError(f"{purpose} needs Ray: pip install 'kvbaton[ray]'")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

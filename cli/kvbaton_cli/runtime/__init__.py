@@ -1,1 +1,1 @@
-"""What every service's process needs: its log, and the cluster token."""
+"""What every service's process needs: its ports, its log and the cluster token."""

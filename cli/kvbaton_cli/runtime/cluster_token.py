@@ -15,10 +15,10 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "KVBATON_CLUSTER_TOKEN"
 FILE_VARIABLE = "KVBATON_CLUSTER_TOKEN_FILE"
-_FILE_BYTES = 4096
+_MAX_FILE_BYTES = 4096
 
 
-def _given() -> list[str]:
+def _configured_tokens() -> list[str]:
     """The variable holds one token, and comes before the file, which holds one on each line."""
     if token := os.environ.get(VARIABLE, "").strip():  # a secret made from a file ends in a newline
         return [token]
@@ -30,43 +30,50 @@ def _given() -> list[str]:
             f"the cluster token is missing: there is no file {path} ({FILE_VARIABLE}). In "
             "Kubernetes, check that the Secret exists and has the key named in the chart's values"
         )
-    text = read_text(path) if path.stat().st_size <= _FILE_BYTES else ""
+    text = read_text(path) if path.stat().st_size <= _MAX_FILE_BYTES else ""
     tokens = [line.strip() for line in text.splitlines() if line.strip()]
     if not (0 < len(tokens) <= MAX_TOKENS and all(map(str.isprintable, tokens))):
         raise SetupError(f"{path} must hold 1 to {MAX_TOKENS} cluster tokens, one on each line")
     return tokens
 
 
-def _path(admin_port: int) -> Path:
+def _published_path(admin_port: int) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     return Path(state).expanduser() / "kvbaton" / f"token-{admin_port}"
 
 
 def required() -> Tokens:
-    """A file is read at each use, so tokens can be rotated without a restart."""
-    if not (last := _given()):
+    """A service's tokens. Raises SetupError if none is configured.
+
+    A file is read again at each use, so tokens can be rotated without a restart.
+    """
+    last = _configured_tokens()
+    if not last:
         raise SetupError(f"set {VARIABLE} to one secret for the routers and all workers")
 
     def current() -> list[str]:
         nonlocal last
         with contextlib.suppress(SetupError, OSError):  # an uninstall deletes it during the drain
-            last = _given()
+            last = _configured_tokens()
         return last
 
     return current
 
 
 def find(admin_port: int) -> str:
-    """The one that is set, or else the one that this user's `serve` on that port uses."""
+    """A tool's token: the configured one, or else that of this user's `serve` on that port."""
     with contextlib.suppress(OSError):
-        return (_given() or [_path(admin_port).read_text()])[0]
+        tokens = _configured_tokens()
+        return tokens[0] if tokens else _published_path(admin_port).read_text()
     raise SetupError(f"set {VARIABLE}: no `kvbaton serve` of yours has admin port {admin_port}")
 
 
 @contextlib.contextmanager
 def published(admin_port: int) -> Iterator[str]:
-    """Makes a token unless one is set, and leaves it where `find` looks."""
-    token, path = (_given() or [secrets.token_urlsafe(32)])[0], _path(admin_port)
+    """The token of `serve`: the configured one, or a new one. Meanwhile `find` can read it."""
+    tokens = _configured_tokens()
+    token = tokens[0] if tokens else secrets.token_urlsafe(32)
+    path = _published_path(admin_port)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.unlink(missing_ok=True)

@@ -21,11 +21,13 @@ class Settings(NamedTuple):
 
 
 def configure(settings: Settings, service: str) -> None:
-    handler, level = _Handler(), settings.level
+    """Sends this process's log to standard error. `service` names the process in each line."""
+    level = settings.level
+    handler = _Handler()
     handler.addFilter(_add_request_id)
     handler.setFormatter(_json(service) if settings.format == "json" else _Text(service))
-    others = logging.WARNING if level in ("debug", "info") else level.upper()
-    logging.basicConfig(level=others, handlers=[handler])
+    libraries_level = logging.WARNING if level in ("debug", "info") else level.upper()
+    logging.basicConfig(level=libraries_level, handlers=[handler])
     logging.captureWarnings(True)
     for package in ("kvbaton", "kvbaton_router", "kvbaton_controller", "kvbaton_cli"):
         logging.getLogger(package).setLevel(level.upper())
@@ -93,5 +95,6 @@ class _Text(logging.Formatter):
         super().__init__(f"%(asctime)s %(levelname)s {service}: %(message)s", "%H:%M:%S")
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        line, request_id = super().formatMessage(record), vars(record).get("request_id")
+        line = super().formatMessage(record)
+        request_id = vars(record).get("request_id")
         return f"{line} ({request_id})" if request_id else line

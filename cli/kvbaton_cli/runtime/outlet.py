@@ -15,7 +15,7 @@ class Outlet:
 
     When the queue is full, its oldest lines are dropped, since the newest may say why the process
     ended. Once writing goes on, a line from `describe_gap` takes their place. The thread does not
-    use `sys.stderr`, whose lock it would hold while it waits.
+    use `sys.stderr`, whose lock it would hold while it waits. Any thread may call an outlet.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Outlet:
                 self._write(lines)
 
     def _take_lines(self) -> bytes:
-        """As many as a pipe takes in one piece, so that other processes' lines cut none."""
+        """Takes as many lines as a pipe writes atomically, so no other process's can split one."""
         taken = self._lines.popleft()
         while self._lines and len(taken) + len(self._lines[0]) <= select.PIPE_BUF:
             taken += self._lines.popleft()

@@ -1,1 +1,1 @@
-"""The operator's tools, which talk to services that are already running."""
+"""The operator's commands, which serve no model: status, drain, doctor, drill and bench."""

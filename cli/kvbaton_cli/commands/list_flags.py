@@ -1,0 +1,134 @@
+"""Flags that take several values, as vLLM's do: `--api-key a b`.
+
+Typer knows only the repeated form, `--api-key a --api-key b`, so a command line is rewritten into
+that. In the flag's variable, the values are on separate lines.
+"""
+
+import os
+import re
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import typer
+from typer.core import TyperCommand
+
+MODEL_VARIABLE = "KVBATON_MODEL"
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+# It quotes no word, since any of them may be a key.
+_UNCLEAR_MODEL = (
+    "It is unclear whether a word after a flag is a value or MODEL (an existing folder or "
+    "owner/name). Put MODEL before the flags, or repeat the flag for each value, as in "
+    "--api-key A --api-key B."
+)
+
+
+def read_values(
+    ctx: typer.Context, param: typer.CallbackParam, value: list[str] | None
+) -> list[str]:
+    """Typer's callback for a list flag. Each line is one value, as in a Secret made from a file."""
+    given = value or []
+    origin = ctx.get_parameter_source(str(param.name))
+    if origin and origin.name == "ENVIRONMENT":  # Typer has split it at spaces too
+        given = [os.environ[str(param.envvar)]]
+    values = [line for text in given for line in _split_lines(text)]
+    if any(given) and not values:  # a blank key must not open the API to everyone
+        raise typer.BadParameter("it holds only white space")
+    return list(dict.fromkeys(values))
+
+
+def read_first_value(value: str | None) -> str | None:
+    """Typer's callback for a flag with one value, whose variable may hold a list."""
+    if not value:
+        return value
+    lines = _split_lines(value)
+    return lines[0] if lines else ""
+
+
+def _split_lines(text: str) -> list[str]:
+    """Drops white space, and the byte order mark that some editors put in a file."""
+    lines = (line.removeprefix("\ufeff").strip() for line in text.split("\n"))
+    return [line for line in lines if line]
+
+
+class _ListUse(NamedTuple):
+    """One use of a list flag on the command line, with the words that follow it."""
+
+    flag: str
+    values: list[str]
+
+
+class CommandWithListFlags(TyperCommand):
+    """A command whose list flags each take all the words up to the next flag.
+
+    MODEL may follow the flags, as in `serve --api-key K MODEL`. So if the command has no other
+    argument, the last word after a list flag may be the model.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        params: list[Any] = self.get_params(ctx)
+        options = {name: each for each in params for name in each.opts if name.startswith("-")}
+        uses: list[_ListUse] = []
+        others: list[str] = []
+        has_argument = False
+        rest = list(args)
+        while rest and rest[0] != "--":
+            word = rest.pop(0)
+            name, equals, value = word.partition("=")
+            option = options.get(name)
+            if option is None or option.is_flag:
+                has_argument = has_argument or not word.startswith("-")
+                others.append(word)
+            elif not equals and not rest:  # Typer says that the value is missing
+                others.append(word)
+            elif not option.multiple:
+                others += [word] if equals else [word, rest.pop(0)]
+            elif equals:
+                uses.append(_ListUse(name, [value]))
+            else:
+                values = [rest[0], *takewhile(lambda each: not each.startswith("-"), rest[1:])]
+                del rest[: len(values)]
+                uses.append(_ListUse(name, values))
+        has_argument = has_argument or len(rest) > 1  # after the "--"
+        if not has_argument and (use := _find_use_ending_in_model(uses)):
+            others.insert(0, use.values.pop())
+        repeated = [f"{use.flag}={value}" for use in uses for value in use.values]
+        return super().parse_args(ctx, repeated + others + rest)
+
+
+def _find_use_ending_in_model(uses: list[_ListUse]) -> _ListUse | None:
+    """The use whose last word is MODEL, if any. docs/running.md has a table of the cases.
+
+    It raises a usage error when in doubt, since a mistake could make the model's name an API key.
+    """
+    default_model = os.environ.get(MODEL_VARIABLE)
+    # The first word after a flag is always its value.
+    extra_words = [(use, word) for use in uses for word in use.values[1:]]
+    if not extra_words:
+        return None
+    if len(extra_words) == 1 and not default_model:
+        use, _ = extra_words[0]
+        return use
+    candidates = [
+        (use, word) for use, word in extra_words if _may_be_model(use.flag, word, default_model)
+    ]
+    if default_model and not candidates:
+        return None
+    if len(candidates) == 1:
+        use, word = candidates[0]
+        # Only a command that has one value for each flag overrides the variable.
+        may_override = not default_model or len(extra_words) == 1
+        is_model = word == default_model or (may_override and _is_folder_or_hub_name(word))
+        if is_model and word == use.values[-1]:
+            return use
+    raise typer.BadParameter(_UNCLEAR_MODEL, param_hint="MODEL")
+
+
+def _may_be_model(flag: str, word: str, default_model: str | None) -> bool:
+    if word == default_model:
+        return flag != "--served-model-name"  # where it is one of the model's names
+    looks_like_path = "/" in word and "://" not in word
+    return looks_like_path or _is_folder_or_hub_name(word)
+
+
+def _is_folder_or_hub_name(word: str) -> bool:
+    return os.path.isdir(os.path.expanduser(word)) or bool(_HUB_NAME.fullmatch(word))  # noqa: PTH111, PTH112
