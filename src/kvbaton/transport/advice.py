@@ -10,11 +10,16 @@ RAISE_LOCKED_MEMORY = (
     "Lift the limit with `ulimit -l unlimited`, docker's --ulimit memlock=-1, or the "
     "capability IPC_LOCK in Kubernetes."
 )
-_LIMITING = ("UCX_TLS", "UCX_NET_DEVICES", "UCX_MODULES", "UCX_ZCOPY_THRESH")
+_LIMITING_VARIABLES = ("UCX_TLS", "UCX_NET_DEVICES", "UCX_MODULES", "UCX_ZCOPY_THRESH")
 
 
-def advise(transport: Transport, ports: Sequence[Port], locked: int | None, *, gpu: bool) -> str:
-    """The likeliest reason that reads between hosts go by `transport`, not by RDMA."""
+def advise(
+    transport: Transport, ports: Sequence[Port], memlock_bytes: int | None, *, gpu: bool
+) -> str:
+    """The likeliest reason that reads between hosts go by `transport` and not RDMA, with a remedy.
+
+    `ports` and `memlock_bytes` come from `rdma_ports` and `locked_memory_limit`.
+    """
     if not ports:
         return "This host has no RDMA device: fit a card and load its driver."
     if not any(port.state == "ACTIVE" for port in ports):
@@ -29,14 +34,14 @@ def advise(transport: Transport, ports: Sequence[Port], locked: int | None, *, g
             "The card cannot reach GPU memory: load nvidia_peermem, or use NVIDIA's open "
             "driver on Linux 5.12 or newer, which has dma-buf."
         )
-    limits = [name for name in _LIMITING if name in os.environ]
+    limits = [name for name in _LIMITING_VARIABLES if name in os.environ]
     if limits:
         settings = " and ".join(f"{name}={os.environ[name]}" for name in limits)
         return f"{settings} may rule out RDMA: try without."
     if transport is Transport.STAGED_RDMA:
         return "The card or its driver offers UCX no RDMA reads into this memory."
-    if locked is not None:
-        return f"Locked memory is limited to {locked >> 10:,} KiB. {RAISE_LOCKED_MEMORY}"
+    if memlock_bytes is not None:
+        return f"Locked memory is limited to {memlock_bytes >> 10:,} KiB. {RAISE_LOCKED_MEMORY}"
     return (
         "UCX does not use the card. NIXL's own libibverbs may lack its driver: install "
         "ibverbs-providers, and preload the system's library as docs/transport.md shows."

@@ -1,4 +1,4 @@
-"""One NIXL agent over one KV pool. Not thread-safe, and its calls can block."""
+"""One NIXL agent over one KV pool. This is the only module that calls NIXL."""
 
 import contextlib
 import logging
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Outcome(Enum):
+    """How a read stands."""
+
     PENDING = auto()
     DONE = auto()
     FAILED = auto()  # and nothing more will be written
@@ -29,20 +31,19 @@ class Outcome(Enum):
 
 
 class Reach(Enum):
-    """Where an agent can be reached. UCX authenticates nobody."""
+    """The networks on which an agent listens. It matters because UCX authenticates nobody."""
 
     LOOPBACK = auto()
     LOOPBACK_AND_RDMA = auto()
     EVERYWHERE = auto()
 
 
-@contextlib.contextmanager
-def _ucx_settings(reach: Reach, *, on_gpu: bool, as_remote: bool) -> Iterator[None]:
-    """UCX reads only the environment. It is put back, since it would mislead a child process."""
+def _ucx_defaults(reach: Reach, *, on_gpu: bool) -> dict[str, str]:
+    """The variables that UCX gets unless the user has set them."""
     defaults = {
         # Otherwise adding a peer blocks for as long as packets to it are dropped.
         "UCX_TCP_CONN_NB": "y",
-        # Otherwise UCX copies through a buffer wherever it reckons that the link is the limit.
+        # Otherwise UCX copies through a buffer wherever it reckons that the network is the limit.
         "UCX_ZCOPY_THRESH": "1",
     }
     if on_gpu:
@@ -52,13 +53,25 @@ def _ucx_settings(reach: Reach, *, on_gpu: bool, as_remote: bool) -> Iterator[No
         defaults["UCX_CUDA_IPC_CACHE"] = "n"
     if reach is not Reach.EVERYWHERE:
         ports = rdma_ports() if reach is Reach.LOOPBACK_AND_RDMA else []
-        defaults["UCX_NET_DEVICES"] = ",".join(["lo", *(p.name for p in ports if p.usable)])
+        usable = [port.name for port in ports if port.usable]
+        defaults["UCX_NET_DEVICES"] = ",".join(["lo", *usable])
     if not Path("/sys/module/efa").exists():  # its module crashes at exit beside Debian's rdma-core
         defaults["UCX_MODULES"] = "^efa"
+    return defaults
+
+
+@contextlib.contextmanager
+def _ucx_settings(reach: Reach, *, on_gpu: bool, as_remote: bool) -> Iterator[None]:
+    """Sets UCX's variables while an agent starts, since UCX reads only the environment.
+
+    Afterwards the environment is put back, since it would mislead a child process.
+    """
+    defaults = _ucx_defaults(reach, on_gpu=on_gpu)
     settings = {name: value for name, value in defaults.items() if name not in os.environ}
-    settings |= {"UCX_PROTO_INFO": "remote memory read*", "UCX_LOG_FILE": ucx_log().path}
+    settings["UCX_PROTO_INFO"] = "remote memory read*"  # prints the tables that `routes` parses
+    settings["UCX_LOG_FILE"] = ucx_log().path
     if as_remote:
-        settings["UCX_TLS"] = "^sm,self,cuda_ipc"
+        settings["UCX_TLS"] = "^sm,self,cuda_ipc"  # all but those within one host
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
@@ -86,11 +99,21 @@ def _load_nixl() -> Any:
 
 
 class Agent:
+    """Lets peers read this rank's KV pool, and reads theirs into it.
+
+    A pool is one run of memory. It holds equal blocks, and a block holds its KV heads one after
+    another. So any range of heads in a block is contiguous, which lets workers with different
+    numbers of ranks read each other. A peer here is one other agent, by its name.
+
+    Only one thread at a time may call the methods, and they can block. Other threads may read the
+    attributes. The pool must outlive the agent, and every read into it.
+    """
+
     def __init__(
         self,
         name: str,
         address: int,
-        blocks: int,
+        num_blocks: int,
         block_bytes: int,
         *,
         heads: range = range(1),
@@ -98,31 +121,34 @@ class Agent:
         reach: Reach,
         as_remote: bool = False,
     ) -> None:
-        """`as_remote`: it offers its peers only the transports that would work between hosts."""
+        """Starts NIXL and registers the pool at `address` with it. Raises SetupError.
+
+        `heads` are the model's KV heads that this pool holds, and `gpu` is None for host memory.
+        With `as_remote`, it offers its peers only the transports that would work between hosts.
+        """
         self.block_bytes = block_bytes
         self.heads = heads
         self.reach = reach
+        # The route from each connected peer. It is replaced, never changed, for other threads.
+        self.peers: Mapping[str, Route] = {}
+        self.bytes_asked = dict.fromkeys(Transport, 0)  # in all reads that have begun
         self._head_bytes = block_bytes // len(heads)
-        self.peers: Mapping[str, Route] = {}  # replaced, never changed: other threads read it
-        self.bytes_asked = dict.fromkeys(Transport, 0)
-        self._routes = RouteBook()
+        self._route_book = RouteBook()
         try:
             with _ucx_settings(reach, on_gpu=gpu is not None, as_remote=as_remote):
-                self._start(name)
-                pool = [(address, blocks * block_bytes, gpu or 0, "")]
-                self._agent.registerMem(self._nixl.nixlRegDList(self._memory(gpu), pool))
+                self._start_nixl(name)
+                self._register_pool(address, num_blocks * block_bytes, gpu)
         except Exception as error:  # NIXL's errors share no base class
             raise SetupError(f"NIXL cannot start its UCX back end: {error}") from error
-        metadata = self._agent.getLocalMD()
-        self.endpoint = Endpoint(name, metadata, address, blocks, gpu, (heads.start, heads.stop))
-
-    def _start(self, name: str) -> None:
-        self._nixl = nixl = _load_nixl()
-        config = nixl.nixlAgentConfig()
-        config.useProgThread = True  # so that peers can read while this process computes
-        config.pthrDelay = 100_000  # microseconds; traffic wakes it sooner
-        self._agent = nixl.nixlAgent(name, config)
-        self._agent.createBackend("UCX", {})
+        # All that a peer needs in order to read this pool. A router passes it on.
+        self.endpoint = Endpoint(
+            name=name,
+            metadata=self._nixl_agent.getLocalMD(),
+            address=address,
+            blocks=num_blocks,
+            gpu=gpu,
+            heads=(heads.start, heads.stop),
+        )
 
     def start_read(
         self,
@@ -131,42 +157,29 @@ class Agent:
         local_blocks: Sequence[int],
         heads: range,
     ) -> int | None:
-        """A handle to poll, or None if nothing was started. On one host, this copies it all."""
-        start = self._post if source.name in self.peers else self._connect_and_post
+        """Starts to copy `heads` of each remote block into the local block at the same index.
+
+        Both pools must hold those heads. It returns a handle for `poll`, or None if the read could
+        not start, in which case nothing is written. On one host, this call itself copies it all.
+        """
         try:
             local = self._descriptors(self.endpoint, local_blocks, heads)
-            handle = start(source, local, self._descriptors(source, remote_blocks, heads))
+            remote = self._descriptors(source, remote_blocks, heads)
+            if source.name in self.peers:
+                handle = self._post_read(source, local, remote)
+            else:
+                handle = self._connect_and_post_read(source, local, remote)
         except Exception as error:
             log.warning("cannot start a read from %s: %s", source.name, error)
             return None
-        size = len(local_blocks) * len(heads) * self._head_bytes
-        self.bytes_asked[self.peers[source.name].transport] += size
-        return handle
-
-    def _connect_and_post(self, source: Endpoint, local: Any, remote: Any) -> int:
-        """UCX makes its choice at the first read."""
-        with ucx_log().capture() as lines:
-            with ucx_log().debugging():
-                self._agent.loadRemoteMD(source.metadata)
-            try:
-                handle = self._post(source, local, remote)
-            except Exception:
-                self._unload(source.name)
-                raise
-        route = self._routes.identify(lines, self.block_bytes, from_gpu=source.gpu is not None)
-        self.peers = {**self.peers, source.name: route}
-        return handle
-
-    def _post(self, source: Endpoint, local: Any, remote: Any) -> int:
-        handle: int = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, source.name)
-        with contextlib.suppress(Exception):  # the handle keeps the error, for `poll`
-            self._agent.postXferReq(handle)
+        transport = self.peers[source.name].transport
+        self.bytes_asked[transport] += len(local_blocks) * len(heads) * self._head_bytes
         return handle
 
     def poll(self, handle: int) -> Outcome:
-        """Any outcome but PENDING ends the handle."""
+        """Says how a read stands. After any outcome but PENDING, the handle must not be used."""
         try:
-            if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
+            if self._nixl_agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
                 return Outcome.PENDING
             outcome = Outcome.DONE
         # NotFound: another read saw the disconnection first, and NIXL dropped the peer.
@@ -176,28 +189,65 @@ class Agent:
             log.warning("a read failed, and its blocks will not be used again: %s", error)
             outcome = Outcome.UNKNOWN
         with contextlib.suppress(Exception):
-            self._agent.releaseXferReq(handle)
+            self._nixl_agent.releaseXferReq(handle)
         return outcome
 
     def forget(self, peer: str) -> None:
-        """The next read connects afresh. No read from the peer may be pending."""
+        """Disconnects, so that the next read connects afresh. No read from it may be pending."""
         if peer in self.peers:
             self.peers = {name: route for name, route in self.peers.items() if name != peer}
-            self._unload(peer)
+            self._disconnect(peer)
 
-    def _unload(self, peer: str) -> None:
-        nothing = self._nixl.nixlXferDList(self._nixl.DRAM_SEG)
-        if self._agent.checkRemoteMD(peer, nothing) == self._nixl.NIXL_SUCCESS:
-            self._agent.invalidateRemoteMD(peer)
+    def _start_nixl(self, name: str) -> None:
+        self._nixl = _load_nixl()
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True  # so that peers can read while this process computes
+        config.pthrDelay = 100_000  # microseconds; traffic wakes it sooner
+        self._nixl_agent = self._nixl.nixlAgent(name, config)
+        self._nixl_agent.createBackend("UCX", {})
+
+    def _register_pool(self, address: int, num_bytes: int, gpu: int | None) -> None:
+        region = (address, num_bytes, gpu or 0, "")  # the last two are the device and a label
+        self._nixl_agent.registerMem(self._nixl.nixlRegDList(self._memory_type(gpu), [region]))
+
+    def _connect_and_post_read(self, source: Endpoint, local: Any, remote: Any) -> int:
+        """UCX chooses its transport at the first read, so this also learns the peer's route."""
+        with ucx_log().capture() as lines:
+            with ucx_log().debugging():
+                self._nixl_agent.loadRemoteMD(source.metadata)
+            try:
+                handle = self._post_read(source, local, remote)
+            except Exception:
+                self._disconnect(source.name)
+                raise
+        route = self._route_book.identify(lines, self.block_bytes, from_gpu=source.gpu is not None)
+        self.peers = {**self.peers, source.name: route}
+        return handle
+
+    def _post_read(self, source: Endpoint, local: Any, remote: Any) -> int:
+        operation = self._nixl.NIXL_READ
+        handle: int = self._nixl_agent.createXferReq(operation, local, remote, source.name)
+        with contextlib.suppress(Exception):  # the handle keeps the error, for `poll`
+            self._nixl_agent.postXferReq(handle)
+        return handle
+
+    def _disconnect(self, peer: str) -> None:
+        """Does nothing if NIXL has dropped the peer by itself."""
+        no_descriptors = self._nixl.nixlXferDList(self._nixl.DRAM_SEG)
+        if self._nixl_agent.checkRemoteMD(peer, no_descriptors) == self._nixl.NIXL_SUCCESS:
+            self._nixl_agent.invalidateRemoteMD(peer)
 
     def _descriptors(self, pool: Endpoint, blocks: Sequence[int], heads: range) -> Any:
-        table = np.zeros((len(blocks), 3), dtype=np.uint64)  # address, length, device
-        first, end = pool.heads
-        places = np.array(blocks, dtype=np.uint64) * (end - first) + (heads.start - first)
-        table[:, 0] = places * self._head_bytes + pool.address
-        table[:, 1] = len(heads) * self._head_bytes
-        table[:, 2] = pool.gpu or 0
-        return self._nixl.nixlXferDList(self._memory(pool.gpu), table)
+        """NIXL's list of memory ranges: for each of the pool's `blocks`, the bytes of `heads`."""
+        first_head, end_head = pool.heads
+        heads_per_block = end_head - first_head
+        block_ids = np.array(blocks, dtype=np.uint64)
+        heads_before = block_ids * heads_per_block + (heads.start - first_head)
+        table = np.zeros((len(blocks), 3), dtype=np.uint64)
+        table[:, 0] = heads_before * self._head_bytes + pool.address  # the address
+        table[:, 1] = len(heads) * self._head_bytes  # the length
+        table[:, 2] = pool.gpu or 0  # the device
+        return self._nixl.nixlXferDList(self._memory_type(pool.gpu), table)
 
-    def _memory(self, gpu: int | None) -> Any:
+    def _memory_type(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

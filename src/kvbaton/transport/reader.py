@@ -11,35 +11,55 @@ from kvbaton.core.actions import Read
 from kvbaton.protocol.messages import Endpoint
 from kvbaton.transport.agent import Agent, Outcome
 
+# A wait between two tries is this share of the time that has passed so far, within its bounds.
+_BACKOFF_SHARE = 1 / 8
 _POLL_MIN_S = 0.0002
 _POLL_MAX_S = 0.1
+_RETRY_MAX_S = 60.0
 # Routers say when a peer has gone. This covers the peer that goes while no router is connected.
 # It is long because NIXL keeps the socket of a living peer that it has dropped.
 _IDLE_PEER_S = 86_400.0
-_RETRY_MAX_S = 60.0
+_AT_ONCE = 0.0  # a time that has always passed
+
+
+class _ForgetPeer(NamedTuple):
+    peer: str
 
 
 @dataclass(eq=False)
 class _Transfer:
-    """A read, with a handle for each rank of the source that has some of this rank's heads."""
+    """A read, with a part for each rank of the source that has some of this rank's KV heads."""
 
     read: Read
-    handles: list[int] = field(default_factory=list)  # those still pending
-    outcomes: set[Outcome] = field(default_factory=set)
+    pending_handles: list[int] = field(default_factory=list)
+    outcomes: set[Outcome] = field(default_factory=set)  # of the parts that have ended
 
 
 class _Outage(NamedTuple):
-    """Reads from a peer cannot start. Each try can leak a socket in UCX, so they thin out."""
+    """A time in which no read from a peer can start.
 
-    began: float
-    tried: float
+    Each try can leak a socket in UCX, so the tries become rarer as the outage goes on.
+    """
+
+    began_at: float
+    last_tried_at: float
 
     @property
     def retry_at(self) -> float:
-        return self.tried + min((self.tried - self.began) / 8, _RETRY_MAX_S)
+        length_s = self.last_tried_at - self.began_at
+        return self.last_tried_at + min(length_s * _BACKOFF_SHARE, _RETRY_MAX_S)
 
 
 class Reader:
+    """Owns an agent and the daemon thread "reader", so that no call to NIXL blocks the event loop.
+
+    From now on only that thread may call the agent's methods. Any thread may call `read` and
+    `forget`, which only queue a request. A peer is another worker, by its endpoint's name.
+
+    A read cannot be cancelled, and has no deadline here. Its local blocks must not be used for
+    anything else until `on_end` has come for it.
+    """
+
     def __init__(
         self,
         agent: Agent,
@@ -47,83 +67,115 @@ class Reader:
         on_crash: Callable[[BaseException], None],
         on_start: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_end(read id, ok)` comes only once a read can write no more, which may be never."""
+        """Starts the thread, on which all three callbacks are called.
+
+        `on_start` comes before any use of the agent. `on_end(read_id, ok)` comes once a read can
+        write no more, which may be never. `on_crash` gets an exception that has ended the thread.
+        """
         self._agent = agent
         self._on_end = on_end
         self._on_crash = on_crash
-        self._orders: queue.Queue[Read | str] = queue.Queue()  # bounded by the pool
-        self._pending: list[_Transfer] = []
-        self._sources: dict[str, Endpoint] = {}  # by peer
-        self._forget_at: dict[str, float] = {}  # by peer
-        self._outages: dict[str, _Outage] = {}  # by peer
-        self._last_start = 0.0
+        self._requests: queue.Queue[Read | _ForgetPeer] = queue.Queue()  # the KV pool bounds it
+        self._transfers: list[_Transfer] = []
+        self._last_start_at = 0.0
+        # By peer
+        self._endpoints: dict[str, Endpoint] = {}
+        self._forget_at: dict[str, float] = {}
+        self._outages: dict[str, _Outage] = {}
         threading.Thread(target=self._run, args=[on_start], name="reader", daemon=True).start()
 
     def read(self, read: Read) -> None:
-        self._orders.put(read)
+        """Queues a read of the source's blocks into the local ones."""
+        self._requests.put(read)
 
     def forget(self, peer: str) -> None:
-        """Takes effect once the peer's reads have ended."""
-        self._orders.put(peer)
+        """Disconnects from all ranks of a peer, once the reads from it have ended."""
+        self._requests.put(_ForgetPeer(peer))
 
     def _run(self, on_start: Callable[[], None]) -> None:
         try:
             on_start()
             while True:
-                self._take_order()
-                self._poll()
+                self._take_request()
+                self._poll_transfers()
+                self._forget_due_peers()
         except BaseException as error:
             self._on_crash(error)
 
-    def _take_order(self) -> None:
-        # Polling slows with a read's age, so one that never ends costs next to nothing.
-        pause_s = min(max((time.monotonic() - self._last_start) / 8, _POLL_MIN_S), _POLL_MAX_S)
+    def _take_request(self) -> None:
+        """Handles one request, if any comes before the next poll is due."""
         try:
-            order = self._orders.get(timeout=pause_s if self._pending else _IDLE_PEER_S)
+            request = self._requests.get(timeout=self._time_to_next_poll_s())
         except queue.Empty:
             return
+        if isinstance(request, _ForgetPeer):
+            self._forget_at[request.peer] = _AT_ONCE
+            return
         now = time.monotonic()
-        if isinstance(order, str):
-            self._forget_at[order] = 0.0
-        elif (outage := self._outages.get(order.source.name)) and now < outage.retry_at:
-            self._on_end(order.id, False)
+        outage = self._outages.get(request.source.name)
+        if outage and now < outage.retry_at:
+            self._on_end(request.id, False)
         else:
-            self._start(order, now)
+            self._start_transfer(request, now)
 
-    def _start(self, read: Read, now: float) -> None:
-        transfer, peer = _Transfer(read), read.source.name
-        self._outages = {p: o for p, o in self._outages.items() if now < o.tried + _IDLE_PEER_S}
-        outage = self._outages.pop(peer, _Outage(now, now))
+    def _time_to_next_poll_s(self) -> float:
+        """Polling slows as the newest read ages, so one that never ends costs next to nothing."""
+        if not self._transfers:
+            return _IDLE_PEER_S
+        age_s = time.monotonic() - self._last_start_at
+        return min(max(age_s * _BACKOFF_SHARE, _POLL_MIN_S), _POLL_MAX_S)
+
+    def _start_transfer(self, read: Read, now: float) -> None:
+        peer = read.source.name
+        self._drop_old_outages(now)
+        outage = self._outages.pop(peer, None)
+        transfer = _Transfer(read)
         for pool, heads in read.source.holders(self._agent.heads):
             handle = self._agent.start_read(pool, read.remote_blocks, read.local_blocks, heads)
-            if handle is None:
+            if handle is None:  # the parts that did start must still be waited for
                 transfer.outcomes.add(Outcome.FAILED)
-                self._outages[peer] = _Outage(outage.began, now)
+                began_at = outage.began_at if outage else now
+                self._outages[peer] = _Outage(began_at, last_tried_at=now)
                 break
-            transfer.handles.append(handle)
-        self._last_start = time.monotonic()
-        self._forget_at[peer] = self._last_start + _IDLE_PEER_S
-        self._sources[peer] = read.source
-        self._pending.append(transfer)
+            transfer.pending_handles.append(handle)
+        self._last_start_at = time.monotonic()
+        self._forget_at[peer] = self._last_start_at + _IDLE_PEER_S
+        self._endpoints[peer] = read.source
+        self._transfers.append(transfer)
 
-    def _poll(self) -> None:
-        for transfer in list(self._pending):
-            for handle in list(transfer.handles):
-                if (outcome := self._agent.poll(handle)) is not Outcome.PENDING:
-                    transfer.handles.remove(handle)
+    def _drop_old_outages(self, now: float) -> None:
+        self._outages = {
+            peer: outage
+            for peer, outage in self._outages.items()
+            if now < outage.last_tried_at + _IDLE_PEER_S
+        }
+
+    def _poll_transfers(self) -> None:
+        for transfer in list(self._transfers):
+            for handle in list(transfer.pending_handles):
+                outcome = self._agent.poll(handle)
+                if outcome is not Outcome.PENDING:
+                    transfer.pending_handles.remove(handle)
                     transfer.outcomes.add(outcome)
-            if not transfer.handles:
-                self._end(transfer)
-        now, in_use = time.monotonic(), {each.read.source.name for each in self._pending}
-        for peer in [p for p, due in self._forget_at.items() if due <= now and p not in in_use]:
-            del self._forget_at[peer]
-            if source := self._sources.pop(peer, None):
-                for pool in (source, *source.followers):
-                    self._agent.forget(pool.name)
+            if not transfer.pending_handles:
+                self._end_transfer(transfer)
 
-    def _end(self, transfer: _Transfer) -> None:
-        self._pending.remove(transfer)
-        if not (ok := transfer.outcomes == {Outcome.DONE}):
-            self._forget_at[transfer.read.source.name] = 0.0
+    def _end_transfer(self, transfer: _Transfer) -> None:
+        self._transfers.remove(transfer)
+        ok = transfer.outcomes == {Outcome.DONE}
+        if not ok:  # so that the next read connects afresh
+            self._forget_at[transfer.read.source.name] = _AT_ONCE
+        # A read that may still write is never reported, which keeps its blocks in quarantine.
         if Outcome.UNKNOWN not in transfer.outcomes:
             self._on_end(transfer.read.id, ok)
+
+    def _forget_due_peers(self) -> None:
+        now = time.monotonic()
+        in_use = {transfer.read.source.name for transfer in self._transfers}
+        for peer, forget_at in list(self._forget_at.items()):
+            if now < forget_at or peer in in_use:
+                continue
+            del self._forget_at[peer]
+            if endpoint := self._endpoints.pop(peer, None):
+                for pool in (endpoint, *endpoint.followers):
+                    self._agent.forget(pool.name)

@@ -14,11 +14,16 @@ _POLL_S = 0.0002
 
 
 def read_and_wait(agent: Agent, source: Endpoint, blocks: Sequence[int], timeout_s: float) -> Route:
-    """Raises SetupError. The read may then still write, so the pool must not be used."""
+    """Reads the source's `blocks` into the same blocks here, and returns the route that it took.
+
+    Raises SetupError if the read fails or times out. It may then still write, so the pool must not
+    be used.
+    """
     handle = agent.start_read(source, blocks, blocks, agent.heads)
     if handle is None:
         raise SetupError("UCX found no way to the peer")
-    deadline, route = time.monotonic() + timeout_s, agent.peers[source.name]
+    deadline = time.monotonic() + timeout_s
+    route = agent.peers[source.name]
     while (outcome := agent.poll(handle)) is Outcome.PENDING:
         if time.monotonic() > deadline:
             raise SetupError(f"a read by {route} did not end within {timeout_s:g} s")
@@ -29,17 +34,19 @@ def read_and_wait(agent: Agent, source: Endpoint, blocks: Sequence[int], timeout
 
 
 def why_no_rdma(agent: Agent, timeout_s: float) -> str | None:
-    """Reads the pool's first block onto itself, from a stand-in for a peer on another host.
+    """Returns None if KV from another host would come by RDMA, and else the reason with advice.
 
-    Only for a pool that is not in use yet. On a failure, drop the agent, which ends its reads.
+    It reads the pool's first block onto itself, from a second agent that stands in for a peer on
+    another host. So the pool must not be in use yet. If a reason is returned, drop the agent, which
+    ends a read that may still be pending.
     """
     pool = agent.endpoint
     try:
         stand_in = Agent(
-            f"{pool.name}-trial",
-            pool.address,
-            1,
-            agent.block_bytes,
+            name=f"{pool.name}-trial",
+            address=pool.address,
+            num_blocks=1,
+            block_bytes=agent.block_bytes,
             heads=agent.heads,
             gpu=pool.gpu,
             reach=agent.reach,
@@ -47,12 +54,14 @@ def why_no_rdma(agent: Agent, timeout_s: float) -> str | None:
         )
         route = read_and_wait(agent, stand_in.endpoint, [0], timeout_s)
     except SetupError as error:
-        transport, finding = Transport.UNKNOWN, f"a trial read failed: {error}"
+        transport = Transport.UNKNOWN
+        finding = f"a trial read failed: {error}"
     else:
         agent.forget(stand_in.endpoint.name)
-        agent.bytes_asked[route.transport] -= agent.block_bytes
+        agent.bytes_asked[route.transport] -= agent.block_bytes  # the metric counts only KV
         if route.transport is Transport.RDMA:
             return None
-        transport, finding = route.transport, f"KV from other hosts would come by {route}"
+        transport = route.transport
+        finding = f"KV from other hosts would come by {route}"
     advice = advise(transport, rdma_ports(), locked_memory_limit(), gpu=pool.gpu is not None)
     return f"{finding}. {advice}"

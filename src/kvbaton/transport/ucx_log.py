@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _RELAY_S = 0.5
 _CHUNK_BYTES = 1 << 20
-_MESSAGE = re.compile(r" UCX +([A-Z]+) +(.*)")
+_MESSAGE = re.compile(r" UCX +(?P<level>[A-Z]+) +(?P<text>.*)")
 # Where TCP is ruled out, UCX complains of a setting that the user did not make.
 _NOISE = re.compile(r"unused environment variable: UCX_TCP_CONN_NB$|UCX_WARN_UNUSED_ENV_VARS=n")
 _LEVELS = {
@@ -29,50 +29,55 @@ _QUIET_LEVELS = list(_LEVELS)  # those below UCX's DEBUG, from the least verbose
 
 
 def loaded_libraries() -> list[Path]:
-    """A wheel renames its libraries, so only the process's map tells which are in use."""
+    """This process's shared libraries, by its memory map, since a wheel renames its own."""
     entries = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
     return list(dict.fromkeys(Path(entry[5]) for entry in entries if ".so" in entry[-1]))
 
 
 def find_library(name: str) -> Path | None:
-    """NIXL's own copy, if the process has several, as it does where torch is built with UCX."""
+    """A loaded library. Of several copies, as where torch is built with UCX, it is NIXL's."""
     found = [path for path in loaded_libraries() if re.match(rf"{name}[-.]", path.name)]
     return max(found, key=lambda path: "nixl" in str(path), default=None)
 
 
 class UcxLog:
-    """UCX writes to a file in memory. With a pipe, a call that holds the GIL could block."""
+    """The file in memory that UCX logs to, and the relay from there to Python's log.
+
+    It is not a pipe, since a full pipe would block a call into UCX that holds the GIL. The daemon
+    thread "ucx-log" relays new lines twice a second. Any thread may relay or capture too.
+    """
 
     def __init__(self) -> None:
         self._file = os.memfd_create("ucx-log")
         self.path = f"/proc/self/fd/{self._file}"  # for UCX_LOG_FILE, when UCX is first loaded
-        self._offset = self._freed = 0
-        self._unended = b""
+        self._offset = 0  # the file has been read up to here
+        self._freed_offset = 0  # and its memory has been given back up to here
+        self._partial_line = b""
         self._lock = threading.RLock()
-        self._ucs: ctypes.CDLL | None = None
-        self._level = "WARN"  # that the user has asked of UCX
+        self._ucs: ctypes.CDLL | None = None  # the part of UCX that does its logging
+        self._user_level = "WARN"  # that the user has asked of UCX
 
     def attach(self) -> None:
-        """Call once UCX may have been loaded."""
+        """Starts the relay's thread, if UCX has been loaded and the thread does not run yet."""
         with self._lock:
             if self._ucs is None and (path := find_library("libucs")):
                 self._ucs = ctypes.CDLL(str(path))
                 level = ctypes.create_string_buffer(16)
                 self._ucs.ucs_global_opts_get_value(b"LOG_LEVEL", level, ctypes.c_size_t(16))
-                self._level = level.value.decode().upper() or self._level
+                self._user_level = level.value.decode().upper() or self._user_level
                 threading.Thread(target=self._keep_relaying, name="ucx-log", daemon=True).start()
 
     def relay(self) -> list[str]:
         """Logs the lines that are new, and returns them."""
         with self._lock:
-            lines = self._take()
+            lines = self._take_new_lines()
             for line in lines:
                 self._log(line)
             return lines
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[list[str]]:
-        """The list is filled when the block ends."""
+        """Yields a list that, once the block has ended, holds the lines printed during it."""
         with self._lock:
             self.relay()
             lines: list[str] = []
@@ -83,50 +88,55 @@ class UcxLog:
 
     @contextlib.contextmanager
     def debugging(self) -> Iterator[None]:
-        """UCX describes a new connection only at its debug level, too costly to leave on."""
-        if self._ucs is None or self._level not in _QUIET_LEVELS:
+        """Sets UCX's debug level for the block.
+
+        UCX describes a new connection only at that level, which is too costly to leave on.
+        """
+        if self._ucs is None or self._user_level not in _QUIET_LEVELS:
             yield
             return
         self._ucs.ucs_global_opts_set_value(b"LOG_LEVEL", b"DEBUG")
         try:
             yield
         finally:
-            self._ucs.ucs_global_opts_set_value(b"LOG_LEVEL", self._level.encode())
+            self._ucs.ucs_global_opts_set_value(b"LOG_LEVEL", self._user_level.encode())
 
     def _keep_relaying(self) -> None:
         while True:
             time.sleep(_RELAY_S)
             self.relay()
 
-    def _take(self) -> list[str]:
+    def _take_new_lines(self) -> list[str]:
         if self._ucs:
             self._ucs.ucs_log_flush()
-        text = self._unended
+        text = self._partial_line
         size = os.fstat(self._file).st_size
         while self._offset < size and (chunk := os.pread(self._file, _CHUNK_BYTES, self._offset)):
             text += chunk
             self._offset += len(chunk)
-        if self._offset - self._freed >= _CHUNK_BYTES:
+        if self._offset - self._freed_offset >= _CHUNK_BYTES:
             os.ftruncate(self._file, 0)  # UCX writes on at its own offset, after a hole
-            self._freed = self._offset
-        text, _, self._unended = text.replace(b"\0", b"").rpartition(b"\n")
+            self._freed_offset = self._offset
+        text, _, self._partial_line = text.replace(b"\0", b"").rpartition(b"\n")
         return text.decode(errors="replace").splitlines()
 
     def _log(self, line: str) -> None:
-        if (match := _MESSAGE.search(line)) is None or _NOISE.search(line):
+        found = _MESSAGE.search(line)
+        if found is None or _NOISE.search(line):
             log.debug("UCX: %s", line)
-        elif self._is_wanted(match[1]):
-            log.log(_LEVELS.get(match[1], logging.DEBUG), "UCX: %s", match[2])
+        elif self._is_wanted(found["level"]):
+            log.log(_LEVELS.get(found["level"], logging.DEBUG), "UCX: %s", found["text"])
 
     def _is_wanted(self, level: str) -> bool:
-        if self._level not in _QUIET_LEVELS:
+        """Whether UCX would have printed a message of that level without `debugging`."""
+        if self._user_level not in _QUIET_LEVELS:
             return True
-        return level in _QUIET_LEVELS[: _QUIET_LEVELS.index(self._level) + 1]
+        return level in _QUIET_LEVELS[: _QUIET_LEVELS.index(self._user_level) + 1]
 
 
 @functools.cache
 def ucx_log() -> UcxLog:
-    """UCX has one log in a process."""
+    """The process's one `UcxLog`, as UCX has only one log."""
     if "UCX_LOG_FILE" in os.environ:
         log.warning("UCX_LOG_FILE is ignored: UCX's messages go to this log")
     return UcxLog()

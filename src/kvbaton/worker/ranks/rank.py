@@ -74,7 +74,7 @@ def _start_agent(task: RankTask, model: Model, on_unready: Callable[[str], None]
         return Agent(
             name=f"{task.worker_id}.{rank}" if rank else task.worker_id,
             address=cache.data_ptr(),
-            blocks=num_blocks,
+            num_blocks=num_blocks,
             block_bytes=cache.nbytes // num_blocks,
             heads=model.kv_heads,
             gpu=cache.device.index,
