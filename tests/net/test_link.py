@@ -29,7 +29,7 @@ def greet(a, b, tokens=(["secret"], ["secret"])):
 
 
 def test_messages_arrive_typed_and_in_order_however_large(monkeypatch):
-    monkeypatch.setattr(module, "_FRAME_BYTES", 2000)
+    monkeypatch.setattr(module, "MAX_FRAME_BYTES", 2000)
     sent = [m.Lease(epoch, list(range(100)), 1600) for epoch in range(100)]
 
     async def scenario(a, b, _):
@@ -83,12 +83,12 @@ def test_a_strange_greeting_is_refused_with_its_cause(data, cause):
         run(scenario)
 
 
-def test_heartbeats_keep_an_idle_stream_open_and_silence_ends_it(monkeypatch):
+def test_heartbeats_keep_an_idle_link_open_and_silence_ends_it(monkeypatch):
     monkeypatch.setattr(module, "HEARTBEAT_S", 0.01)
 
     async def scenario(a, b, _):
-        async def listen(stream):
-            async for _ in stream.frames(m.ToWorker, m.Heartbeat, 0.1):
+        async def listen(link):
+            async for _ in link.frames(m.ToWorker, m.Heartbeat, 0.1):
                 pass
 
         await greet(a, b)
@@ -104,7 +104,7 @@ def test_heartbeats_keep_an_idle_stream_open_and_silence_ends_it(monkeypatch):
 
 
 def test_a_peer_that_never_reads_is_cut_off(monkeypatch):
-    monkeypatch.setattr(module, "_UNSENT_BYTES", 1 << 20)
+    monkeypatch.setattr(module, "_MAX_UNSENT_BYTES", 1 << 20)
 
     async def scenario(a, b, _):
         await greet(a, b)

@@ -1,1 +1,1 @@
-"""Sockets, as routers and workers both use them."""
+"""What routers, workers and tools share for talking over TCP: links, and HTTP."""

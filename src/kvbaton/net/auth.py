@@ -11,9 +11,10 @@ Tokens = Callable[[], Sequence[str]]
 
 
 def has_bearer(request: Request, secrets: Sequence[str]) -> bool:
+    """Whether the request's bearer token is one of `secrets`, compared in constant time."""
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
     sent = given.strip().encode("latin-1")
-    return scheme.lower() == "bearer" and any(
-        hmac.compare_digest(sent, s.encode()) for s in secrets
-    )
+    if scheme.lower() != "bearer":
+        return False
+    return any(hmac.compare_digest(sent, secret.encode()) for secret in secrets)

@@ -35,7 +35,11 @@ async def serving(
     limits: Limits = _DEFAULT_LIMITS,
     table: ConnectionTable | None = None,
 ) -> AsyncIterator[None]:
-    """By default all ports of a process share one table, as they share its limit on files."""
+    """Serves `app` on the running event loop until the block ends.
+
+    Open replies then get 5 seconds to finish. By default all ports of a process share one table of
+    connections, as they share its limit on files.
+    """
     port = Port(limits, _process_table() if table is None else table)
     config = uvicorn.Config(
         _within_max_replies(app, port),
@@ -58,7 +62,7 @@ async def serving(
 
 
 def _within_max_replies(app: ASGIApp, port: Port) -> ASGIApp:
-    """Only a POST can take long, so probes are never refused."""
+    """Answers 429 while the port is full. Only a POST can take long, so no probe is refused."""
     message = f"the server is overloaded: it is answering {port.table.max_replies} connections"
     error = {"message": message, "type": "rate_limit_error", "param": None, "code": "overloaded"}
     refusal = JSONResponse({"error": error}, 429, {"Retry-After": "1", "Connection": "close"})

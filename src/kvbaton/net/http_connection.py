@@ -55,15 +55,16 @@ class Connection(HttpToolsProtocol):
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._in_request = False  # some of a request has arrived, but not all
         self._keeps_alive = False  # what the latest request asked for
-        self._lingering = False
+        self._lingering = False  # see `_linger`
         self._bytes_without_progress = 0  # since the last end of headers, or part of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # The kernel ends a connection whose client takes no more data, or has vanished, even if
         # the application has finished with it.
-        own, unread_ms = transport.get_extra_info("socket"), int(self._limits.unread_s * 1000)
-        own.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unread_ms)
+        unread_ms = int(self._limits.unread_s * 1000)
+        tcp_socket = transport.get_extra_info("socket")
+        tcp_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unread_ms)
         self._close_in(self._limits.request_s)
         self._port.table.add(transport)
 
@@ -137,7 +138,8 @@ class Connection(HttpToolsProtocol):
         self._unanswered.append(self.cycle)
         self._cancel_deadline()
         # A reply that starts before the body has arrived is the connection's last.
-        self._keeps_alive, self.cycle.keep_alive = self.cycle.keep_alive, False
+        self._keeps_alive = self.cycle.keep_alive
+        self.cycle.keep_alive = False
         self.cycle.transport = cast(asyncio.Transport, _EarlyReply(self.transport, self._linger))
 
     def on_body(self, body: bytes) -> None:
@@ -176,7 +178,10 @@ class Connection(HttpToolsProtocol):
         """The one deadline covers keep-alive too."""
 
     def _linger(self) -> None:
-        """A close would reset the connection, and a sending client would lose the reply."""
+        """Ends our side after an early reply, and discards the rest of the request's body.
+
+        A close would reset the connection, and a client that is still sending would lose the reply.
+        """
         if not self.transport.is_closing():
             self._lingering = True
             self.transport.write_eof()

@@ -34,7 +34,7 @@ class ConnectionTable:
 
     @classmethod
     def within_file_limit(cls) -> "ConnectionTable":
-        """A quarter of the files are left for control streams, transfers and subprocesses."""
+        """A quarter of the files are left for links, KV transfers and subprocesses."""
         host.allow_many_sockets()
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return cls(min(files * 3 // 4, _MAX_CONNECTIONS))
@@ -43,6 +43,7 @@ class ConnectionTable:
         return len(self._open)
 
     def add(self, transport: asyncio.Transport) -> None:
+        """Adds a new connection. Beyond the cap, it aborts the one that has waited longest."""
         self._open.add(transport)
         self.mark_waiting(transport)
         if len(self._open) > self._max_connections:
@@ -55,7 +56,7 @@ class ConnectionTable:
         self._waiting.pop(transport, None)
 
     def mark_waiting(self, transport: asyncio.Transport) -> None:
-        """Its wait starts now."""
+        """Notes that the connection waits for its client, from now on."""
         self._waiting.pop(transport, None)
         if transport in self._open:
             self._waiting[transport] = None

@@ -1,6 +1,13 @@
-"""A control stream: length-prefixed MessagePack frames over TCP, with heartbeats both ways.
+"""A link: the TCP connection between a router and a worker, or between two ranks of a worker.
 
-Each side proves that it has the cluster token without sending it. Frames are not encrypted.
+It carries frames, each of which is a 4-byte length and then that many bytes of MessagePack. The
+dialler is the router, or the following rank. A link goes through three stages:
+
+1. `authenticate`: both sides send a greeting, and prove that they have a token without sending it.
+2. `write` and `read` exchange single values, such as a worker's `Hello`.
+3. `send` and `frames` exchange lists of messages, with heartbeats both ways, until the link ends.
+
+Frames are not encrypted. KV never travels on a link.
 """
 
 import asyncio
@@ -18,17 +25,17 @@ from kvbaton.protocol.messages import VERSION, Heartbeat, Message
 
 HEARTBEAT_S = 0.5
 HANDSHAKE_TIMEOUT_S = 5.0
-_HANDSHAKE_FRAME_BYTES = 1 << 10
-_FRAME_BYTES = MAX_FRAME_BYTES
+_LENGTH_BYTES = 4
+_MAX_HANDSHAKE_FRAME_BYTES = 1 << 10
 _PIECE_BYTES = 64 << 10
 # Senders hold back long before this, so only a peer that has stopped reading reaches it.
-_UNSENT_BYTES = 256 << 20
+_MAX_UNSENT_BYTES = 256 << 20
 
 _encode = msgspec.msgpack.Encoder().encode
 
 
 class LinkError(Exception):
-    """The stream is over, for the reason given."""
+    """The link is over, for the reason given."""
 
 
 class LinkClosed(LinkError):
@@ -45,50 +52,60 @@ class _Proof(Struct):
     macs: list[bytes]  # one for each token; empty if the peer's proof was wrong
 
 
-class Link:
-    """One end of a control connection.
+def _mac(token: str, nonces: bytes, *, by_dialler: bool) -> bytes:
+    """One side's proof that it has a token. It names the side, so that an echo proves nothing."""
+    side = b"\x01" if by_dialler else b"\x00"
+    return hmac.digest(token.encode(), side + nonces, "sha256")
 
-    Writing never waits. A sender must watch `unsent_bytes` or await `drained`, and hold back.
-    Reading raises LinkError once the connection is over, whatever the cause.
+
+class Link:
+    """One end of a link. Use it only on its event loop, and read from only one task at a time.
+
+    Writing never waits, and does nothing once the link is over. A sender must watch `unsent_bytes`
+    or await `drained`, and hold back. Reading raises LinkError once the link is over, whatever the
+    cause. The owner must then call `close` or `abort`.
     """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.peer_features: frozenset[str] = frozenset()
-        self.fell_silent = False
-        self.silence_s = 0.0  # that `frames` bears; it can be changed meanwhile
+        self.peer_features: frozenset[str] = frozenset()  # known after `authenticate`
+        self.fell_silent = False  # the link ended because the peer sent nothing for `silence_s`
+        self.silence_s = 0.0  # `frames` sets it, and the owner may change it afterwards
         self._reader = reader
         self._writer = writer
-        self._frame_bytes = _HANDSHAKE_FRAME_BYTES
-        self._silent_beats = 0
+        self._max_frame_bytes = _MAX_HANDSHAKE_FRAME_BYTES  # until the peer has authenticated
+        self._silent_beats = 0  # our heartbeats since anything came from the peer
         self._abort_reason = ""
         self._finished = False
 
     async def authenticate(
         self, tokens: Sequence[str], *, dialled: bool, features: tuple[str, ...] = ()
     ) -> None:
-        """Any token that both sides have will do."""
+        """Does the handshake, in which any token that both sides have will do.
+
+        `dialled` is true on the side that opened the connection. It raises LinkError if the
+        versions differ or no token is shared. The caller must bound the time that it takes.
+        """
         nonce = secrets.token_bytes(16)
         self.write(_Greeting(VERSION, nonce, features))
         theirs: _Greeting = await self.read(_Greeting)
         if theirs.version != VERSION:
             raise LinkError(f"the protocol version differs ({theirs.version} against {VERSION})")
-
-        def mac(token: str, by_dialler: bool) -> bytes:
-            nonces = nonce + theirs.nonce if dialled else theirs.nonce + nonce
-            return hmac.digest(token.encode(), bytes([by_dialler]) + nonces, "sha256")
+        nonces = nonce + theirs.nonce if dialled else theirs.nonce + nonce  # the dialler's first
 
         # The dialler goes first, so that a stranger who connects learns nothing to guess from.
         if dialled:
-            self.write(_Proof([mac(token, True) for token in tokens]))
-        macs = (await self.read(_Proof)).macs
-        shared = [
-            t for t in tokens if any(hmac.compare_digest(m, mac(t, not dialled)) for m in macs)
-        ]
+            self.write(_Proof([_mac(token, nonces, by_dialler=True) for token in tokens]))
+        proof: _Proof = await self.read(_Proof)
+        shared = []
+        for token in tokens:
+            expected = _mac(token, nonces, by_dialler=not dialled)
+            if any(hmac.compare_digest(mac, expected) for mac in proof.macs):
+                shared.append(token)
         if not dialled:
-            self.write(_Proof([mac(token, False) for token in shared]))
+            self.write(_Proof([_mac(token, nonces, by_dialler=False) for token in shared]))
         if not shared:
             raise LinkError("KVBATON_CLUSTER_TOKEN differs between the two sides")
-        self._frame_bytes = _FRAME_BYTES
+        self._max_frame_bytes = MAX_FRAME_BYTES
         self.peer_features = frozenset(theirs.features)
 
     @property
@@ -101,24 +118,26 @@ class Link:
             await self._writer.drain()
 
     def write(self, value: object) -> None:
-        """Never waits. A peer that lets too much pile up is cut off."""
+        """Sends one value as a frame. If too much is still unsent, it aborts the link."""
         if self._finished or self._writer.is_closing():
             return
         body = _encode(value)
-        self._writer.write(len(body).to_bytes(4, "big") + body)
-        if self.unsent_bytes > _UNSENT_BYTES:
+        self._writer.write(len(body).to_bytes(_LENGTH_BYTES, "big") + body)
+        if self.unsent_bytes > _MAX_UNSENT_BYTES:
             self.abort("the peer does not read")
 
     def send(self, messages: Sequence[Message]) -> None:
-        """As one frame, unless they are too large for one."""
+        """Sends messages in order: in one frame, unless they are too large for one."""
         body = _encode(messages)
-        if len(body) > _FRAME_BYTES and len(messages) > 1:
-            self.send(messages[: len(messages) // 2])
-            self.send(messages[len(messages) // 2 :])
+        if len(body) > MAX_FRAME_BYTES and len(messages) > 1:
+            middle = len(messages) // 2
+            self.send(messages[:middle])
+            self.send(messages[middle:])
         else:
             self.write(msgspec.Raw(body))
 
     async def read(self, kind: Any) -> Any:
+        """Waits for one frame, and returns it as a value of the type `kind`."""
         return await self._read(msgspec.msgpack.Decoder(kind).decode)
 
     async def frames(
@@ -129,22 +148,25 @@ class Link:
         *,
         tolerant: bool = False,
     ) -> AsyncIterator[list[Any]]:
-        """Yields lists of `kind` until it raises LinkError, as it does for a silent peer.
+        """Yields each frame as a list of `kind`. It ends only by raising LinkError.
 
-        If `tolerant`, a message that cannot be read comes as an Unreadable, and the stream goes on.
+        Meanwhile a task sends `heartbeat()` every HEARTBEAT_S, and aborts the link if the peer has
+        sent nothing for `silence_s`. If `tolerant`, a message that cannot be decoded comes as an
+        Unreadable, and the link goes on.
         """
         decoder = FrameDecoder(kind) if tolerant else msgspec.msgpack.Decoder(list[kind])
         self.silence_s = silence_s
-        beating = asyncio.create_task(self._beat(heartbeat))
+        heartbeats = asyncio.create_task(self._send_heartbeats(heartbeat))
         try:
             while True:
                 frame = await self._read(decoder.decode)
                 self._silent_beats = 0
                 yield frame
         finally:
-            beating.cancel()
+            heartbeats.cancel()
 
     def abort(self, reason: str) -> None:
+        """Ends the link at once, and drops what is unsent. A read then raises the first reason."""
         self._abort_reason = self._abort_reason or reason
         self._writer.transport.abort()
 
@@ -156,12 +178,13 @@ class Link:
                 self._writer.write_eof()
 
     def close(self) -> None:
+        """Ends the link once what is unsent has been handed to the kernel."""
         self._writer.close()
 
     async def _read(self, decode: Callable[[bytes], Any]) -> Any:
         try:
-            size = int.from_bytes(await self._reader.readexactly(4), "big")
-            if size > self._frame_bytes:
+            size = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES), "big")
+            if size > self._max_frame_bytes:
                 raise LinkError(f"a frame of {size} bytes is too large; is the peer kvbaton?")
             if size <= _PIECE_BYTES:
                 return decode(await self._reader.readexactly(size))
@@ -179,7 +202,7 @@ class Link:
             self._silent_beats = 0
         return b"".join(pieces)
 
-    async def _beat(self, heartbeat: Callable[[], Heartbeat]) -> None:
+    async def _send_heartbeats(self, heartbeat: Callable[[], Heartbeat]) -> None:
         # Counting beats, not seconds, keeps a pause of this process from condemning the peer.
         while self._silent_beats * HEARTBEAT_S < self.silence_s:
             self.send([heartbeat()])

@@ -9,15 +9,20 @@ REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
 
 def with_request_ids(app: ASGIApp) -> ASGIApp:
-    """A client's own id is not used: it could forge lines of the log."""
+    """Sets REQUEST_ID and x-request-id.
+
+    A client's own id is not used, since it could forge lines of the log.
+    """
 
     async def identified(scope: Scope, receive: Receive, send: Send) -> None:
-        # Never reset, so that the server's report of an exception has it too.
-        REQUEST_ID.set(own := f"req_{secrets.token_hex(12)}")
+        request_id = f"req_{secrets.token_hex(12)}"
+        # It is never reset, so that the server's report of an exception has it too.
+        REQUEST_ID.set(request_id)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", own.encode())]
+                header = (b"x-request-id", request_id.encode())
+                message["headers"] = [*message.get("headers", ()), header]
             await send(message)
 
         await app(scope, receive, send_with_id)

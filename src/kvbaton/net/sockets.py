@@ -6,9 +6,11 @@ import socket
 
 from kvbaton.errors import SetupError
 
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """`flag` is the option that sets the port, for the error message."""
+    """Opens a listening socket, or raises SetupError. That names `flag` if the port is in use."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(
@@ -39,6 +41,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def url_of(listener: socket.socket) -> str:
-    """Where a client on this host reaches it."""
+    """The URL at which a client on this host reaches the socket."""
     host, port = listener.getsockname()[:2]
-    return f"http://{join_address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
+    host = _LOOPBACK_OF_WILDCARD.get(host, host)
+    return f"http://{join_address(host, port)}"

@@ -31,7 +31,10 @@ _BUCKETS_S = (
 def histogram(
     registry: CollectorRegistry, name: str, description: str, **label: Iterable[str]
 ) -> Histogram:
-    """Of seconds. It may have one label, whose series all exist from the start."""
+    """Registers a histogram of seconds, with at most one label.
+
+    For example, `transport=["rdma", "tcp"]` makes both of those series exist from the start.
+    """
     made = Histogram(f"kvbaton_{name}", description, label, registry=registry, buckets=_BUCKETS_S)
     for values in label.values():
         for value in values:
@@ -49,6 +52,12 @@ class Labelled(NamedTuple):
 
 
 class Metrics(Collector):
+    """A process's registry. It puts `kvbaton_` before each name.
+
+    Each scrape calls the three functions, on the event loop that serves `respond`, so they may read
+    that loop's state but must not block. `counters` returns a dataclass for `read_counters`.
+    """
+
     def __init__(
         self,
         counters: Callable[[], Any],
