@@ -21,7 +21,7 @@ from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from kvbaton.protocol.record import Sampling
 from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.bench.load import Load, request
-from kvbaton_cli.tools.bench.workloads import complete
+from kvbaton_cli.tools.bench.workloads import require_success
 
 _BATCH, _TOKENS, _STREAMS = 16, 384, 2500
 
@@ -61,7 +61,7 @@ def _runner_s() -> float:
 def _loop_cpu_s(client: CompletionsClient, pids: list[int]) -> tuple[list[float], float]:
     """For each process's main thread in a step at that batch, and the step's own time."""
     before = list(map(cpu_s, pids, pids))
-    run = complete(Load(client).closed([request(8, _TOKENS) for _ in range(_BATCH)], _BATCH))
+    run = require_success(Load(client).closed([request(8, _TOKENS) for _ in range(_BATCH)], _BATCH))
     after = map(cpu_s, pids, pids)
     return [(b - a) / _TOKENS for a, b in zip(before, after, strict=True)], run.took_s / _TOKENS
 

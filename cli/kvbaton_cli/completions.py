@@ -36,6 +36,8 @@ class Choice:
 
 @dataclass
 class Completion:
+    """What came back for one request, whether it succeeded or failed."""
+
     choices: dict[int, Choice] = field(default_factory=lambda: defaultdict(Choice))
     usage: dict[str, Any] = field(default_factory=dict)
     status: int = 0  # 0 if no response came
@@ -140,16 +142,16 @@ def _read_events(
             result.error = chunk["error"]["message"]
             return
         result.usage = chunk.get("usage") or result.usage
-        for part in chunk["choices"]:
-            _extend(result.choices[part["index"]], part)
+        for delta in chunk["choices"]:
+            _extend(result.choices[delta["index"]], delta)
             on_chunk(result)
     result.error = "the stream ended without [DONE]"
 
 
-def _extend(choice: Choice, part: dict[str, Any]) -> None:
+def _extend(choice: Choice, delta: dict[str, Any]) -> None:
     choice.times.append(time.monotonic())
-    choice.tokens += part.get("token_ids") or []
-    choice.text += part["text"]
-    choice.finish_reason = part.get("finish_reason")
-    if logprobs := part.get("logprobs"):
+    choice.tokens += delta.get("token_ids") or []
+    choice.text += delta["text"]
+    choice.finish_reason = delta.get("finish_reason")
+    if logprobs := delta.get("logprobs"):
         choice.logprobs += zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)

@@ -14,7 +14,7 @@ from benchmarks.server import KVBATON, Process, wait_for
 from kvbaton.host import has_gpu
 from kvbaton.transport.devices import Port, rdma_ports
 from kvbaton.transport.routes import Route, Transport
-from kvbaton_cli.tools.doctor.command import check_ports, judge_far, judge_near
+from kvbaton_cli.tools.doctor.command import check_ports, judge_between_hosts, judge_same_host
 from kvbaton_cli.tools.doctor.peer import Measured
 
 ROOT = Path(__file__).parents[2]
@@ -94,23 +94,26 @@ def measured(transport, intact=True):
 
 
 def test_wrong_bytes_are_a_fault_on_any_transport():
-    assert judge_near(measured("cuda_ipc", intact=False), gpu=True).verdict == "FAULT"
+    assert judge_same_host(measured("cuda_ipc", intact=False), gpu=True).verdict == "FAULT"
     assert (
-        judge_far(measured("rdma", intact=False), gpu=True, require_rdma=False).verdict == "FAULT"
+        judge_between_hosts(measured("rdma", intact=False), gpu=True, require_rdma=False).verdict
+        == "FAULT"
     )
 
 
 def test_a_copy_through_the_host_is_told_from_the_direct_ways():
-    assert judge_near(measured("cuda_ipc"), gpu=True).verdict == "ok"
-    assert "CUDA IPC" in judge_near(measured("staged_tcp"), gpu=True).mend
+    assert judge_same_host(measured("cuda_ipc"), gpu=True).verdict == "ok"
+    assert "CUDA IPC" in judge_same_host(measured("staged_tcp"), gpu=True).advice
     for transport, verdict in [("rdma", "ok"), ("staged_rdma", "FAULT"), ("unknown", "FAULT")]:
-        assert judge_far(measured(transport), gpu=True, require_rdma=True).verdict == verdict
+        assert (
+            judge_between_hosts(measured(transport), gpu=True, require_rdma=True).verdict == verdict
+        )
 
 
 def test_little_locked_memory_matters_only_beside_a_usable_port():
     port = Port("mlx5_0:1", "ACTIVE", "InfiniBand", accessible=True)
     assert [each.verdict for each in check_ports([], 65536)] == ["ok", "ok"]
     assert [each.verdict for each in check_ports([port], None)] == ["ok", "ok"]
-    assert "ulimit -l" in list(check_ports([port], 65536))[-1].mend
+    assert "ulimit -l" in list(check_ports([port], 65536))[-1].advice
     down, locked = check_ports([port._replace(state="DOWN")], 65536)
     assert (down.verdict, locked.verdict) == ("warning", "ok")

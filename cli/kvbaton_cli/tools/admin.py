@@ -1,7 +1,7 @@
-"""The operator's commands."""
+"""`kvbaton status` and `kvbaton drain`, which talk to a router's admin port."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -34,16 +34,23 @@ def status(host: RouterHost = "127.0.0.1", admin_port: RouterAdminPort = 8001) -
     for worker in AdminClient(host, admin_port).workers():
         for peer, transport in worker["transports"].items():
             routes.add_row(worker["id"], peer, transport)
-        worker["transport"] = ",".join(sorted(set(worker["transports"].values()))) or "-"
-        if worker["leaving"] and worker["state"] == "ready":
-            worker["state"] = "ready, leaving"
-        worker["kv blocks"] = f"{worker['kv_blocks_used']}/{worker['kv_blocks_total']}"
-        table.add_row(*(str(worker[column]) for column in _COLUMNS))
+        cells = _cells_of(worker)
+        table.add_row(*(str(cells[column]) for column in _COLUMNS))
     console = Console(markup=False, width=200)  # a cut id would be useless for `drain`
     console.print(table)
     if routes.row_count:
         console.print()
         console.print(routes)
+
+
+def _cells_of(worker: dict[str, Any]) -> dict[str, Any]:
+    """A worker as /admin/workers gives it, with the columns that are made from its fields."""
+    is_leaving = worker["leaving"] and worker["state"] == "ready"
+    return worker | {
+        "state": "ready, leaving" if is_leaving else worker["state"],
+        "kv blocks": f"{worker['kv_blocks_used']}/{worker['kv_blocks_total']}",
+        "transport": ",".join(sorted(set(worker["transports"].values()))) or "-",
+    }
 
 
 def drain(
@@ -55,9 +62,12 @@ def drain(
     """Move a worker's requests to its peers, and wait until it has stopped."""
     client = AdminClient(host, admin_port)
     client.drain(worker)
+    if not timeout:
+        print(f"{worker} is draining")
+        return
     deadline = time.monotonic() + timeout
-    while timeout and any(each["id"] == worker for each in client.workers()):
+    while any(each["id"] == worker for each in client.workers()):
         if time.monotonic() > deadline:
             raise SetupError(f"{worker} is still draining after {timeout:g} s")
         time.sleep(0.1)
-    print(f"{worker} {'has stopped' if timeout else 'is draining'}")
+    print(f"{worker} has stopped")

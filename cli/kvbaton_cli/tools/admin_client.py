@@ -30,7 +30,7 @@ class AdminClient:
         self._call("POST", f"/admin/workers/{quote(worker_id, safe='')}/drain")
 
     def disconnect(self, worker_id: str) -> None:
-        """Has the router abort its control link to the worker, which it then dials again."""
+        """Has the router abort its link to the worker, which it then dials again."""
         self._call("POST", f"/admin/workers/{quote(worker_id, safe='')}/disconnect")
 
     def metrics(self) -> dict[str, float]:

@@ -81,8 +81,10 @@ def bench(
 ) -> None:
     """Measure an OpenAI-compatible server, with streamed completions of random token ids."""
     targets = Targets(first_token_target, token_gap_target)
-    entries = [Entry(prompt_tokens, output_tokens)] * requests
-    entries = read_trace(trace, requests, divide, max_tokens) if trace else entries
+    if trace:
+        entries = read_trace(trace, requests, divide, max_tokens)
+    else:
+        entries = [Entry(prompt_tokens, output_tokens)] * requests
     known: dict[str, Callable[[Load], Result]] = FIXED | {
         "poisson": partial(workloads.poisson, entries=entries, rate=rate),
         "replay": partial(workloads.replay, entries=entries, speed=speed),
@@ -102,7 +104,8 @@ def bench(
     _check_outputs(json_file, plot)
 
     client = CompletionsClient.at(url, api_key, served_model_name)
-    workloads.complete(Load(client).closed([request(32, 4)], 1))  # also warms the server up
+    warm_up = Load(client).closed([request(32, 4)], concurrency=1)
+    workloads.require_success(warm_up)
     results = {name: _run(name, known[name], client) for name in names}
     summaries = {name: report.summarize(result, targets) for name, result in results.items()}
     Console(markup=False).print(report.table(summaries))
@@ -116,7 +119,7 @@ def bench(
 
 
 def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
-    """Before the run, whose results would otherwise be lost."""
+    """Raises SetupError before the run if its results could not be written afterwards."""
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise SetupError("--plot needs a name that ends in .png, .svg or .pdf")
     if plot and not importlib.util.find_spec("matplotlib"):
@@ -132,6 +135,8 @@ def _run(name: str, workload: Callable[[Load], Result], client: CompletionsClien
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
         task = progress.add_task(name)
-        return workload(
-            Load(client, lambda done, n: progress.update(task, completed=done, total=n))
-        )
+
+        def on_progress(done: int, total: int) -> None:
+            progress.update(task, completed=done, total=total)
+
+        return workload(Load(client, on_progress))

@@ -23,16 +23,20 @@ def _times_ms(run: Run) -> dict[str, list[float]]:
     }
 
 
-def summarize(result: Result, targets: Targets) -> dict[str, Any]:
-    run = result.run
-    percentiles = {
-        kind: {
-            p: times[math.ceil(share * len(times)) - 1]
-            for p, share in _PERCENTILES.items()
-            if times
-        }
-        for kind, times in _times_ms(run).items()
+def _percentiles(sorted_times: list[float]) -> dict[str, float]:
+    """By the nearest rank, so each is a time that was measured."""
+    if not sorted_times:
+        return {}
+    return {
+        name: sorted_times[math.ceil(share * len(sorted_times)) - 1]
+        for name, share in _PERCENTILES.items()
     }
+
+
+def summarize(result: Result, targets: Targets) -> dict[str, Any]:
+    """One workload's part of the JSON file, from which the table is made too."""
+    run = result.run
+    percentiles = {kind: _percentiles(times) for kind, times in _times_ms(run).items()}
     return {
         "figure": result.figure,
         "unit": result.unit,
@@ -53,12 +57,13 @@ def table(summaries: dict[str, dict[str, Any]]) -> Table:
     columns = summaries.values()
     row("Figure", [f"{each['figure']:,.2f}" for each in columns])
     row("", [each["unit"] for each in columns])
-    row("Requests, failed", [f"{c['requests']}, {c['errors'].total()}" for c in columns])
+    row("Requests, failed", [f"{each['requests']}, {each['errors'].total()}" for each in columns])
     row("Within the targets", [f"{each['share_within_targets']:.0%}" for each in columns])
     row("Prompt tokens cached", [f"{each['share_of_prompts_cached']:.0%}" for each in columns])
     for kind, title in _TITLES.items():
-        for p in _PERCENTILES:
-            row(f"{title}, {p}", [f"{c[kind][p]:,.0f}" if c[kind] else "" for c in columns])
+        for percentile in _PERCENTILES:
+            cells = [f"{each[kind][percentile]:,.0f}" if each[kind] else "" for each in columns]
+            row(f"{title}, {percentile}", cells)
     return made
 
 

@@ -28,29 +28,36 @@ _MAX_TITLE_LINES = 50
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _DELIMITERS = ",;\t|"
 _BLANK = _DELIMITERS + ' "\n'  # what a spreadsheet writes for an empty row
-_GROUPED = re.compile(r"\d{1,3}([.,]\d{3})+")
+_WITH_THOUSANDS_SEPARATORS = re.compile(r"\d{1,3}([.,]\d{3})+")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One request of a trace: its lengths and its time, but no text."""
+
     prompt_tokens: int
     output_tokens: int
     at_s: float = 0.0
     hashes: tuple[int, ...] = ()  # entries that begin with the same ones share a prefix
-    hashed_tokens: int = 0
+    hashed_tokens: int = 0  # that each hash stands for
 
     def body(self, salt: int) -> Body:
-        """With a new salt, nothing is cached from an earlier run."""
+        """A request whose prompt has the same tokens wherever it has the same hash and salt.
+
+        With a new salt, nothing is cached from an earlier run.
+        """
+        num_hashes = math.ceil(self.prompt_tokens / max(self.hashed_tokens, 1))
         shared: list[int] = []
-        for each in self.hashes[: math.ceil(self.prompt_tokens / max(self.hashed_tokens, 1))]:
-            shared += random.Random(f"{salt} {each}").choices(TOKEN_IDS, k=self.hashed_tokens)
+        for hash_id in self.hashes[:num_hashes]:
+            shared += random.Random(f"{salt} {hash_id}").choices(TOKEN_IDS, k=self.hashed_tokens)
         body = request(max(0, self.prompt_tokens - len(shared)), self.output_tokens)
         return body | {"prompt": shared[: self.prompt_tokens] + body["prompt"]}
 
 
 def read_trace(path: Path, count: int, divisor: int, max_tokens: int) -> list[Entry]:
     """The first `count` requests that have at most `max_tokens`, with all lengths divided."""
-    entries, skipped = [], 0
+    entries = []
+    skipped = 0
     for entry in _parse(path, divisor):
         if entry.prompt_tokens + entry.output_tokens > max_tokens:
             skipped += 1
@@ -64,7 +71,8 @@ def read_trace(path: Path, count: int, divisor: int, max_tokens: int) -> list[En
         total = skipped + len(entries)
         log.warning("skipped %d of %d requests, for over %d tokens", skipped, total, max_tokens)
     entries.sort(key=lambda each: each.at_s)
-    if entries[-1].at_s - (start_s := entries[0].at_s) > _YEAR_S:
+    start_s = entries[0].at_s
+    if entries[-1].at_s - start_s > _YEAR_S:
         raise SetupError(f"the times in {path} span more than a year; check their unit")
     return [replace(each, at_s=each.at_s - start_s) for each in entries]
 
@@ -77,13 +85,13 @@ def _parse(path: Path, divisor: int) -> Iterator[Entry]:
             return
         read_entry, skipped = _find_format(path, first_lines)
         for number, line in itertools.chain(first_lines[skipped:], lines):
-            with _naming(path, number):
+            with _errors_at_line(path, number):
                 entry = read_entry(line, divisor)
             yield entry
 
 
 @contextmanager
-def _naming(path: Path, line_number: int) -> Iterator[None]:
+def _errors_at_line(path: Path, line_number: int) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, OverflowError, RecursionError, csv.Error) as error:
@@ -100,19 +108,19 @@ def _find_format(
     )
     for index, (number, line) in enumerate(lines):
         if line.lstrip().startswith("{"):
-            return _mooncake, index
+            return _parse_mooncake_line, index
         for delimiter in _DELIMITERS:
-            with _naming(path, number):
+            with _errors_at_line(path, number):
                 columns = [_key(cell) for cell in _cells(line, delimiter)]
             missing = [name for name in _AZURE_COLUMNS if _key(name) not in columns]
             if not missing:
-                return partial(_azure, columns, delimiter), index + 1
+                return partial(_parse_azure_row, columns, delimiter), index + 1
             if len(missing) < len(_AZURE_COLUMNS):
                 problem = f"{path}, line {number}: the header lacks {' and '.join(missing)}"
     raise SetupError(problem)
 
 
-def _azure(columns: list[str], delimiter: str, line: str, divisor: int) -> Entry:
+def _parse_azure_row(columns: list[str], delimiter: str, line: str, divisor: int) -> Entry:
     cells = _cells(line, delimiter)
     if any(cells[len(columns) :]):
         raise ValueError(f"it has {len(cells)} cells, and the header has {len(columns)}")
@@ -127,7 +135,7 @@ def _azure(columns: list[str], delimiter: str, line: str, divisor: int) -> Entry
     return Entry(prompt, output, time.replace(tzinfo=time.tzinfo or UTC).timestamp())
 
 
-def _mooncake(line: str, divisor: int) -> Entry:
+def _parse_mooncake_line(line: str, divisor: int) -> Entry:
     try:
         fields = json.loads(line)
     except json.JSONDecodeError as error:
@@ -138,7 +146,8 @@ def _mooncake(line: str, divisor: int) -> Entry:
     prompt = _length(row, "input_length", divisor)
     output = _length(row, "output_length", divisor)
     written = _get(row, "timestamp")
-    if not math.isfinite(at_ms := _number(written)):
+    at_ms = _number(written)
+    if not math.isfinite(at_ms):
         raise ValueError(f"the timestamp {written!r:.40} is not a number")
     hashes = tuple(map(int, row.get(_key("hash_ids")) or ()))
     return Entry(prompt, output, at_ms / 1000, hashes, max(1, _HASHED_TOKENS // divisor))
@@ -163,7 +172,7 @@ def _get(row: dict[str, Any], name: str) -> Any:
 def _length(row: dict[str, Any], name: str, divisor: int) -> int:
     written = _get(row, name)
     problem = f"{written!r:.40} is not a number of tokens in {name}"
-    if _GROUPED.fullmatch(str(written)):  # 1.000 could be one or a thousand
+    if _WITH_THOUSANDS_SEPARATORS.fullmatch(str(written)):  # 1.000 could be one or a thousand
         raise ValueError(f"{problem}; write it without thousands separators")
     tokens = _number(written)
     if not (0 <= tokens <= _MAX_TOKENS and tokens.is_integer()):

@@ -1,8 +1,9 @@
-"""`kvbaton doctor`: whether this host can move KV, how fast, and how to mend what is wrong."""
+"""`kvbaton doctor`: whether this host can move KV, how fast, and how to fix what is wrong."""
 
 import dataclasses
 import importlib
 import importlib.metadata
+import itertools
 import os
 import textwrap
 from collections.abc import Iterator
@@ -23,15 +24,15 @@ if TYPE_CHECKING:
 
 Verdict = Literal["ok", "warning", "FAULT"]
 
-_MEND_START = (
+_START_ADVICE = (
     "UCX's own messages, if any, are above. Try without the UCX_ variables, check that "
     "`python -c 'import nixl'` works, and lift any limit on locked memory."
 )
-_MEND_HOST = (
+_SAME_HOST_ADVICE = (
     "Workers on one host could copy directly. They need one PID namespace, permission to "
     "ptrace each other (kernel.yama.ptrace_scope, seccomp), and cma in UCX_TLS if that is set."
 )
-_MEND_GPU = (
+_CUDA_IPC_ADVICE = (
     "Workers on one host could use CUDA IPC. They need one IPC and PID namespace, GPUs that "
     "see each other (`nvidia-smi topo -p2p r`), cuda_ipc in UCX_TLS if that is set, and no "
     "expandable_segments in PYTORCH_CUDA_ALLOC_CONF."
@@ -40,10 +41,12 @@ _MEND_GPU = (
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report, and the advice that is printed under it."""
+
     verdict: Verdict
     subject: str
     fact: str
-    mend: str = ""
+    advice: str = ""
 
 
 def doctor(
@@ -56,28 +59,32 @@ def doctor(
     log_level: LogLevel = "warning",
 ) -> None:
     """Check that this host can move KV. The status is 1 if there is a fault."""
-    ports, locked = rdma_ports(), locked_memory_limit()
-    checks = (
+    findings = itertools.chain(  # each check runs only once those before it have been shown
         _check_packages(),
-        check_ports(ports, locked),
+        check_ports(rdma_ports(), locked_memory_limit()),
         _check_transfers(device, megabytes, timeout, log_level, require_rdma=require_rdma),
     )
-    verdicts = [_show(finding) for check in checks for finding in check]
+    verdicts = []
+    for finding in findings:
+        _show(finding)
+        verdicts.append(finding.verdict)
     print(f"\nFaults: {verdicts.count('FAULT')}. Warnings: {verdicts.count('warning')}.")
-    raise typer.Exit(int("FAULT" in verdicts))
+    raise typer.Exit(1 if "FAULT" in verdicts else 0)
 
 
-def _show(finding: Finding) -> Verdict:
+def _show(finding: Finding) -> None:
     print(f"{finding.verdict:<8}{finding.subject:<16}{finding.fact}", flush=True)
-    if finding.mend:
-        advice = textwrap.fill(finding.mend, 76, break_on_hyphens=False)
-        print(textwrap.indent(advice, " " * 24), flush=True)
-    return finding.verdict
+    if finding.advice:
+        wrapped = textwrap.fill(finding.advice, 76, break_on_hyphens=False)
+        print(textwrap.indent(wrapped, " " * 24), flush=True)
 
 
 def _check_packages() -> Iterator[Finding]:
-    """NIXL is proved by the transfer, and need not come from a wheel."""
-    for name in ("nixl", "torch", *(["triton"] if host.has_gpu() else [])):
+    """A package that pip does not know is only a warning: NIXL need not come from a wheel."""
+    packages = ["nixl", "torch"]
+    if host.has_gpu():
+        packages.append("triton")
+    for name in packages:
         try:
             yield Finding("ok", name, importlib.metadata.version(name))
         except importlib.metadata.PackageNotFoundError:
@@ -86,80 +93,93 @@ def _check_packages() -> Iterator[Finding]:
         importlib.import_module("kvbaton.kernels.cpu._native")
         yield Finding("ok", "CPU kernels", "the C++ extension loads")
     except ImportError as error:
-        mend = "Serving on a CPU is slow without it; a GPU does not need it. Reinstall kvbaton."
-        yield Finding("warning", "CPU kernels", f"the C++ extension does not load: {error}", mend)
+        advice = "Serving on a CPU is slow without it; a GPU does not need it. Reinstall kvbaton."
+        yield Finding("warning", "CPU kernels", f"the C++ extension does not load: {error}", advice)
     if settings := [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("UCX_")]:
         yield Finding("ok", "settings", " ".join(settings))
 
 
-def check_ports(ports: list[Port], locked: int | None) -> Iterator[Finding]:
+def check_ports(ports: list[Port], memlock_bytes: int | None) -> Iterator[Finding]:
     for port in ports:
         fact = f"{port.name} is {port.state} ({port.description})"
         if port.usable:
             yield Finding("ok", "RDMA port", fact)
         else:
-            mend = advise(Transport.UNKNOWN, [port], locked, gpu=False)
-            yield Finding("warning", "RDMA port", fact, mend)
+            advice = advise(Transport.UNKNOWN, [port], memlock_bytes, gpu=False)
+            yield Finding("warning", "RDMA port", fact, advice)
     if not ports:
         yield Finding("ok", "RDMA ports", "none")
-    if locked is None:
+    if memlock_bytes is None:
         yield Finding("ok", "locked memory", "unlimited")
     elif any(port.usable for port in ports):
-        mend = f"RDMA locks its queues, and a pool in host memory. {RAISE_LOCKED_MEMORY}"
-        yield Finding("warning", "locked memory", f"{locked >> 10:,} KiB", mend)
+        advice = f"RDMA locks its queues, and a pool in host memory. {RAISE_LOCKED_MEMORY}"
+        yield Finding("warning", "locked memory", f"{memlock_bytes >> 10:,} KiB", advice)
     else:
-        yield Finding("ok", "locked memory", f"{locked >> 10:,} KiB, which only RDMA would need")
+        fact = f"{memlock_bytes >> 10:,} KiB, which only RDMA would need"
+        yield Finding("ok", "locked memory", fact)
 
 
 def _check_transfers(
-    device: str, blocks: int, timeout_s: float, log_level: str, *, require_rdma: bool
+    device: str, megabytes: int, timeout_s: float, log_level: str, *, require_rdma: bool
 ) -> Iterator[Finding]:
+    """Moves a pool between two processes: as on one host, and then as between hosts."""
     # These load numpy, which a router does without.
     from kvbaton_cli.tools.doctor.peer import Measured, Setup, Started
     from kvbaton_cli.tools.doctor.transfer import running_peer
 
-    subject = "start"
+    def setup(*, is_source: bool) -> Setup:
+        return Setup(is_source, num_blocks=megabytes, device=device, timeout_s=timeout_s)
+
+    subject = "start"  # of the finding, if an error comes now
     try:
         with (
-            running_peer(Setup(True, blocks, device, timeout_s), log_level) as source,
-            running_peer(Setup(False, blocks, device, timeout_s), log_level) as destination,
+            running_peer(setup(is_source=True), log_level) as source,
+            running_peer(setup(is_source=False), log_level) as destination,
         ):
-            sending, receiving = source.expect(Started), destination.expect(Started)
-            yield Finding("ok", "libraries", receiving.libraries)
-            if receiving.no_gpu:
-                yield Finding("warning", "GPU", receiving.no_gpu, "Workers will use the CPU.")
-            yield Finding("ok", "memory", f"{blocks} MiB, {sending.memory} to {receiving.memory}")
-            near, far = sending.endpoints
+            sender = source.expect(Started)
+            receiver = destination.expect(Started)
+            yield Finding("ok", "libraries", receiver.libraries)
+            if receiver.why_no_gpu:
+                yield Finding("warning", "GPU", receiver.why_no_gpu, "Workers will use the CPU.")
+            yield Finding("ok", "memory", f"{megabytes} MiB, {sender.memory} to {receiver.memory}")
+            same_host, remote = sender.endpoints
+
             subject = "on this host"
-            destination.send(near)
-            yield judge_near(destination.expect(Measured), gpu=near.gpu is not None)
+            destination.send(same_host)
+            yield judge_same_host(destination.expect(Measured), gpu=same_host.gpu is not None)
+
             subject = "between hosts"
-            destination.send(far)
+            destination.send(remote)
             measured = destination.expect(Measured)
-            yield judge_far(measured, gpu=far.gpu is not None, require_rdma=require_rdma)
+            yield judge_between_hosts(
+                measured, gpu=remote.gpu is not None, require_rdma=require_rdma
+            )
     except SetupError as error:
         # UCX_TLS may rightly allow only what works within one host.
         harmless = subject == "between hosts" and "UCX_TLS" in os.environ and not require_rdma
-        yield Finding("warning" if harmless else "FAULT", subject, str(error), _MEND_START)
+        yield Finding("warning" if harmless else "FAULT", subject, str(error), _START_ADVICE)
 
 
-def judge_near(measured: "Measured", *, gpu: bool) -> Finding:
+def judge_same_host(measured: "Measured", *, gpu: bool) -> Finding:
     finding = _judge_bytes("on this host", measured)
     if finding.verdict != "ok" or measured.route.transport.as_good_as_rdma:
         return finding
-    return dataclasses.replace(finding, verdict="warning", mend=_MEND_GPU if gpu else _MEND_HOST)
+    advice = _CUDA_IPC_ADVICE if gpu else _SAME_HOST_ADVICE
+    return dataclasses.replace(finding, verdict="warning", advice=advice)
 
 
-def judge_far(measured: "Measured", *, gpu: bool, require_rdma: bool) -> Finding:
-    finding, transport = _judge_bytes("between hosts", measured), measured.route.transport
+def judge_between_hosts(measured: "Measured", *, gpu: bool, require_rdma: bool) -> Finding:
+    finding = _judge_bytes("between hosts", measured)
+    transport = measured.route.transport
     if finding.verdict != "ok" or transport is Transport.RDMA:
         return finding
-    mend = advise(transport, rdma_ports(), locked_memory_limit(), gpu=gpu)
-    return dataclasses.replace(finding, verdict="FAULT" if require_rdma else "warning", mend=mend)
+    advice = advise(transport, rdma_ports(), locked_memory_limit(), gpu=gpu)
+    verdict: Verdict = "FAULT" if require_rdma else "warning"
+    return dataclasses.replace(finding, verdict=verdict, advice=advice)
 
 
 def _judge_bytes(subject: str, measured: "Measured") -> Finding:
     if not measured.intact:
-        mend = "Do not serve from this host. Rule the transport out with UCX_TLS, and try again."
-        return Finding("FAULT", subject, f"wrong bytes arrived by {measured.route}", mend)
+        advice = "Do not serve from this host. Rule the transport out with UCX_TLS, and try again."
+        return Finding("FAULT", subject, f"wrong bytes arrived by {measured.route}", advice)
     return Finding("ok", subject, f"{measured.bytes_per_s / 1e6:,.1f} MB/s by {measured.route}")

@@ -16,10 +16,12 @@ from kvbaton_cli.tools.doctor.peer import Failed, Measured, Setup, Started
 
 Answer = TypeVar("Answer", Started, Measured)
 
-_ANSWER_BYTES = 1 << 22
+_MAX_ANSWER_BYTES = 1 << 22
 
 
 class Peer:
+    """The command's side of one process that runs `peer.py`. They exchange lines of JSON."""
+
     def __init__(self, name: str, process: subprocess.Popen[bytes], channel: socket.socket) -> None:
         self._name = name
         self._process = process
@@ -31,8 +33,9 @@ class Peer:
             self._channel.sendall(msgspec.json.encode(order) + b"\n")
 
     def expect(self, kind: type[Answer]) -> Answer:
+        """The next answer. Raises SetupError if the process fails, ends or takes too long."""
         try:
-            line = self._answers.readline(_ANSWER_BYTES)
+            line = self._answers.readline(_MAX_ANSWER_BYTES)
         except TimeoutError:
             waited = f"{self._channel.gettimeout():g} s"
             raise SetupError(f"the {self._name} process gave no answer for {waited}") from None
@@ -50,20 +53,21 @@ class Peer:
 
 @contextlib.contextmanager
 def running_peer(setup: Setup, log_level: str) -> Iterator[Peer]:
+    """Starts one end of the transfer, and kills it when the block ends."""
     ours, theirs = socket.socketpair()
     ours.settimeout(3 * setup.timeout_s)  # longer than its own deadlines, which say more
     with ours:
         with theirs:
-            module, fd = Setup.__module__, theirs.fileno()
+            fd = theirs.fileno()
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(fd), log_level],
+                [sys.executable, "-P", "-m", Setup.__module__, str(fd), log_level],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # for a source tree
                 stdin=subprocess.DEVNULL,
                 pass_fds=[fd],
                 process_group=0,
             )
         try:
-            peer = Peer("source" if setup.source else "destination", process, ours)
+            peer = Peer("source" if setup.is_source else "destination", process, ours)
             peer.send(setup)
             yield peer
         finally:

@@ -23,20 +23,22 @@ from kvbaton_cli.tools.drill.faults import FAULTS, Saboteur, order_faults
 
 _TOPICS = ("a lighthouse", "the number seven", "bread", "a slow river", "an old map", "winter")
 _SETTLE_S = 10
-_NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": 100}
+_NUMBERS_SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 100}
 _PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.3}
-_KINDS: tuple[dict[str, Any], ...] = (
+_REQUEST_KINDS: tuple[dict[str, Any], ...] = (
     _PENALTIES,
-    {"temperature": 0},  # it repeats itself, so that speculation guesses right
-    {"structured_outputs": {"json": _NUMBERS}, "ignore_eos": False},
+    {"temperature": 0},  # it repeats itself, so that draft tokens are accepted
+    {"structured_outputs": {"json": _NUMBERS_SCHEMA}, "ignore_eos": False},
     {"echo": True, **_PENALTIES},
 )
 
 
 @dataclass
 class Tally:
+    """How the streams fared. Each choice of a request counts as one stream."""
+
     streams: int = 0
-    lost: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)  # the reason for each
     changed: int = 0
     refused: int = 0  # before streaming, while no worker was up
     pauses_s: list[float] = field(default_factory=list)  # each stream's longest gap
@@ -50,9 +52,10 @@ class Tally:
             choice = result.choices[index]
             if result.error or not choice.finish_reason:
                 self.lost.append(result.error or "no finish reason")
-            else:
-                self.changed += choice != wanted
-                self.pauses_s.append(max(choice.gaps_s(), default=0))
+                continue
+            if choice != wanted:
+                self.changed += 1
+            self.pauses_s.append(max(choice.gaps_s(), default=0))
 
 
 def drill(
@@ -74,26 +77,28 @@ def drill(
     kinds = _parse_kinds(fault_kinds)
     for signum in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no worker stays frozen
         signal.signal(signum, signal.default_int_handler)
-    choose = random.Random(seed)
-    admin, client = (
-        AdminClient("127.0.0.1", admin_port),
-        CompletionsClient("127.0.0.1", port, api_key),
-    )
-    saboteur = Saboteur(admin, choose)
-    bodies = [_request(choose, tokens, index) for index in range(clients)]
+    rng = random.Random(seed)
+    admin = AdminClient("127.0.0.1", admin_port)
+    client = CompletionsClient("127.0.0.1", port, api_key)
+    saboteur = Saboteur(admin, rng)
+    bodies = [_request(rng, tokens, index) for index in range(clients)]
     print(f"Recording {len(bodies)} undisturbed requests", flush=True)
     expected = [client.complete(body) for body in bodies]
-    if error := next((each.error for each in expected if each.error), None):
-        raise SetupError(f"an undisturbed request to port {port} failed: {error}")
+    for result in expected:
+        if result.error:
+            raise SetupError(f"an undisturbed request to port {port} failed: {result.error}")
 
-    before, tally, leaked = admin.metrics(), Tally(), 0
-    order = itertools.cycle(order_faults(kinds, choose))
-    for number, fault in zip(range(1, faults + 1), order, strict=False):
-        with _load(client, list(zip(bodies, expected, strict=True)), tally):
-            print(f"{number}/{faults}: {saboteur.strike(fault)}", flush=True)
+    metrics_before = admin.metrics()
+    tally = Tally()
+    leaked = 0
+    order = itertools.cycle(order_faults(kinds, rng))
+    for number in range(1, faults + 1):
+        with _under_load(client, list(zip(bodies, expected, strict=True)), tally):
+            print(f"{number}/{faults}: {saboteur.strike(next(order))}", flush=True)
         leaked = max(leaked, _leaked_blocks(admin))  # before the next restart could hide them
-    grown = {name: value - before.get(name, 0) for name, value in admin.metrics().items()}
-    if not _report(tally, expected, grown, leaked):
+    growth = {name: value - metrics_before.get(name, 0) for name, value in admin.metrics().items()}
+    _print_report(tally, expected, growth, leaked)
+    if not tally.streams or tally.lost or tally.changed or leaked:
         raise typer.Exit(1)
 
 
@@ -106,11 +111,12 @@ def _parse_kinds(listed: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _load(
+def _under_load(
     client: CompletionsClient, cases: list[tuple[dict[str, Any], Completion]], tally: Tally
 ) -> Iterator[None]:
-    """Repeats each request meanwhile, and then waits for the last ones to end."""
-    done, lock = threading.Event(), threading.Lock()
+    """Repeats each request on its own thread during the block, then waits for the last replies."""
+    done = threading.Event()
+    lock = threading.Lock()
 
     def repeat(body: dict[str, Any], wanted: Completion) -> None:
         while not done.is_set():
@@ -118,7 +124,8 @@ def _load(
             result = client.complete(body | {"cache_salt": secrets.token_hex(8)})
             with lock:
                 tally.add(result, wanted)
-            done.wait(1 if result.error else 0)
+            if result.error:
+                done.wait(1)
 
     with ThreadPoolExecutor(len(cases)) as threads:
         repeating = [threads.submit(repeat, *case) for case in cases]
@@ -130,38 +137,43 @@ def _load(
         each.result()
 
 
-def _request(choose: random.Random, tokens: int, index: int) -> dict[str, Any]:
-    lines = (f"Tell me about {choose.choice(_TOPICS)}." for _ in range(choose.choice([1, 8, 24])))
+def _request(rng: random.Random, tokens: int, index: int) -> dict[str, Any]:
+    num_lines = rng.choice([1, 8, 24])
+    lines = [f"Tell me about {rng.choice(_TOPICS)}." for _ in range(num_lines)]
     return {
         "prompt": " ".join(lines),
         "max_tokens": tokens,
         "ignore_eos": True,
         "n": 1 + index % 3,
-        "seed": choose.getrandbits(63),
+        "seed": rng.getrandbits(63),
         "temperature": 0.9,
         "top_p": 0.95,
         "logprobs": 2,
-        **_KINDS[index % len(_KINDS)],
+        **_REQUEST_KINDS[index % len(_REQUEST_KINDS)],
     }
 
 
 def _leaked_blocks(admin: AdminClient) -> int:
+    """The KV blocks that are still in use once the idle workers have had time to free them."""
     deadline = time.monotonic() + _SETTLE_S
-    while (
-        used := sum(w["kv_blocks_used"] for w in admin.workers())
-    ) and time.monotonic() < deadline:
+    while True:
+        num_used: int = sum(worker["kv_blocks_used"] for worker in admin.workers())
+        if num_used == 0 or time.monotonic() >= deadline:
+            return num_used
         time.sleep(0.1)
-    return int(used)
 
 
-def _report(tally: Tally, expected: list[Completion], grown: dict[str, float], leaked: int) -> bool:
-    usual_s = statistics.median(
-        gap for e in expected for c in e.choices.values() for gap in c.gaps_s()
-    )
+def _print_report(
+    tally: Tally, expected: list[Completion], growth: dict[str, float], leaked: int
+) -> None:
+    """`growth` is how much each of the router's metrics has grown during the faults."""
+    undisturbed = [choice for result in expected for choice in result.choices.values()]
+    usual_s = statistics.median(gap_s for choice in undisturbed for gap_s in choice.gaps_s())
     pauses_s = tally.pauses_s or [0.0]
-    moves = (
-        f"{grown[f'{name}_total']:.0f} {name}" for name in ("handoffs", "migrations", "failovers")
-    )
+    moves = []
+    for name in ("handoffs", "migrations", "failovers"):
+        count = growth[f"{name}_total"]
+        moves.append(f"{count:.0f} {name}")
     rows = {
         "streams": f"{tally.streams}, with {', '.join(moves)}",
         "streams lost": len(tally.lost),
@@ -173,7 +185,8 @@ def _report(tally: Tally, expected: list[Completion], grown: dict[str, float], l
             f"worst (undisturbed, tokens come every {usual_s:.3f} s)"
         ),
     }
-    print("", *(f"{name:18}{value}" for name, value in rows.items()), sep="\n")
+    print()
+    for name, value in rows.items():
+        print(f"{name:18}{value}")
     for reason in sorted(set(tally.lost)):
         print(f"lost: {reason}")
-    return bool(tally.streams) and not (tally.lost or tally.changed or leaked)

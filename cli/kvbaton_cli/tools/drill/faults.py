@@ -1,4 +1,13 @@
-"""The faults that `kvbaton drill` injects, into workers of a `serve` on this host only."""
+"""The faults that `kvbaton drill` injects, into workers of a `serve` on this host only.
+
+kill        SIGKILL to one rank of a worker
+freeze      SIGSTOP to one rank, until a second after the router has given the worker up
+pause       SIGSTOP to one rank for one second
+terminate   SIGTERM to a worker, which then drains
+drain       a drain, ordered through the router
+disconnect  the router aborts its link to a worker
+wave        SIGKILL to up to three workers, half a second apart
+"""
 
 import contextlib
 import random
@@ -21,33 +30,36 @@ _OTHER_FAULTS = ("disconnect", "wave")
 FAULTS = _PROCESS_FAULTS + _OTHER_FAULTS
 
 
-def order_faults(kinds: Collection[str], choose: random.Random) -> list[str]:
+def order_faults(kinds: Collection[str], rng: random.Random) -> list[str]:
     """One round of the given kinds. Those that strike a single process come first, shuffled."""
-    shuffled = choose.sample(_PROCESS_FAULTS, len(_PROCESS_FAULTS))
+    shuffled = rng.sample(_PROCESS_FAULTS, len(_PROCESS_FAULTS))
     return [fault for fault in (*shuffled, *_OTHER_FAULTS) if fault in kinds]
 
 
 class _Strike(NamedTuple):
-    target: str
-    num_sequences: int
+    target: str  # in words, for the report
+    num_sequences: int  # that were running there
     ended: list[str]  # the ids of the workers that must be replaced
 
 
 class Saboteur:
-    def __init__(self, admin: AdminClient, choose: random.Random) -> None:
+    """Injects one fault at a time. It raises SetupError if the fleet does not recover from one."""
+
+    def __init__(self, admin: AdminClient, rng: random.Random) -> None:
+        """Raises SetupError unless every worker belongs to a `serve` on this host."""
         self._admin = admin
-        self._choose = choose
+        self._rng = rng
         workers = admin.workers()
-        self._size = len(workers)
+        self._num_workers = len(workers)
         if not workers:
             raise SetupError("the router has no workers")
         for worker in workers:
             _process_of(worker)
 
     def strike(self, fault: str) -> str:
-        """Returns what it did, once the fleet is whole and serving again."""
-        role = self._choose.choice(sorted({worker["role"] for worker in self._admin.workers()}))
-        time.sleep(self._choose.uniform(0, 1))
+        """Injects a fault, waits until the fleet is whole and serving, and says what it did."""
+        role = self._rng.choice(sorted({worker["role"] for worker in self._admin.workers()}))
+        time.sleep(self._rng.uniform(0, 1))
         victim = self._busy_worker(role)
         if fault == "wave":
             strike = self._kill_in_a_wave(victim)
@@ -55,17 +67,20 @@ class Saboteur:
             strike = self._disconnect(victim)
         else:
             strike = self._strike_process(fault, victim)
-        _wait(lambda: self._is_whole(strike.ended), f"the fleet has not recovered from a {fault}")
-        tokens = self._generated()
-        _wait(lambda: self._generated() > tokens, "no tokens are being generated")
+        _wait_until(
+            lambda: self._is_whole(strike.ended), f"the fleet has not recovered from a {fault}"
+        )
+        num_tokens = self._num_generated()
+        _wait_until(lambda: self._num_generated() > num_tokens, "no tokens are being generated")
         return f"{fault} {strike.target}, which held {strike.num_sequences} sequences"
 
     def _strike_process(self, fault: str, victim: dict[str, Any]) -> _Strike:
-        process, ended = _process_of(victim), [victim["id"]]
+        process = _process_of(victim)
+        ended = [victim["id"]]
         # A rank that Ray placed is not the leader's child, and may be on another host.
-        local = [each for each in process.children() if each.pid in victim["rank_pids"]]
+        local_followers = [each for each in process.children() if each.pid in victim["rank_pids"]]
         if fault not in ("terminate", "drain"):
-            process = self._choose.choice([process, *local])
+            process = self._rng.choice([process, *local_followers])
         if fault == "kill":
             process.kill()
         elif fault == "terminate":
@@ -75,14 +90,14 @@ class Saboteur:
         else:
             self._freeze(process, victim["id"], until_lost=fault == "freeze")
             ended = []
-        rank = f"rank {victim['rank_pids'].index(process.pid)} of " if local else ""
+        rank = f"rank {victim['rank_pids'].index(process.pid)} of " if local_followers else ""
         return _Strike(f"{rank}{victim['id']}", victim["running"], ended)
 
     def _disconnect(self, victim: dict[str, Any]) -> _Strike:
         """The worker lives on, so it must come back under the same id."""
         self._admin.disconnect(victim["id"])
         failure = f"{victim['id']} has not come back from a dropped link"
-        _wait(lambda: victim["id"] in self._ready_ids(), failure, _REDIAL_S)
+        _wait_until(lambda: victim["id"] in self._ready_ids(), failure, _REDIAL_S)
         return _Strike(victim["id"], victim["running"], [])
 
     def _kill_in_a_wave(self, first: dict[str, Any]) -> _Strike:
@@ -90,7 +105,7 @@ class Saboteur:
 
         It spares at least one worker, unless there are only two.
         """
-        num_victims = min(_WAVE_WORKERS, max(self._size - 1, 2))
+        num_victims = min(_WAVE_WORKERS, max(self._num_workers - 1, 2))
         standing = {worker["id"]: _process_of(worker) for worker in self._admin.workers()}
         victims = [first]
         standing.pop(first["id"]).kill()
@@ -106,13 +121,13 @@ class Saboteur:
         return _Strike(f"of kills: {', '.join(ended)}", held, ended)
 
     def _busy_worker(self, role: str) -> dict[str, Any]:
-        """One that holds sequences, if any of that role soon does."""
+        """A worker of that role, with running sequences if any has some within 10 seconds."""
         deadline = time.monotonic() + 10
         while True:
             workers = [worker for worker in self._admin.workers() if worker["role"] == role]
             busy = [worker for worker in workers if worker["running"]]
             if busy or (workers and time.monotonic() > deadline):
-                return self._choose.choice(busy or workers)
+                return self._rng.choice(busy or workers)
             if time.monotonic() > deadline:
                 raise SetupError(f"the {role} workers have gone")
             time.sleep(0.01)
@@ -124,7 +139,7 @@ class Saboteur:
         try:
             process.suspend()
             if until_lost:
-                _wait(lost, "the router has not noticed a frozen worker", 30)
+                _wait_until(lost, "the router has not noticed a frozen worker", 30)
             time.sleep(1)
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -135,14 +150,17 @@ class Saboteur:
 
     def _is_whole(self, ended: list[str]) -> bool:
         ready = self._ready_ids()
-        return len(ready) >= self._size and ready.isdisjoint(ended)
+        return len(ready) >= self._num_workers and ready.isdisjoint(ended)
 
-    def _generated(self) -> float:
+    def _num_generated(self) -> float:
         return self._admin.metrics()["generated_tokens_total"]
 
 
 def _process_of(worker: dict[str, Any]) -> psutil.Process:
-    """A pid from another host or container means some other process here, so check it."""
+    """The worker's leading process. Raises SetupError unless a `serve` on this host started it.
+
+    The pid of a worker on another host, or in a container, would mean some other process here.
+    """
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(worker["pid"])
         listening = {tuple(each.laddr) for each in process.net_connections()}
@@ -152,7 +170,7 @@ def _process_of(worker: dict[str, Any]) -> psutil.Process:
     raise SetupError(f"{worker['id']} is not a worker of a `kvbaton serve` of yours on this host")
 
 
-def _wait(condition: Callable[[], bool], failure: str, within_s: float = _RECOVERY_S) -> None:
+def _wait_until(condition: Callable[[], bool], failure: str, within_s: float = _RECOVERY_S) -> None:
     deadline = time.monotonic() + within_s
     while not condition():
         if time.monotonic() > deadline:
