@@ -25,7 +25,7 @@ FRAMES = lines("frames.txt")
 
 
 async def exchange(received, act):
-    """What `act(stream)` returns and sends, when the peer has sent `received`."""
+    """What `act(link)` returns and sends, when the peer has sent `received`."""
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.sendall(received)
@@ -46,8 +46,8 @@ def holds(new, old):
 
 @pytest.mark.parametrize(("label", "frame"), FRAMES, ids=[label for label, _ in FRAMES])
 def test_an_old_frame_is_read_and_would_be_sent_with_all_its_fields(label, frame):
-    async def echo(stream):
-        stream.write(await stream.read(KINDS[label.partition(".")[0]]))
+    async def echo(link):
+        link.write(await link.read(KINDS[label.partition(".")[0]]))
 
     _, sent = asyncio.run(exchange(frame, echo))
     assert int.from_bytes(sent[:4], "big") == len(sent) - 4

@@ -30,20 +30,26 @@ _TIMED_S = 0.5
 
 
 class Setup(Struct):
-    source: bool
-    blocks: int
+    """The command's first message. Each later one is an Endpoint to read from."""
+
+    is_source: bool
+    num_blocks: int
     device: str
     timeout_s: float
 
 
 class Started(Struct, tag=True):
+    """The answer to a Setup."""
+
     endpoints: list[Endpoint]  # a source's second one acts as if it were on another host
-    memory: str
+    memory: str  # where the pool is, in words
     libraries: str
-    no_gpu: str | None  # why a host's GPU is not used
+    why_no_gpu: str | None  # if the host has a GPU that cannot be used
 
 
 class Measured(Struct, tag=True):
+    """The answer to an Endpoint."""
+
     route: Route
     bytes_per_s: float
     intact: bool
@@ -54,6 +60,8 @@ class Failed(Struct, tag=True):
 
 
 class HostBuffer:
+    """A pool in host memory, with the interface of `GpuBuffer`."""
+
     place = "host memory"
 
     def __init__(self, contents: NDArray[np.uint8]) -> None:
@@ -67,21 +75,23 @@ class HostBuffer:
         self._array.fill(0)
 
 
-def _pattern(blocks: int) -> NDArray[np.uint8]:
-    """No two words are alike, so misplaced bytes show too."""
-    words = np.arange(1, blocks * BLOCK_BYTES // 8 + 1, dtype=np.uint64)
+def _pattern(num_blocks: int) -> NDArray[np.uint8]:
+    """A pool's contents. No two words are alike, so misplaced bytes show too."""
+    words = np.arange(1, num_blocks * BLOCK_BYTES // 8 + 1, dtype=np.uint64)
     words *= np.uint64(0x9E3779B97F4A7C15)
     return words.view(np.uint8)
 
 
 def _choose_gpu(setup: Setup) -> tuple[int | None, str | None]:
+    """The GPU's number, if one is used, and the reason if the host has one that cannot be."""
     if setup.device == "cpu" or (setup.device == "auto" and not host.has_gpu()):
         return None, None
     try:
         from kvbaton.kernels.select import choose_gpu
 
         # The two peers take the GPUs that `serve` would give its two workers.
-        gpu = choose_gpu("cuda", "auto", local_rank=0 if setup.source else 1, local_world_size=2)
+        local_rank = 0 if setup.is_source else 1
+        gpu = choose_gpu("cuda", "auto", local_rank=local_rank, local_world_size=2)
     except (ImportError, SetupError) as error:
         if setup.device == "cuda":
             raise
@@ -107,34 +117,55 @@ def _describe_libraries() -> str:
     return f"UCX {version}, with the modules: {', '.join(modules) or 'none'}"
 
 
-def _measure(agent: Agent, pool: "HostBuffer | GpuBuffer", source: Endpoint, s: Setup) -> Measured:
-    blocks = range(s.blocks)
-    read_and_wait(agent, source, blocks[:1], s.timeout_s)  # connecting is not timed
+def _measure(
+    agent: Agent, pool: "HostBuffer | GpuBuffer", source: Endpoint, setup: Setup
+) -> Measured:
+    """Reads the source's whole pool, again and again for _TIMED_S, and checks what arrived."""
+    blocks = range(setup.num_blocks)
+    read_and_wait(agent, source, blocks[:1], setup.timeout_s)  # connecting is not timed
     pool.clear()
-    started, rounds = time.monotonic(), 0
-    while not rounds or time.monotonic() - started < _TIMED_S:
-        route = read_and_wait(agent, source, blocks, s.timeout_s)
-        rounds += 1
-    bytes_per_s = rounds * s.blocks * BLOCK_BYTES / (time.monotonic() - started)
-    return Measured(route, bytes_per_s, np.array_equal(pool.read(), _pattern(s.blocks)))
+    started_at = time.monotonic()
+    num_bytes = 0
+    while not num_bytes or time.monotonic() - started_at < _TIMED_S:
+        route = read_and_wait(agent, source, blocks, setup.timeout_s)
+        num_bytes += setup.num_blocks * BLOCK_BYTES
+    bytes_per_s = num_bytes / (time.monotonic() - started_at)
+    intact = np.array_equal(pool.read(), _pattern(setup.num_blocks))
+    return Measured(route, bytes_per_s, intact)
 
 
-def _answer(orders: Iterator[bytes]) -> Iterator[Started | Measured]:
-    """First a Setup, then an Endpoint for each transfer, until the orders end."""
-    setup = msgspec.json.decode(next(orders), type=Setup)
-    gpu, no_gpu = _choose_gpu(setup)
-    pool = _allocate(_pattern(setup.blocks), gpu)
-    layout, reach = (pool.address, setup.blocks, BLOCK_BYTES), Reach.LOOPBACK_AND_RDMA
-    kinds = {"near": False, "far": True} if setup.source else {"destination": False}
-    agents = [Agent(n, *layout, gpu=gpu, reach=reach, as_remote=far) for n, far in kinds.items()]
-    yield Started([agent.endpoint for agent in agents], pool.place, _describe_libraries(), no_gpu)
-    for order in orders:
-        yield _measure(agents[0], pool, msgspec.json.decode(order, type=Endpoint), setup)
+def _answer(messages: Iterator[bytes]) -> Iterator[Started | Measured]:
+    """Answers the Setup, and then each Endpoint, until the messages end."""
+    setup = msgspec.json.decode(next(messages), type=Setup)
+    gpu, why_no_gpu = _choose_gpu(setup)
+    pool = _allocate(_pattern(setup.num_blocks), gpu)
+
+    def start_agent(name: str, *, as_remote: bool = False) -> Agent:
+        return Agent(
+            name=name,
+            address=pool.address,
+            num_blocks=setup.num_blocks,
+            block_bytes=BLOCK_BYTES,
+            gpu=gpu,
+            reach=Reach.LOOPBACK_AND_RDMA,
+            as_remote=as_remote,
+        )
+
+    if setup.is_source:
+        agents = [start_agent("near"), start_agent("far", as_remote=True)]
+    else:
+        agents = [start_agent("destination")]
+    endpoints = [agent.endpoint for agent in agents]
+    yield Started(endpoints, pool.place, _describe_libraries(), why_no_gpu)
+    for message in messages:
+        source = msgspec.json.decode(message, type=Endpoint)
+        yield _measure(agents[0], pool, source, setup)
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s", level=sys.argv[2].upper())
-    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel_fd, log_level = sys.argv[1:]
+    logging.basicConfig(format="%(message)s", level=log_level.upper())
+    channel = socket.socket(fileno=int(channel_fd))
     try:
         for answer in _answer(channel.makefile("rb")):
             ucx_log().relay()

@@ -28,9 +28,9 @@ class Peer:
         self._channel = channel
         self._answers = channel.makefile("rb")
 
-    def send(self, order: object) -> None:
+    def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `expect` says how it ended
-            self._channel.sendall(msgspec.json.encode(order) + b"\n")
+            self._channel.sendall(msgspec.json.encode(message) + b"\n")
 
     def expect(self, kind: type[Answer]) -> Answer:
         """The next answer. Raises SetupError if the process fails, ends or takes too long."""
