@@ -87,9 +87,9 @@ def check_against_a_plain_run(
             )
         world.finish()
 
-    alone = ModelDevice(load(folder, **weights))
+    reference = ModelDevice(load(folder, **weights))
     for seq in sequences:
-        expected = plain_run(alone, stem[: seq.record.prompt_len], seq.record.sampling)
+        expected = plain_run(reference, stem[: seq.record.prompt_len], seq.record.sampling)
         assert invariants.output(seq) == expected
     assert world.total("prefix_cache_hit_tokens") > 0
     assert (world.total("kv_transfer_bytes") > 0) == (len(roles) == 2)

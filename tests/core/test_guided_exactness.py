@@ -30,19 +30,20 @@ def run(tiny, roles, fault=None, when=None, blocks=64):
     world.connect()
     if fault:
         world.ambush(when, lambda worker: getattr(worker, fault)(), for_s=600)
-    choices = router.submit_choices(PROMPT, 3, scored=True, **SAMPLING)
+    choices = router.submit_choices(PROMPT, 3, prompt_logprobs=True, **SAMPLING)
     world.finish()
     assert not world.ambushes
-    return world, [(invariants.scores(seq), invariants.output(seq)) for seq in choices], choices
+    results = [(invariants.prompt_logprobs(seq), invariants.output(seq)) for seq in choices]
+    return world, results, choices
 
 
 @pytest.fixture(scope="module")
 def expected(tiny):
     world, results, choices = run(tiny, ["prefill", "decode"])
-    alone = ModelDevice(load(tiny))
-    for seq, (scores, output) in zip(choices, results, strict=True):
-        assert output == plain_run(alone, PROMPT, seq.record.sampling)
-        assert scores == plain_prompt_logprobs(alone, PROMPT, seq.record.sampling)
+    reference = ModelDevice(load(tiny))
+    for seq, (logprobs, output) in zip(choices, results, strict=True):
+        assert output == plain_run(reference, PROMPT, seq.record.sampling)
+        assert logprobs == plain_prompt_logprobs(reference, PROMPT, seq.record.sampling)
         assert output[-1][0] == EOS
     assert (world.total("kv_transfers"), world.total("recomputed_tokens")) == (3, 0)
     assert len({str(output) for _, output in results}) == 3

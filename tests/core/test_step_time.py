@@ -18,7 +18,7 @@ def test_the_streams_step_shrinks_with_them_while_prompts_keep_coming():
     assert step_time.decode_step_s == pytest.approx(0.006)
 
 
-def test_a_step_of_guesses_is_no_prompt():
+def test_a_step_of_draft_tokens_is_no_prefill():
     step_time, chunk = StepTimeModel(Costs()), Chunk(0, 100, 16, [], True)
     chunk.draft_tokens = [1] * 15
     step_time.observe_step([chunk], 0.01)

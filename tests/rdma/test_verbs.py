@@ -102,7 +102,8 @@ def test_a_drain_moves_a_running_stream(start):
         proofs = {worker: Proof(worker) for worker in workers}
         seq = router.submit(3 * BLOCK_TOKENS, 500)
         wait_for(lambda: seq.output)
-        destination, source = sorted(workers, key=lambda w: w.id == seq.source.worker.hello.id)
+        source_id = seq.assignment.worker.hello.id
+        destination, source = sorted(workers, key=lambda w: w.id == source_id)
         router.call(router.dispatcher.drain_worker, source.id)
         assert_exact(seq)
         proofs[destination].check(source, 3)

@@ -32,12 +32,14 @@ def busy_with(world, seq):
     return find()
 
 
-def keep_replacing(world, **options):
-    def replace(_):
-        world.after(0.5, lambda: setattr(world.add_worker("mixed", **options), "on_exit", replace))
+def scene_with_replacements(*roles, **options):
+    """Each worker that exits is replaced by a mixed one."""
 
-    for worker in world.workers:
-        worker.on_exit = replace
+    def replace(_):
+        world.after(0.5, lambda: world.add_worker("mixed", on_exit=replace, **options))
+
+    world, router = scene(*roles, on_exit=replace, **options)
+    return world, router
 
 
 def deaths(world):
@@ -97,15 +99,15 @@ def test_a_destination_that_dies_before_it_has_run_anything_is_no_evidence():
 
 def test_suspects_take_turns_with_the_streams_beside_them():
     world, router = scene("mixed", blocks=400, budget=B)
-    stream, times = router.submit(prompt(5), max_tokens=900), []
-    router.on_update = lambda seq: times.append(world.now) if seq is stream else None
+    stream = router.submit(prompt(5), max_tokens=900)
     world.run_until(lambda: stream.output)
     link = router.links["mixed-0"]
     for number in range(12):
         suspect = Record((-1.0, str(number)), prompt(20 * B, number), 20 * B, Sampling(1))
         link.to_worker([m.Run(1000 + number, suspect, alone=True)])
     world.run_until(lambda: len([t for t in world.seen(m.Token) if t.epoch >= 1000]) == 12)
-    assert max(later - earlier for earlier, later in pairwise([*times, world.now])) < 0.1
+    times = [*router.update_times[stream], world.now]
+    assert max(later - earlier for earlier, later in pairwise(times)) < 0.1
     world.finish()
     assert_exact(stream)
 
@@ -114,8 +116,7 @@ def test_suspects_take_turns_with_the_streams_beside_them():
 @pytest.mark.parametrize("roles", [["mixed"], ["prefill", "decode", "decode"]], ids="+".join)
 def test_a_request_that_crashes_workers_costs_three_of_them(roles, features):
     options = {"fatal_token": FATAL, "budget": 2 * B, **features}
-    world, router = scene(*roles, **options)
-    keep_replacing(world, **options)
+    world, router = scene_with_replacements(*roles, **options)
     others = [router.submit(prompt(B, i), max_tokens=60) for i in range(6)]
     fatal = router.submit_choices([*prompt(9 * B), FATAL, *prompt(B)], 3, max_tokens=5)
     world.finish(within_s=20)
@@ -125,19 +126,17 @@ def test_a_request_that_crashes_workers_costs_three_of_them(roles, features):
 
 
 def test_a_request_that_crashes_workers_is_contained_while_others_keep_dying():
-    world, router = scene(*["mixed"] * 4, fatal_token=FATAL)
-    keep_replacing(world, fatal_token=FATAL)
+    world, router = scene_with_replacements(*["mixed"] * 4, fatal_token=FATAL)
     fatal = router.submit([*prompt(B), FATAL], max_tokens=5)
     for _ in range(60):
         world.run_for(2)
         next(w for w in world.workers if w.alive and not w.engine.sequences).kill()
     assert fatal.failure.code == "worker_crash"
-    assert world.marks["a request crashed a worker"] == 5
+    assert world.rare_events["a request crashed a worker"] == 5
 
 
 def test_a_grammar_that_crashes_workers_is_contained_and_frames_nobody():
-    world, router = scene("mixed", fatal_grammar="fatal")
-    keep_replacing(world, fatal_grammar="fatal")
+    world, router = scene_with_replacements("mixed", fatal_grammar="fatal")
     others = [router.submit(prompt(3 * B, i), max_tokens=9, grammar="any") for i in range(6)]
     fatal = router.submit(prompt(B), max_tokens=5, grammar="fatal")
     world.finish(within_s=30)
@@ -161,7 +160,7 @@ def test_a_host_whose_workers_die_of_any_step_frames_nobody():
     world.run_until(router.submit(prompt(5), max_tokens=2).record.finish_reason)
 
     def start_sick(_=None):
-        world.add_worker("prefill", fatal_token=0).on_exit = lambda _: world.after(0, start_sick)
+        world.add_worker("prefill", fatal_token=0, on_exit=lambda _: world.after(0, start_sick))
 
     start_sick()
     world.connect()

@@ -12,12 +12,14 @@ from kvbaton_router.supervision.placement import Placement
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
 
-def watch_gaps(world, *routers):
+def watch_gaps(*routers):
     """Returns a function that gives a sequence's longest time between two tokens."""
-    times = {}
-    for router in routers:
-        router.on_update = lambda seq: times.setdefault(seq, []).append(world.now)
-    return lambda seq: max(later - earlier for earlier, later in pairwise(times[seq]))
+
+    def longest_gap_s(seq):
+        (router,) = (each for each in routers if seq in each.submitted)
+        return max(later - earlier for earlier, later in pairwise(router.update_times[seq]))
+
+    return longest_gap_s
 
 
 def expected_wait_s(router, length=B, **fields):
@@ -30,7 +32,7 @@ def test_streams_past_decodes_slots_go_on_where_they_are_and_move_when_one_is_fr
     world, _ = scene("prefill", ("decode", {"max_running": 4}), blocks=400)
     routers = [world.add_router(placement) for _ in range(2)]
     world.connect()
-    longest_gap_s = watch_gaps(world, *routers)
+    longest_gap_s = watch_gaps(*routers)
     sequences = [
         routers[i % 2].submit(prompt(5 * B, i), max_tokens=150 if i < 4 else 400) for i in range(7)
     ]
@@ -79,7 +81,7 @@ def test_sequences_wait_for_a_full_worker_past_the_worker_timeout():
 
 def test_hanging_reads_pause_one_request_and_a_probe_finds_their_end():
     world, router = scene("prefill", "decode")
-    longest_gap_s, breakers = watch_gaps(world, router), router.supervisor.fleet.breakers
+    longest_gap_s, breakers = watch_gaps(router), router.supervisor.fleet.breakers
     world.hold_reads = True
     first = router.submit(prompt(3 * B), max_tokens=20)
     world.run_until(first.record.finish_reason)
@@ -106,7 +108,7 @@ def test_hanging_reads_pause_one_request_and_a_probe_finds_their_end():
 
 def test_a_burst_of_hanging_reads_leaves_decode_half_of_its_pool():
     world, router = scene(("prefill", {"blocks": 200, "budget": 500}), "decode")
-    longest_gap_s = watch_gaps(world, router)
+    longest_gap_s = watch_gaps(router)
     world.hold_reads = True
     sequences = [router.submit(prompt(3 * B, i), max_tokens=20) for i in range(30)]
     world.run_until(lambda: not router.supervisor.sequences, within_s=15)

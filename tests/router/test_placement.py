@@ -106,7 +106,7 @@ def test_prefill_keeps_no_stream_that_would_leave_prompts_no_room():
     assert world.now - sent_at < 2
 
 
-def test_the_choices_of_a_prompt_are_lent_together():
+def test_the_choices_of_a_prompt_decode_on_prefill_together():
     world, router = adaptive("prefill", ("decode", {"blocks": 12}))
     hog = router.submit(prompt(100), max_tokens=90)
     world.run_until(lambda: len(hog.output) > 5)
@@ -141,13 +141,13 @@ def test_every_router_learns_the_caches_and_forgets_what_has_left_them():
     world.finish()
     world.run_for(0.1)
     assert any(each.removed for each in world.seen(m.Cached))
-    marks = {
-        mark
+    keys = {
+        key
         for worker in world.workers[1:]
-        for mark in worker.engine.prefix_cache.prefix_keys.values()
+        for key in worker.engine.prefix_cache.prefix_keys.values()
     }
     assert [set(router.supervisor.fleet.prefixes.workers_by_key) for router in world.routers] == [
-        marks
+        keys
     ] * 2
 
 

@@ -23,12 +23,12 @@ class Watched:
         self.workers = [
             world.add_worker(role) for role in ("prefill", "decode", "decode", "decode")
         ]
-        self.router, self.registry = world.add_router(), CollectorRegistry()
-        world.connect()
         clock = SimpleNamespace(monotonic=lambda: world.now, time=lambda: world.now)
         monkeypatch.setattr(module, "time", clock)
+        self.registry = CollectorRegistry()
         self.observer = module.Observer(self.registry, Targets())
-        self.router.on_actions = self.observer.on_actions
+        self.router = world.add_router(on_actions=self.observer.on_actions)
+        world.connect()
 
     def submit(self, length, max_tokens):
         observed = ObservedRequest("id", "/", {}, self.world.now)

@@ -5,7 +5,7 @@ import multiprocessing
 import sys
 from collections import Counter
 
-from tests.sim.chaos import MARKS, run_seed
+from tests.sim.chaos import RARE_EVENTS, run_seed
 
 
 def attempt(seed):
@@ -29,13 +29,13 @@ def main():
     reached, failed = Counter(), 0
     seeds = range(arguments.first, arguments.first + arguments.seeds)
     with multiprocessing.Pool(arguments.jobs) as pool:
-        for done, (marks, failure) in enumerate(pool.imap(attempt, seeds, 50), 1):
-            reached.update(marks.keys())
+        for done, (rare_events, failure) in enumerate(pool.imap(attempt, seeds, 50), 1):
+            reached.update(rare_events.keys())
             failed += bool(failure)
             if failure or done % 10_000 == 0:
                 print(failure or f"{done:,} seeds", flush=True)
-    for mark in sorted(MARKS, key=lambda mark: (reached[mark], mark)):
-        print(f"{reached[mark]:>8,} seeds: {mark}")
+    for event in sorted(RARE_EVENTS, key=lambda event: (reached[event], event)):
+        print(f"{reached[event]:>8,} seeds: {event}")
     print(f"{len(seeds) - failed} passed, {failed} failed")
     return bool(failed)
 

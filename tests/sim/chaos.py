@@ -1,5 +1,7 @@
 """One seed, one random story: a fleet, requests and faults. `python -m tests.sim` runs many."""
 
+from collections import Counter
+
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.frames import Unreadable
@@ -35,14 +37,14 @@ MESSAGES = {
     "a read failed or timed out": (m.FetchFailed, {}),
     "a destination recomputed": (m.Resume, {"commit": False}),
     "a full worker refused a sequence": (m.Refused, {}),
-    "a suspect ran alone": (m.Run, {"alone": True}),
+    "a suspect ran isolated": (m.Run, {"alone": True}),
     "a message could not be read": (Unreadable, {}),
 }
-HALF_SCORED = "a prompt moved before it had all its logprobs"
-LENT = "a prefill worker was lent to decode"
-MARKS = {
-    LENT,
-    HALF_SCORED,
+MOVED_BEFORE_LOGPROBS = "a prompt moved before it had all its logprobs"
+DECODED_ON_PREFILL = "a prefill worker kept a sequence to decode it"
+RARE_EVENTS = {
+    DECODED_ON_PREFILL,
+    MOVED_BEFORE_LOGPROBS,
     *COUNTERS,
     *MESSAGES,
     "a request crashed a worker",
@@ -60,7 +62,7 @@ _SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S = 0.3, 3
 
 
 def run_seed(seed):
-    """Returns the marks that the run reached."""
+    """Returns how often each of the RARE_EVENTS happened, leaving out those that did not."""
     try:
         return Story(seed).run()
     except Exception as error:
@@ -101,7 +103,7 @@ class Story:
         for router in world.routers:
             for seq in router.submitted:
                 self.check(seq, complete=router.alive and seq not in self.faults.cancelled)
-        return self.marks()
+        return self.rare_events()
 
     def plan_faults(self, span_s):
         world, choose, faults = self.world, self.random, self.faults
@@ -130,17 +132,15 @@ class Story:
         for number in range(4):
             seq = router.submit([number] * 5, max_tokens=6)
             world.run_until(lambda seq=seq: seq.output)
-            first_at, pair = (
-                world.now,
-                seq.assignment and (seq.assignment.worker, _destination_of(seq)),
-            )
+            first_at = world.now
+            pair = seq.assignment and (seq.assignment.worker, _destination_of(seq))
             world.run_until(lambda seq=seq: not seq.num_tokens_left)
             if world.now - first_at >= _SHORTEST_READ_DEADLINE_S:
                 assert pair not in failed_pairs, "hanging reads stall one request after another"
                 failed_pairs.add(pair)
                 world.run_for(_LONGEST_READ_DEADLINE_S)
             elif failed_pairs:
-                world.marks["a request passed a pair whose reads hang"] += 1
+                world.note("a request passed a pair whose reads hang")
         world.hang_reads = False
         world.release_reads()
 
@@ -150,37 +150,40 @@ class Story:
         if code := expected_failure(seq):
             assert not got
             assert not complete or seq.failure.code == code, seq.failure
-            self.world.marks["a crashing request was failed"] += complete and FATAL in prompt
+            if complete and FATAL in prompt:
+                self.world.note("a crashing request was failed")
             return
         weights = int(seq.fingerprint.weights) if seq.fingerprint else 0
         device = ChecksumDevice(blocks_for(record.max_len), weights)
         expected = plain_run(device, prompt, record.sampling)
         assert got == expected[: len(got)], "a stream changed"
-        if any(seq in router.scored for router in self.world.routers):
-            scores, wanted = (
-                invariants.scores(seq),
-                plain_prompt_logprobs(device, prompt, record.sampling),
-            )
-            assert scores == wanted[: None if got else len(scores)], "a prompt's logprobs changed"
+        if any(seq in router.with_prompt_logprobs for router in self.world.routers):
+            logprobs = invariants.prompt_logprobs(seq)
+            wanted = plain_prompt_logprobs(device, prompt, record.sampling)
+            if not got:  # it may have ended in the middle of its prefill
+                wanted = wanted[: len(logprobs)]
+            assert logprobs == wanted, "a prompt's logprobs changed"
         assert not seq.failure, f"a sound request failed: {seq.failure}"
         assert not complete or got == expected, "a stream was cut short"
 
-    def marks(self):
-        world, marks = self.world, self.world.marks
-        marks[LENT] += sum(
-            seq.decodes_on_prefill for router in world.routers for seq in router.submitted
-        )
-        marks[HALF_SCORED] += sum(bool(each.unscored) for each in world.seen(m.Resume))
-        marks["a breaker opened"] += world.total("transfer_breaker_trips")
-        marks.update({name: world.total(name) for name in COUNTERS})
-        marks.update({k: len(world.seen(kind, **f)) for k, (kind, f) in MESSAGES.items()})
-        return +marks
+    def rare_events(self):
+        world = self.world
+        counts = Counter(world.rare_events)
+        submitted = [seq for router in world.routers for seq in router.submitted]
+        counts[DECODED_ON_PREFILL] = len([seq for seq in submitted if seq.decodes_on_prefill])
+        counts[MOVED_BEFORE_LOGPROBS] = len([r for r in world.seen(m.Resume) if r.unscored])
+        counts["a breaker opened"] = world.total("transfer_breaker_trips")
+        for name in COUNTERS:
+            counts[name] = world.total(name)
+        for name, (kind, fields) in MESSAGES.items():
+            counts[name] = len(world.seen(kind, **fields))
+        return Counter({name: count for name, count in counts.items() if count})
 
     # The fleet. Every worker that ends is replaced, so the promise always applies.
 
     def start_worker(self, role, weights):
         choose = self.random
-        worker = self.world.add_worker(
+        self.world.add_worker(
             role,
             blocks=self.smallest_pool + choose.choice([0, 0, 3, 20]),
             budget=choose.choice([3, 16, 17, 40, 200]),
@@ -195,11 +198,12 @@ class Story:
             lease_timeout_s=choose.choice([0.5, 5]),
             transfer_timeout_s=choose.choice([_SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S]),
             quarantine_timeout_s=choose.choice([1, 10]),
+            on_exit=self.replace,
         )
-        worker.on_exit = self.replace
 
     def replace(self, worker):
-        self.world.marks["a worker drained and stopped"] += worker.engine.state == "stopped"
+        if worker.engine.state == "stopped":
+            self.world.note("a worker drained and stopped")
         weights = int(worker.hello.fingerprint.weights)
         self.world.after(self.random.uniform(0, 1), self.start_worker, worker.hello.role, weights)
 
@@ -219,7 +223,7 @@ class Story:
             "temperature": choose.choice([0.0, 1.0, REPETITIVE]),
             "repetition_penalty": choose.choice([1.0, 1.2]),
             "grammar": choose.choice(["", "", "", "any"]),
-            "scored": choose.random() < 0.2,
+            "prompt_logprobs": choose.random() < 0.2,
             "cache_salt": GARBLED if choose.random() < 0.02 else "",
         }
         router = self.faults.some(self.world.routers)

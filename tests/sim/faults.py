@@ -30,7 +30,8 @@ class Faults:
         router = self.some(self.world.routers)
         if running := list(router.supervisor.sequences):
             seq = self.random.choice(running)
-            self.world.marks["a running sequence was paused"] += bool(seq.output)
+            if seq.output:
+                self.world.note("a running sequence was paused")
             router.act(router.supervisor.pause, seq)
             self.world.after(self.random.choice([0, 1]), router.act, router.supervisor.unpause, seq)
 
@@ -67,12 +68,12 @@ class Faults:
     def worst_wave(self, kills=4):
         """Each kill falls on the next worker to take up a sequence, if one does within a second."""
 
-        def strike(worker):
+        def kill_and_go_on(worker):
             worker.kill()
             self.worst_wave(kills - 1)
 
         if kills:
-            self.world.ambush(is_step_report, strike, for_s=1)
+            self.world.ambush(is_step_report, kill_and_go_on, for_s=1)
 
     def kill_router(self):
         if all(router.alive for router in self.world.routers) and len(self.world.routers) > 1:

@@ -30,7 +30,7 @@ def check_worker(worker):
     reads = (engine.destination.imports[seq].read for seq in engine.destination.reading.values())
     assert sum(len(read.local_blocks) for read in reads) <= (pool.size + 1) // 2, "too many reads"
     if any(seq.isolated for step in scheduler.steps_in_flight for seq, _ in step):
-        assert sum(map(len, scheduler.steps_in_flight)) == 1, "a suspect does not run alone"
+        assert sum(map(len, scheduler.steps_in_flight)) == 1, "an isolated sequence shares a step"
 
     written = set()
     for plan in worker.plans:
@@ -87,7 +87,7 @@ def held(world):
     return {name: count for name, count in found.items() if count}
 
 
-def scores(seq):
+def prompt_logprobs(seq):
     return [(token.position, token.logprob, token.top) for token in seq.prompt_logprobs]
 
 

@@ -1,4 +1,4 @@
-"""A simulated control stream, with the real codec, frames of real sizes and send buffers."""
+"""A simulated link, with the real codec, frames of real sizes and send buffers."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Network:
     bytes_per_s: float
     window_bytes: int = 2000  # of a router's send queue
     congested_bytes: int = 300  # unsent, at which a worker pauses a router's sequences
-    buffer_bytes: int = 24_000  # unsent, at which a stream is cut off
+    buffer_bytes: int = 24_000  # unsent, at which a link is cut off
 
 
 class _SendBuffer:
@@ -60,7 +60,7 @@ class _SendBuffer:
 
 
 class Link:
-    """It is ordered and delayed, and each end sees it close alone."""
+    """It is ordered and delayed, and each end notices by itself that it has closed."""
 
     def __init__(self, world, router, worker):
         self.world, self.router, self.worker = world, router, worker
@@ -151,7 +151,7 @@ class Link:
                 seq = engine.sequences.get((self.id, message.epoch))
                 incoming = engine.destination.imports.get(seq)
                 if incoming and incoming.phase is ImportPhase.FETCHED:
-                    self.world.marks["a complete read was not committed"] += 1
+                    self.world.note("a complete read was not committed")
             engine.on_message(self.id, message)
 
     def _at_router(self, frame):

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from collections import defaultdict
 from itertools import pairwise
 
 from kvbaton.core.step_time import Costs
@@ -48,8 +47,7 @@ def poisson(rate, lengths, seconds, seed=0):
 
 
 def share_within_targets(world, router, arrivals):
-    times, choose, targets = defaultdict(list), random.Random(0), Targets()
-    router.on_update = lambda seq: times[seq].append(world.now)
+    times, choose, targets = router.update_times, random.Random(0), Targets()
 
     def submit(prompt_tokens, output_tokens):
         router.submit(choose.choices(range(VOCAB), k=prompt_tokens), max_tokens=output_tokens)

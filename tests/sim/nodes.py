@@ -1,6 +1,6 @@
 """The simulated processes. They mirror Driver and Dispatcher."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 from kvbaton.core.engine import Engine, EngineConfig
 from kvbaton.protocol import messages as m
@@ -70,6 +70,7 @@ class SimWorker(Node):
         self.name, self.budget = name, budget
         self.fatal_grammar = config.pop("fatal_grammar", None)
         self.step_s = config.pop("step_s", quick_step_s)
+        self._on_exit = config.pop("on_exit", None)  # it is given this worker
         self.device = device or ChecksumDevice(blocks, weights, config.pop("fatal_token", None))
         limits = (blocks, self.device.block_bytes, blocks * BLOCK_TOKENS, self.device.vocab_size)
         config = EngineConfig(fingerprint(weights), *limits, **config)
@@ -85,7 +86,6 @@ class SimWorker(Node):
         self.reads = {}  # that may still write
         self.forgotten = set()
         self.compiling = set()
-        self.on_exit = None
         self._free = set(range(blocks))
 
     def drain(self):
@@ -97,8 +97,8 @@ class SimWorker(Node):
             self.world.after(WORKER_SILENCE_S, lambda link=link: self.frozen and link.time_out())
 
     def kill(self):
-        if self.alive and self.on_exit:
-            self.on_exit(self)
+        if self.alive and self._on_exit:
+            self._on_exit(self)
         super().kill()
         for router in self.world.routers:  # a link that it had yet to accept
             if link := router.links.get(self.name):
@@ -106,7 +106,8 @@ class SimWorker(Node):
 
     def poll(self):
         for router, link in self.links.items():
-            self.world.marks["a worker held back for a slow router"] += link.congested
+            if link.congested:
+                self.world.note("a worker held back for a slow router")
             self.engine.on_congestion(router, link.congested)
         actions = self.engine.poll(self.clock)
         for router, messages in actions.messages.items():
@@ -150,7 +151,7 @@ class SimWorker(Node):
         try:
             results = self.device.runner.step(self.plans.popleft())
         except DeviceCrash:
-            self.world.marks["a request crashed a worker"] += 1
+            self.world.note("a request crashed a worker")
             self.kill()
             return
         self.world.random.shuffle(results)
@@ -179,29 +180,32 @@ class SimWorker(Node):
             self.device.write(block, content)
         del self.reads[read.id]
         if read.id in self.engine.destination.abandoned_reads:
-            self.world.marks["an abandoned read landed"] += 1
+            self.world.note("an abandoned read landed")
         self.engine.on_read(read.id, ok)
 
 
 class SimRouter(Node):
-    def __init__(self, world, placement, worker_timeout_s):
+    def __init__(self, world, placement, worker_timeout_s, on_actions):
         super().__init__(world)
         window_bytes = world.network.window_bytes if world.network else WINDOW_BYTES
         self.supervisor = Supervisor(placement, worker_timeout_s, Targets(), window_bytes)
         self.submitted = []
-        self.scored = set()
-        self.on_update = self.on_actions = lambda _: None
+        self.with_prompt_logprobs = set()
+        self.update_times = defaultdict(list)  # by sequence: when it had new output or failed
+        self._on_actions = on_actions
         self._id = len(world.routers)
 
-    def submit(self, prompt, cache_salt="", siblings=None, scored=False, needs=(), **sampling):
+    def submit(
+        self, prompt, cache_salt="", siblings=None, prompt_logprobs=False, needs=(), **sampling
+    ):
         age = (self.world.now, f"{self._id}-{len(self.submitted):04}")
         sampling = Sampling(**{"logprobs": 0, **sampling})
         record = Record(age, list(prompt), len(prompt), sampling, cache_salt, needs=needs)
-        record.unscored = scored * (len(prompt) - 1)
+        record.unscored = len(prompt) - 1 if prompt_logprobs else 0
         seq = self.supervisor.submit(record, [] if siblings is None else siblings)
         self.submitted.append(seq)
-        if scored:
-            self.scored.add(seq)
+        if prompt_logprobs:
+            self.with_prompt_logprobs.add(seq)
         self.world.after(0, self.act)
         return seq
 
@@ -219,11 +223,13 @@ class SimRouter(Node):
         for name, messages in actions.messages.items():
             self.links[name].to_worker(messages)
         for name in actions.full_links:
-            self.world.marks["a record waited for its link"] += self._holds_records(name)
+            if self._holds_records(name):
+                self.world.note("a record waited for its link")
             self.links[name].await_drain()
         for seq in actions.updated:
-            self.on_update(seq)
-        self.on_actions(actions)
+            self.update_times[seq].append(self.world.now)
+        if self._on_actions:
+            self._on_actions(actions)
         if CHECKED:
             invariants.check_router(self.supervisor)
 

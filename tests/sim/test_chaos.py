@@ -15,7 +15,7 @@ from kvbaton_router.supervision.blame import Blame
 from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.supervisor import Supervisor
-from tests.sim.chaos import MARKS, run_seed
+from tests.sim.chaos import RARE_EVENTS, run_seed
 from tests.support.planting import plant
 
 SEEDS = range(1500)
@@ -76,7 +76,7 @@ FAULTS_OF_LIVENESS = {
 
 def test_every_seed_passes_and_together_they_reach_every_rare_branch():
     reached = sum(map(run_seed, SEEDS), Counter())
-    assert set(reached) >= MARKS
+    assert set(reached) >= RARE_EVENTS
 
 
 def test_a_seed_replays_exactly():

@@ -19,7 +19,7 @@ from tests.support.variants import VARIANTS
 
 KINDS = [
     {"repetition_penalty": 1.2, "frequency_penalty": 0.4, "top_p": 0.9},
-    {"logit_bias": ((7, 30.0), (8, 30.0)), "presence_penalty": 0.5},  # guesses are often right
+    {"logit_bias": ((7, 30.0), (8, 30.0)), "presence_penalty": 0.5},  # most draft tokens pass
     {"grammar": f"start: {json_value(SCHEMA)}", "stop_token_ids": frozenset([EOS])},
 ]
 
@@ -59,43 +59,44 @@ def story(folders, seed):
         blocks, ranks = choose.choice([8, 32]), choose.randint(1, 3)
         device = ShardedDevice(folder, ranks, kv_cache_tokens=16 * blocks, **weights)
         options = {"budget": choose.choice([16, 40]), "speculative_tokens": choose.choice([0, 5])}
-        worker = world.add_worker(role, device=device, blocks=blocks, **options)
-        worker.on_exit = lambda _: world.after(0.2, start, role)
+        world.add_worker(role, device=device, blocks=blocks, on_exit=replace, **options)
+
+    def replace(worker):
+        world.after(0.2, start, worker.hello.role)
 
     def submit():
         prompt, kind = stem[: choose.choice([5, 33, 70])], choose.choice(KINDS)
         common = {"max_tokens": 30, "temperature": 1.0, "seed": seed, "logprobs": 2}
-        scored = choose.random() < 0.3
-        router.submit_choices(prompt, choose.choice([1, 2]), scored=scored, **common, **kind)
+        common["prompt_logprobs"] = choose.random() < 0.3
+        router.submit_choices(prompt, choose.choice([1, 2]), **common, **kind)
 
-    def strike(fault):
+    def inject(fault):
         worker = max(world.workers, key=lambda each: each.alive * len(each.engine.sequences))
         getattr(worker, fault)()
 
     for role in choose.choice(FLEETS[:-1]):
         start(role)
-    router, stem = (
-        world.add_router(choose.choice(list(Placement))),
-        choose.choices(range(258), k=70),
-    )
+    router = world.add_router(choose.choice(list(Placement)))
+    stem = choose.choices(range(258), k=70)
     world.connect()
     for _ in range(4):
         world.after(choose.uniform(0, 0.2), submit)
     for fault in ("kill", "drain"):
-        world.after(choose.uniform(0.05, 0.5), strike, fault)
+        world.after(choose.uniform(0.05, 0.5), inject, fault)
     world.run_for(0.5)
     world.finish(clean_within_s=30)
 
-    alone = ModelDevice(load(folder, **weights))
+    reference = ModelDevice(load(folder, **weights))
     for seq in router.submitted:
         prompt, sampling = stem[: seq.record.prompt_len], seq.record.sampling
-        assert invariants.output(seq) == plain_run(alone, prompt, sampling), seed
-        if seq in router.scored:
-            assert invariants.scores(seq) == plain_prompt_logprobs(alone, prompt, sampling), seed
+        assert invariants.output(seq) == plain_run(reference, prompt, sampling), seed
+        if seq in router.with_prompt_logprobs:
+            expected = plain_prompt_logprobs(reference, prompt, sampling)
+            assert invariants.prompt_logprobs(seq) == expected, seed
     return Counter({name: world.total(name) for name in (*COUNTERS, "kv_transfer_bytes")})
 
 
-def test_ranks_int8_schemas_guesses_placement_and_faults_change_no_bit(tiny, tmp_path):
+def test_ranks_int8_schemas_drafts_placement_and_faults_change_no_bit(tiny, tmp_path):
     folders = [tiny, save_model(tmp_path, **VARIANTS["qwen3 moe, dense layers, window"])]
     reached = sum((story(folders, seed) for seed in range(12)), Counter())
     assert set(reached) == {*COUNTERS, "kv_transfer_bytes"}

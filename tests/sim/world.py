@@ -23,7 +23,7 @@ class World:
         self.network = network  # None for links of unlimited speed
         self.workers = []
         self.routers = []
-        self.marks = Counter()  # rare things that happened
+        self.rare_events = Counter()  # how often each has happened
         self.trace = []  # (worker, message), both ways, as they arrive
         self.hold_reads = False
         self.hang_reads = False  # the same, but `release_reads` does not end it
@@ -41,8 +41,8 @@ class World:
             Link(self, router, worker)
         return worker
 
-    def add_router(self, placement=Placement.SPLIT, worker_timeout_s=120):
-        router = SimRouter(self, placement, worker_timeout_s)
+    def add_router(self, placement=Placement.SPLIT, worker_timeout_s=120, on_actions=None):
+        router = SimRouter(self, placement, worker_timeout_s, on_actions)
         self.routers.append(router)
         for worker in self.workers:
             Link(self, router, worker)
@@ -56,6 +56,9 @@ class World:
         return (
             usual_s * self.random.uniform(1 - self.spread, 1 + self.spread) * (100 if slow else 1)
         )
+
+    def note(self, rare_event):
+        self.rare_events[rare_event] += 1
 
     def ambush(self, is_wanted, action, for_s):
         """Calls `action` with the worker of the first wanted message to arrive within that time."""
