@@ -195,7 +195,3 @@ class Sequence:
     def num_tokens_left(self) -> int:
         """Counts the tokens until `max_tokens`. It may stop sooner."""
         return self.record.max_len - len(self.record.tokens)
-
-    @property
-    def source(self) -> Assignment | None:
-        return self.assignment
