@@ -23,6 +23,7 @@ CASES = {
     "grouped": {"shape": (2, 4, 128), "dtype": F16},
     "odd sizes, head norms": {"shape": (3, 7, 22), "dtype": BF16, "norms": True},
     "ungrouped, window": {"shape": (2, 1, 64), "dtype": F16, "window": 70},
+    "heads of phi3": {"shape": (2, 1, 96), "dtype": F16},
     "partial rope": {"shape": (1, 3, 128), "dtype": F16, "pairs": 48},
     "partial rope, head norms": {"shape": (1, 2, 22), "dtype": BF16, "pairs": 2, "norms": True},
     "long window": {"shape": (1, 2, 64), "dtype": F16, "window": S + 5},
