@@ -11,7 +11,7 @@ from kvbaton.net.sockets import join_address
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.messages import Hello
 from kvbaton_router.dispatcher import Dispatcher, WorkerConnection
-from kvbaton_router.settings import Address, WorkerSource
+from kvbaton_router.settings import Address, WorkerName
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,8 @@ class Discovery:
     second, and an address is dialled again whenever its link ends.
     """
 
-    def __init__(
-        self, names: Sequence[WorkerSource], tokens: Tokens, dispatcher: Dispatcher
-    ) -> None:
-        self._resolved: dict[WorkerSource, set[Address]] = {name: set() for name in names}
+    def __init__(self, names: Sequence[WorkerName], tokens: Tokens, dispatcher: Dispatcher) -> None:
+        self._resolved: dict[WorkerName, set[Address]] = {name: set() for name in names}
         self._dialling: set[Address] = set()
         self._tokens = tokens
         self._dispatcher = dispatcher
@@ -56,7 +54,7 @@ class Discovery:
             for name in self._resolved:
                 tasks.create_task(self._follow(name, tasks))
 
-    async def _follow(self, name: WorkerSource, tasks: asyncio.TaskGroup) -> None:
+    async def _follow(self, name: WorkerName, tasks: asyncio.TaskGroup) -> None:
         while True:
             self._resolved[name] = await (name() if callable(name) else _resolve(name))
             for address in self._resolved[name] - self._dialling:

@@ -13,7 +13,7 @@ from kvbaton_router.supervision.placement import Placement
 
 Address = tuple[str, int]
 # Where to find workers: a host, which may resolve to many, or a function that is polled for them.
-WorkerSource = Address | Callable[[], Awaitable[set[Address]]]
+WorkerName = Address | Callable[[], Awaitable[set[Address]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class RouterSettings:
     model_aliases: Sequence[str] = ()  # other names that requests may use
     chat_template: str | Path | None  # a template, or its file
     max_model_len: int | None
-    workers: Sequence[WorkerSource]
+    workers: Sequence[WorkerName]
     cluster_tokens: Tokens
     api_key: list[str] | None  # a request needs any one of them
     allowed_origins: Sequence[str] = ()

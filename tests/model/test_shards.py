@@ -121,7 +121,7 @@ def test_every_head_has_an_owner_and_a_source_under_any_two_splits(tiny, kv_head
     spans = [each.kv_heads(architecture) for each in sources]
     first, *others = (Endpoint("", b"", 0, 1, None, (s.start, s.stop)) for s in spans)
     for wanted in (each.kv_heads(architecture) for each in readers):
-        found = list(replace(first, followers=tuple(others)).holders(wanted))
+        found = list(replace(first, followers=tuple(others)).pools_with(wanted))
         assert [head for _, heads in found for head in heads] == list(wanted)
         assert all(pool.heads[0] <= h.start < h.stop <= pool.heads[1] for pool, h in found)
 

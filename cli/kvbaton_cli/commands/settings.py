@@ -12,7 +12,7 @@ from kvbaton.worker.settings import WorkerSettings
 from kvbaton_cli.commands.flags import CommonFlags, RouterFlags, WorkerFlags
 from kvbaton_cli.runtime import cluster_token
 from kvbaton_cli.runtime.ports import Sockets
-from kvbaton_router.settings import RouterSettings, WorkerSource
+from kvbaton_router.settings import RouterSettings, WorkerName
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def router_settings(
     flags: RouterFlags,
     common: CommonFlags,
     sockets: Sockets,
-    workers: Sequence[WorkerSource],
+    workers: Sequence[WorkerName],
 ) -> RouterSettings:
     name, *aliases = common.served_model_name or [model]
     return RouterSettings(

@@ -34,7 +34,7 @@ class Endpoint(Struct, frozen=True):
     heads: tuple[int, int] = (0, 1)  # the KV heads in each of its blocks: the first, and the end
     followers: tuple["Endpoint", ...] = ()  # the pools of the worker's other ranks
 
-    def holders(self, heads: range) -> Iterator[tuple["Endpoint", range]]:
+    def pools_with(self, heads: range) -> Iterator[tuple["Endpoint", range]]:
         """Yields the pools to read those KV heads from, each with its part. No head comes twice."""
         for pool in (self, *self.followers):
             first, end = pool.heads

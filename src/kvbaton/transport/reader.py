@@ -130,7 +130,7 @@ class Reader:
         self._drop_old_outages(now)
         outage = self._outages.pop(peer, None)
         transfer = _Transfer(read)
-        for pool, heads in read.source.holders(self._agent.heads):
+        for pool, heads in read.source.pools_with(self._agent.heads):
             handle = self._agent.start_read(pool, read.remote_blocks, read.local_blocks, heads)
             if handle is None:  # the parts that did start must still be waited for
                 transfer.outcomes.add(Outcome.FAILED)
