@@ -9,7 +9,7 @@ from tests.sim import invariants
 from tests.sim.devices import ModelDevice, plain_run
 from tests.sim.world import World
 from tests.support.tiny_model import load, save_model
-from tests.support.variants import VARIANTS
+from tests.support.variants import OF_OTHER_FAMILIES, VARIANTS
 
 SETTINGS = [
     {},
@@ -34,7 +34,7 @@ def test_tokens_and_logprobs_equal_a_plain_run(tiny, roles, overlap, blocks, bud
         "qwen2, yarn",
         "qwen3 moe, dense layers, window",
         "mixtral",
-        "phi3, longrope, partial rope, window",
+        *OF_OTHER_FAMILIES,
     ],
 )
 @pytest.mark.parametrize(

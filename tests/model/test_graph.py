@@ -9,8 +9,10 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
+from kvbaton.kernels import ops
 from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.kernels.interface import Batch, Span
+from kvbaton.models.architecture import FamilySettings
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import FAMILIES, llama
 from tests.kernels.backends import assert_same_bits
@@ -25,8 +27,10 @@ TOKENS = [5, 300, 17, 5]
 def family(monkeypatch, tmp_path):
     """Saves a model whose forward pass is the one given."""
 
-    def save(forward, **settings):
-        changed = dataclasses.replace(llama.FAMILY, class_name="Toy", forward=forward)
+    def save(forward, read_architecture=llama.read_architecture, **settings):
+        changed = dataclasses.replace(
+            llama.FAMILY, class_name="Toy", forward=forward, read_architecture=read_architecture
+        )
         monkeypatch.setitem(FAMILIES, "toy", changed)
         return save_fixed_model(tmp_path, "toy", dtype="float32", **settings)
 
@@ -90,6 +94,63 @@ def test_sizes_follow_from_the_layers(family):
     assert graph.multiplications_per_token == 2 * 2 * 3 * 40 * 72 + (2 * 6 + 2 * 2) * 24 * 72
     assert graph.num_parameters == graph.multiplications_per_token + norms + tables
     assert load(folder).fingerprint.block_layout == "2x1x2x384"
+
+
+def test_an_activation_is_gathered_only_when_it_is_about_to_be_read(family):
+    folder = family(parallel_mlps, num_hidden_layers=2)
+    model = Ranks(2).run(lambda collectives: load(folder, CpuBackend(1), collectives))[0]
+    gathers = [op for op in model.decoder.ops if isinstance(op, ops.HostCall)]
+    # The embedding, two gated results, one sum of both MLPs, attention's two, and the logits.
+    assert len(gathers) == 7
+
+
+class Toy(FamilySettings):
+    mlp_width: int = 40
+
+
+def toy_forward(model):
+    width = model.family_settings(Toy).mlp_width
+    hidden = model.embedding("model.embed_tokens")
+    layer = next(model.layers("model.layers"))
+    llama.self_attention(layer, hidden, model.rotary_table())
+    gated = layer.swiglu_linear(layer.rms_norm(hidden, "norm"), "both", size=width)
+    layer.linear(gated, "down", add_to=hidden)
+    model.lm_head(model.rms_norm(hidden, "model.norm"), "lm_head")
+
+
+def read_toy(config):
+    return config.architecture(windows=config.no_windows(), family_settings=Toy)
+
+
+def test_a_familys_own_setting_shapes_its_layers_and_its_fingerprint(family):
+    usual, stated, wider = (
+        load(family(toy_forward, read_toy, **settings))
+        for settings in ({}, {"mlp_width": 40}, {"mlp_width": 41})
+    )
+    assert wider.config.graph.num_parameters - usual.config.graph.num_parameters == 3 * 72
+    assert usual.fingerprint.config == stated.fingerprint.config != wider.fingerprint.config
+    with pytest.raises(SetupError, match="mlp_width"):
+        family(toy_forward, read_toy, mlp_width="wide")
+
+
+def test_other_families_ignore_a_familys_own_setting(family):
+    plain = load(family(llama.forward)).fingerprint
+    stray = {"mlp_width": 41, "family_settings": {"mlp_width": 41}}
+    assert load(family(llama.forward, **stray)).fingerprint == plain
+
+
+def test_an_operation_on_the_logits_must_say_so_and_is_not_part_of_a_layer(family):
+    def graph_of(**fields):
+        def forward(model):
+            hidden = model.embedding("model.embed_tokens")
+            logits = model.lm_head(model.rms_norm(hidden, "model.norm"), "lm_head")
+            model.add(ops.HostCall(action=print, out=logits, **fields))
+
+        return ModelConfig.read(Checkpoint(family(forward))).graph
+
+    assert graph_of(logits_only=True).multiplications_per_token == 0
+    with pytest.raises(TypeError, match="must agree on logits_only"):
+        graph_of()
 
 
 def test_more_layers_take_no_more_buffers(family):

@@ -81,3 +81,10 @@ VARIANTS = {
         "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75, "factor": 2.0},
     },
 }
+# The slower tests choose among the variants of these families, and take all those of any other.
+_CHOSEN_AMONG = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"}
+OF_OTHER_FAMILIES = [
+    name
+    for name, variant in VARIANTS.items()
+    if variant.get("family", "llama") not in _CHOSEN_AMONG
+]

@@ -22,7 +22,7 @@ from kvbaton.protocol.record import Sampling
 from tests.support.fixed_model import fixed_values, save_fixed_model
 from tests.support.real_model import REAL_MODEL
 from tests.support.tiny_model import load
-from tests.support.variants import LONGROPE, VARIANTS
+from tests.support.variants import LONGROPE, OF_OTHER_FAMILIES, VARIANTS
 
 RECORDED = Path(__file__).parent / "recorded"
 REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -85,11 +85,7 @@ MODELS = {
     "--quantization int8": {"options": {"quantization": "int8"}},
     "--quantization int8, experts": _MIXTRAL | {"options": {"quantization": "int8"}},
 }
-# A family that has no case above is pinned through its variants.
-_FAMILIES = {case.get("family", "llama") for case in MODELS.values()}
-MODELS |= {
-    name: case for name, case in VARIANTS.items() if case.get("family", "llama") not in _FAMILIES
-}
+MODELS |= {name: VARIANTS[name] for name in OF_OTHER_FAMILIES}
 
 # Fields of `Sampling`, over a temperature of 1 and two alternatives.
 SAMPLINGS = {

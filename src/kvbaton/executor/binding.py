@@ -15,13 +15,14 @@ from kvbaton.executor.sharding import ShardedActivation, Sharder
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.ops import Embedding, Matrix, Op, RmsNorm
 from kvbaton.models.graph import Graph, Parameter, activations_of, weight_of
-from kvbaton.models.symbols import Activation, Constant, KvCache, Weight
+from kvbaton.models.symbols import Activation, Constant, KvCache, Symbol, Weight
 
 
 def bind(graph: Graph, weights: WeightLoader, sharder: Sharder, pool: Tensor) -> list[Op[Tensor]]:
     """Loads the weights and allocates the activations. The last operation's `out` is the logits.
 
-    An operation reads whole activations and writes its rank's columns. An all-gather follows it.
+    An operation reads whole activations and writes its rank's columns. An all-gather follows it,
+    unless another operation writes to the same activation before any reads it.
     """
     buffers = _allocate(graph, sharder)
     loaded = {parameter: _load(parameter, weights) for parameter in graph.parameters}
@@ -39,6 +40,7 @@ def bind(graph: Graph, weights: WeightLoader, sharder: Sharder, pool: Tensor) ->
         return operand  # a setting
 
     ops: list[Op[Tensor]] = []
+    written_again = _written_again(graph)
     for op in graph.ops:
         if not isinstance(op.out, Activation):
             raise TypeError(f"{type(op).__name__} must write to an activation")
@@ -50,8 +52,23 @@ def bind(graph: Graph, weights: WeightLoader, sharder: Sharder, pool: Tensor) ->
         fields["out"] = out.own
         kind: type[Op[Any]] = type(op)
         ops.append(kind(**fields))
-        ops += out.all_gather
+        if op not in written_again:
+            ops += out.all_gather
     return ops
+
+
+def _written_again(graph: Graph) -> set[Op[Symbol]]:
+    """Returns the operations whose `out` is written again before it is another's input."""
+    found = set()
+    unread: dict[Symbol, Op[Symbol]] = {}  # each activation that no one has read, with its writer
+    for op in graph.ops:
+        for name, operand in vars(op).items():
+            if name != "out" and isinstance(operand, Activation):
+                unread.pop(operand, None)
+        if op.out in unread:
+            found.add(unread[op.out])
+        unread[op.out] = op
+    return found
 
 
 def _load(parameter: Parameter, weights: WeightLoader) -> Matrix[Tensor] | RmsNorm[Tensor] | Tensor:

@@ -8,7 +8,10 @@ Every operation keeps these rules.
 
 - A buffer has one row for each token of the batch, and may have unused rows after those.
 - A row's result does not depend on the other rows, on the tiles or on the number of threads.
-- The operation writes to `out`. With several ranks, `out` holds only this rank's columns.
+- The operation writes to `out`. With several ranks, `out` holds only this rank's columns, while
+  inputs hold all columns. So an elementwise operation has no input, and changes `out` in place.
+- An operation that writes logits has a field `logits_only`. If that is true, `out` has a row for
+  each of the batch's `logits_indices`, and not for each token.
 - Vectors and buffers are float32, except where `Backend.operand_dtype` applies.
 """
 

@@ -20,11 +20,19 @@ class Experts(Struct, frozen=True):
     layers: tuple[int, ...]  # the others have an ordinary MLP
 
 
+class FamilySettings(Struct, frozen=True, omit_defaults=True):
+    """A family subclasses this for the settings that only it has, named as in config.json.
+
+    Those that differ from their defaults enter the fingerprint, by name and in the fields' order.
+    """
+
+
 class Architecture(Struct, frozen=True):
     """A model's sizes and settings, except rope, with Hugging Face's names where it has them.
 
-    Every field enters the fingerprint. Give a new one a default that means the old arithmetic, and
-    it counts only for the models in which it differs.
+    Every field enters the fingerprint, and is read from the config.json of every family. So a
+    setting that only some families have belongs in their FamilySettings. Give any other new field a
+    default that means the old arithmetic, and it counts only for the models in which it differs.
     """
 
     vocab_size: Size
@@ -40,6 +48,7 @@ class Architecture(Struct, frozen=True):
     experts: Experts | None
     rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
+    family_settings: FamilySettings | None = None
 
 
 class ConfigReader:
@@ -64,6 +73,7 @@ class ConfigReader:
         qkv_bias: bool = False,
         output_bias: bool = False,
         experts: Experts | None = None,
+        family_settings: type[FamilySettings] | None = None,
     ) -> Architecture:
         """Reads the sizes that all families have, and adds what this one has decided."""
         num_heads = self.get("num_attention_heads", Size)
@@ -76,12 +86,16 @@ class ConfigReader:
             "qkv_bias": qkv_bias,
             "output_bias": output_bias,
             "experts": experts,
+            "family_settings": None,
         }
         architecture = msgspec.convert(implied | self._settings | decided, Architecture)
         if num_heads % architecture.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if architecture.head_dim % 2:
             raise ValueError("head_dim must be even")
+        if family_settings:
+            own = msgspec.convert(self._settings, family_settings)
+            return msgspec.structs.replace(architecture, family_settings=own)
         return architecture
 
     def no_windows(self) -> Windows:

@@ -55,7 +55,10 @@ class Graph:
     def multiplications_per_token(self) -> int:
         """Counts those in the layers' matrices, without the embedding, the routers and the head."""
         total = 0
-        for op in self.ops[1:-1]:
+        logits = self.ops[-1].out
+        for op in self.ops[1:]:
+            if op.out is logits:
+                continue
             for matrix in _parameters_of(op):
                 if isinstance(matrix, Matrix) and not weight_of(matrix).is_router:
                     total += _uses_per_token(op) * matrix.rows_per_expert * matrix.num_inputs

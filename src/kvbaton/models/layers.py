@@ -1,11 +1,11 @@
 """The layers that a family's file is written with. Each adds operations to the model's graph."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvbaton.kernels import ops
 from kvbaton.kernels.ops import Matrix, RmsNorm
-from kvbaton.models.architecture import Experts
+from kvbaton.models.architecture import Experts, FamilySettings
 from kvbaton.models.graph import Graph
 from kvbaton.models.rope import Rope
 from kvbaton.models.symbols import (
@@ -18,6 +18,8 @@ from kvbaton.models.symbols import (
     Symbol,
     Weight,
 )
+
+_Settings = TypeVar("_Settings", bound=FamilySettings)
 
 
 class Normed(NamedTuple):
@@ -42,7 +44,17 @@ class Builder:
         self._rope = rope
         self._prefix = prefix
 
+    def family_settings(self, kind: type[_Settings]) -> _Settings:
+        """Returns what the family's `read_architecture` has read as that class."""
+        settings = self.architecture.family_settings
+        if not isinstance(settings, kind):
+            raise TypeError(f"read_architecture must pass family_settings={kind.__name__}")
+        return settings
+
     def add(self, op: ops.Op[Symbol]) -> None:
+        writes_logits = isinstance(op.out, Activation) and op.out.logits_only
+        if getattr(op, "logits_only", False) != writes_logits:
+            raise TypeError(f"{type(op).__name__} and its `out` must agree on logits_only")
         self._graph.ops.append(op)
 
     def layers(self, name: str) -> Iterator["Builder"]:
@@ -182,8 +194,8 @@ class Builder:
             )
         )
 
-    def lm_head(self, x: Normed, name: str) -> None:
-        """Ends the forward pass with the logits. Tied embeddings serve as their matrix."""
+    def lm_head(self, x: Normed, name: str) -> Activation:
+        """Returns the logits. Tied embeddings serve as their matrix."""
         logits = Activation(columns=(self._vocabulary(),), logits_only=True)
         embedding = self._graph.ops[0]
         if self.architecture.tie_word_embeddings and isinstance(embedding, ops.Embedding):
@@ -192,6 +204,7 @@ class Builder:
             weight = self._matrix([name], logits.columns, x.x.width)
         self._graph.lm_head_name = self._tensor_name(name)
         self.add(ops.Linear(x=x.x, norm=x.norm, weight=weight, logits_only=True, out=logits))
+        return logits
 
     def _vocabulary(self) -> Outputs:
         return Outputs(self.architecture.vocab_size, Split.EVENLY)

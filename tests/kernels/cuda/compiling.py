@@ -28,6 +28,8 @@ from kvbaton.kernels.cuda.matmul import multiply_by_cublas
 from kvbaton.kernels.interface import Batch, BatchLimits, SampleParams, Span
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.shard import WHOLE
+from tests.support.tiny_model import CONFIG
+from tests.support.variants import VARIANTS
 
 CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10)}  # A100, L40S and H100
 MODELS = {
@@ -103,9 +105,17 @@ def compile_model(device, settings, row_counts):
     multiply_by_cublas(device, x, gated, None, out, 1, False)
 
 
+def settings_of(model):
+    """It may also be a variant, which has small shapes."""
+    if model in MODELS:
+        return MODELS[model]
+    settings = {name: value for name, value in VARIANTS[model].items() if name != "dtype"}
+    return CONFIG | settings | {"model_type": settings["family"]}
+
+
 def main(architecture, model, *row_counts):
     device = Compiler(int(architecture))
-    compile_model(device, MODELS[model], map(int, row_counts))
+    compile_model(device, settings_of(model), map(int, row_counts))
     for name, kernel in device.compiled.values():
         facts = {"shared_bytes": kernel.metadata.shared, "tensor_cores": "mma" in kernel.asm["ptx"]}
         print(json.dumps({"name": name, "limit": device.shared_bytes, **facts}))

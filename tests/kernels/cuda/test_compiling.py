@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvbaton.kernels import cuda
+from tests.support.variants import OF_OTHER_FAMILIES
 
 pytestmark = pytest.mark.triton
 
@@ -21,6 +22,10 @@ def compiled(architecture, model, rows):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def names_of(kernels):
+    return [kernel["name"].removeprefix("kvbaton.kernels.cuda.") for kernel in kernels]
 
 
 def every_kernel():
@@ -37,7 +42,10 @@ def every_kernel():
 def test_every_kernel_compiles_at_real_shapes_within_shared_memory(architecture):
     kernels = compiled(architecture, "Llama-3.1-8B", ROWS)
     kernels += compiled(architecture, "Qwen3-30B-A3B", ["1", "4096"])
-    names = [kernel["name"].removeprefix("kvbaton.kernels.cuda.") for kernel in kernels]
+    for variant in OF_OTHER_FAMILIES:  # for a kernel that those two do not launch
+        if set(names_of(kernels)) != every_kernel():
+            kernels += compiled(architecture, variant, ["1"])
+    names = names_of(kernels)
     assert set(names) == every_kernel()
     for name, kernel in zip(names, kernels, strict=True):
         assert kernel["shared_bytes"] <= kernel["limit"], kernel

@@ -17,16 +17,11 @@ from tests.kernels.cuda.devices import INTERPRETED, new_backend
 from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import load, save_model
-from tests.support.variants import VARIANTS
+from tests.support.variants import OF_OTHER_FAMILIES, VARIANTS
 
 pytestmark = pytest.mark.triton
 
-NAMES = [
-    "qwen2, yarn",
-    "qwen3, biases, layer types",
-    "qwen3 moe",
-    "phi3, longrope, partial rope, window",
-]
+NAMES = ["qwen2, yarn", "qwen3, biases, layer types", "qwen3 moe", *OF_OTHER_FAMILIES]
 NEW_TOKENS = 3 if INTERPRETED else 40
 
 

@@ -32,6 +32,7 @@ struct Batch {
   std::vector<int32_t> span_of_row;
 
   int rows() const { return static_cast<int>(tokens.size()); }
+  int rows(bool logits_only) const { return logits_only ? static_cast<int>(logits_indices.size()) : rows(); }
   int position(int row) const {
     const Span& span = spans[span_of_row[row]];
     return span.start + row - span.first_row;

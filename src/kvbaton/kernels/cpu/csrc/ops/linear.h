@@ -22,12 +22,9 @@ inline Op lower_linear(const Fields& fields) {
       .accumulate = fields.flag("accumulate"),
   };
 
-  const auto count_rows = [=](const Batch& batch) {
-    return logits_only ? static_cast<int>(batch.logits_indices.size()) : batch.rows();
-  };
-  const auto accepts = [=](const Batch& batch) { return x.hold(batch.rows()) && out.hold(count_rows(batch)); };
+  const auto accepts = [=](const Batch& batch) { return x.hold(batch.rows()) && out.hold(batch.rows(logits_only)); };
   const auto run = [=](Context& context, const Batch& batch) {
-    const int rows = count_rows(batch);
+    const int rows = batch.rows(logits_only);
     if (rows == 0) return;
     float* packed = context.scratch.floats(size_t(rows) * padded_inputs(weight));
     const Matmul matmul(operands, logits_only ? batch.logits_indices.data() : nullptr, rows, packed);
