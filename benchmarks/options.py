@@ -24,8 +24,8 @@ def _complete(server: Server, **body: object) -> Choice:
 def _logprobs(server: Server) -> list[float]:
     """On the start of each long topic in Python's built-in help."""
     texts = [text[:3000] for text in sorted(set(topics.values())) if len(text) > 3000][:20]
-    scored = (_complete(server, prompt=t, echo=True, logprobs=0, max_tokens=0) for t in texts)
-    return [logprob for choice in scored for logprob, _ in choice.logprobs[1:]]
+    choices = (_complete(server, prompt=t, echo=True, logprobs=0, max_tokens=0) for t in texts)
+    return [logprob for choice in choices for logprob, _ in choice.logprobs[1:]]
 
 
 def main() -> None:

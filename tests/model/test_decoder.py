@@ -57,8 +57,8 @@ def test_int8_weights_match_the_reference_and_stay_near_the_original(variant, tm
 
     def logprobs(backend, quantization):
         model = load(tmp_path, backend, kv_dtype="float32", quantization=quantization)
-        scores = plain_prompt_logprobs(ModelDevice(model), prompt, sampling)
-        return torch.tensor([logprob for _, logprob, _ in scores])
+        results = plain_prompt_logprobs(ModelDevice(model), prompt, sampling)
+        return torch.tensor([logprob for _, logprob, _ in results])
 
     quantized = logprobs(CpuBackend(2), "int8")
     torch.testing.assert_close(quantized, logprobs(ReferenceBackend(), "int8"), atol=1e-3, rtol=0)

@@ -132,8 +132,8 @@ def plain_run(device, prompt, sampling):
 
 
 def plain_prompt_logprobs(device, prompt, sampling):
-    blocks, scored = list(range(blocks_for(len(prompt)))), len(prompt) - 1
+    blocks, length = list(range(blocks_for(len(prompt)))), len(prompt) - 1
     new = NewSequence(0, list(prompt), len(prompt), replace(sampling, grammar=""))
-    results = device.runner.step(Plan([], [new], [Chunk(0, 0, scored, blocks, False, scored)]))
+    results = device.runner.step(Plan([], [new], [Chunk(0, 0, length, blocks, False, length)]))
     device.runner.step(Plan([0], [], []))
     return [(result.position, result.logprob, result.top) for result in results]

@@ -1,4 +1,4 @@
-"""A proxy on a control stream, which lets a test act between two steps of the protocol."""
+"""A proxy on a link, which lets a test act between two steps of the protocol."""
 
 import contextlib
 import socket

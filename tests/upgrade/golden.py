@@ -219,9 +219,9 @@ def samples(name, backend):
         (sample,) = backend.sample(
             logits, [next_token_params(tokens, prompt_len, sampling, allowed)]
         )
-        (score,) = backend.sample(logits, [prompt_logprob_params(step, sampling)])
+        (echoed,) = backend.sample(logits, [prompt_logprob_params(step, sampling)])
         tokens.append(sample.token)
-        logprobs += [(each.token, each.logprob, each.top) for each in (sample, score)]
+        logprobs += [(each.token, each.logprob, each.top) for each in (sample, echoed)]
     return {"tokens": " ".join(map(str, tokens[prompt_len:])), "logprobs": _digest(logprobs)}
 
 

@@ -103,7 +103,7 @@ print(json.dumps([files, sys.path, [repr(finder) for finder in sys.meta_path]]))
         is_source = folder.is_relative_to(releases.REPOSITORY) and folder.name != "site-packages"
         assert not is_source, folder
     installed = Path(files[0]).with_name("model") / "loading.py"
-    show = ["git", "show", f"{releases.RELEASES[release]}:src/kvbaton/executor/loading.py"]
+    show = ["git", "show", f"{releases.RELEASES[release]}:src/kvbaton/model/loading.py"]
     assert installed.read_bytes() == subprocess.check_output(show, cwd=releases.REPOSITORY)
 
 

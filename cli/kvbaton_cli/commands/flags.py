@@ -157,14 +157,14 @@ class WorkerFlags:
     ] = "auto"
     activation_dtype: Annotated[
         Literal["auto", "bfloat16"],
-        flag("activation-dtype", "The type of products' inputs; on a CPU, auto is float32."),
+        flag("activation-dtype", "The type of matmul inputs; on a CPU, auto is float32."),
     ] = "auto"
     quantization: Annotated[
         Literal["none", "int8"], flag("quantization", "int8 halves the weights, on a CPU.")
     ] = "none"
     speculative_tokens: Annotated[
         int,
-        flag("speculative-tokens", "Tokens to guess from a sequence's own past.", min=0, max=15),
+        flag("speculative-tokens", "Draft tokens for each step, by n-gram lookup.", min=0, max=15),
     ] = 0
     kernels: Annotated[
         Literal["auto", "avx512", "avx2", "portable", "reference"],

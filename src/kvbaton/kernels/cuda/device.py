@@ -48,7 +48,7 @@ class Device:
         torch.cuda.set_device(self.place)
 
     def launch(self, kernel: Any, grid: Sequence[int], **arguments: Any) -> None:
-        """Queues a Triton kernel, which must take `PDL` last and open with `pdl_wait(PDL)`."""
+        """Queues a Triton kernel, which must take `PDL` last and open with `pdl_wait`."""
         pdl = self.has_pdl
         # Left to itself, the compiler fuses a product and a sum in one kernel and not in another.
         kernel[grid](**arguments, PDL=pdl, launch_pdl=pdl, enable_fp_fusion=False)
