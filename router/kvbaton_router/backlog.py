@@ -7,7 +7,7 @@ from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.supervision.supervisor import Supervisor
 
 MAX_BACKLOG_BYTES = 32 << 20  # over all sequences
-_MIN_BYTES_TO_PAUSE = 16 << 10  # a sequence that holds no more than this is never paused
+_MIN_BYTES_TO_SUSPEND = 16 << 10  # a sequence that holds no more than this is never suspended
 # The sizes of these as Python objects.
 _TOKEN_BYTES = 160
 _TOP_LOGPROB_BYTES = 112
@@ -19,31 +19,31 @@ def token_bytes(sampling: Sampling) -> int:
 
 
 class Backlog:
-    """Pauses the sequences whose readers are behind, but only while the router holds too much.
+    """Suspends the sequences whose readers are behind, but only while the router holds too much.
 
-    A paused sequence leaves its worker. It goes on from its record, with the same tokens, once its
-    reader has caught up.
+    A suspended sequence leaves its worker. It goes on from its record, with the same tokens, once
+    its reader has caught up.
     """
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._paused: set[Sequence] = set()
+        self._suspended: set[Sequence] = set()
 
     def check(self, sequences: Collection[Sequence]) -> None:
-        """Pauses and unpauses. `sequences` are all that have a reader, finished or not."""
+        """Suspends and unsuspends. `sequences` are all that have a reader, finished or not."""
         sizes = {
             seq: len(seq.output) * token_bytes(seq.record.sampling)
             for seq in sequences
             if seq.output
         }
-        caught_up = self._paused - sizes.keys()
+        caught_up = self._suspended - sizes.keys()
         for seq in caught_up:
-            self._paused.remove(seq)
-            self._supervisor.unpause(seq)
+            self._suspended.remove(seq)
+            self._supervisor.unsuspend(seq)
         if sum(sizes.values()) <= MAX_BACKLOG_BYTES:
             return
         for seq, size in sizes.items():
             # A draining worker may be the last that can finish the sequence.
-            if size > _MIN_BYTES_TO_PAUSE and seq.assignment and seq.assignment.worker.ready:
-                self._paused.add(seq)
-                self._supervisor.pause(seq)
+            if size > _MIN_BYTES_TO_SUSPEND and seq.assignment and seq.assignment.worker.ready:
+                self._suspended.add(seq)
+                self._supervisor.suspend(seq)

@@ -90,7 +90,7 @@ class Dispatcher:
         self._set_age(record, arrived_at)
         seq = self.supervisor.submit(record, siblings)
         if deferred:
-            self.supervisor.pause(seq)
+            self.supervisor.suspend(seq)
         self._readers[seq] = updated
         self._poll_soon()
         return seq
@@ -98,13 +98,13 @@ class Dispatcher:
     def start(self, seq: Sequence) -> None:
         """Gives a deferred sequence a new age, which puts it behind all that have arrived."""
         self._set_age(seq.record, time.time())
-        self.supervisor.unpause(seq)
+        self.supervisor.unsuspend(seq)
         self._poll_soon()
 
     def release(self, seq: Sequence) -> None:
         """Cancels the sequence if it has not ended. A second call does nothing."""
         if self._readers.pop(seq, None):
-            self.supervisor.cancel(seq)
+            self.supervisor.end(seq)
             self._poll_soon()
 
     def fail_all(self, code: str, message: str) -> None:

@@ -54,7 +54,7 @@ RARE_EVENTS = {
     "a worker drained and stopped",
     "a record waited for its link",
     "a worker held back for a slow router",
-    "a running sequence was paused",
+    "a running sequence was suspended",
     "a breaker opened",
     "a request passed a pair whose reads hang",
 }

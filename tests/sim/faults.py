@@ -31,9 +31,11 @@ class Faults:
         if running := list(router.supervisor.sequences):
             seq = self.random.choice(running)
             if seq.output:
-                self.world.note("a running sequence was paused")
-            router.act(router.supervisor.pause, seq)
-            self.world.after(self.random.choice([0, 1]), router.act, router.supervisor.unpause, seq)
+                self.world.note("a running sequence was suspended")
+            router.act(router.supervisor.suspend, seq)
+            self.world.after(
+                self.random.choice([0, 1]), router.act, router.supervisor.unsuspend, seq
+            )
 
     def squeeze(self, source):
         """An old request takes a source's whole pool, and the routers hear of it late."""

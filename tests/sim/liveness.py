@@ -20,7 +20,7 @@ class Liveness:
     def _check(self):
         for router in self._world.routers:
             for seq in router.supervisor.sequences if router.alive else ():
-                if self._is_sound(seq) and not seq.paused and self._could_advance(seq):
+                if self._is_sound(seq) and not seq.suspended and self._could_advance(seq):
                     key = (seq, len(seq.record.tokens))
                     self._stalled_s[key] += _PERIOD_S
                     assert self._stalled_s[key] <= STALL_S, "a sequence stalls beside a worker"

@@ -216,7 +216,7 @@ class SimRouter(Node):
         return siblings
 
     def cancel(self, seq):
-        self.act(self.supervisor.cancel, seq)
+        self.act(self.supervisor.end, seq)
 
     def poll(self):
         actions = self.supervisor.poll(self.clock)

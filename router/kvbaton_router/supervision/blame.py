@@ -134,7 +134,7 @@ def _by_sequence(
             by_first_choice[first] = _covering(by_first_choice.get(first), interrupted)
     for first, interrupted in by_first_choice.items():
         for seq in first.siblings:
-            if not (seq.num_generated or seq.paused):
+            if not (seq.num_generated or seq.suspended):
                 by_sequence[seq] = interrupted
     return by_sequence
 

@@ -32,7 +32,8 @@ class HandoffCoordinator:
     """Owns every Handoff and Transfer, and makes a destination the sequence's assignment.
 
     The `on_` methods note what a worker has said, and `advance` gives the orders that follow from
-    that. A message that does not fit the phase changes no phase, and never raises.
+    that. A message that does not fit the phase never raises. Committed and Revoked end a handoff in
+    any phase, since the source has by then ended its lease.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class HandoffCoordinator:
 
     def expect_after_prefill(self, seq: Sequence) -> None:
         """Call when the sequence is sent in a Run with `export`."""
-        seq.handoff = Handoff(HandoffPhase.CUTTING, follows_prefill=True)
+        seq.handoff = Handoff(HandoffPhase.AWAITING_CUT, follows_prefill=True)
 
     # Orders
 
@@ -85,6 +86,8 @@ class HandoffCoordinator:
             handoff.move_to(HandoffPhase.COMMITTING)
             self._outbox.send(source.worker, m.Commit(source.epoch))
         elif transfer.phase is TransferPhase.FAILED and handoff.phase is HandoffPhase.CUT:
+            # The source still has the KV, but it is draining or is meant for prompts. So this one
+            # sequence pays with a recompute, and the breaker spares the later ones.
             self._recompute_on_destination(source)
         elif source.worker.ready and self._breakers.is_open(source.worker, destination):
             # A draining source cannot keep the sequence, so it pays no heed to a breaker.
@@ -105,7 +108,7 @@ class HandoffCoordinator:
             self._cut(source, handoff)  # only a whole handoff can show that such a worker reads
 
     def _cut(self, source: Assignment, handoff: Handoff) -> None:
-        handoff.move_to(HandoffPhase.CUTTING)
+        handoff.move_to(HandoffPhase.AWAITING_CUT)
         self._outbox.send(source.worker, m.Cut(source.epoch))
 
     def _find_new_destination(self, source: Assignment, handoff: Handoff) -> None:
@@ -159,7 +162,7 @@ class HandoffCoordinator:
     def _on_lease(self, source: Assignment, handoff: Handoff, lease: m.Lease) -> None:
         handoff.leased_blocks += lease.blocks
         handoff.num_leased_tokens = lease.tokens
-        if lease.final and handoff.phase in (HandoffPhase.LEASING, HandoffPhase.CUTTING):
+        if lease.final and handoff.phase in (HandoffPhase.LEASING, HandoffPhase.AWAITING_CUT):
             handoff.move_to(HandoffPhase.CUT)
         record = source.sequence.record
         record.computed_before = max(record.computed_before, lease.tokens)
@@ -171,7 +174,7 @@ class HandoffCoordinator:
         self._assignments.close(source)
         is_migration = not handoff.follows_prefill and not source.worker.ready
         change = Change.MIGRATION if is_migration else Change.HANDOFF
-        if not self.resume_on_destination(source.sequence, change):
+        if not self.resume_on_destination(source.sequence, change, commit=True):
             return
         if is_migration:
             self._counters.migrations += 1
@@ -221,9 +224,10 @@ class HandoffCoordinator:
 
     # Endings
 
-    def resume_on_destination(self, seq: Sequence, change: Change) -> bool:
+    def resume_on_destination(self, seq: Sequence, change: Change, *, commit: bool) -> bool:
         """Ends the handoff of a sequence whose assignment has just been closed.
 
+        `commit` says that the source has sent Committed, so that the KV which was read is valid.
         Returns whether there was a destination to take over. If not, the sequence has no worker.
         """
         destination = seq.handoff.destination if seq.handoff else None
@@ -237,7 +241,7 @@ class HandoffCoordinator:
             destination.epoch,
             tokens=list(seq.record.tokens),
             computed_before=seq.record.computed_before,
-            commit=change is not Change.RECOMPUTE,
+            commit=commit,
             unscored=seq.record.unscored,
         )
         self._outbox.send(destination.worker, resume)
@@ -258,7 +262,7 @@ class HandoffCoordinator:
 
     def _recompute_on_destination(self, source: Assignment) -> None:
         self._assignments.cancel(source)
-        self.resume_on_destination(source.sequence, Change.RECOMPUTE)
+        self.resume_on_destination(source.sequence, Change.RECOMPUTE, commit=False)
 
 
 def _reports_reads(transfer: Transfer) -> bool:

@@ -34,14 +34,14 @@ ASSIGNMENT_TRANSITIONS: dict[AssignmentPhase, set[AssignmentPhase]] = {
 
 
 class HandoffPhase(Enum):
-    """A handoff begins as LEASING, or as CUTTING if the source is to cut after the prefill.
+    """A handoff begins as LEASING, or as AWAITING_CUT if the source is to cut after the prefill.
 
     It can end in any phase: with Committed or Revoked, when the source is lost, or when the
     sequence ends. It also ends in CUT if the transfer fails, and the destination then recomputes.
     """
 
     LEASING = auto()  # the source goes on with the sequence, and leases blocks as they fill
-    CUTTING = auto()  # the same, but the source is about to stop
+    AWAITING_CUT = auto()  # the same, but it will stop: after Cut, or after its prefill
     CUT = auto()  # the source has stopped, and has sent its final lease
     COMMITTING = auto()  # Commit has been sent, and Committed or Revoked will answer
     KEEPING = auto()  # Keep has been sent, and Revoked will answer
@@ -49,11 +49,11 @@ class HandoffPhase(Enum):
 
 HANDOFF_TRANSITIONS: dict[HandoffPhase, set[HandoffPhase]] = {
     HandoffPhase.LEASING: {
-        HandoffPhase.CUTTING,  # the transfer has caught up or failed, so Cut is sent
-        HandoffPhase.CUT,  # the final Lease comes unasked
+        HandoffPhase.AWAITING_CUT,  # the transfer has caught up or failed, so Cut is sent
+        HandoffPhase.CUT,  # the final Lease comes unasked, which no worker of ours does
         HandoffPhase.KEEPING,  # no worker can be the destination
     },
-    HandoffPhase.CUTTING: {
+    HandoffPhase.AWAITING_CUT: {
         HandoffPhase.CUT,  # the final Lease comes
         HandoffPhase.KEEPING,
     },

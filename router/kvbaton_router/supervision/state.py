@@ -173,7 +173,7 @@ class Sequence:
     # Where it is
     assignment: Assignment | None = None  # the only one whose tokens count; a handoff's source
     handoff: Handoff | None = None
-    paused: bool = False  # it is kept off the workers until its reader asks for more
+    suspended: bool = False  # it is kept off the workers until its reader asks for more
     awaits_failover: bool = False  # its worker was lost, and no other has it yet
 
     # For placement

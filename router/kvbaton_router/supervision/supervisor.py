@@ -105,7 +105,7 @@ class Supervisor:
             self.fail(seq, failure.code, failure.message)
         return seq
 
-    def cancel(self, seq: Sequence) -> None:
+    def end(self, seq: Sequence) -> None:
         """Ends a sequence that finished, failed or lost its client. A second call does nothing."""
         self._take_off_workers(seq)
         self.sequences.pop(seq, None)
@@ -115,15 +115,15 @@ class Supervisor:
     def fail(self, seq: Sequence, code: str, message: str) -> None:
         seq.failure = Failure(code, message)
         self._updated[seq] = None
-        self.cancel(seq)
+        self.end(seq)
 
-    def pause(self, seq: Sequence) -> None:
-        """Nothing is computed for the sequence until `unpause`. It then goes on from its record."""
-        seq.paused = True
+    def suspend(self, seq: Sequence) -> None:
+        """Takes the sequence off its worker. After `unsuspend` it goes on from its record."""
+        seq.suspended = True
         self._take_off_workers(seq)
 
-    def unpause(self, seq: Sequence) -> None:
-        seq.paused = False
+    def unsuspend(self, seq: Sequence) -> None:
+        seq.suspended = False
         if seq in self.sequences:
             self._due[seq] = None
 
@@ -178,7 +178,7 @@ class Supervisor:
         shares_prompt = len(seq.siblings) > 1 and not seq.num_generated
         if shares_prompt or self._blame.is_suspect(seq):
             self._handoffs.abandon_transfer(seq)
-        if self._handoffs.resume_on_destination(seq, Change.RECOMPUTE):
+        if self._handoffs.resume_on_destination(seq, Change.RECOMPUTE, commit=False):
             self.counters.failovers += 1
         else:
             seq.awaits_failover = True
@@ -264,7 +264,7 @@ class Supervisor:
         self.counters.generated_tokens += 1
         self._updated[seq] = None
         if record.finish_reason():
-            self.cancel(seq)
+            self.end(seq)
 
     def _on_first_output(self, assignment: Assignment) -> None:
         assignment.has_output = True
@@ -283,7 +283,7 @@ class Supervisor:
         """Returns what to do. Call it after any event, and now and then so that deadlines pass."""
         self.fleet.now = now
         for seq in self._take_due(now):
-            if not (seq.paused or seq.failure):
+            if not (seq.suspended or seq.failure):
                 self._advance(seq, now)
         messages = self._outbox.take_messages()
         workers = self.fleet.workers

@@ -76,7 +76,7 @@ class Destination:
 
     A read cannot be cancelled, so the blocks of one that is abandoned stay in quarantine until it
     ends. Reads in flight therefore hold at most half of the blocks outside quarantine, and a source
-    with a read that hangs is read one block at a time until a read of it succeeds.
+    with a read that hangs is read one block at a time, until a read of it succeeds or none hangs.
 
     A Lease or a Resume for a sequence that is not incoming is ignored.
     """
@@ -127,7 +127,7 @@ class Destination:
             incoming.move_to(ImportPhase.READING)
         incoming.leased_blocks += lease.blocks
         incoming.lease_is_final = lease.final
-        # Until the cut, the sequence loses no time by waiting for blocks here.
+        # Until the cut, the sequence loses no time by waiting to be admitted here.
         self._scheduler.reserve(seq, lease.tokens, may_preempt=lease.final)
 
     def on_resume(self, seq: Sequence, resume: Resume) -> None:
@@ -190,7 +190,8 @@ class Destination:
         self._deadlines.pop(read_id, None)
         if abandoned := self.abandoned_reads.pop(read_id, None):
             self._pool.end_quarantine(abandoned.local_blocks)
-            self.hung_sources &= {read.source.name for read in self.abandoned_reads.values()}
+            still_hanging = {read.source.name for read in self.abandoned_reads.values()}
+            self.hung_sources &= still_hanging
             return
         seq = self.reading.pop(read_id)
         incoming = self.imports[seq]

@@ -123,7 +123,9 @@ class Runner:
             supposed = seq.tokens + chunk.draft_tokens[:num_drafts]
             params = next_token_params(supposed, seq.prompt_len, seq.sampling)
             rows.append(_LogitsRow(seq, position + num_drafts, params, after_draft=draft_token))
-        seq.tokens.append(~first_row)  # a GPU knows this token before the host does
+        # This negative number stands for "the token sampled from that row" until `_accept` replaces
+        # it. A GPU can thus start the next step before the host has seen the token.
+        seq.tokens.append(~first_row)
         return rows
 
     def _accept_all(self, rows: list[_LogitsRow], samples: list[Sample]) -> list[Sampled]:

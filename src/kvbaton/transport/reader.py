@@ -27,7 +27,7 @@ class _ForgetPeer(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Transfer:
+class _StartedRead:
     """A read, with a part for each rank of the source that has some of this rank's KV heads."""
 
     read: Read
@@ -76,7 +76,7 @@ class Reader:
         self._on_end = on_end
         self._on_crash = on_crash
         self._requests: queue.Queue[Read | _ForgetPeer] = queue.Queue()  # the KV pool bounds it
-        self._transfers: list[_Transfer] = []
+        self._started: list[_StartedRead] = []
         self._last_start_at = 0.0
         # By peer
         self._endpoints: dict[str, Endpoint] = {}
@@ -97,7 +97,7 @@ class Reader:
             on_start()
             while True:
                 self._take_request()
-                self._poll_transfers()
+                self._poll_reads()
                 self._forget_due_peers()
         except BaseException as error:
             self._on_crash(error)
@@ -116,32 +116,32 @@ class Reader:
         if outage and now < outage.retry_at:
             self._on_end(request.id, False)
         else:
-            self._start_transfer(request, now)
+            self._start_read(request, now)
 
     def _time_to_next_poll_s(self) -> float:
         """Polling slows as the newest read ages, so one that never ends costs next to nothing."""
-        if not self._transfers:
+        if not self._started:
             return _IDLE_PEER_S
         age_s = time.monotonic() - self._last_start_at
         return min(max(age_s * _BACKOFF_SHARE, _POLL_MIN_S), _POLL_MAX_S)
 
-    def _start_transfer(self, read: Read, now: float) -> None:
+    def _start_read(self, read: Read, now: float) -> None:
         peer = read.source.name
         self._drop_old_outages(now)
         outage = self._outages.pop(peer, None)
-        transfer = _Transfer(read)
+        started = _StartedRead(read)
         for pool, heads in read.source.pools_with(self._agent.heads):
             handle = self._agent.start_read(pool, read.remote_blocks, read.local_blocks, heads)
             if handle is None:  # the parts that did start must still be waited for
-                transfer.outcomes.add(Outcome.FAILED)
+                started.outcomes.add(Outcome.FAILED)
                 began_at = outage.began_at if outage else now
                 self._outages[peer] = _Outage(began_at, last_tried_at=now)
                 break
-            transfer.pending_handles.append(handle)
+            started.pending_handles.append(handle)
         self._last_start_at = time.monotonic()
         self._forget_at[peer] = self._last_start_at + _IDLE_PEER_S
         self._endpoints[peer] = read.source
-        self._transfers.append(transfer)
+        self._started.append(started)
 
     def _drop_old_outages(self, now: float) -> None:
         self._outages = {
@@ -150,28 +150,28 @@ class Reader:
             if now < outage.last_tried_at + _IDLE_PEER_S
         }
 
-    def _poll_transfers(self) -> None:
-        for transfer in list(self._transfers):
-            for handle in list(transfer.pending_handles):
+    def _poll_reads(self) -> None:
+        for started in list(self._started):
+            for handle in list(started.pending_handles):
                 outcome = self._agent.poll(handle)
                 if outcome is not Outcome.PENDING:
-                    transfer.pending_handles.remove(handle)
-                    transfer.outcomes.add(outcome)
-            if not transfer.pending_handles:
-                self._end_transfer(transfer)
+                    started.pending_handles.remove(handle)
+                    started.outcomes.add(outcome)
+            if not started.pending_handles:
+                self._end_read(started)
 
-    def _end_transfer(self, transfer: _Transfer) -> None:
-        self._transfers.remove(transfer)
-        ok = transfer.outcomes == {Outcome.DONE}
-        if not ok:  # so that the next read connects afresh
-            self._forget_at[transfer.read.source.name] = _AT_ONCE
+    def _end_read(self, started: _StartedRead) -> None:
+        self._started.remove(started)
+        ok = started.outcomes == {Outcome.DONE}
+        if not ok:  # the next read connects afresh, unless one that hangs holds the connection
+            self._forget_at[started.read.source.name] = _AT_ONCE
         # A read that may still write is never reported, which keeps its blocks in quarantine.
-        if Outcome.UNKNOWN not in transfer.outcomes:
-            self._on_end(transfer.read.id, ok)
+        if Outcome.UNKNOWN not in started.outcomes:
+            self._on_end(started.read.id, ok)
 
     def _forget_due_peers(self) -> None:
         now = time.monotonic()
-        in_use = {transfer.read.source.name for transfer in self._transfers}
+        in_use = {started.read.source.name for started in self._started}
         for peer, forget_at in list(self._forget_at.items()):
             if now < forget_at or peer in in_use:
                 continue

@@ -79,12 +79,13 @@ class Ranking {
 
   Ranking(const float* logits, int vocab, const SampleParams& params, float* weights, float* buckets)
       : logits_(logits), weights_(weights), buckets_(buckets) {
-    const Vec most = splat(max_of(logits, vocab)), last = splat(kBuckets - 1), integers = splat(0x1p23f);
+    const Vec most = splat(max_of(logits, vocab)), last = splat(kBuckets - 1);
+    const Vec shift = splat(0x1p23f);  // floats this large have no fraction, so `x + shift - shift` rounds x
     for (int i = 0; i < vocab; i += kLanes) {
       const Vec gap = (most - load_some(logits + i, vocab - i, -kInfinity)) / splat(params.temperature);
       const Vec weight = exp(-gap), bucket = gap * splat(kBucketsPerNat);
       store(weights + i, weight < splat(params.min_p) ? splat(0.0f) : weight * splat(kFullMass));
-      store(buckets + i, (bucket < last ? bucket : last) + integers - integers);
+      store(buckets + i, (bucket < last ? bucket : last) + shift - shift);
     }
     for (int token = 0; token < vocab; ++token) {
       Bucket& bucket = histogram_[static_cast<int>(buckets[token])];
