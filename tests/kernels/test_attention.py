@@ -9,16 +9,8 @@ from kvbaton.kernels import ops
 from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.ops import RmsNorm
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
-from tests.kernels.backends import (
-    REFERENCE,
-    assert_same_bits,
-    cpu,
-    dtypes,
-    every_isa,
-    run,
-    seeds,
-    thread_counts,
-)
+from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, seeds, thread_counts
+from tests.kernels.running import assert_same_bits, run
 
 LAYERS, LAYER = 3, 1
 

@@ -7,17 +7,8 @@ from hypothesis import strategies as st
 
 from kvbaton.kernels import ops
 from kvbaton.kernels.ops import RmsNorm
-from tests.kernels.backends import (
-    REFERENCE,
-    assert_same_bits,
-    cpu,
-    dtypes,
-    every_isa,
-    rows_batch,
-    run,
-    seeds,
-    thread_counts,
-)
+from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, seeds, thread_counts
+from tests.kernels.running import assert_same_bits, rows_batch, run
 
 
 def mixture(rows, experts, width, inner, top_k, dtype=torch.float32):

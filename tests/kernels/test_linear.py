@@ -11,17 +11,8 @@ from kvbaton.kernels import ops
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
 from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.ops import RmsNorm
-from tests.kernels.backends import (
-    REFERENCE,
-    assert_same_bits,
-    cpu,
-    dtypes,
-    every_isa,
-    rows_batch,
-    run,
-    seeds,
-    thread_counts,
-)
+from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, seeds, thread_counts
+from tests.kernels.running import assert_same_bits, rows_batch, run
 
 
 @st.composite

@@ -8,7 +8,8 @@ import torch
 from kvbaton.errors import SetupError
 from kvbaton.kernels import ops
 from kvbaton.kernels.reference.ops import compute
-from tests.kernels.backends import REFERENCE, cpu, rows_batch
+from tests.kernels.backends import REFERENCE, cpu
+from tests.kernels.running import rows_batch
 
 OPERATIONS = [
     kind

@@ -15,7 +15,7 @@ from kvbaton.kernels.interface import Batch, Span
 from kvbaton.models.architecture import FamilySettings
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import FAMILIES, llama
-from tests.kernels.backends import assert_same_bits
+from tests.kernels.running import assert_same_bits
 from tests.support.fixed_model import save_fixed_model
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import edit_json, load

@@ -15,7 +15,7 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from kvbaton.models.shard import Shard
 from kvbaton.protocol.messages import Endpoint
-from tests.kernels.backends import assert_same_bits
+from tests.kernels.running import assert_same_bits
 from tests.support.real_model import REAL_MODEL
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import load, save_model

@@ -11,8 +11,8 @@ from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.ops import RmsNorm
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
-from tests.kernels.backends import assert_same_bits, run
 from tests.kernels.cuda.devices import INTERPRETED, new_backend, on
+from tests.kernels.running import assert_same_bits, run
 
 pytestmark = pytest.mark.triton
 

@@ -9,8 +9,8 @@ from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.ops import experts
 from kvbaton.kernels.ops import RmsNorm
 from kvbaton.kernels.reference.backend import ReferenceBackend
-from tests.kernels.backends import assert_same_bits, rows_batch, run
 from tests.kernels.cuda.devices import INTERPRETED, new_backend, on
+from tests.kernels.running import assert_same_bits, rows_batch, run
 
 pytestmark = pytest.mark.triton
 
