@@ -29,5 +29,5 @@ print((peak_kib() - before) << 10)
 
 def test_attention_takes_the_memory_that_the_plan_gives_it():
     grown_bytes = int(subprocess.check_output([sys.executable, "-c", PROGRAM]))
-    planned_bytes = THREADS * KEYS * memory_plan._SCORE_BYTES_PER_KEY
+    planned_bytes = THREADS * KEYS * memory_plan._SCRATCH_BYTES_PER_KEY
     assert 0.7 * planned_bytes < grown_bytes < 1.2 * planned_bytes
