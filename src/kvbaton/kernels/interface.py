@@ -5,6 +5,7 @@ lowers that list to a program, and each step runs the whole program in one call.
 does not grow with the number of layers.
 """
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -115,7 +116,6 @@ class Backend(ABC):
         """
         return torch.float32
 
-    @abstractmethod
     def new_matrix(
         self,
         num_outputs: int,
@@ -126,6 +126,19 @@ class Backend(ABC):
         num_experts: int = 1,
     ) -> Matrix[Tensor]:
         """Allocates a matrix of zeros, which `fill` then gives its weights."""
+        unallocated = Matrix(
+            storage=torch.empty(0),
+            num_outputs=num_outputs,
+            num_inputs=num_inputs,
+            gated=gated,
+            num_experts=num_experts,
+            dtype=dtype_name(dtype),
+        )
+        return dataclasses.replace(unallocated, storage=self._matrix_storage(unallocated, dtype))
+
+    @abstractmethod
+    def _matrix_storage(self, matrix: Matrix[Tensor], dtype: torch.dtype) -> Tensor:
+        """Allocates zeros for a matrix of this shape and type, in the back end's own layout."""
 
     @abstractmethod
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:

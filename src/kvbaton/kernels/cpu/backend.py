@@ -20,7 +20,6 @@ from kvbaton.kernels.interface import (
     Sample,
     SampleParams,
     UnsupportedOperation,
-    dtype_name,
 )
 from kvbaton.kernels.ops import HostCall, Matrix, Op
 
@@ -66,25 +65,9 @@ class CpuBackend(Backend):
         self._slab = self._slab[size:]
         return torch.frombuffer(taken, dtype=dtype, count=count).view(*shape)
 
-    def new_matrix(
-        self,
-        num_outputs: int,
-        num_inputs: int,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-        num_experts: int = 1,
-    ) -> Matrix[Tensor]:
-        unallocated = Matrix(
-            storage=torch.empty(0),
-            num_outputs=num_outputs,
-            num_inputs=num_inputs,
-            gated=gated,
-            num_experts=num_experts,
-            dtype=dtype_name(dtype),
-        )
-        size = self._device.matrix_bytes(self._layout_of(unallocated))
-        return dataclasses.replace(unallocated, storage=self.zeros([size], torch.uint8))
+    def _matrix_storage(self, matrix: Matrix[Tensor], dtype: torch.dtype) -> Tensor:
+        size = self._device.matrix_bytes(self._layout_of(matrix))
+        return self.zeros([size], torch.uint8)
 
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
         self._device.fill(self._packed(matrix), first_row, rows)

@@ -21,7 +21,6 @@ from kvbaton.kernels.interface import (
     Sample,
     SampleParams,
     Span,
-    dtype_name,
 )
 from kvbaton.kernels.ops import Matrix, Op
 
@@ -53,24 +52,8 @@ class CudaBackend(AsyncBackend):
     def operand_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
-    def new_matrix(
-        self,
-        num_outputs: int,
-        num_inputs: int,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-        num_experts: int = 1,
-    ) -> Matrix[Tensor]:
-        rows_per_expert = 2 * num_outputs if gated else num_outputs
-        return Matrix(
-            storage=self.zeros([num_experts, rows_per_expert, num_inputs], dtype),
-            num_outputs=num_outputs,
-            num_inputs=num_inputs,
-            gated=gated,
-            num_experts=num_experts,
-            dtype=dtype_name(dtype),
-        )
+    def _matrix_storage(self, matrix: Matrix[Tensor], dtype: torch.dtype) -> Tensor:
+        return self.zeros([matrix.num_experts, matrix.rows_per_expert, matrix.num_inputs], dtype)
 
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
         matmul.fill(matrix, first_row, rows)

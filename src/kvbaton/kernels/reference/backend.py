@@ -12,7 +12,6 @@ from kvbaton.kernels.interface import (
     Sample,
     SampleParams,
     UnsupportedOperation,
-    dtype_name,
 )
 from kvbaton.kernels.ops import Matrix, Op
 from kvbaton.kernels.reference.ops import Indices, compute
@@ -34,24 +33,8 @@ class ReferenceBackend(Backend):
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(*shape, dtype=dtype)
 
-    def new_matrix(
-        self,
-        num_outputs: int,
-        num_inputs: int,
-        dtype: torch.dtype,
-        *,
-        gated: bool = False,
-        num_experts: int = 1,
-    ) -> Matrix[Tensor]:
-        rows_per_expert = 2 * num_outputs if gated else num_outputs
-        return Matrix(
-            storage=torch.zeros(num_experts * rows_per_expert, num_inputs),
-            num_outputs=num_outputs,
-            num_inputs=num_inputs,
-            gated=gated,
-            num_experts=num_experts,
-            dtype=dtype_name(dtype),
-        )
+    def _matrix_storage(self, matrix: Matrix[Tensor], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(matrix.num_experts * matrix.rows_per_expert, matrix.num_inputs)
 
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
         if matrix.dtype == "int8":
