@@ -20,12 +20,11 @@ from kvbaton.grammar.guides import Guide
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.protocol.record import Sampling
 from tests.support.fixed_model import fixed_values, save_fixed_model
-from tests.support.real_model import REAL_MODEL
+from tests.support.real_model import REAL_MODEL, REAL_REVISION
 from tests.support.tiny_model import load
 from tests.support.variants import LONGROPE, OF_OTHER_FAMILIES, VARIANTS
 
 RECORDED = Path(__file__).parent / "recorded"
-REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
