@@ -19,9 +19,12 @@ online() {
 BUILDAH=(buildah --root "$B/storage" --runroot "$B/run" --storage-driver overlay)
 b() { online unshare --net "${BUILDAH[@]}" "$@"; }
 archive() { echo "$IMAGES/${1/:/-}.tar"; }
-save() {
+save() {  # NAME:TAG. An archive that already holds this very image is kept.
+  local id file; file=$(archive "$1")
+  id=$(b inspect --type image --format '{{.FromImageID}}' "localhost/$1")
+  if [ -f "$file" ] && [ "$(tar -xOf "$file" manifest.json | jq -r '.[0].Config')" = "$id.json" ]; then return; fi
   rm -f "$B/new.tar"; b push -q "localhost/$1" "docker-archive:$B/new.tar:localhost/$1"
-  mv "$B/new.tar" "$(archive "$1")"
+  mv "$B/new.tar" "$file"
 }
 from_dir() {  # NAME:TAG DIR CONFIG-FLAGS...
   local c; c=$(b from scratch)
