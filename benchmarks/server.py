@@ -59,6 +59,10 @@ def cpu_s(pid: int, thread: int | str) -> float:
 
 
 def has_ended(process: psutil.Process) -> bool:
+    """Tells whether the last thread has ended, which is when ports and memory become free.
+
+    A process's status is that of its main thread, which may be a zombie before the others are.
+    """
     try:
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:

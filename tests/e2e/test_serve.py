@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.server import KVBATON, Process, Server, wait_for
+from benchmarks.server import KVBATON, Process, Server, has_ended, wait_for
 from kvbaton import __version__
 from tests.support.live import Growth, Stream, request
 from tests.support.tiny_model import edit_json
@@ -78,13 +78,7 @@ def family(server):
 
 
 def all_ended(processes):
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return not any(map(running, processes))
+    return all(map(has_ended, processes))
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])

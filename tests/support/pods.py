@@ -23,6 +23,15 @@ _JOB = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports = itertools.count(11000 + _JOB % 16 * 1300, 2)
 
 
+def is_frozen(process):
+    """Asks every thread, since a process's status is that of its main thread alone."""
+    try:
+        statuses = {psutil.Process(thread.id).status() for thread in process.threads()}
+    except psutil.NoSuchProcess:  # a thread was ending, so the caller must ask again
+        return False
+    return statuses == {psutil.STATUS_STOPPED}
+
+
 class Pod:
     def __init__(self, command, host, environment):
         self.host, self.port = host, next(_ports)
@@ -44,7 +53,7 @@ class Pod:
     def freeze(self):
         """On a busy host, its threads run on for a while after the signal."""
         self.process.send(signal.SIGSTOP)
-        wait_for(lambda: psutil.Process(self.process.popen.pid).status() == psutil.STATUS_STOPPED)
+        wait_for(lambda: is_frozen(psutil.Process(self.process.popen.pid)))
 
     def thaw(self):
         self.process.send(signal.SIGCONT)
