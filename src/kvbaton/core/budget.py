@@ -151,7 +151,7 @@ class TokenBudget:
 
 def _make_chunk(seq: Sequence, length: int, *, samples: bool) -> Chunk:
     start = seq.num_planned_tokens
-    chunk = Chunk(seq.id, start, length, list(seq.block_table), samples)
+    chunk = Chunk(seq.id, start, length, seq.block_table, samples)
     if seq.record.unscored:
         num_prompt_tokens_after = seq.record.prompt_len - 1 - start
         chunk.num_prompt_logprobs = max(0, min(length, num_prompt_tokens_after))

@@ -20,7 +20,9 @@ class Chunk(Struct):
     id: int
     start: int
     length: int
-    blocks: list[int]  # the sequence's block table
+    # The sequence's own block table, since a copy would cost more as the context grows. Blocks may
+    # be appended to it while the step runs, but none is replaced.
+    blocks: list[int]
     samples: bool  # the chunk reaches the sequence's end, so the step samples the next token
     # This many of its first rows each give the logprobs of the next prompt token.
     num_prompt_logprobs: int = 0

@@ -193,7 +193,6 @@ class Scheduler:
         num_missing = blocks_for(end + len(draft_tokens)) - len(seq.block_table)
         if num_missing > 0:
             seq.block_table += self._pool.allocate(num_missing) or []
-            chunk.blocks = list(seq.block_table)
         chunk.draft_tokens = draft_tokens[: len(seq.block_table) * BLOCK_TOKENS - end]
         chunk.length += len(chunk.draft_tokens)
         self._counters.drafted_tokens += len(chunk.draft_tokens)

@@ -100,6 +100,9 @@ class Backend(ABC):
     name: str  # enters the fingerprint
     description: str  # for the start-up message
     is_async = False
+    # Back ends with the same layout pack a matrix into the same bytes of host memory, and never
+    # write to them after `fill`. With None, processes cannot share a matrix's storage.
+    weight_layout: str | None = None
 
     @abstractmethod
     def progress(self) -> int:

@@ -43,6 +43,7 @@ class CpuBackend(Backend):
         isa = isa or instruction_sets()[0]
         self.name = "cpu-bfloat16" if narrow else "cpu"
         self.description = f"{isa} kernels on {threads} thread{'s' if threads > 1 else ''}"
+        self.weight_layout = f"{self.name}-{isa}"
         self._narrow = narrow
         self._device = _native.Device(isa, threads)
         self._slab = memoryview(b"")
