@@ -5,7 +5,6 @@ import statistics
 from pydoc_data.topics import topics
 
 from benchmarks.server import DEFAULT_MODEL, Server
-from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton_cli.completions import Choice
 
 _PASSAGE = topics["assignment"][:1200]

@@ -19,9 +19,16 @@ from kvbaton_cli.tools.bench.load import Load
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
 from kvbaton_cli.tools.bench.workloads import FIXED, Result, goodput
 
-_SYSTEMS = ["kvbaton --mixed=1", "llama.cpp F16", "llama.cpp BF16", "vllm bfloat16"]
+_SYSTEMS = [
+    "kvbaton",
+    "kvbaton --mixed=1",
+    "llama.cpp F16",
+    "llama.cpp BF16",
+    "vllm bfloat16",
+    "vllm float32",
+]
 _REQUESTS = 300
-_LIMIT = "the limit, in float32"
+_LIMIT = "the machine's limit"
 
 
 def _arguments() -> argparse.Namespace:

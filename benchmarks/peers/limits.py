@@ -1,26 +1,23 @@
 """The fastest that each workload could run on this machine, by its bandwidth and its arithmetic."""
 
-import time
-from collections.abc import Callable
-from functools import partial
-
-import torch
-from torch.nn.functional import linear
+import os
+import subprocess
+import tempfile
+from pathlib import Path
 
 from kvbaton import host
 from kvbaton.models.graph import Graph
 
-_SIDE = 2048
-
 
 def measure_machine() -> tuple[float, float]:
-    """Bytes/s in a large tensor's sum, and FLOP/s in a float32 product."""
-    torch.set_num_threads(host.cores())
-    large, square = torch.ones(1 << 27), torch.ones(_SIDE, _SIDE)
-    # The default product is MKL's, which reaches under half of oneDNN's speed on AMD's processors.
-    blocked = square.to_mkldnn()
-    product_s = min(_best_s(partial(linear, each, each)) for each in (square, blocked))
-    return large.nbytes / _best_s(large.sum), 2 * _SIDE**3 / product_s
+    """Returns bytes/s and FLOP/s. torch's own product reaches half of that on some processors."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_suffix(".c"), Path(folder) / "limits"
+        compiler = ["cc", "-O2", "-march=native", "-fopenmp", source, "-o", program]
+        subprocess.run(compiler, check=True)
+        environment = os.environ | {"OMP_NUM_THREADS": str(host.cores())}
+        bytes_per_s, flops = map(float, subprocess.check_output([program], env=environment).split())
+    return bytes_per_s, flops
 
 
 def limits(graph: Graph, bytes_per_s: float, flops: float) -> dict[str, float]:
@@ -36,12 +33,3 @@ def limits(graph: Graph, bytes_per_s: float, flops: float) -> dict[str, float]:
         "batch": batch,
         "sampled": batch,
     }
-
-
-def _best_s(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(5):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)

@@ -12,6 +12,7 @@ model:
   revision: ""
   servedName: ""
   maxLen: 0
+  activationDtype: auto
   volume: {}
   cache: {}
   hub:

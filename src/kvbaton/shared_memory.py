@@ -1,5 +1,6 @@
 """Memory that processes on one host share. It has no file, so a crash leaves nothing behind."""
 
+import mmap
 import os
 import secrets
 
@@ -31,3 +32,8 @@ class SharedMemory(Struct, frozen=True):
         if self.name not in os.readlink(path):
             raise FileNotFoundError(f"{path} is not {self.name}")
         return os.open(path, os.O_RDWR)
+
+    def map(self) -> mmap.mmap:
+        """Maps all of it, to read and to write. Raises OSError if it is out of reach."""
+        with open(self.open(), "r+b") as file:
+            return mmap.mmap(file.fileno(), 0)

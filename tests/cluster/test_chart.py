@@ -71,9 +71,10 @@ def test_what_operators_set_reaches_the_pods():
         "volumes": [{"name": "extra", "emptyDir": {}}],
     }
     hub = {"endpoint": "http://mirror.example", "existingSecret": "hf"}
+    model = {"name": name, "revision": "1234567", "maxLen": 2_000_000, "hub": hub}
     objects = render({
         "image": {"digest": digest, "pullSecrets": ["pull"]},
-        "model": {"name": name, "revision": "1234567", "maxLen": 2_000_000, "hub": hub},
+        "model": model | {"activationDtype": "float32"},
         "apiKey": {"existingSecret": "key"},
         "decode": decode,
     })  # fmt: skip
@@ -84,6 +85,7 @@ def test_what_operators_set_reaches_the_pods():
     assert len(env) == len(container["env"])
     assert (env["KVBATON_MODEL"], env["KVBATON_REVISION"]) == (name, "1234567")
     assert (env["KVBATON_MAX_MODEL_LEN"], env["HF_HOME"]) == ("2000000", "/elsewhere")
+    assert env["KVBATON_ACTIVATION_DTYPE"] == "float32"
     assert (env["HF_ENDPOINT"], env["HF_TOKEN"]["secretKeyRef"]["name"]) == tuple(hub.values())
     assert (container["image"], container["args"][-1]) == (f"kvbaton@{digest}", "--threads=3")
     assert (pod["tolerations"], pod["affinity"]) == (decode["tolerations"], decode["affinity"])

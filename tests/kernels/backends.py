@@ -17,5 +17,5 @@ REFERENCE = ReferenceBackend()
 
 
 @functools.cache
-def cpu(isa, threads=1):
-    return CpuBackend(threads, isa)
+def cpu(isa, threads=1, narrow=False):
+    return CpuBackend(threads, isa, narrow=narrow)

@@ -80,21 +80,6 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, case, threads,
         assert_same_bits(multiply(cpu(isa, threads), **some), whole[rows])
 
 
-@pytest.mark.skipif(not CpuBackend(1).can_narrow, reason="there is no AVX512-BF16")
-@given(linears(), st.randoms())
-def test_narrow_products_are_those_of_rounded_inputs_and_the_same_in_any_batch(case, random):
-    case |= {"weights": case["weights"].bfloat16(), "quantized": False}
-    whole = multiply(CpuBackend(1, narrow=True), **case)
-    rows = random.sample(range(len(whole)), random.randint(1, len(whole)))
-    some = case | {"before": case["before"][rows]}
-    assert_same_bits(multiply(CpuBackend(3, narrow=True), **some, logits_indices=rows), whole[rows])
-    # A norm's last bit could round the other way, so compare that case loosely.
-    rounded = case if case["norm"] else case | {"x": case["x"].bfloat16().float()}
-    expected = multiply(REFERENCE, **rounded)
-    tolerance = (2e-2 if case["norm"] else 1e-5) * max(1, expected.abs().max().item())
-    torch.testing.assert_close(whole, expected, rtol=1e-4, atol=tolerance)
-
-
 @every_isa
 def test_the_gate_is_accurate_over_the_whole_range(isa):
     x = torch.stack([torch.linspace(-120, 120, 4001), torch.ones(4001)], dim=1)

@@ -36,7 +36,7 @@ def test_both_back_ends_match_transformers(variant, tmp_path):
 
 def test_longrope_goes_by_max_model_len_and_never_by_the_pool(tmp_path):
     save_model(tmp_path, **VARIANTS["longrope"])
-    short = load(tmp_path, max_model_len=64, kv_dtype="float32")
+    short = load(tmp_path, max_model_len=64, kv_dtype="float32", activation_dtype="float32")
     long = load(tmp_path, max_model_len=65, kv_dtype="float32")
     small_pool = load(tmp_path, kv_cache_tokens=48, kv_dtype="float32")
     assert short.fingerprint.rope != long.fingerprint.rope
@@ -65,7 +65,6 @@ def test_int8_weights_match_the_reference_and_stay_near_the_original(variant, tm
     assert 0 < (quantized - logprobs(CpuBackend(2), "none")).abs().median() < 0.1
 
 
-@pytest.mark.skipif(not CpuBackend(1).can_narrow, reason="there is no AVX512-BF16")
 @pytest.mark.parametrize("variant", ["qwen2, yarn", "qwen3 moe"])
 def test_bfloat16_activations_stay_near_float32_under_another_fingerprint(variant, tmp_path):
     save_model(tmp_path, **VARIANTS[variant])
@@ -81,7 +80,8 @@ def test_the_fingerprint_ignores_what_cannot_change_a_token(tiny, tmp_path):
     expected = load(tiny).fingerprint
     assert load(save_model(tmp_path, shard_size="50KB")).fingerprint == expected
     for threads, isa in enumerate(instruction_sets(), 2):
-        other = load(tiny, CpuBackend(threads, isa), kv_cache_tokens=16, max_batch_tokens=1)
+        backend = CpuBackend(threads, isa, narrow=True)
+        other = load(tiny, backend, kv_cache_tokens=16, max_batch_tokens=1)
         assert other.fingerprint == expected
 
 

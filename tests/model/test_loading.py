@@ -152,6 +152,7 @@ def test_the_pool_fits_the_memory_or_the_message_says_why_not():
         ({"quantization": "int8"}, True, "int8 runs only on a CPU"),
         ({"dtype": "float32"}, True, "a GPU computes in 16 bits"),
         ({"kv_dtype": "float32"}, True, "a GPU computes in 16 bits"),
+        ({"activation_dtype": "float32"}, True, "a GPU computes in 16 bits"),
         ({"activation_dtype": "bfloat16", "quantization": "int8"}, False, "needs bfloat16 weights"),
         ({"activation_dtype": "bfloat16", "dtype": "float16"}, False, "needs bfloat16 weights"),
     ],

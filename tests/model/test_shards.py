@@ -1,3 +1,6 @@
+import functools
+import threading
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,13 +12,16 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.cpu.backend import CpuBackend
+from kvbaton.kernels.exchange import SIGNAL_FLOATS, GatherColumns, SharedExchange
 from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.ops import HostCall
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from kvbaton.models.shard import Shard
 from kvbaton.protocol.messages import Endpoint
-from tests.kernels.running import assert_same_bits
+from kvbaton.shared_memory import SharedMemory
+from tests.kernels.running import assert_same_bits, rows_batch
 from tests.support.real_model import REAL_MODEL
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import load, save_model
@@ -28,14 +34,14 @@ BATCHES = [
 ]
 
 
-def run(folder, ranks, new_backend, **options):
+def run(folder, ranks, new_backend, *, share_memory=False, **options):
     """Each rank's model and logits."""
 
     def work(collectives):
         model = load(folder, new_backend(), collectives, **options)
         return model, [model.decoder.forward(batch).clone() for batch in BATCHES][-1]
 
-    return Ranks(ranks).run(work)
+    return Ranks(ranks, share_memory=share_memory).run(work)
 
 
 def assert_ranks_change_no_bit(folder, counts, new_backend=lambda: CpuBackend(1), **options):
@@ -59,9 +65,47 @@ def test_so_they_are_with_int8_weights(variant, tmp_path):
     assert_ranks_change_no_bit(tmp_path, (2, 3), quantization="int8")
 
 
-@pytest.mark.skipif(not CpuBackend(1).can_narrow, reason="there is no AVX512-BF16")
 def test_so_they_are_with_bfloat16_activations(tiny):
     assert_ranks_change_no_bit(tiny, (2, 3), lambda: CpuBackend(1, narrow=True))
+
+
+def host_calls(model):
+    return [op for op in model.decoder.ops if isinstance(op, HostCall)]
+
+
+@pytest.mark.parametrize("variant", ["float16, tied", "qwen2, yarn", "qwen3 moe"])
+def test_so_they_are_through_shared_memory_with_no_python_in_the_step(variant, tmp_path):
+    save_model(tmp_path, **VARIANTS[variant])
+    new_backend = functools.partial(CpuBackend, 2, narrow=True)
+    assert_ranks_change_no_bit(tmp_path, (2, 3, 5), new_backend, share_memory=True)
+    for model, _ in run(tmp_path, 2, new_backend, share_memory=True):
+        assert not host_calls(model)
+
+
+def test_if_one_rank_cannot_reach_the_shared_memory_all_use_the_collectives(tiny, monkeypatch):
+    map_memory, first_thread = SharedMemory.map, {}
+
+    def map_on_one_thread(memory):
+        if first_thread.setdefault(memory, threading.get_ident()) != threading.get_ident():
+            memory = replace(memory, name="of another host")
+        return map_memory(memory)
+
+    monkeypatch.setattr(SharedMemory, "map", map_on_one_thread)
+    ((_, expected),) = run(tiny, 1, lambda: CpuBackend(1))
+    for model, logits in run(tiny, 2, lambda: CpuBackend(1), share_memory=True):
+        assert host_calls(model)
+        assert_same_bits(logits, expected)
+
+
+def test_a_rank_stops_waiting_for_one_that_never_comes():
+    exchange = SharedExchange(
+        signals=torch.zeros(2, SIGNAL_FLOATS), copies=torch.zeros(2, 8), rank=0, timeout_s=0
+    )
+    op = GatherColumns(
+        own=torch.zeros(1, 4), first_column=0, exchange=exchange, out=torch.zeros(1, 8)
+    )
+    with pytest.raises(RuntimeError, match="did not reach an all-gather"):
+        CpuBackend(1).lower([op]).run(rows_batch(1))
 
 
 def test_the_reference_shares_a_model_too(tmp_path):

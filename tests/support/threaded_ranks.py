@@ -1,4 +1,4 @@
-"""A model's ranks as threads of this process. One runs at a time, as Triton's interpreter needs."""
+"""A model's ranks as threads of this process."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,8 @@ from kvbaton.models.shard import Shard
 class _Collectives:
     device = torch.device("cpu")
 
-    def __init__(self, shard, turn, barrier, sent):
+    def __init__(self, shard, turn, barrier, sent, may_share_memory):
+        self.may_share_memory = may_share_memory
         self.shard, self._turn, self._barrier, self._sent = shard, turn, barrier, sent
 
     def all_gather(self, own, out):
@@ -26,10 +27,15 @@ class _Collectives:
 
 
 class Ranks:
-    def __init__(self, count):
-        self._turn, self._barrier, sent = threading.Lock(), threading.Barrier(count), [None] * count
-        shards = Shard(0, count).everyone()
-        self._all = [_Collectives(shard, self._turn, self._barrier, sent) for shard in shards]
+    """One runs at a time, as Triton's interpreter needs, unless they wait in shared memory."""
+
+    def __init__(self, count, *, share_memory=False):
+        self._turn = threading.Semaphore(count if share_memory else 1)
+        self._barrier, sent = threading.Barrier(count), [None] * count
+        self._all = [
+            _Collectives(shard, self._turn, self._barrier, sent, share_memory)
+            for shard in Shard(0, count).everyone()
+        ]
 
     def run(self, work):
         """Each rank's result of `work(collectives)`."""

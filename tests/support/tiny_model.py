@@ -9,7 +9,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.executor.loading import load_model
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import ModelOptions, plan_memory, rounds_activations
 
 BOS, EOS = 0, 1
 TEMPLATE = (
@@ -66,9 +66,11 @@ def edit_json(path, **changes):
 
 
 def load(model, backend=None, collectives=None, **options):
+    """Without a back end, it loads as a worker with these options does on a CPU."""
     checkpoint = Checkpoint.find(str(model))
     config = ModelConfig.read(checkpoint)
     options = ModelOptions(**{"kv_cache_tokens": 1024} | options)
-    backend = backend or load_cpu_backend("auto", 1)
+    narrow = rounds_activations(config, options)
+    backend = backend or load_cpu_backend(options.kernels, 1, narrow=narrow)
     plan = plan_memory(config, options, 1 << 40, gpu=backend.is_async)
     return load_model(checkpoint, config, plan, backend, collectives=collectives)

@@ -85,6 +85,14 @@ MODELS = {
     "--quantization int8, experts": _MIXTRAL | {"options": {"quantization": "int8"}},
 }
 MODELS |= {name: VARIANTS[name] for name in OF_OTHER_FAMILIES}
+# The cases above run with the first release's float32 activations, and these with the default's.
+_DEFAULT = {"options": {"activation_dtype": "auto"}}
+MODELS |= {
+    "llama, bfloat16 activations": _DEFAULT,
+    "qwen2, bfloat16 activations": {"family": "qwen2"} | _DEFAULT,
+    "qwen3 moe, bfloat16 activations": _QWEN3_MOE | _DEFAULT,
+}
+REAL_MODELS = {REAL_MODEL: "float32", f"{REAL_MODEL}, bfloat16 activations": "auto"}
 
 # Fields of `Sampling`, over a temperature of 1 and two alternatives.
 SAMPLINGS = {
@@ -186,10 +194,10 @@ def recorded(name):
     return json.loads((RECORDED / f"{name}.json").read_text())
 
 
-def fingerprint(name, folder, isa="auto"):
+def fingerprint(name, folder, isa="auto", **options):
     settings = dict(MODELS[name])
-    options = settings.pop("options", {})
-    model = load(save_fixed_model(folder, **settings), load_cpu_backend(isa, 1), **options)
+    options = {"activation_dtype": "float32"} | settings.pop("options", {}) | options
+    model = load(save_fixed_model(folder, **settings), kernels=isa, **options)
     return msgspec.structs.asdict(model.fingerprint)
 
 
@@ -199,8 +207,9 @@ def real_checkpoint():
     return checkpoint
 
 
-def real_fingerprint():
-    return msgspec.structs.asdict(load(real_checkpoint().folder).fingerprint)
+def real_fingerprint(name):
+    model = load(real_checkpoint().folder, activation_dtype=REAL_MODELS[name])
+    return msgspec.structs.asdict(model.fingerprint)
 
 
 def samples(name, backend):
@@ -267,6 +276,6 @@ def _record(name, cases, compute):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         _record("fingerprints", MODELS, lambda name: fingerprint(name, Path(scratch)))
-    _record("fingerprints", [REAL_MODEL], lambda _: real_fingerprint())
+    _record("fingerprints", REAL_MODELS, real_fingerprint)
     _record("samples", SAMPLINGS, lambda name: samples(name, load_cpu_backend("auto", 1)))
     _record("masks", GRAMMARS, Masks().along)

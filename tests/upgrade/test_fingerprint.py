@@ -9,7 +9,6 @@ from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models import architecture, rope
 from kvbaton.models.families import FAMILIES
 from kvbaton.protocol.fingerprint import Fingerprint
-from tests.support.real_model import REAL_MODEL
 from tests.upgrade import golden
 
 RELEASED = golden.recorded("fingerprints")
@@ -27,8 +26,16 @@ def test_each_family_and_option_keeps_its_fingerprint_on_every_instruction_set(n
         assert golden.fingerprint(name, tmp_path, isa) == RELEASED[name], isa
 
 
-def test_the_real_model_keeps_its_fingerprint():
-    assert golden.real_fingerprint() == RELEASED[REAL_MODEL]
+@pytest.mark.parametrize("name", golden.REAL_MODELS)
+def test_the_real_model_keeps_its_fingerprint(name):
+    assert golden.real_fingerprint(name) == RELEASED[name]
+
+
+@pytest.mark.parametrize(
+    "name", ["llama, float16, tied", "llama, float32", "--dtype float16", "--quantization int8"]
+)
+def test_weights_that_are_not_bfloat16_keep_it_with_no_flag(name, tmp_path):
+    assert golden.fingerprint(name, tmp_path, activation_dtype="auto") == RELEASED[name]
 
 
 def test_every_family_has_a_recorded_fingerprint():

@@ -15,6 +15,7 @@ from tests.support.live import Growth, Stream, assert_clean, assert_same, reques
 from tests.support.pods import Pods
 
 AGES = ["old", "new"]
+UPGRADE_FLAGS = {"old": [], "new": ["--activation-dtype=float32"]}  # as docs/compatibility.md says
 PACKAGES = [
     "kvbaton",
     "kvbaton.kernels.cpu._native",
@@ -79,7 +80,7 @@ def undisturbed(pods):
 def workers(pods):
     """By age and role."""
     return {
-        (age, role): pods[age].worker(role, "--max-batch-tokens=32", step_s=0)
+        (age, role): pods[age].worker(role, "--max-batch-tokens=32", *UPGRADE_FLAGS[age], step_s=0)
         for age, role in itertools.product(AGES, ["prefill", "decode"])
     }
 
@@ -129,7 +130,7 @@ def test_a_handoff_works_in_every_mix_of_router_prefill_and_decode(
 def test_streams_go_from_an_old_worker_to_a_new_one_and_back(pods, undisturbed, router_age, fault):
     # Only the last worker is quick, so the streams cannot end before they have reached it.
     steps_s = [("old", 0.1), ("new", 0.1), ("old", 0)]
-    chain = [pods[age].worker("mixed", step_s=step_s) for age, step_s in steps_s]
+    chain = [pods[age].worker("mixed", *UPGRADE_FLAGS[age], step_s=s) for age, s in steps_s]
     for later in chain[1:]:  # the router finds each only when its turn comes
         later.process.expect("fingerprint")
         later.freeze()

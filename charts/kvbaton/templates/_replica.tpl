@@ -31,6 +31,9 @@ env:
   {{- with $model.maxLen }}
   - {name: KVBATON_MAX_MODEL_LEN, value: "{{ int . }}"}
   {{- end }}
+  {{- if and $model.activationDtype (ne $model.activationDtype "auto") }}
+  - {name: KVBATON_ACTIVATION_DTYPE, value: {{ quote $model.activationDtype }}}
+  {{- end }}
   - {name: HF_HOME, value: /cache}
   # Not in /cache, which may be read-only, or shared by pods whose compiles would collide.
   - {name: TRITON_CACHE_DIR, value: /tmp/triton}

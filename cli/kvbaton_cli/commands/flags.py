@@ -123,7 +123,11 @@ class WorkerFlags:
     threads: Annotated[
         int | None,
         flag(
-            "threads", "CPU threads of a rank.", min=1, max=1024, show_default="its share of cores"
+            "threads",
+            "CPU threads of a rank.",
+            min=1,
+            max=1024,
+            show_default="its share of cores, and under serve the idle ones too",
         ),
     ] = None
     cores: Annotated[
@@ -156,8 +160,8 @@ class WorkerFlags:
         Dtype, flag("kv-dtype", "The KV cache's type; auto is float16 beside 16-bit weights.")
     ] = "auto"
     activation_dtype: Annotated[
-        Literal["auto", "bfloat16"],
-        flag("activation-dtype", "The type of matmul inputs; on a CPU, auto is float32."),
+        Literal["auto", "bfloat16", "float32"],
+        flag("activation-dtype", "The type of matmul inputs; auto is bfloat16 for such weights."),
     ] = "auto"
     quantization: Annotated[
         Literal["none", "int8"], flag("quantization", "int8 halves the weights, on a CPU.")

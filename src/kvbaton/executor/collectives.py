@@ -14,7 +14,7 @@ from kvbaton.errors import SetupError, WorkerError
 from kvbaton.models.shard import WHOLE, Shard
 
 # A rank may wait for another's download. Heartbeats and the stall timeout end a group far sooner.
-_TIMEOUT = timedelta(hours=6)
+TIMEOUT = timedelta(hours=6)
 # torch 2.13 renames it.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
@@ -24,6 +24,8 @@ class Collectives(Protocol):
 
     shard: Shard
     device: torch.device
+    # Whether the ranks should try to exchange activations through shared memory. All must agree.
+    may_share_memory: bool
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         """Fills `out` with every rank's `own`, in order. Both are flat.
@@ -35,6 +37,7 @@ class Collectives(Protocol):
 class SingleRank:
     shard = WHOLE
     device = torch.device("cpu")
+    may_share_memory = False
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         out.copy_(own)
@@ -42,10 +45,17 @@ class SingleRank:
 
 class Distributed:
     def __init__(
-        self, shard: Shard, own_host: str, store: socket.socket | tuple[str, int], gpu: int | None
+        self,
+        shard: Shard,
+        own_host: str,
+        store: socket.socket | tuple[str, int],
+        gpu: int | None,
+        *,
+        may_share_memory: bool = False,
     ) -> None:
         """Ranks meet at `store`, where the leader listens. A process can have only one."""
         self.shard = shard
+        self.may_share_memory = may_share_memory
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # else they go by the host name
             os.environ.setdefault(name, _interface_of(own_host))
@@ -57,7 +67,7 @@ class Distributed:
                 store=_open(store),
                 rank=shard.rank,
                 world_size=shard.ranks,
-                timeout=_TIMEOUT,
+                timeout=TIMEOUT,
                 device_id=None if gpu is None else self.device,
             )
         except RuntimeError as error:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.executor.collectives import Collectives
+from kvbaton.executor.shared_exchange import share_exchange
+from kvbaton.kernels.exchange import GatherColumns, GatherEmbeddings
 from kvbaton.kernels.interface import Backend, BatchLimits
 from kvbaton.kernels.ops import Embedding, HostCall, Matrix, Op
 from kvbaton.models.architecture import Architecture
@@ -24,6 +26,7 @@ class ShardedActivation(NamedTuple):
 class Sharder:
     """Allocates one rank's activations, and makes the operations by which ranks exchange them.
 
+    Ranks on one host's CPU exchange them through shared memory, and others through `collectives`.
     All ranks must make the same calls in the same order, and all of them before the first step.
     """
 
@@ -66,6 +69,18 @@ class Sharder:
         tokens = self._shard.even_part(self._architecture.vocab_size)
         (run,) = activation.columns
         columns = self._shard.part_of(run, self._architecture)
+        look_up = Embedding(table=table, first_token=tokens.start, out=hidden.whole)
+        if exchange := share_exchange(self._collectives, hidden.whole):
+            gather = GatherEmbeddings(
+                own=hidden.own,
+                first_column=columns.start,
+                exchange=exchange,
+                first_token=tokens.start,
+                end_token=tokens.stop,
+                vocab_size=self._architecture.vocab_size,
+                out=hidden.whole,
+            )
+            return [look_up, gather]
         self._max_sent_bytes = max(self._max_sent_bytes, hidden.whole.nbytes)
 
         def sum_over_ranks(num_rows: int) -> None:
@@ -76,13 +91,22 @@ class Sharder:
 
         return [
             *self._broadcast_samples(),
-            Embedding(table=table, first_token=tokens.start, out=hidden.whole),
+            look_up,
             HostCall(action=sum_over_ranks, out=hidden.whole),
         ]
 
     def _gather_columns(self, activation: Activation, own: Tensor, whole: Tensor) -> Op[Tensor]:
         (run,) = activation.columns
         widths = [len(each.part_of(run, self._architecture)) for each in self._shard.everyone()]
+        if exchange := share_exchange(self._collectives, whole):
+            return GatherColumns(
+                own=own,
+                first_column=sum(widths[: self._shard.rank]),
+                exchange=exchange,
+                rows_per_token=activation.rows_per_token,
+                logits_only=activation.logits_only,
+                out=whole,
+            )
         widest = max(widths)
         self._max_sent_bytes = max(self._max_sent_bytes, len(own) * widest * own.dtype.itemsize)
 

@@ -7,6 +7,7 @@ import torch
 
 from kvbaton import host
 from kvbaton.errors import SetupError
+from kvbaton.kernels.core_board import CoreBoard
 from kvbaton.kernels.interface import Backend
 from kvbaton.kernels.reference.backend import ReferenceBackend
 
@@ -86,10 +87,13 @@ def load_gpu_backend(gpu: Gpu, numerics: str) -> Backend:
     return CudaBackend(Device(gpu.number), exact=numerics == "exact")
 
 
-def load_cpu_backend(name: str, threads: int, *, narrow: bool = False) -> Backend:
+def load_cpu_backend(
+    name: str, threads: int, *, narrow: bool = False, board: CoreBoard | None = None
+) -> Backend:
     """`name` is "auto", "reference" or an instruction set.
 
-    With `narrow`, matrix multiplications round their inputs to bfloat16.
+    With `narrow`, matrix multiplications round their inputs to bfloat16. The reference
+    ignores that, and the board.
     """
     if name == "reference":
         return _reference(threads, "--kernels asks for it")
@@ -103,10 +107,7 @@ def load_cpu_backend(name: str, threads: int, *, narrow: bool = False) -> Backen
         usable = ", ".join(instruction_sets())
         raise SetupError(f"this processor cannot run --kernels {name}; it can run {usable}")
     torch.set_num_threads(1)  # torch only loads the weights; its threads would compete with ours
-    backend = CpuBackend(threads, None if name == "auto" else name, narrow=narrow)
-    if narrow and not backend.can_narrow:
-        raise SetupError("--activation-dtype bfloat16 needs a processor with AVX512-BF16")
-    return backend
+    return CpuBackend(threads, None if name == "auto" else name, narrow=narrow, board=board)
 
 
 def _reference(threads: int, reason: str) -> ReferenceBackend:

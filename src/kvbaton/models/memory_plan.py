@@ -174,6 +174,13 @@ def plan_memory(
     )
 
 
+def rounds_activations(config: ModelConfig, options: ModelOptions) -> bool:
+    """Whether a CPU rounds the inputs of its matrix multiplications to bfloat16."""
+    if options.activation_dtype == "float32" or options.quantization != "none":
+        return False
+    return _weights_dtype(config, options, gpu=False) == "bfloat16"
+
+
 def _weights_dtype(config: ModelConfig, options: ModelOptions, *, gpu: bool) -> str:
     dtype = config.dtype if options.dtype == "auto" else options.dtype
     if dtype not in _FLOAT_DTYPES:
@@ -195,7 +202,9 @@ def _weight_format(options: ModelOptions, dtype: str, *, gpu: bool, widened: boo
     weight_format = "int8" if options.quantization == "int8" else dtype
     if weight_format == "int8" and gpu:
         raise SetupError("--quantization int8 runs only on a CPU")
-    if options.activation_dtype != "auto" and (widened or weight_format != "bfloat16"):
+    if options.activation_dtype == "float32" and gpu:
+        raise SetupError("a GPU computes in 16 bits: --activation-dtype cannot be float32")
+    if options.activation_dtype == "bfloat16" and (widened or weight_format != "bfloat16"):
         raise SetupError("--activation-dtype bfloat16 needs bfloat16 weights, and the fast kernels")
     return weight_format
 

@@ -12,7 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.cpu import _native
+from kvbaton.kernels.cpu import _native, pairs
+from kvbaton.kernels.core_board import CoreBoard
 from kvbaton.kernels.interface import (
     Backend,
     Batch,
@@ -36,18 +37,29 @@ class CpuBackend(Backend):
     """Runs C++ kernels on its own threads, without the GIL.
 
     Every instruction set and every number of threads gives the same bits. With `narrow`, the inputs
-    of a multiplication by bfloat16 weights are rounded to bfloat16, which gives other bits.
+    of a multiplication by bfloat16 weights are rounded to bfloat16, which gives other bits. With a
+    `board`, each operation uses only as many of the threads as other ranks leave cores idle.
     """
 
-    def __init__(self, threads: int, isa: str | None = None, *, narrow: bool = False) -> None:
+    def __init__(
+        self,
+        threads: int,
+        isa: str | None = None,
+        *,
+        narrow: bool = False,
+        board: CoreBoard | None = None,
+    ) -> None:
         isa = isa or instruction_sets()[0]
         self.name = "cpu-bfloat16" if narrow else "cpu"
-        self.description = f"{isa} kernels on {threads} thread{'s' if threads > 1 else ''}"
         self.weight_layout = f"{self.name}-{isa}"
-        self._narrow = narrow
-        self._device = _native.Device(isa, threads)
+        self.description = _describe(isa, threads, narrow=narrow, lends=board is not None)
+        self._bfloat16 = pairs.choose_kernel(isa) if narrow else _native.Dtype.bfloat16
+        self._device = _native.Device(isa, threads, board)
         self._slab = memoryview(b"")
-        self.can_narrow = self._device.has_pairs()
+
+    def allowed_threads(self) -> int:
+        """Counts the threads that an operation would use now."""
+        return self._device.allowed_threads()
 
     def progress(self) -> int:
         return self._device.progress()
@@ -114,8 +126,7 @@ class CpuBackend(Backend):
         return self._device.packed(matrix.storage, self._layout_of(matrix))
 
     def _layout_of(self, matrix: Matrix[Tensor]) -> _native.Matrix:
-        is_paired = self._narrow and matrix.dtype == "bfloat16"
-        dtype = _native.Dtype["pairs" if is_paired else matrix.dtype]
+        dtype = self._bfloat16 if matrix.dtype == "bfloat16" else _native.Dtype[matrix.dtype]
         return _native.Matrix(
             matrix.num_outputs, matrix.num_inputs, dtype, matrix.gated, matrix.num_experts
         )
@@ -128,6 +139,12 @@ class _Stages(Program):
     def run(self, batch: Batch) -> None:
         for stage in self._stages:
             stage(batch)
+
+
+def _describe(isa: str, threads: int, *, narrow: bool, lends: bool) -> str:
+    operands = "bfloat16" if narrow else "float32"
+    count = f"{threads} threads" if threads > 1 else "1 thread"
+    return f"{isa} kernels on {'up to ' if lends else ''}{count}, {operands} activations"
 
 
 def _call(op: HostCall[Tensor], batch: Batch) -> None:

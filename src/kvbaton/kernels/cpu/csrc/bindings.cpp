@@ -94,7 +94,7 @@ Fields::Value read_field(nb::handle value, std::vector<StridedArray>& arrays) {
 // The type of the rows that `fill` takes for a matrix of this type.
 Dtype source_dtype(Dtype kept) {
   if (kept == Dtype::kInt8) return Dtype::kFloat32;
-  if (kept == Dtype::kPairs) return Dtype::kBFloat16;
+  if (kept == Dtype::kPairs || kept == Dtype::kEmulatedPairs) return Dtype::kBFloat16;
   return kept;
 }
 
@@ -123,11 +123,24 @@ Batch make_batch(Ids tokens, std::vector<std::tuple<int, int, Ids>> spans, Ids l
   return batch;
 }
 
+// As CoreBoard in core_board.py: the entries, this rank's index in them, and the host's cores.
+using BoardEntries = nb::ndarray<int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Board = std::optional<std::tuple<BoardEntries, int, int>>;
+
+std::optional<CoreBoard> open_board(const Board& board) {
+  if (!board) return std::nullopt;
+  const auto& [entries, own, num_cores] = *board;
+  require(own >= 0 && size_t(own) < entries.size(), "the board has no entry for this rank");
+  return CoreBoard({reinterpret_cast<CoreBoard::Entry*>(entries.data()), entries.size()}, own, num_cores);
+}
+
 class Device {
  public:
-  Device(const std::string& isa, int threads) : isa_(find_isa(isa)), context_(std::max(threads, 1)) {}
+  Device(const std::string& isa, int threads, Board board)
+      : isa_(find_isa(isa)), board_(std::move(board)), context_(std::max(threads, 1), open_board(board_)) {}
 
   uint64_t progress() const { return progress_; }
+  int allowed_threads() const { return context_.threads.allowed(); }
 
   bool has_pairs() const {
 #if defined(__x86_64__)
@@ -197,13 +210,15 @@ class Device {
   template <class Body>
   void compute(const Body& body) {
     nb::gil_scoped_release released;
-    std::lock_guard lock(busy_);
+    std::lock_guard lock(mutex_);
+    const Threads::Busy busy(context_.threads);
     body();
   }
 
   const Isa& isa_;
+  const Board board_;  // keeps its memory alive
   Context context_;
-  std::mutex busy_;
+  std::mutex mutex_;
   std::atomic<uint64_t> progress_{0};
 };
 
@@ -224,7 +239,8 @@ NB_MODULE(_native, m) {
       .value("float16", Dtype::kFloat16)
       .value("bfloat16", Dtype::kBFloat16)
       .value("int8", Dtype::kInt8)
-      .value("pairs", Dtype::kPairs);
+      .value("pairs", Dtype::kPairs)
+      .value("emulated_pairs", Dtype::kEmulatedPairs);
   nb::class_<Packed>(m, "Packed");
   nb::class_<LoweredOp>(m, "Op");
   nb::class_<Matrix>(m, "Matrix")
@@ -242,7 +258,8 @@ NB_MODULE(_native, m) {
                                 std::string(allowed.c_str(), allowed.size())};
       });
   nb::class_<Device>(m, "Device")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, Board>(), "isa"_a, "threads"_a, "board"_a.noconvert().none())
+      .def("allowed_threads", &Device::allowed_threads)
       .def("progress", &Device::progress)
       .def("has_pairs", &Device::has_pairs)
       .def("matrix_bytes", &Device::matrix_bytes)

@@ -16,8 +16,9 @@ namespace kvbaton {
 
 constexpr int kBlockTokens = 16;  // BLOCK_TOKENS in Python
 
-// The last two are only for weights. Pairs are bfloat16, for the instruction that multiplies two at once.
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt8, kPairs };
+// The last three are only for weights. Pairs are bfloat16 weights whose inputs are rounded to bfloat16 too.
+// Both kinds are packed alike and give the same bits: one by vdpbf16ps, and the other by FMAs.
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt8, kPairs, kEmulatedPairs };
 
 // Consecutive tokens of one sequence.
 struct Span {
@@ -60,7 +61,7 @@ class Scratch {
 };
 
 struct Context {
-  explicit Context(int count) : threads(count) {}
+  Context(int count, std::optional<CoreBoard> board) : threads(count, board) {}
   Threads threads;
   Scratch scratch;
 };
@@ -74,6 +75,7 @@ struct Matrix {
   bool gated;
   int experts;
 
+  bool has_pairs() const { return dtype == Dtype::kPairs || dtype == Dtype::kEmulatedPairs; }
   int expert_rows() const { return outputs * (gated ? 2 : 1); }
 };
 

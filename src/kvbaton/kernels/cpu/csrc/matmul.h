@@ -1,5 +1,5 @@
 // The matrix multiplication, with the norm before it and the gate, bias or residual after it fused in.
-// Each output is one chain of FMAs over the inputs in order, however rows and panels are shared out.
+// Each output is one chain of FMAs over the inputs in a fixed order, however rows and panels are shared out.
 #pragma once
 
 #include "functions.h"
@@ -22,7 +22,15 @@ constexpr int kPassBytes = 256 << 10;
 // Few rows take several panels at once, or each FMA would wait for the one before.
 constexpr int panels_at_once(int rows) { return rows == 1 ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
-// Copies a row into its tile, [input / kStride][row][input % kStride], normalising on the way.
+// The floats of a packed row that go with one element of the weights, and with kStride of them.
+template <class T>
+constexpr int kFloatsPerElement = std::is_same_v<T, EmulatedPair> ? 2 : 1;
+template <class T>
+constexpr int kStrideFloats = kStride * kFloatsPerElement<T>;
+
+inline int packed_row_floats(const Matrix& m) { return padded_inputs(m) * (m.dtype == Dtype::kEmulatedPairs ? 2 : 1); }
+
+// Copies a row into its tile, [stride][row][kStrideFloats], normalising and rounding on the way.
 template <class T>
 void pack_row(const Operands& op, const float* x, float* to, int tile_rows) {
   const int inputs = op.matrix.inputs;
@@ -32,11 +40,12 @@ void pack_row(const Operands& op, const float* x, float* to, int tile_rows) {
     const Vec v = load_some(x + k, inputs - k, 0);
     return norm ? v * scale * load_some(norm + k, inputs - k, 0) : v;
   };
-  for (int k = 0, end = padded_inputs(op.matrix); k < end; k += kLanes) {
+  for (int k = 0, end = packed_row_floats(op.matrix); k < end; k += kLanes) {
     Vec v;
     if constexpr (std::is_same_v<T, Pair>) v = to_pairs(input(2 * k), input(2 * k + kLanes));
+    else if constexpr (std::is_same_v<T, EmulatedPair>) v = round_to_bfloat16(input(k));
     else v = input(k);
-    store(to + k / kStride * kStride * tile_rows + k % kStride, v);
+    store(to + k / kStrideFloats<T> * kStrideFloats<T> * tile_rows + k % kStrideFloats<T>, v);
   }
 }
 
@@ -58,10 +67,18 @@ struct Prefetch {
   int lines;
 };
 
-template <class T>
-INLINE Vec accumulate(Vec x, Vec weights, Vec sum) {
-  if constexpr (std::is_same_v<T, Pair>) return fma_pairs(x, weights, sum);
-  else return fma(x, weights, sum);
+// Adds the products of one float of each packed row with a panel's two vectors.
+template <class T, int Rows, int Width>
+INLINE void accumulate(const float* x, Vec low, Vec high, Vec (&sums)[Rows][Width], int first) {
+  const auto multiply_add = [](Vec a, Vec b, Vec c) {
+    if constexpr (std::is_same_v<T, Pair>) return fma_pairs(a, b, c);
+    else return fma(a, b, c);
+  };
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    const Vec value = splat(x[r * kStrideFloats<T>]);
+    sums[r][first] = multiply_add(value, low, sums[r][first]);
+    sums[r][first + 1] = multiply_add(value, high, sums[r][first + 1]);
+  }
 }
 
 template <class T, int Rows, int Panels>
@@ -70,15 +87,17 @@ __attribute__((noinline)) void multiply_tile(const Operands& op, const float* x,
   const size_t elements = panel_elements(op.matrix);
   const T* w = static_cast<const T*>(op.matrix.data) + panel * elements;
   Vec sums[Rows][2 * Panels] = {};
-  for (const T* end = w + elements; w < end; x += Rows * kStride) {
+  for (const T* end = w + elements; w < end; x += Rows * kStrideFloats<T>) {
     for (int line = 0; line < ahead.lines; ++line, ahead.from += 64) __builtin_prefetch(ahead.from, 0, 2);
     _Pragma("GCC unroll 2") for (int k = 0; k < kStride; ++k, w += kPanel) {
       UNROLL for (int p = 0; p < Panels; ++p) {
-        const Vec low = load_panel(w + p * elements, 0), high = load_panel(w + p * elements, 1);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const Vec value = splat(x[r * kStride + k]);
-          sums[r][2 * p] = accumulate<T>(value, low, sums[r][2 * p]);
-          sums[r][2 * p + 1] = accumulate<T>(value, high, sums[r][2 * p + 1]);
+        const auto weights = [&](int half) { return load_panel(w + p * elements, half); };
+        if constexpr (std::is_same_v<T, EmulatedPair>) {
+          accumulate<T>(x + 2 * k + 1, odd_of(weights(0)), odd_of(weights(1)), sums, 2 * p);
+          asm("" : "+r"(w));  // loads the pairs again, since there are no registers to keep them in
+          accumulate<T>(x + 2 * k, even_of(weights(0)), even_of(weights(1)), sums, 2 * p);
+        } else {
+          accumulate<T>(x + k, weights(0), weights(1), sums, 2 * p);
         }
       }
     }
@@ -103,9 +122,9 @@ __attribute__((noinline)) void multiply_tile(const Operands& op, const float* x,
 struct Matmul {
   // Takes the rows of op.x that `rows` lists, or if that is null the first `count`.
   Matmul(const Operands& op, const int* rows, int count, float* packed)
-      : op(op), rows(rows), packed(packed), inputs(padded_inputs(op.matrix)), panels(panel_count(op.matrix)),
+      : op(op), rows(rows), packed(packed), row_floats(packed_row_floats(op.matrix)), panels(panel_count(op.matrix)),
         group(panels_at_once(count)), groups(ceil_div(panels, group)), tiles(count, kTileRows),
-        passes(tiles.count, std::max(4, kPassBytes / (kTileRows * inputs * 4))),
+        passes(tiles.count, std::max(4, kPassBytes / (kTileRows * row_floats * 4))),
         next(static_cast<const char*>(op.matrix.data) + matrix_bytes(op.matrix)) {}
 
   void pack(int tile) const {
@@ -113,7 +132,8 @@ struct Matmul {
     with_weight_dtype(op.matrix.dtype, [&]<class T>(T) {
       for (int r = 0; r < size; ++r) {
         const size_t row = rows ? rows[first + r] : first + r;
-        pack_row<T>(op, op.x + row * op.matrix.inputs, packed + size_t(first) * inputs + r * kStride, size);
+        float* to = packed + size_t(first) * row_floats + r * kStrideFloats<T>;
+        pack_row<T>(op, op.x + row * op.matrix.inputs, to, size);
       }
     });
   }
@@ -126,6 +146,8 @@ struct Matmul {
 
   template <class T>
   void multiply_panels(int pass, int first_panel) const {
+    std::optional<FlushSubnormals> flush;
+    if constexpr (kIsPair<T>) flush.emplace();
     const int here = std::min(group, panels - first_panel), after = first_panel + here;
     // The tiles share the fetching of the next panels, so that memory is never idle.
     const T* following = static_cast<const T*>(op.matrix.data) + after * panel_elements(op.matrix);
@@ -133,20 +155,20 @@ struct Matmul {
                 ceil_div(group * kStride * kPanel * sizeof(T) / 64, passes.size(pass))};
     for (int tile = passes.first(pass); tile < passes.first(pass + 1); ++tile) {
       const int row = tiles.first(tile);
-      const float* x = packed + size_t(row) * inputs;
+      const float* x = packed + size_t(row) * row_floats;
       with_count<kTileRows>(tiles.size(tile), [&](auto count) {
         constexpr int kRows = decltype(count)::value, kPanels = panels_at_once(kRows);
         if (here == kPanels) return multiply_tile<T, kRows, kPanels>(op, x, row, first_panel, ahead);
         for (int p = 0; p < here; ++p) multiply_tile<T, kRows, 1>(op, x, row, first_panel + p, ahead);
       });
-      ahead.from += ahead.lines * 64 * (inputs / kStride);
+      ahead.from += ahead.lines * 64 * (row_floats / kStrideFloats<T>);
     }
   }
 
   Operands op;
   const int* rows;
   float* packed;
-  int inputs, panels, group, groups;
+  int row_floats, panels, group, groups;
   Parts tiles, passes;
   const void* next;  // the weights likely to be needed after these
 };

@@ -2,7 +2,7 @@
 // multiplication reads it front to back. A gated panel pairs gate rows with their up rows.
 #pragma once
 
-#include "vec.h"
+#include "pairs.h"
 
 namespace kvbaton::ISA {
 
@@ -13,7 +13,7 @@ inline int panel_outputs(const Matrix& m) { return m.gated ? kLanes : kPanel; }
 inline int panel_count(const Matrix& m) { return ceil_div(m.outputs, panel_outputs(m)); }
 // A pair counts as one.
 inline int padded_inputs(const Matrix& m) {
-  return round_up(ceil_div(m.inputs, m.dtype == Dtype::kPairs ? 2 : 1), kStride);
+  return round_up(ceil_div(m.inputs, m.has_pairs() ? 2 : 1), kStride);
 }
 inline size_t panel_elements(const Matrix& m) { return size_t{kPanel} * padded_inputs(m); }
 
@@ -25,7 +25,7 @@ inline float* scales_of(const Matrix& m, int panel) {
 
 inline size_t expert_bytes(const Matrix& m) {
   if (m.dtype == Dtype::kInt8) return panel_count(m) * (panel_elements(m) + kPanel * sizeof(float));
-  return panel_count(m) * panel_elements(m) * (m.dtype == Dtype::kFloat32 || m.dtype == Dtype::kPairs ? 4 : 2);
+  return panel_count(m) * panel_elements(m) * (m.dtype == Dtype::kFloat32 || m.has_pairs() ? 4 : 2);
 }
 inline size_t matrix_bytes(const Matrix& m) { return m.experts * expert_bytes(m); }
 
@@ -40,6 +40,8 @@ INLINE Vec load_panel(const T* from, int half) {
     Bits words;
     std::memcpy(&words, from, sizeof words);
     return (Vec)(half ? words & 0xffff0000 : words << 16);
+  } else if constexpr (kIsPair<T>) {
+    return load_pairs(from + half * kLanes);
   } else {
     return load(from + half * kLanes);
   }
@@ -80,7 +82,7 @@ inline void fill(Context& context, const Matrix& m, int first_row, int rows, con
       if constexpr (std::is_same_v<T, int8_t>) {
         const float* from = static_cast<const float*>(source) + size_t(row) * m.inputs;
         row_scale(expert, own_row) = quantize(from, m.inputs, to);
-      } else if constexpr (std::is_same_v<T, Pair>) {
+      } else if constexpr (kIsPair<T>) {
         const BF16* from = static_cast<const BF16*>(source) + size_t(row) * m.inputs;
         for (int k = 0; k < m.inputs; ++k) to[k / 2 * kPanel].of[k % 2] = from[k];
       } else {

@@ -98,7 +98,7 @@ inline void multiply_slots(Context& context, const Operands& op, const Routing& 
     own.out += first * op.matrix.outputs;
     if (!rows) own.x += first * op.matrix.inputs;
     if (!matmuls.empty()) matmuls.back().next = own.matrix.data;
-    matmuls.emplace_back(own, rows ? rows + first : nullptr, count, packed + first * padded_inputs(op.matrix));
+    matmuls.emplace_back(own, rows ? rows + first : nullptr, count, packed + first * packed_row_floats(op.matrix));
   }
   matmuls.back().next = matmuls.back().op.matrix.data;  // anything else would be a wasted read
   run_together(context, matmuls, [](const Matmul& p) { return p.tiles.count; },

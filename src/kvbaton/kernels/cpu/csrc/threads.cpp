@@ -1,29 +1,8 @@
 #include "threads.h"
 
-#include <chrono>
-
 namespace kvbaton {
-namespace {
 
-// Longer than the gap between two jobs of a step, which a sleep and a wake-up would exceed.
-constexpr std::chrono::microseconds kSpin{300};
-
-// Polls for a few microseconds, then offers the core to whoever else wants it.
-template <class Done>
-bool poll(const Done& done) {
-  for (int i = 0; i < 128; ++i) {
-    if (done()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
-  std::this_thread::yield();
-  return false;
-}
-
-}  // namespace
-
-Threads::Threads(int count) : shares_(count) {
+Threads::Threads(int count, std::optional<CoreBoard> board) : board_(board), shares_(count) {
   try {
     for (int thread = 1; thread < count; ++thread) helpers_.emplace_back(&Threads::help, this, thread);
   } catch (...) {
@@ -36,25 +15,29 @@ Threads::~Threads() { stop(); }
 
 void Threads::stop() {
   stopping_ = true;
-  ++jobs_;
-  jobs_.notify_all();
+  width_.set(INT_MAX);
+  jobs_.set(jobs_.value() + 1);
   for (auto& helper : helpers_) helper.join();
 }
+
+int Threads::allowed() const { return board_ ? std::min(count(), board_->share()) : count(); }
 
 void Threads::dispatch(int tasks, const void* body, Call call) {
   if (tasks <= 1 || helpers_.empty()) {
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
+  const int width = allowed();
   body_ = body;
   call_ = call;
-  for (int thread = 0; thread < count(); ++thread) {
-    shares_[thread].next.store(int64_t{tasks} * thread / count(), std::memory_order_relaxed);
-    shares_[thread].end = int64_t{tasks} * (thread + 1) / count();
+  num_shares_ = width;
+  for (int thread = 0; thread < width; ++thread) {
+    shares_[thread].next.store(int64_t{tasks} * thread / width, std::memory_order_relaxed);
+    shares_[thread].end = int64_t{tasks} * (thread + 1) / width;
   }
+  if (width_.value() != uint32_t(width)) width_.set(width);
   gate_ |= 1;
-  ++jobs_;
-  jobs_.notify_all();
+  jobs_.set(jobs_.value() + 1);
   work(0);
   gate_ &= ~1u;
   while (!poll([&] { return gate_ == 0; })) {
@@ -62,23 +45,30 @@ void Threads::dispatch(int tasks, const void* body, Call call) {
 }
 
 void Threads::work(int thread) {
-  for (int i = 0; i < count(); ++i) {
-    Share& share = shares_[(thread + i) % count()];
+  const bool is_on_lent_core = board_ && thread >= board_->fair_share();
+  for (int i = 0; i < num_shares_; ++i) {
+    Share& share = shares_[(thread + i) % num_shares_];
     for (int task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
       call_(body_, task, thread);
+      if (is_on_lent_core && thread >= allowed()) return;
     }
   }
 }
 
 void Threads::help(int thread) {
-  for (uint32_t seen = 0; !stopping_;) {
-    const auto sleep_at = std::chrono::steady_clock::now() + kSpin;
-    while (!poll([&] { return jobs_ != seen; })) {
-      if (std::chrono::steady_clock::now() > sleep_at) jobs_.wait(seen);
+  for (uint32_t seen = 0;;) {
+    // Read first: `stop` changes both after `stopping_`, so a sleep on these values cannot miss it.
+    const uint32_t width = width_.value(), job = jobs_.value();
+    if (stopping_) return;
+    if (uint32_t(thread) >= width) {
+      width_.sleep_while(width);
+    } else if (job == seen) {
+      jobs_.poll_then_sleep_while(seen);
+    } else {
+      seen = job;
+      if (gate_.fetch_add(2) & 1) work(thread);
+      gate_ -= 2;
     }
-    seen = jobs_;
-    if (gate_.fetch_add(2) & 1) work(thread);
-    gate_ -= 2;
   }
 }
 

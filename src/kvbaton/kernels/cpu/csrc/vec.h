@@ -34,6 +34,7 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 struct F16 { uint16_t bits; };
 struct BF16 { uint16_t bits; };
 struct Pair { BF16 of[2]; };  // two consecutive inputs
+struct EmulatedPair : Pair {};
 
 INLINE float widen(float x) { return x; }
 INLINE float widen(int8_t x) { return x; }
@@ -82,16 +83,6 @@ INLINE Vec load(const int8_t* from) {
   const __m512i integers = _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from));
   return _mm512_maskz_cvtepi32_ps(0xffff, integers);
 }
-// A Vec holds the pairs' bits. In assembly, so that the compiler uses AVX512-BF16 nowhere else.
-INLINE Vec load(const Pair* from) { return _mm512_loadu_ps(from); }
-INLINE Vec to_pairs(Vec first, Vec second) {
-  asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
-  return first;
-}
-INLINE Vec fma_pairs(Vec a, Vec b, Vec c) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-  return c;
-}
 #elif defined(__AVX2__)
 INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -111,11 +102,6 @@ template <class T>
 INLINE Vec load(const T* from) {
   return Vec{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
 }
-#endif
-
-#if !defined(__AVX512F__)
-Vec to_pairs(Vec first, Vec second);  // only named, by templates that are never used here
-Vec fma_pairs(Vec a, Vec b, Vec c);
 #endif
 
 // Tails go through the same vector code as bodies, with the missing lanes filled in.
@@ -146,7 +132,8 @@ INLINE void with_weight_dtype(Dtype dtype, const Body& body) {
 #if defined(__AVX512F__)
   if (dtype == Dtype::kPairs) return body(Pair{});
 #endif
-  if (dtype == Dtype::kInt8) body(int8_t{});
+  if (dtype == Dtype::kEmulatedPairs) body(EmulatedPair{});
+  else if (dtype == Dtype::kInt8) body(int8_t{});
   else with_dtype(dtype, body);
 }
 

@@ -10,7 +10,7 @@ template <class T>
 void unpack_row(const Matrix& table, int row, float* to) {
   const T* from = row_start<T>(table, row);
   for (int k = 0; k < table.inputs; ++k) {
-    if constexpr (std::is_same_v<T, Pair>) to[k] = widen(from[k / 2 * kPanel].of[k % 2]);
+    if constexpr (kIsPair<T>) to[k] = widen(from[k / 2 * kPanel].of[k % 2]);
     else to[k] = widen(from[k * kPanel]);
   }
   if constexpr (std::is_same_v<T, int8_t>) {

@@ -34,7 +34,7 @@ inline Op lower_experts_down(const Fields& fields) {
     if (batch.rows() == 0) return;
     const Routing routing(context, router, batch.rows());
     const size_t slots = routing.slots.size();
-    const size_t packed_floats = slots * round_up(weight.inputs, kStride);
+    const size_t packed_floats = slots * packed_row_floats(weight);
     float* packed = context.scratch.floats(packed_floats + slots * out.width);
     float* results = packed + packed_floats;
     multiply_slots(context, {.x = x.data, .matrix = weight, .out = results}, routing, nullptr, packed);

@@ -20,7 +20,7 @@ inline Op lower_experts_gate_up(const Fields& fields) {
   const auto run = [=](Context& context, const Batch& batch) {
     if (batch.rows() == 0) return;
     const Routing routing(context, router, batch.rows());
-    float* packed = context.scratch.floats(routing.slots.size() * round_up(weight.inputs, kStride));
+    float* packed = context.scratch.floats(routing.slots.size() * packed_row_floats(weight));
     multiply_slots(context, operands, routing, routing.row_of_slot.data(), packed);
   };
   return {accepts, run};

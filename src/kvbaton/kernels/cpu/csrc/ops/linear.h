@@ -26,7 +26,7 @@ inline Op lower_linear(const Fields& fields) {
   const auto run = [=](Context& context, const Batch& batch) {
     const int rows = batch.rows(logits_only);
     if (rows == 0) return;
-    float* packed = context.scratch.floats(size_t(rows) * padded_inputs(weight));
+    float* packed = context.scratch.floats(size_t(rows) * packed_row_floats(weight));
     const Matmul matmul(operands, logits_only ? batch.logits_indices.data() : nullptr, rows, packed);
     context.threads.run(matmul.tiles.count, [&](int tile, int) { matmul.pack(tile); });
     context.threads.run(matmul.tasks(), [&](int task, int) { matmul.multiply(task); });

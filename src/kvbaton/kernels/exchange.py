@@ -1,0 +1,46 @@
+"""The all-gathers of ranks that share a host. Only the C++ back end has these operations.
+
+They run inside the native step, so no Python comes between two layers. Elsewhere an all-gather is
+a `HostCall`. Every rank must run the same operations on the same batches.
+"""
+
+from dataclasses import dataclass
+from typing import Generic
+
+from kvbaton.kernels.ops import Op, T
+
+SIGNAL_FLOATS = 16  # a cache line
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SharedExchange(Generic[T]):
+    """Memory that all ranks have mapped, for the all-gathers of one buffer. It begins as zeros."""
+
+    signals: T  # SIGNAL_FLOATS for each rank, in which it counts the all-gathers that it has reached
+    copies: T  # as wide as the buffer, with twice its rows
+    rank: int
+    timeout_s: float  # a longer wait for another rank raises
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GatherColumns(Op[T]):
+    """Fills `out` with every rank's `own`, side by side."""
+
+    own: T
+    first_column: int  # of `own` within `out`
+    exchange: SharedExchange[T]
+    rows_per_token: int = 1
+    logits_only: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GatherEmbeddings(Op[T]):
+    """Takes each row of `out` from the rank that has its token, and copies its columns to `own`."""
+
+    own: T
+    first_column: int
+    exchange: SharedExchange[T]
+    # This rank has the tokens from `first_token` to before `end_token`.
+    first_token: int
+    end_token: int
+    vocab_size: int
