@@ -4,6 +4,9 @@ import math
 import statistics
 from pydoc_data.topics import topics
 
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
 from benchmarks.server import DEFAULT_MODEL, Server
 from kvbaton_cli.completions import Choice
 
@@ -20,24 +23,46 @@ def _complete(server: Server, **body: object) -> Choice:
     return result.choices[0]
 
 
-def _logprobs(server: Server) -> list[float]:
-    """On the start of each long topic in Python's built-in help."""
-    texts = [text[:3000] for text in sorted(set(topics.values())) if len(text) > 3000][:20]
-    choices = (_complete(server, prompt=t, echo=True, logprobs=0, max_tokens=0) for t in texts)
+def _texts() -> list[str]:
+    """The start of each long topic in Python's built-in help."""
+    return [text[:3000] for text in sorted(set(topics.values())) if len(text) > 3000][:20]
+
+
+def _logprobs(*flags: str) -> list[float]:
+    with Server(DEFAULT_MODEL, "--mixed=1", *flags) as server:
+        choices = [
+            _complete(server, prompt=text, echo=True, logprobs=0, max_tokens=0) for text in _texts()
+        ]
     return [logprob for choice in choices for logprob, _ in choice.logprobs[1:]]
 
 
+def _logprobs_of_transformers() -> list[float]:
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.bfloat16)
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    found: list[float] = []
+    for text in _texts():
+        ids = torch.tensor(tokenizer.encode(text))
+        with torch.no_grad():
+            logits = model(ids[None]).logits[0, :-1].float()
+        found += logits.log_softmax(1)[range(len(logits)), ids[1:]].tolist()
+    return found
+
+
+def _compare(name: str, logprobs: list[float], in_float32: list[float]) -> None:
+    moved = [abs(a - b) for a, b in zip(in_float32, logprobs, strict=True)]
+    print(
+        f"{name}: perplexity {math.exp(-statistics.mean(logprobs)):.3f} on {len(logprobs)} tokens; "
+        f"a logprob moves by {statistics.median(moved):.3f}, at most {max(moved):.2f}"
+    )
+
+
 def main() -> None:
+    in_float32 = _logprobs("--activation-dtype=float32")
+    _compare("--activation-dtype=float32", in_float32, in_float32)
+    _compare("The default", _logprobs(), in_float32)
+    _compare("--quantization=int8", _logprobs("--quantization=int8"), in_float32)
+    _compare("transformers in bfloat16", _logprobs_of_transformers(), in_float32)
     with Server(DEFAULT_MODEL, "--mixed=1") as plain:
-        usual = _logprobs(plain)
-        print(f"Perplexity on {len(usual)} tokens: {math.exp(-statistics.mean(usual)):.3f}")
-        narrow = ["--activation-dtype=bfloat16"] if CpuBackend(1).can_narrow else []
-        for option in ("--quantization=int8", *narrow):
-            with Server(DEFAULT_MODEL, "--mixed=1", option) as other:
-                logprobs = _logprobs(other)
-            moved = sorted(abs(a - b) for a, b in zip(usual, logprobs, strict=True))
-            print(f"{option}: {math.exp(-statistics.mean(logprobs)):.3f}", end="; ")
-            print(f"a logprob moves by {statistics.median(moved):.3f}, at most {moved[-1]:.2f}")
         with Server(DEFAULT_MODEL, "--mixed=1", "--speculative-tokens=8") as guessing:
             for name, prompt in _TASKS.items():
                 body = {

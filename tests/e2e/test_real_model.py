@@ -1,5 +1,7 @@
 """The real model, through a default `kvbaton serve`, with the openai client."""
 
+from pydoc_data.topics import topics
+
 import openai
 import pytest
 import torch
@@ -68,6 +70,26 @@ def test_greedy_tokens_and_logprobs_agree_with_transformers(server, oracle, ques
     assert growth["kv_transfer_bytes"] == -(-len(prompt) // 16) * 16 * 23040
     assert growth["computed_tokens"] <= len(prompt) + len(tokens)
     assert_clean(server)
+
+
+def test_the_default_is_nearer_to_float32_than_transformers_in_bfloat16_is(server, oracle):
+    exact, tokenizer = oracle
+    prompt = tokenizer.encode(topics["assignment"])[:200]
+    body = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = server.client.complete(body).choices
+    ours = torch.tensor([logprob for logprob, _ in choice.logprobs[1:]])
+
+    def logprobs(model):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt])).logits[0, :-1].float()
+        return logits.log_softmax(1)[range(len(logits)), prompt[1:]]
+
+    expected = logprobs(exact)
+    theirs = logprobs(AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16))
+    our_error, their_error = (ours - expected).abs(), (theirs - expected).abs()
+    print("mean errors:", our_error.mean().item(), their_error.mean().item())
+    assert our_error.mean() < their_error.mean()
+    assert our_error.max() < their_error.max()
 
 
 def test_the_prompt_and_the_tokens_are_computed_in_different_processes(server):

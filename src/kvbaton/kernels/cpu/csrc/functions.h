@@ -40,23 +40,28 @@ INLINE float rms_scale(const float* x, int count, float epsilon) {
 
 // Passes over NaN.
 inline float max_of(const float* x, int count) {
-  Vec most = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) {
-    const Vec v = load_some(x + i, count - i, -kInfinity);
-    most = v > most ? v : most;
+  constexpr int kChains = 4;  // or each comparison would wait for the one before
+  const auto larger = [](Vec v, Vec most) { return v > most ? v : most; };
+  Vec chains[kChains];
+  std::fill_n(chains, kChains, splat(-kInfinity));
+  int i = 0;
+  for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
+    UNROLL for (int c = 0; c < kChains; ++c) chains[c] = larger(load(x + i + c * kLanes), chains[c]);
   }
+  Vec most = larger(larger(chains[0], chains[1]), larger(chains[2], chains[3]));
+  for (; i < count; i += kLanes) most = larger(load_some(x + i, count - i, -kInfinity), most);
   float result = most[0];
-  for (int i = 1; i < kLanes; ++i) result = std::max(result, most[i]);
+  for (int lane = 1; lane < kLanes; ++lane) result = std::max(result, most[lane]);
   return result;
 }
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, and e^r by its series. Zero below -80, which keeps
 // subnormal numbers and their slow paths out of what follows.
-INLINE Vec exp(Vec x) {
-  const Vec low = splat(-80.0f), high = splat(88.0f), integers = splat(0x1.8p23f);
+// It is right up to 88, so a caller that has subtracted the largest value needs no other bound.
+INLINE Vec exp_of_negative(Vec x) {
+  const Vec low = splat(-80.0f), integers = splat(0x1.8p23f);
   const auto vanishes = x < low;
-  x = vanishes ? low : x;
-  x = x > high ? high : x;
+  x = low > x ? low : x;
   const Vec shifted = fma(x, splat(0x1.715476p0f), integers), n = shifted - integers;
   const Vec r = fma(n, splat(0x1.05c61p-29f), fma(n, splat(-0x1.62e43p-1f), x));
   Vec series = splat(1.0f / 5040);
@@ -64,7 +69,12 @@ INLINE Vec exp(Vec x) {
     series = fma(series, r, splat(term));
   }
   const Vec result = series * (Vec)(((Bits)shifted + 127) << 23);
-  return vanishes ? splat(0.0f) : result;
+  return (Vec)((Bits)result & ~(Bits)vanishes);
+}
+
+INLINE Vec exp(Vec x) {
+  const Vec high = splat(88.0f);
+  return exp_of_negative(high < x ? high : x);
 }
 
 INLINE Vec silu(Vec x) { return x / (splat(1.0f) + exp(-x)); }

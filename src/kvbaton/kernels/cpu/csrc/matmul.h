@@ -67,17 +67,19 @@ struct Prefetch {
   int lines;
 };
 
+template <class T>
+INLINE Vec multiply_add(Vec x, Vec weights, Vec sum) {
+  if constexpr (std::is_same_v<T, Pair>) return fma_pairs(x, weights, sum);
+  else return tile_fma(x, weights, sum);
+}
+
 // Adds the products of one float of each packed row with a panel's two vectors.
 template <class T, int Rows, int Width>
 INLINE void accumulate(const float* x, Vec low, Vec high, Vec (&sums)[Rows][Width], int first) {
-  const auto multiply_add = [](Vec a, Vec b, Vec c) {
-    if constexpr (std::is_same_v<T, Pair>) return fma_pairs(a, b, c);
-    else return fma(a, b, c);
-  };
   UNROLL for (int r = 0; r < Rows; ++r) {
     const Vec value = splat(x[r * kStrideFloats<T>]);
-    sums[r][first] = multiply_add(value, low, sums[r][first]);
-    sums[r][first + 1] = multiply_add(value, high, sums[r][first + 1]);
+    sums[r][first] = multiply_add<T>(value, low, sums[r][first]);
+    sums[r][first + 1] = multiply_add<T>(value, high, sums[r][first + 1]);
   }
 }
 
@@ -93,8 +95,9 @@ __attribute__((noinline)) void multiply_tile(const Operands& op, const float* x,
       UNROLL for (int p = 0; p < Panels; ++p) {
         const auto weights = [&](int half) { return load_panel(w + p * elements, half); };
         if constexpr (std::is_same_v<T, EmulatedPair>) {
+          if constexpr (Rows > 2 && Panels > 1) load_again(x);
           accumulate<T>(x + 2 * k + 1, odd_of(weights(0)), odd_of(weights(1)), sums, 2 * p);
-          asm("" : "+r"(w));  // loads the pairs again, since there are no registers to keep them in
+          load_again(w);
           accumulate<T>(x + 2 * k, even_of(weights(0)), even_of(weights(1)), sums, 2 * p);
         } else {
           accumulate<T>(x + k, weights(0), weights(1), sums, 2 * p);

@@ -104,6 +104,23 @@ INLINE Vec load(const T* from) {
 }
 #endif
 
+// An FMA that stays in its sum's register and in program order. A tile has no register to spare, and
+// left to itself GCC reorders the FMAs and keeps some of the sums in memory.
+INLINE Vec tile_fma(Vec a, Vec b, Vec sum) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
+// Makes the compiler read anew through this pointer, where it has no registers to keep what it read.
+template <class T>
+INLINE void load_again(const T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
 // Tails go through the same vector code as bodies, with the missing lanes filled in.
 INLINE Vec load_some(const float* from, int count, float missing) {
   if (count >= kLanes) return load(from);
@@ -115,6 +132,9 @@ INLINE void store_some(float* to, int count, Vec v) {
   if (count >= kLanes) return store(to, v);
   for (int i = 0; i < count; ++i) to[i] = v[i];
 }
+
+constexpr int kLineBytes = 64;
+INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }  // into the L2 cache
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }

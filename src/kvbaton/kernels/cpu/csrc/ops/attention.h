@@ -10,6 +10,7 @@ namespace kvbaton::ISA {
 
 constexpr int kTaskQueries = 48;                  // queries that share one pass over a head's blocks
 constexpr int kValueWindow = 4 * kBlockTokens;    // values that stay in L1 while all queries use them
+constexpr int kLookahead = 4 * kBlockTokens;      // positions between a prefetch and its use
 
 constexpr int vectors_at_once(int rows) { return 2 * rows <= kTileRows ? 4 : 2; }
 
@@ -31,8 +32,9 @@ struct Attention {
 // One KV head of one sequence in one layer. Positions count from `origin`, the start of a block.
 template <class T>
 struct Head {
-  Head(const Attention& op, const Span& span, int kv_head, int origin = 0)
+  Head(const Attention& op, const Span& span, int kv_head, int origin = 0, int context = 0)
       : blocks(span.blocks.data() + origin / kBlockTokens),
+        end(round_up(context, kBlockTokens)),
         dim(op.head_dim),
         block_elements(op.block_stride),
         base(static_cast<T*>(op.cache) + kv_head * op.head_stride) {}
@@ -41,12 +43,18 @@ struct Head {
   T* key(int position) const { return block(position) + position % kBlockTokens; }
   T* value(int position) const { return block(position) + (kBlockTokens + position % kBlockTokens) * dim; }
 
-  // Blocks lie too far apart for the processor to guess the next one.
-  void prefetch(const T* half) const {
-    for (int i = 0; i < kBlockTokens * dim; i += 64 / sizeof(T)) __builtin_prefetch(half + i, 0, 2);
+  // Attention reads all keys and then all values, and their blocks lie too far apart for the processor
+  // to guess the next one. So while it reads a position, it prefetches what these two return.
+  const T* after_key(int position) const {
+    position += kLookahead;
+    return position < end ? key(position) : value(std::min(position - end, end - kBlockTokens));
+  }
+  const T* after_value(int position) const {
+    return value(position + kLookahead < end ? position + kLookahead : position);
   }
 
   const int32_t* blocks;
+  int end;  // of the last block that is read
   int dim;
   size_t block_elements;
   T* base;
@@ -80,19 +88,37 @@ void rotate_and_store(const Attention& op, const Batch& batch, int row) {
   }
 }
 
+// Adds scalar(r) * vector(v) to each sum. The fewer of the two wait in registers.
+template <int Rows, int Vectors, class Scalar, class Vector>
+INLINE void add_products(Vec (&sums)[Rows][Vectors], const Scalar& scalar, const Vector& vector) {
+  Vec held[std::min(Rows, Vectors)];
+  if constexpr (Rows < Vectors) {
+    UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat(scalar(r));
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Vec passing = vector(v);
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = tile_fma(held[r], passing, sums[r][v]);
+    }
+  } else {
+    UNROLL for (int v = 0; v < Vectors; ++v) held[v] = vector(v);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec passing = splat(scalar(r));
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = tile_fma(passing, held[v], sums[r][v]);
+    }
+  }
+}
+
 // A lane is a key, so a slot past the sequence's end spoils only a score that nobody reads.
 template <class T, int Rows, int Vectors>
 void score_tile(const Head<T>& head, const float* queries, int position, float* scores, size_t stride) {
-  const T* keys[Vectors];
+  constexpr int kBlocks = ceil_div(Vectors * kLanes, kBlockTokens);
+  const T *keys[Vectors], *ahead[kBlocks];
   UNROLL for (int v = 0; v < Vectors; ++v) keys[v] = head.key(position + v * kLanes);
+  UNROLL for (int b = 0; b < kBlocks; ++b) ahead[b] = head.after_key(position + b * kBlockTokens);
   Vec sums[Rows][Vectors] = {};
-  for (int d = 0; d < head.dim; ++d) {
-    Vec k[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) k[v] = load(keys[v] + d * kBlockTokens);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec q = splat(queries[d * Rows + r]);
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(q, k[v], sums[r][v]);
-    }
+  for (int d = 0, dim = head.dim; d < dim; ++d) {
+    UNROLL for (int b = 0; b < kBlocks; ++b) prefetch(ahead[b] + d * kBlockTokens);
+    const auto query = [&](int r) { return queries[d * Rows + r]; };
+    add_products(sums, query, [&](int v) { return load(keys[v] + d * kBlockTokens); });
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) store(scores + r * stride + position + v * kLanes, sums[r][v]);
@@ -106,15 +132,12 @@ void value_tile(const Head<T>& head, const float* weights, size_t stride, int fr
     UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(out + r * head.dim + d + v * kLanes);
   }
   for (int position = from; position < to;) {
-    const T* value = head.value(position) + d;
-    for (const int end = std::min(to, round_up(position + 1, kBlockTokens)); position < end;
-         ++position, value += head.dim) {
-      Vec x[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) x[v] = load(value + v * kLanes);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec weight = splat(weights[r * stride + position]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(weight, x[v], sums[r][v]);
-      }
+    const T *value = head.value(position) + d, *ahead = head.after_value(position) + d;
+    const int end = std::min(to, round_up(position + 1, kBlockTokens));
+    for (const int dim = head.dim; position < end; ++position, value += dim, ahead += dim) {
+      UNROLL for (size_t i = 0; i < Vectors * kLanes; i += kLineBytes / sizeof(T)) prefetch(ahead + i);
+      const auto weight = [&](int r) { return weights[r * stride + position]; };
+      add_products(sums, weight, [&](int v) { return load(value + v * kLanes); });
     }
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
@@ -148,11 +171,13 @@ void add_values(const Head<T>& head, const float* weights, size_t stride, int fr
   }
 }
 
-// Turns scores into unnormalised weights, and returns their sum.
+// Turns scores into unnormalised weights, and returns their sum. It may overwrite 15 floats after them.
 inline float exponentiate(float* scores, int count) {
-  const Vec most = splat(max_of(scores, count));
-  return sum_of(count, [&](int i) {
-    const Vec weights = exp(load_some(scores + i, count - i, -kInfinity) - most);
+  const int padded = round_up(count, 16);
+  std::fill(scores + count, scores + padded, -kInfinity);
+  const Vec most = splat(max_of(scores, padded));
+  return sum_of(padded, [&](int i) {
+    const Vec weights = exp_of_negative(load(scores + i) - most);
     store(scores + i, weights);
     return weights;
   });
@@ -176,12 +201,13 @@ class Attender {
   Attender(const Attention& op, const Queries& task, float* scratch)
       : op_(op), task_(task), group_(op.heads / op.kv_heads),
         origin_(std::max(0, position(0) + 1 - op.window) / kBlockTokens * kBlockTokens),
-        context_(end(task.count - 1)), head_(op, *task.span, task.kv_head, origin_),
+        context_(end(task.count - 1)), head_(op, *task.span, task.kv_head, origin_, context_),
         tiles_(task.count, kTileRows), stride_(score_stride(context_)),
         queries_(scratch), sums_(queries_ + task.count * round_up(op.head_dim, 16)),
         scores_(sums_ + task.count * round_up(op.head_dim, 16)) {}
 
   void run() {
+    prefetch_first_keys();
     pack_queries();
     score();
     float totals[kTaskQueries];
@@ -207,6 +233,13 @@ class Attender {
     return (row * heads_per_row + task_.kv_head * group_ + (task_.first + i) % group_) * head_.dim;
   }
 
+  void prefetch_first_keys() const {
+    for (int p = 0; p < std::min(kLookahead, context_); p += kBlockTokens) {
+      const T* keys = head_.key(p);
+      for (int i = 0; i < kBlockTokens * head_.dim; i += kLineBytes / sizeof(T)) prefetch(keys + i);
+    }
+  }
+
   void pack_queries() {
     const float scale = 1.0f / std::sqrt(static_cast<float>(head_.dim));
     for (int tile = 0; tile < tiles_.count; ++tile) {
@@ -221,9 +254,6 @@ class Attender {
   void score() {
     constexpr int kWindow = 4 * kLanes;
     for (int from = 0; from < context_; from += kWindow) {
-      for (int p = from + kWindow; p < std::min(from + 2 * kWindow, context_); p += kBlockTokens) {
-        head_.prefetch(head_.key(p));
-      }
       const int to = std::min(from + kWindow, round_up(context_, kLanes));
       for (int tile = 0; tile < tiles_.count; ++tile) {
         const float* queries = queries_ + tiles_.first(tile) * head_.dim;
@@ -255,9 +285,6 @@ class Attender {
       for (int i = first; i < last; ++i) alone(i, begin(i), std::min(shared_from[tile], end(i)));
     }
     for (int from = 0; from < context_; from += kValueWindow) {
-      for (int p = from + kValueWindow; p < std::min(from + 2 * kValueWindow, context_); p += kBlockTokens) {
-        head_.prefetch(head_.value(p));
-      }
       for (int tile = 0; tile < tiles_.count; ++tile) {
         const int first = tiles_.first(tile), to = std::min(from + kValueWindow, shared_to[tile]);
         with_count<kTileRows>(tiles_.size(tile), [&](auto rows) {
