@@ -22,3 +22,12 @@ def test_only_the_repetition_penalty_looks_at_the_prompt():
     assert (params.prompt, params.output) == ([1, 2], [3])
     params = next_token_params([1, 2, 3], 2, Sampling(max_tokens=9, presence_penalty=1.0))
     assert (params.prompt, params.output) == ((), [3])
+
+
+def test_draft_tokens_give_the_parameters_that_they_would_once_accepted():
+    sampling = Sampling(
+        9, temperature=1.0, min_tokens=3, stop_token_ids=frozenset([7]), repetition_penalty=1.1
+    )
+    supposed = next_token_params([1, 2, 3], 2, sampling, draft_tokens=[4, 5])
+    accepted = next_token_params([1, 2, 3, 4, 5], 2, sampling)
+    assert supposed == accepted._replace(num_draft_tokens=2)

@@ -1,33 +1,54 @@
 """The model runner: it turns the scheduler's plan into a forward pass and samples."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
+from kvbaton.core.plan import Chunk, Plan, Sampled
+from kvbaton.executor.batch_deltas import DeltaEncoder
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sample_params import next_token_params, prompt_logprob_params
+from kvbaton.executor.token_view import TokenView
 from kvbaton.kernels.interface import Backend, Batch, Sample, SampleParams, Span
+from kvbaton.protocol.record import Sampling, blocks_for
 
 # Waits until a step's KV is written, and returns what it sampled.
 Finish = Callable[[], list[Sampled]]
-# Sends a batch to the following ranks. It is called on the step thread.
+# Sends a batch from a DeltaEncoder to the following ranks. It is called on the step thread.
 Broadcast = Callable[[Batch], object]
+
+_sequence_keys = itertools.count()
 
 
 class Masks(Protocol):
     """Where the runner gets the masks of sequences that have a grammar."""
 
-    def follow(self, seq: int, output: list[int]) -> None:
+    def follow(self, seq: int, output: Sequence[int]) -> None:
         """Starts to compute the mask that comes after `output`."""
 
     def mask(self, seq: int, length: int) -> bytes | None:
         """Waits for the mask after that many output tokens. None if the grammar cannot go on."""
 
 
+@dataclass(slots=True)
+class _SequenceState:
+    """A sequence from the plan that brings it to the plan that releases it."""
+
+    id: int
+    tokens: list[int]
+    prompt_len: int
+    sampling: Sampling
+    # A preempted sequence returns with the same id and other blocks, so the id cannot be its key.
+    key: int = field(default_factory=lambda: next(_sequence_keys))
+    # As much of its block table as steps have reached. Only the step thread touches this copy.
+    blocks: list[int] = field(default_factory=list)
+
+
 class _LogitsRow(NamedTuple):
     """What one row of a step's logits is for."""
 
-    seq: NewSequence
+    seq: _SequenceState
     position: int  # of the token that it gives
     params: SampleParams
     dead_end: bool = False  # the grammar allows no token here
@@ -41,6 +62,9 @@ class Runner:
     It keeps each sequence's tokens and appends what it samples, so the next step can start before
     the scheduler has seen this step's results. One thread calls `start`. Another may call the
     functions that it returns, in the same order, and at most one earlier step may be unfinished.
+
+    Only a sequence's first step does work that grows with its context. After that, the back end is
+    given views of the tokens and the block table, and a key under which it can keep its own state.
     """
 
     def __init__(
@@ -50,11 +74,12 @@ class Runner:
         masks: Masks,
         broadcast: Broadcast = lambda _: None,
     ) -> None:
-        self.sequences: dict[int, NewSequence] = {}
+        self.sequences: dict[int, _SequenceState] = {}
         self._decoder = decoder
         self._backend = backend
         self._masks = masks
         self._broadcast = broadcast
+        self._delta_encoder = DeltaEncoder()
 
     def step(self, plan: Plan) -> list[Sampled]:
         """Starts a step and waits for it."""
@@ -65,14 +90,15 @@ class Runner:
         """On a CPU this computes the whole step. On a GPU it only queues it."""
         for seq_id in plan.released_ids:
             del self.sequences[seq_id]
-        for seq in plan.new_sequences:
+        for new in plan.new_sequences:
+            seq = _SequenceState(new.id, new.tokens, new.prompt_len, new.sampling)
             self.sequences[seq.id] = seq
             self._advance_grammar(seq, len(seq.tokens))
         if not plan.chunks:
             return lambda: []
 
         batch = self._batch(plan)
-        self._broadcast(batch)
+        self._broadcast(self._delta_encoder.encode(batch))
         logits = self._decoder.forward(batch)
 
         rows: list[_LogitsRow] = []
@@ -91,16 +117,22 @@ class Runner:
 
     def _batch(self, plan: Plan) -> Batch:
         tokens: list[int] = []
+        spans: list[Span] = []
         logits_indices: list[int] = []
+        keys: list[int] = []
         for chunk in plan.chunks:
+            seq = self.sequences[chunk.id]
+            seq.blocks += chunk.blocks[len(seq.blocks) : blocks_for(chunk.start + chunk.length)]
+            spans.append(Span(chunk.start, chunk.length, seq.blocks))
+            keys.append(seq.key)
+
             logits_indices += range(len(tokens), len(tokens) + chunk.num_prompt_logprobs)
             end = chunk.start + chunk.num_known_tokens
-            tokens += self.sequences[chunk.id].tokens[chunk.start : end]
+            tokens += seq.tokens[chunk.start : end]
             if chunk.samples:  # from the last known token, and from each draft token
                 logits_indices += range(len(tokens) - 1, len(tokens) + len(chunk.draft_tokens))
             tokens += chunk.draft_tokens
-        spans = [Span(chunk.start, chunk.length, chunk.blocks) for chunk in plan.chunks]
-        return Batch(tokens, spans, logits_indices)
+        return Batch(tokens, spans, logits_indices, keys)
 
     def _prompt_logprob_rows(self, chunk: Chunk) -> list[_LogitsRow]:
         seq = self.sequences[chunk.id]
@@ -117,11 +149,18 @@ class Runner:
         allowed: bytes | None = b""
         if seq.sampling.grammar:
             allowed = self._masks.mask(seq.id, position - seq.prompt_len)
-        params = next_token_params(seq.tokens, seq.prompt_len, seq.sampling, allowed or b"")
+        params = next_token_params(
+            seq.tokens, seq.prompt_len, seq.sampling, allowed or b"", sequence_key=seq.key
+        )
         rows = [_LogitsRow(seq, position, params, dead_end=allowed is None)]
         for num_drafts, draft_token in enumerate(chunk.draft_tokens, 1):
-            supposed = seq.tokens + chunk.draft_tokens[:num_drafts]
-            params = next_token_params(supposed, seq.prompt_len, seq.sampling)
+            params = next_token_params(
+                seq.tokens,
+                seq.prompt_len,
+                seq.sampling,
+                draft_tokens=chunk.draft_tokens[:num_drafts],
+                sequence_key=seq.key,
+            )
             rows.append(_LogitsRow(seq, position + num_drafts, params, after_draft=draft_token))
         # This negative number stands for "the token sampled from that row" until `_accept` replaces
         # it. A GPU can thus start the next step before the host has seen the token.
@@ -152,6 +191,6 @@ class Runner:
             self._advance_grammar(seq, row.position + 1)
         return result
 
-    def _advance_grammar(self, seq: NewSequence, length: int) -> None:
+    def _advance_grammar(self, seq: _SequenceState, length: int) -> None:
         if seq.sampling.grammar:
-            self._masks.follow(seq.id, seq.tokens[seq.prompt_len : length])
+            self._masks.follow(seq.id, TokenView(seq.tokens, seq.prompt_len, length))

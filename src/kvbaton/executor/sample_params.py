@@ -7,7 +7,9 @@ a move or a crash could lose.
 import hashlib
 import math
 import struct
+from collections.abc import Sequence
 
+from kvbaton.executor.token_view import TokenView
 from kvbaton.kernels.interface import SampleParams
 from kvbaton.protocol.record import Sampling
 
@@ -29,28 +31,40 @@ def prompt_logprob_params(token: int, sampling: Sampling) -> SampleParams:
 
 
 def next_token_params(
-    tokens: list[int], prompt_len: int, sampling: Sampling, allowed: bytes = b""
+    tokens: list[int],
+    prompt_len: int,
+    sampling: Sampling,
+    allowed: bytes = b"",
+    *,
+    draft_tokens: Sequence[int] = (),
+    sequence_key: int | None = None,
 ) -> SampleParams:
-    """`allowed` is the grammar's mask, if the sequence has a grammar."""
+    """Returns the parameters for the token after `tokens` and `draft_tokens`. It copies neither.
+
+    `allowed` is the grammar's mask, if the sequence has a grammar.
+    """
+    position = len(tokens) + len(draft_tokens)
     is_greedy = sampling.temperature < _GREEDY_BELOW
     penalises_prompt = sampling.repetition_penalty != 1
     penalises_output = penalises_prompt or sampling.frequency_penalty or sampling.presence_penalty
     bias = sampling.logit_bias
     # A grammar's mask already leaves out the stop tokens until min_tokens.
-    if len(tokens) - prompt_len < sampling.min_tokens and not allowed:
+    if position - prompt_len < sampling.min_tokens and not allowed:
         bias += tuple((token, -math.inf) for token in sampling.stop_token_ids)
     return SampleParams(
         temperature=0.0 if is_greedy else sampling.temperature,
         top_k=sampling.top_k,
         top_p=sampling.top_p,
         min_p=sampling.min_p,
-        uniform=0.0 if is_greedy else uniform(sampling.seed, sampling.choice, len(tokens)),
+        uniform=0.0 if is_greedy else uniform(sampling.seed, sampling.choice, position),
         repetition_penalty=sampling.repetition_penalty,
         frequency_penalty=sampling.frequency_penalty,
         presence_penalty=sampling.presence_penalty,
-        prompt=tokens[:prompt_len] if penalises_prompt else (),
-        output=tokens[prompt_len:] if penalises_output else (),
+        prompt=TokenView(tokens, 0, prompt_len) if penalises_prompt else (),
+        output=TokenView(tokens, prompt_len, len(tokens), draft_tokens) if penalises_output else (),
         bias=bias,
         logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
         allowed=allowed,
+        sequence_key=sequence_key,
+        num_draft_tokens=len(draft_tokens) if penalises_output else 0,
     )

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from llguidance import LLMatcher
@@ -27,11 +27,11 @@ class Guide:
         self._mask: Future[bytes | None] | None = None
         self._followed = threading.Condition()
 
-    def follow(self, output: list[int], threads: ThreadPoolExecutor) -> "Future[bytes | None]":
+    def follow(self, output: Sequence[int], threads: ThreadPoolExecutor) -> "Future[bytes | None]":
         """Starts on the mask for the token after `output`, which may only grow between calls."""
         with self._followed:
             if self._mask is None or len(output) != self._output_len:
-                new_tokens = output[self._output_len :]
+                new_tokens = list(output[self._output_len :])
                 self._output_len = len(output)
                 self._mask = threads.submit(self._advance, self._mask, new_tokens, len(output))
                 self._followed.notify()
@@ -119,7 +119,7 @@ class Guides:
         guide = self._guides[seq] = Guide(self._compiler, sampling, self._vocab_size)
         guide.follow(output, self._compiling).add_done_callback(lambda _: on_ready())
 
-    def follow(self, seq: int, output: list[int]) -> None:
+    def follow(self, seq: int, output: Sequence[int]) -> None:
         self._guides[seq].follow(output, self._masking)
 
     def mask(self, seq: int, output_len: int) -> bytes | None:

@@ -26,11 +26,17 @@ class Span(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The input of one forward pass. Each token is one row of the buffers."""
+    """The input of one forward pass. Each token is one row of the buffers.
+
+    A sequence key lets a back end keep a sequence's state from step to step. Under one key, the
+    block table and the tokens only grow at their ends. A preempted sequence returns with a new key.
+    The whole state is given in every step all the same, so a back end may forget or ignore any key.
+    """
 
     tokens: Sequence[int]  # span after span
     spans: Sequence[Span]
     logits_indices: Sequence[int]  # the rows that need logits
+    sequence_keys: Sequence[int] = ()  # one for each span, or none at all
 
 
 class SampleParams(NamedTuple):
@@ -49,6 +55,10 @@ class SampleParams(NamedTuple):
     bias: Sequence[tuple[int, float]] = ()
     logprobs: int = -1  # alternatives to report; negative for no logprobs at all
     allowed: bytes = b""  # if given: a bit for each token, lowest first, in whole 32-bit words
+    sequence_key: int | None = None  # as in Batch; it stands for `prompt` and `output`
+    # This many of the last tokens of `output` may be rejected, so they must not be kept under the
+    # key. A row with draft tokens comes after its sequence's row without any.
+    num_draft_tokens: int = 0
 
 
 class Sample(NamedTuple):

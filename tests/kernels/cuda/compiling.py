@@ -95,7 +95,7 @@ def compile_model(device, settings, row_counts):
     for rows in row_counts:
         batch = Batch([0] * rows, [Span(0, rows, [0] * rows)], [0] * min(rows, 256))
         logits = decoder.forward(batch)
-    backend.queue_sample(logits, [SampleParams(temperature=1, output=[0])])
+    backend.queue_sample(logits, [SampleParams(temperature=1, output=[0], bias=[(0, 0.0)])])
     gated = backend.new_matrix(
         shape.intermediate_size, shape.hidden_size, torch.bfloat16, gated=True
     )

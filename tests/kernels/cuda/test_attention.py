@@ -63,7 +63,7 @@ def attend(backend, sequences, steps, shape, dtype, norms=False, window=None, pa
         qkv[: len(rows)] = rows
         out.fill_(math.nan)
         spans = [Span(done[i], n, tables[i]) for i, n in step.items()]
-        program.run(Batch([0] * len(rows), spans, []))
+        program.run(Batch([0] * len(rows), spans, [], sequence_keys=list(step)))
         for i, chunk in zip(step, out[: len(rows)].split(list(step.values())), strict=True):
             outputs[i].append(chunk.to("cpu", torch.float32, copy=True))
             done[i] += len(chunk)

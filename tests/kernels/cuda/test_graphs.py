@@ -8,6 +8,7 @@ import torch
 
 from kvbaton.kernels.cuda import attention_work
 from kvbaton.kernels.cuda.batch import DeviceBatch, buffer_size, pack
+from kvbaton.kernels.cuda.block_tables import BlockTables, TableShape
 from kvbaton.kernels.cuda.graphs import Graphs, capture_sizes
 from kvbaton.kernels.cuda.lowering import Lowered
 from kvbaton.kernels.interface import Batch, BatchLimits, Span
@@ -43,7 +44,7 @@ def test_capture_sizes_cover_every_size_with_bounded_padding():
 def test_padding_leaves_no_trace_of_a_larger_batch():
     spy = Spy()
     graphs = Graphs(spy, spy.ops)
-    graphs.record(capture_sizes(8), buffer_size(BatchLimits(8, 8, 64)))
+    graphs.record(BatchLimits(8, 8, 64))
     graphs.run(Batch([9] * 8, [Span(12, 8, [5, 6])], [7]))
     graphs.run(Batch([1, ~0, 3, 4, 5], [Span(31, 1, [1, 2]), Span(15, 4, [3, 7])], [0, 4]))
     *_, body, head = spy.seen
@@ -55,11 +56,19 @@ def test_padding_leaves_no_trace_of_a_larger_batch():
     assert head.logits_indices[:2] == [0, 4]
 
 
-def test_a_batch_beyond_the_buffer_retires_the_graphs_that_point_into_it():
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch([1], [Span(600, 1, [3] * 38)], []),
+        Batch([1] * 500, [Span(0, 500, [3] * 32)], []),
+    ],
+    ids=["the block tables", "the buffer"],
+)
+def test_a_batch_beyond_the_limits_retires_the_graphs_that_point_into_what_moves(batch):
     spy = Spy()
     graphs = Graphs(spy, spy.ops)
-    graphs.record(capture_sizes(2), buffer_size(BatchLimits(2, 1, 16)))
-    graphs.run(Batch([1], [Span(100_000, 1, [3] * 7000)], []))
+    graphs.record(BatchLimits(2, 1, 16))
+    graphs.run(batch)
     graphs.run(Batch([2], [Span(0, 1, [3])], []))
     assert (spy.replays, [batch.tokens[0] for batch in spy.seen]) == (0, [1, 2])
 
@@ -69,7 +78,7 @@ def test_work_covers_each_token_and_key_once_and_fits_the_buffer(seed):
     rng, max_len = random.Random(seed), 10 ** (3 + seed % 3)
     lengths = rng.choices([1, 1, 1, 2, 40], k=rng.choice([1, 3, 100]))
     spans = [Span(rng.randrange(max_len - n), n, range(blocks_for(max_len))) for n in lengths]
-    items, merges, _ = attention_work.divide(spans, 16)
+    items, merges = attention_work.divide(spans, [0] * len(spans), 16)
     covered = torch.zeros(sum(lengths), dtype=torch.long)
     for item in items:
         assert item.first_key % attention_work.SEGMENT_KEYS == 0
@@ -82,5 +91,8 @@ def test_work_covers_each_token_and_key_once_and_fits_the_buffer(seed):
     ]
     assert len(set(parts)) == len(parts)
     assert max(parts, default=0) < attention_work.MAX_PARTS
-    packed = pack(Batch([0] * len(covered), spans, []), len(covered), 1)
-    assert len(packed) <= buffer_size(BatchLimits(len(covered), len(spans), max_len))
+    batch = Batch([0] * len(covered), spans, [])
+    limits = BatchLimits(len(covered), len(spans), max_len)
+    update = BlockTables(TableShape.for_limits(limits), HostDevice.place).update_for(batch)
+    packed = pack(batch, update, len(covered), 1)
+    assert len(packed) <= buffer_size(limits)

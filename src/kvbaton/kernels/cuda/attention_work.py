@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvbaton.kernels.interface import Span
-from kvbaton.protocol.record import blocks_for
 
 # Keys are summed in segments at fixed positions, and the segments are merged in order. So one
 # program and many give the same bits.
@@ -38,19 +37,17 @@ class Merge(NamedTuple):
 class Work(NamedTuple):
     items: list[Item]
     merges: list[Merge]
-    block_tables: list[int]
 
 
-def divide(spans: Sequence[Span], tile_tokens: int) -> Work:
-    work = Work([], [], [])
+def divide(spans: Sequence[Span], table_offsets: Sequence[int], tile_tokens: int) -> Work:
+    """However long the contexts, decodes give at most MAX_PIECES items more than one each."""
+    work = Work([], [])
     decode_keys = sum(span.start + 1 for span in spans if span.length == 1)
     piece_keys = SEGMENT_KEYS * math.ceil(decode_keys / (MAX_PIECES * SEGMENT_KEYS))
     row = 0
     num_parts = 0
-    for start, length, blocks in spans:
+    for (start, length, _), table in zip(spans, table_offsets, strict=True):
         end = start + length
-        table = len(work.block_tables)
-        work.block_tables.extend(blocks[: blocks_for(end)])
         num_segments = math.ceil(end / SEGMENT_KEYS)
         if length == 1 and end > piece_keys and num_parts + num_segments <= MAX_PARTS:
             for first_key in range(0, end, piece_keys):

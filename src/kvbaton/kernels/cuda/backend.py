@@ -1,6 +1,7 @@
 """The back end for NVIDIA GPUs. Each operation is lowered by its module in `ops/`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,11 +9,11 @@ from torch import Tensor
 import kvbaton.kernels.cuda.ops  # noqa: F401
 from kvbaton.errors import SetupError
 from kvbaton.kernels.cuda import matmul, paged_attention
-from kvbaton.kernels.cuda.batch import buffer_size
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.graphs import Graphs, capture_sizes
-from kvbaton.kernels.cuda.lowering import Workspace, lower
+from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
 from kvbaton.kernels.cuda.sampler import Sampler
+from kvbaton.kernels.cuda.write_blocks import write_new_blocks
 from kvbaton.kernels.interface import (
     AsyncBackend,
     Batch,
@@ -88,7 +89,9 @@ class CudaProgram(Program):
         self._sampler = sampler
         self._on_queued = on_queued
         self._logits = ops[-1].out
-        self._graphs = Graphs(workspace.device, [lower(op, workspace) for op in ops])
+        update_tables = Lowered(partial(write_new_blocks, workspace.device))
+        lowered = [lower(op, workspace) for op in ops]
+        self._graphs = Graphs(workspace.device, [update_tables, *lowered])
 
     def run(self, batch: Batch) -> None:
         self._workspace.device.activate()
@@ -99,14 +102,14 @@ class CudaProgram(Program):
         """Records the graphs, and raises a SetupError if they should agree and do not."""
         device = self._workspace.device
         device.activate()
-        self._graphs.record(capture_sizes(limits.max_tokens), buffer_size(limits))
+        self._graphs.record(limits)
         first, *others = self._logits_at_every_size(limits)
         if self._workspace.exact and not all(torch.equal(other, first) for other in others):
             raise SetupError(
                 f"on the {device.name}, results vary with the batch size, so streams could "
                 "change after a fault; --numerics fast accepts that"
             )
-        with_every_kernel = SampleParams(temperature=1.0, output=[0])
+        with_every_kernel = SampleParams(temperature=1.0, output=[0], bias=[(0, 0.0)])
         self._sampler.queue(self._logits, [with_every_kernel] * limits.max_logits_rows)()
 
     def _logits_at_every_size(self, limits: BatchLimits) -> list[Tensor]:

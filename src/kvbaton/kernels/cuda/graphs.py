@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from kvbaton.kernels.cuda.batch import DeviceBatch, pack
+from kvbaton.kernels.cuda.batch import DeviceBatch, buffer_size, pack
+from kvbaton.kernels.cuda.block_tables import BlockTables, TableShape, TableUpdate
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.lowering import Lowered
-from kvbaton.kernels.interface import Batch
+from kvbaton.kernels.interface import Batch, BatchLimits
 
 _NO_TILE_LIMIT = 1 << 30
 
@@ -32,7 +33,7 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """One program's CUDA graphs, and the buffer through which they are given a batch.
+    """One program's CUDA graphs, the buffer through which they get a batch, and the block tables.
 
     A batch that no graph holds runs by plain launches, with the same bits. The number of logits'
     rows varies apart from the number of tokens, so the operations on those stay out of the graphs.
@@ -45,20 +46,25 @@ class Graphs:
         tile_limits = [op.tile_tokens for op in ops if op.tile_tokens]
         self._tile_tokens = min(tile_limits, default=_NO_TILE_LIMIT)
         self._buffer = torch.zeros(0, dtype=torch.int32, device=device.place)
+        self._tables = BlockTables(TableShape(0, 0), device.place)
         self._graphs: dict[int, _Graph] = {}  # by number of rows, ascending
 
-    def record(self, sizes: Sequence[int], buffer_size: int) -> None:
-        self._grow_buffer(buffer_size)
-        for num_rows in sizes:
-            self._device.upload(pack(Batch([], [], []), num_rows, tile_tokens=1), self._buffer)
+    def record(self, limits: BatchLimits) -> None:
+        """After this, no batch within the limits moves the buffer or the block tables."""
+        self._grow_buffer(buffer_size(limits))
+        self._grow_tables(TableShape.for_limits(limits))
+        for num_rows in capture_sizes(limits.max_tokens):
+            only_padding = pack(Batch([], [], []), TableUpdate([], [], []), num_rows, tile_tokens=1)
+            self._device.upload(only_padding, self._buffer)
             self._device.synchronize()
-            batch = DeviceBatch.over(self._buffer, num_rows)
+            batch = DeviceBatch.over(self._buffer, self._tables.storage, num_rows)
             replay = self._device.record(partial(_launch_all, self._body, batch))
             self._graphs[num_rows] = _Graph(batch, replay)
 
     def run(self, batch: Batch, min_rows: int = 0) -> None:
         num_rows = self._padded(max(len(batch.tokens), min_rows))
-        packed = pack(batch, num_rows, self._tile_tokens)
+        self._grow_tables(TableShape.for_batch(batch))
+        packed = pack(batch, self._tables.update_for(batch), num_rows, self._tile_tokens)
         self._grow_buffer(len(packed))
         self._device.upload(packed, self._buffer)
         graph = self._graphs.get(num_rows)
@@ -66,7 +72,7 @@ class Graphs:
             on_device = graph.batch
             graph.replay()
         else:
-            on_device = DeviceBatch.over(self._buffer, num_rows)
+            on_device = DeviceBatch.over(self._buffer, self._tables.storage, num_rows)
             _launch_all(self._body, on_device)
         if batch.logits_indices:
             _launch_all(self._head, on_device._replace(num_rows=len(batch.logits_indices)))
@@ -80,6 +86,12 @@ class Graphs:
         if size > len(self._buffer):
             self._graphs = {}  # they point into the old buffer
             self._buffer = self._buffer.new_zeros(size)
+
+    def _grow_tables(self, needed: TableShape) -> None:
+        shape = self._tables.shape.widened_to(needed)
+        if shape != self._tables.shape:
+            self._graphs = {}  # they point into the old tables
+            self._tables = BlockTables(shape, self._device.place)
 
 
 def _launch_all(ops: Sequence[Lowered], batch: DeviceBatch) -> None:

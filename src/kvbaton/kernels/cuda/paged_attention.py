@@ -12,13 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.kernels.cuda.attention_work import MAX_PIECES, SEGMENT_KEYS, Item, Merge
-from kvbaton.kernels.cuda.batch import (
-    BLOCK_TABLES_AT,
-    MERGES_AT,
-    NUM_ITEMS,
-    NUM_MERGES,
-    DeviceBatch,
-)
+from kvbaton.kernels.cuda.batch import MERGES_AT, NUM_ITEMS, NUM_MERGES, DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.write_kv import PAGE
 
@@ -96,10 +90,10 @@ def _segment(
 @triton.jit
 def _attend(
     header: tl.tensor, work: tl.tensor, part_sums: tl.tensor, part_scales: tl.tensor,
-    out: tl.tensor, queries: tl.tensor, kv_cache: tl.tensor, HEAD_STRIDE: tl.constexpr,
-    SCALE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, WINDOW: tl.constexpr,
-    PDL: tl.constexpr,
+    out: tl.tensor, queries: tl.tensor, kv_cache: tl.tensor, block_tables: tl.tensor,
+    HEAD_STRIDE: tl.constexpr, SCALE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    WINDOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     kv_head = tl.program_id(0)
@@ -111,7 +105,7 @@ def _attend(
         row = tl.load(item)  # an item's values are in the order of Item's fields
         live = token < tl.load(item + 1)
         position = tl.load(item + 2)
-        table = work + tl.load(header + BLOCK_TABLES_AT) + tl.load(item + 3)
+        table = block_tables + tl.load(item + 3)
         first = tl.load(item + 4)
         end = tl.load(item + 5)
         part = tl.load(item + 6)
@@ -201,6 +195,7 @@ def attend(
         grid=(num_kv_heads, max_items),
         queries=queries,
         kv_cache=kv_cache,
+        block_tables=batch.block_tables,
         HEAD_STRIDE=kv_cache.stride(1),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),  # the softmax is computed in base 2
         KEYS=_TILE_KEYS,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda import sampler_kernels as kernels
 from kvbaton.kernels.cuda.device import Device
+from kvbaton.kernels.cuda.penalties import Penalties, penalised_rows
 from kvbaton.kernels.cuda.ranking import BUCKETS
 from kvbaton.kernels.interface import Sample, SampleParams
 
@@ -23,7 +24,7 @@ _RESULT_WIDTH = 2 * kernels.TOP.value  # pairs of a token and its logprob
 
 class _Packed(NamedTuple):
     settings: NDArray[np.float64]  # a row for each sample, as `sampler_kernels` describes it
-    lists: NDArray[np.int32]  # each sample's biases, prompt and output
+    biases: NDArray[np.int32]  # sample after sample
 
 
 class Sampler:
@@ -34,6 +35,7 @@ class Sampler:
         self._buffers: dict[str, Tensor] = {}
         # CUDA graphs point at this buffer, so it must never grow.
         self.sampled = self._buffer("sampled", _MAX_ROWS, torch.int32)
+        self._penalties = Penalties(device, self.sampled)
 
     def queue(self, logits: Tensor, params: Sequence[SampleParams]) -> Callable[[], list[Sample]]:
         if len(params) > _MAX_ROWS or any(each.logprobs >= kernels.TOP.value for each in params):
@@ -51,7 +53,7 @@ class Sampler:
         vocab_size = logits.shape[1]
         packed = _pack(params, vocab_size)
         settings = self._upload("settings", packed.settings, torch.float64)
-        adjusted = self._adjust(logits, params, settings, packed.lists)
+        adjusted = self._adjust(logits, params, settings, packed.biases)
 
         chunk = min(_MAX_CHUNK, max(512, triton.next_power_of_2(vocab_size)))
         by_chunk = (triton.cdiv(vocab_size, chunk), num_rows)
@@ -87,31 +89,32 @@ class Sampler:
         logits: Tensor,
         params: Sequence[SampleParams],
         settings: Tensor,
-        lists: NDArray[np.int32],
+        biases: NDArray[np.int32],
     ) -> Tensor:
         """Returns a copy with masks, biases and penalties applied, or `logits` if none apply."""
         num_rows = len(params)
         vocab_size = logits.shape[1]
         size = num_rows * vocab_size
         has_masks = any(each.allowed for each in params)
-        if not has_masks and len(lists) == 0:
+        penalised = penalised_rows(params)
+        if not has_masks and len(biases) == 0 and not penalised:
             return logits
-        adjusted = self._buffer("adjusted", size, torch.float32)
-        adjusted[:size] = logits[:num_rows].flatten()
+        adjusted = self._buffer("adjusted", size, torch.float32)[:size].view(num_rows, vocab_size)
+        adjusted.copy_(logits[:num_rows])
         if has_masks:
-            self._mask(adjusted[:size].view(num_rows, vocab_size), params)
-        if len(lists):
+            self._mask(adjusted, params)
+        if len(biases):
             self._device.launch(
-                kernels.adjust,
+                kernels.add_bias,
                 grid=(num_rows,),
                 settings=settings,
-                lists=self._upload("lists", lists, torch.int32),
-                sampled=self.sampled,
+                biases=self._upload("biases", biases, torch.int32),
                 adjusted=adjusted,
-                tallies=self._buffer("tallies", size, torch.int32),
                 VOCAB=vocab_size,
                 BLOCK=1024,
             )
+        if penalised:
+            self._penalties.apply(adjusted, penalised, params, settings)
         return adjusted
 
     def _mask(self, logits: Tensor, params: Sequence[SampleParams]) -> None:
@@ -137,15 +140,11 @@ class Sampler:
 
 def _pack(all_params: Sequence[SampleParams], vocab_size: int) -> _Packed:
     settings: list[float] = []
-    lists: list[int] = []
+    biases: list[int] = []
     for params in all_params:
-        bias_at = len(lists)
+        bias_at = len(biases)
         if params.bias:
-            lists += _bias_words(params)
-        prompt_at = len(lists)
-        lists += params.prompt
-        output_at = len(lists)
-        lists += params.output
+            biases += _bias_words(params)
         settings += [
             1 / params.temperature if params.temperature else 0.0,
             params.top_k,
@@ -157,11 +156,9 @@ def _pack(all_params: Sequence[SampleParams], vocab_size: int) -> _Packed:
             params.frequency_penalty,
             params.presence_penalty,
             bias_at,
-            prompt_at,
-            output_at,
-            len(lists),
+            len(biases),
         ]
-    return _Packed(np.array(settings, np.float64), np.array(lists, np.int32))
+    return _Packed(np.array(settings, np.float64), np.array(biases, np.int32))
 
 
 def _bias_words(params: SampleParams) -> list[int]:

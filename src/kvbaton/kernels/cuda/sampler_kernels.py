@@ -1,10 +1,12 @@
-"""The sampler's kernels, in the order in which they run. Each has a row of logits, or a chunk."""
+"""The sampler's kernels, in the order in which they run. Each has a row of logits, or a chunk.
+
+Those of `penalties.py` run between `add_bias` and `scan`.
+"""
 
 import triton
 import triton.language as tl
 
 from kvbaton.kernels.cuda import ranking
-from kvbaton.kernels.cuda.batch import resolve_placeholders
 from kvbaton.kernels.cuda.device import pdl_wait
 from kvbaton.kernels.cuda.ranking import BUCKETS, NO_KEY
 
@@ -18,62 +20,27 @@ LOGPROBS = tl.constexpr(5)
 REPETITION = tl.constexpr(6)
 FREQUENCY = tl.constexpr(7)
 PRESENCE = tl.constexpr(8)
-BIAS_AT = tl.constexpr(9)  # this and the next three are offsets into `lists`
-PROMPT_AT = tl.constexpr(10)
-OUTPUT_AT = tl.constexpr(11)
-END = tl.constexpr(12)
-SETTINGS = tl.constexpr(13)  # the length of a row
+BIAS_AT = tl.constexpr(9)  # this and the next are offsets into `biases`
+BIAS_END = tl.constexpr(10)
+SETTINGS = tl.constexpr(11)  # the length of a row
 # A row of `results` has this many pairs of a token and its logprob: the sample, then the best.
 TOP = tl.constexpr(32)
-_LARGEST = tl.constexpr(1e30)  # bounds an adjusted logit, so that differences stay finite
 
 
 @triton.jit
-def adjust(
-    settings: tl.tensor, lists: tl.tensor, sampled: tl.tensor, adjusted: tl.tensor,
-    tallies: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+def add_bias(
+    settings: tl.tensor, biases: tl.tensor, adjusted: tl.tensor, VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Applies bias and penalties in place.
-
-    A token's tally has bit 0 set if the token was seen, and above that its count in the output.
-    `tallies` is all zeros, before and after.
-    """
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, BLOCK)
     own = settings + row * SETTINGS
-    logits = adjusted + row * VOCAB
-    tallies = tallies + row * VOCAB
-    prompt_at = tl.load(own + PROMPT_AT).to(tl.int32)
-    end = tl.load(own + END).to(tl.int32)
-    for first in range(tl.load(own + BIAS_AT).to(tl.int32), prompt_at, 2 * BLOCK):
-        at = first + 2 * lanes  # a token, then its bias; no token comes twice
-        target = logits + tl.load(lists + at, at < prompt_at, 0)
-        bias = tl.load(lists + at + 1, at < prompt_at, 0).to(tl.float32, bitcast=True)
-        tl.store(target, tl.load(target, at < prompt_at, 0.0) + bias, at < prompt_at)
-
-    for first in range(prompt_at, end, BLOCK):
-        at = first + lanes
-        tally = tallies + resolve_placeholders(tl.load(lists + at, at < end, 0), sampled)
-        output = at >= tl.load(own + OUTPUT_AT).to(tl.int32)
-        tl.atomic_or(tally, 1, at < end, sem="relaxed")
-        tl.atomic_add(tally, 2, output & (at < end), sem="relaxed")
-    tl.debug_barrier()
-
-    repetition = tl.load(own + REPETITION).to(tl.float32)
-    frequency = tl.load(own + FREQUENCY).to(tl.float32)
-    for first in range(prompt_at, end, BLOCK):
-        at = first + lanes
-        token = resolve_placeholders(tl.load(lists + at, at < end, 0), sampled)
-        # Of a token's occurrences, only one finds its tally.
-        found = tl.atomic_xchg(tallies + token, tl.zeros_like(token), at < end, sem="relaxed")
-        mine = (at < end) & (found > 0)
-        count = (found >> 1).to(tl.float32)
-        old = tl.load(logits + token, mine, 0.0)
-        new = tl.where(old > 0, tl.div_rn(old, repetition), old * repetition) - frequency * count
-        new -= tl.where(count > 0, tl.load(own + PRESENCE).to(tl.float32), 0.0)
-        new = tl.minimum(tl.maximum(new, -_LARGEST), _LARGEST)
-        tl.store(logits + token, new, mine & (old > float("-inf")))
+    end = tl.load(own + BIAS_END).to(tl.int32)
+    for first in range(tl.load(own + BIAS_AT).to(tl.int32), end, 2 * BLOCK):
+        at = first + 2 * tl.arange(0, BLOCK)  # a token, then its bias; no token comes twice
+        target = adjusted + row * VOCAB + tl.load(biases + at, at < end, 0)
+        bias = tl.load(biases + at + 1, at < end, 0).to(tl.float32, bitcast=True)
+        tl.store(target, tl.load(target, at < end, 0.0) + bias, at < end)
 
 
 @triton.jit

@@ -34,7 +34,8 @@ def _adjust(logits: Tensor, params: SampleParams) -> Tensor:
         seen = torch.tensor([*params.prompt, *params.output]).unique()
         penalty = params.repetition_penalty
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        counts = torch.tensor(params.output, dtype=torch.long).bincount(minlength=len(logits))
+        output = torch.tensor(list(params.output), dtype=torch.long)
+        counts = output.bincount(minlength=len(logits))
         logits -= params.frequency_penalty * counts
         logits[counts > 0] -= params.presence_penalty
     return logits

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvbaton.core.plan import Sampled
 from kvbaton.errors import SetupError, WorkerError
+from kvbaton.executor.batch_deltas import DeltaDecoder
 from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Finish
 from kvbaton.kernels.interface import Batch
@@ -106,7 +107,7 @@ class _FollowingRank:
             self._send(traffic, messages.ReadEnded(read_id, ok))
 
         on_crash = self._from_thread(self._fail)
-        start_step = functools.partial(_start_step, model)
+        start_step = functools.partial(_start_step, model, DeltaDecoder())
         self._steps = StepLoop(start_step, model.backend.progress, lambda *_: None, on_crash)
         self._reader = rank.start_reader(self._from_thread(on_read_end), on_crash)
         gc.freeze()  # a full collection over torch's objects would stall a step
@@ -130,9 +131,9 @@ class _FollowingRank:
         return functools.partial(self._loop.call_soon_threadsafe, action)
 
 
-def _start_step(model: Model, batch: Batch) -> Finish:
+def _start_step(model: Model, deltas: DeltaDecoder, delta: Batch) -> Finish:
     """Runs or queues this rank's part of a forward pass. Only the leader samples."""
-    logits = model.decoder.forward(batch)
+    logits = model.decoder.forward(deltas.decode(delta))
     wait_for_device = model.backend.queue_sample(logits, [])
 
     def finish() -> list[Sampled]:
