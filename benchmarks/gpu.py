@@ -37,11 +37,15 @@ class Case(NamedTuple):
     context: int  # tokens before the step
     tokens: int = 1  # of each sequence in the step
     temperature: float = 0.0
+    repetition_penalty: float = 1.0
 
     def __str__(self) -> str:
         if self.tokens > 1:
             return f"prefill {self.tokens:,}"
-        return f"decode {self.sequences} at {self.context:,}" + ", top-p" * bool(self.temperature)
+        name = f"decode {self.sequences} at {self.context:,}"
+        if self.repetition_penalty != 1:
+            return f"{name}, penalty"
+        return f"{name}, top-p" if self.temperature else name
 
     def bytes_moved(self, graph: Graph) -> int:
         sizes = graph.architecture
@@ -68,6 +72,7 @@ CASES = [
     Case(1, 32000),
     Case(16, 1024),
     Case(64, 1024),
+    Case(64, 1024, repetition_penalty=1.05),
     Case(256, 256),
     Case(256, 256, temperature=0.8),
     Case(1, 0, 512),
@@ -109,7 +114,9 @@ def step_s(model: Model, case: Case) -> float:
     size = blocks_for(length + steps)
     pool = random.sample(range(model.memory_plan.blocks), size * case.sequences)
     tables = [pool[i * size : (i + 1) * size] for i in ids]
-    sampling = Sampling(steps, temperature=case.temperature, top_p=0.95)
+    sampling = Sampling(
+        steps, temperature=case.temperature, top_p=0.95, repetition_penalty=case.repetition_penalty
+    )
     new_sequences = [
         NewSequence(i, random.choices(range(30000), k=length), length, sampling) for i in ids
     ]
@@ -151,11 +158,12 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
     del models
     _free_memory()
     peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
-    print(f"{folder.name:26}step ms  tokens/s  bandwidth  arithmetic  of fast  of transformers")
+    print(f"{folder.name:28}step ms  tokens/s  bandwidth  arithmetic  of fast  of transformers")
     for case, (exact_s, fast_s) in times.items():
-        of_peer = "" if case.temperature else f"{transformers_step_s(peer, case) / exact_s:.2f}"
+        uses_sampler = case.temperature or case.repetition_penalty != 1
+        of_peer = "" if uses_sampler else f"{transformers_step_s(peer, case) / exact_s:.2f}"
         print(
-            f"{case!s:26}{1e3 * exact_s:7.2f}{case.sequences * case.tokens / exact_s:10,.0f}"
+            f"{case!s:28}{1e3 * exact_s:7.2f}{case.sequences * case.tokens / exact_s:10,.0f}"
             f"{case.bytes_moved(graph) / exact_s / bandwidth:11.0%}"
             f"{case.operations(graph) / exact_s / arithmetic:12.0%}"
             f"{fast_s / exact_s:9.2f}{of_peer:>17}",
