@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.random_models import SHAPES
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.executor.decoder import Decoder
+from kvbaton.kernels.cuda.slots import Slots
 from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.select import Gpu, load_gpu_backend
 from kvbaton.protocol.record import Sampling
@@ -87,6 +88,32 @@ def test_starting_a_step_does_not_wait_for_the_device(model):
     assert finishes[0]() + finishes[1]() == expected
     assert torch.cuda.current_stream().query(), "a step ended before its kernels"
     model.runner.step(Plan([0], [], []))
+
+
+@pytest.mark.parametrize("speculative_tokens", [0, 4])
+def test_state_on_the_device_gives_the_bits_of_state_sent_in_every_step(
+    model, speculative_tokens, monkeypatch
+):
+    """The pool is small enough for preemption, and the bias makes some draft tokens pass."""
+    world, device = World(), ModelDevice(model)
+    world.add_worker("mixed", device=device, blocks=20, speculative_tokens=speculative_tokens)
+    router = world.add_router()
+    world.connect()
+    settings = {"repetition_penalty": 1.05, "frequency_penalty": 0.05, "presence_penalty": 0.5}
+    settings |= {"temperature": 1.0, "logit_bias": ((7, 30.0), (8, 30.0)), "logprobs": 3}
+    sequences = [
+        router.submit(PROMPT[i : i + 40], max_tokens=60, seed=i, **settings) for i in range(6)
+    ]
+    world.finish()
+    assert world.total("preemptions") > 0
+    if speculative_tokens:
+        assert 0 < world.total("accepted_draft_tokens") < world.total("drafted_tokens")
+
+    assign = Slots.assign
+    monkeypatch.setattr(Slots, "assign", lambda slots, keys: assign(slots, [None] * len(keys)))
+    for seq in sequences:
+        prompt = seq.record.tokens[: seq.record.prompt_len]
+        assert invariants.output(seq) == plain_run(device, prompt, seq.record.sampling)
 
 
 @pytest.mark.parametrize(("budget", "blocks"), [(4096, POOL_BLOCKS), (200, POOL_BLOCKS), (61, 20)])
