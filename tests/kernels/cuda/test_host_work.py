@@ -13,14 +13,15 @@ from benchmarks.gpu_host import VOCAB_SIZE, IdleDevice, decode_plans, new_decode
 from kvbaton.executor.batch_deltas import DeltaDecoder
 from kvbaton.executor.probes import probe_logits, probe_sampler
 from kvbaton.grammar.guides import Guide
+from kvbaton.kernels.cuda import attention_work
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.interface import BatchLimits
 from kvbaton.protocol.record import BLOCK_TOKENS, Sampling
 
 pytestmark = pytest.mark.triton
 
-SHORT, LONG = 1024, 32768
-SEQUENCES = 64  # with fewer, a long decode is cut into more pieces, up to a fixed limit
+SHORT, LONG = 1024, 262_144
+SEQUENCES = 4  # few, so that a copy of one block table stands out in a step's peak of memory
 WARM_STEPS = 2 * BLOCK_TOKENS  # after these, no list has to move to make room
 PENALTIES = Sampling(99, temperature=0.7, repetition_penalty=1.05, presence_penalty=0.5)
 
@@ -87,13 +88,15 @@ def work_at(context, sampling, draft_tokens):
     [(PENALTIES, []), (PENALTIES, [7]), (replace(PENALTIES, grammar="any"), [])],
     ids=["penalties", "draft tokens", "grammar"],
 )
-def test_a_decode_step_takes_the_same_work_at_any_context(sampling, draft_tokens):
+def test_a_decode_step_takes_the_same_work_at_any_context(sampling, draft_tokens, monkeypatch):
+    # As in a batch of 64. With fewer, long decodes are cut into more pieces, up to this limit.
+    monkeypatch.setattr(attention_work, "MAX_PIECES", SEQUENCES)
     short, short_peak_bytes = work_at(SHORT, sampling, draft_tokens)
     long, long_peak_bytes = work_at(LONG, sampling, draft_tokens)
     assert long == short
     assert long["blocks broadcast"] == SEQUENCES
     # A slice is one line whatever its length, but it takes memory.
-    assert long_peak_bytes - short_peak_bytes < LONG // BLOCK_TOKENS
+    assert long_peak_bytes - short_peak_bytes < 4096
 
 
 def test_the_probes_leave_the_graphs_in_use_under_a_short_max_model_len():

@@ -95,7 +95,16 @@ def serve(roles, blocks, prompt_lens, config=(), **sampling):
 
 
 @interpreted
-def test_a_preempted_sequence_returns_with_other_blocks():
+def test_a_preempted_sequence_returns_with_its_id_and_other_blocks():
+    runner = CheckedDevice(16, num_slots=2).runner
+    sampling = Sampling(9, **PENALTIES)
+    runner.step(Plan([], [NewSequence(0, [5] * 20, 20, sampling)], [Chunk(0, 0, 20, [1, 2], True)]))
+    again = NewSequence(0, list(runner.sequences[0].tokens), 20, sampling)
+    runner.step(Plan([0], [again], [Chunk(0, 0, 21, [3, 4], True)]))
+
+
+@interpreted
+def test_sequences_share_a_pool_that_is_too_small_for_both():
     world = serve(["mixed"], 4, [15, 14], max_tokens=22)
     assert world.total("preemptions") > 0
 
@@ -125,8 +134,9 @@ def test_sequences_that_take_turns_in_fewer_slots_lose_nothing():
     sampling = Sampling(9, **PENALTIES)
     runner.step(Plan([], [NewSequence(i, [i + 1] * 15, 15, sampling) for i in range(4)], []))
     computed = [0] * 4
-    # At [2, 0], the newcomer comes before the sequence whose slot has gone unused for longest.
-    for released, ids in [([], [0, 1]), ([], [2, 0]), ([], [1]), ([0], [3, 2]), ([], [1, 3])]:
+    # In the second step, the newcomer must not take the oldest slot, which is in use.
+    steps = [([], [0, 1]), ([], [0, 2]), ([], [1, 0]), ([0], [3, 2]), ([], [1, 3])]
+    for released, ids in steps:
         chunks = []
         for i in ids:
             length = 1 if computed[i] else 15
