@@ -3,6 +3,7 @@
 import mmap
 import os
 import secrets
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -28,8 +29,8 @@ class SharedMemory(Struct, frozen=True):
 
     def open(self) -> int:
         """Returns a new descriptor, with locks of its own. Raises OSError if it is out of reach."""
-        path = f"/proc/{self.pid}/fd/{self.descriptor}"
-        if self.name not in os.readlink(path):
+        path = Path(f"/proc/{self.pid}/fd/{self.descriptor}")
+        if self.name not in str(path.readlink()):
             raise FileNotFoundError(f"{path} is not {self.name}")
         return os.open(path, os.O_RDWR)
 

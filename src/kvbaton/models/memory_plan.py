@@ -126,7 +126,7 @@ def plan_memory(
     activation_bytes = max_batch_tokens * _activation_bytes_per_token(architecture, ranks)
     largest_rank = _RankMemory(
         weight_bytes=_largest_share_of_weights(architecture, ranks, weight_bytes),
-        running_bytes=activation_bytes + _overhead_bytes(architecture, options, gpu=gpu),
+        running_bytes=activation_bytes + _overhead_bytes(architecture, options, context, gpu=gpu),
         block_bytes=_largest_share_of_block(architecture, ranks, block_bytes),
         scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
         max_keys=max(min(each.window or context, context) for each in graph.attentions),
@@ -220,10 +220,15 @@ def _activation_bytes_per_token(architecture: Architecture, ranks: int) -> int:
     return size
 
 
-def _overhead_bytes(architecture: Architecture, options: ModelOptions, *, gpu: bool) -> int:
+def _overhead_bytes(
+    architecture: Architecture, options: ModelOptions, context: int, *, gpu: bool
+) -> int:
     logits_rows = max_logits_rows(options.max_num_seqs)
-    if gpu:  # each row has its logits, an adjusted copy, counts and a list of keys
-        return _GPU_OVERHEAD_BYTES + 20 * logits_rows * architecture.vocab_size
+    if gpu:
+        # Each row has its logits, an adjusted copy, counts and a list of keys. It also has a block
+        # table, and room in a batch for all of that table's blocks with their offsets.
+        row_bytes = 20 * architecture.vocab_size + 12 * blocks_for(context)
+        return _GPU_OVERHEAD_BYTES + logits_rows * row_bytes
     # The constant covers the default number of rows.
     return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * architecture.vocab_size
 

@@ -163,8 +163,8 @@ def _native_params(params: SampleParams) -> _native.SampleParams:
         params.repetition_penalty,
         params.frequency_penalty,
         params.presence_penalty,
-        params.prompt,
-        params.output,
+        params.prompt[:],  # a list is converted faster than a view
+        params.output[:],
         params.bias,
         params.logprobs,
         params.allowed,
