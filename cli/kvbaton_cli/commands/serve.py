@@ -13,6 +13,7 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import plan_memory
 from kvbaton.models.shard import Shard
 from kvbaton.net.sockets import join_address, listen, url_of
+from kvbaton.shared_memory import SharedMemory
 from kvbaton_cli.commands.flag_groups import as_environment
 from kvbaton_cli.commands.flags import (
     AdminPort,
@@ -26,11 +27,13 @@ from kvbaton_cli.commands.flags import (
 )
 from kvbaton_cli.processes.announce import Announcer, ready_message
 from kvbaton_cli.processes.children import Child, Deployment
+from kvbaton_cli.processes.parent import HostResources
 from kvbaton_cli.ray.setup import require_ray
 from kvbaton_cli.runtime import cluster_token, logs
 from kvbaton_cli.runtime.ports import Sockets
 from kvbaton_router.text.template import ChatTemplate
 
+_CORE_BOARD_BYTES = 1 << 20
 _COMMANDS = {
     "prefill": ["prefill"],
     "decode": ["decode", "--role=decode"],
@@ -71,6 +74,7 @@ def serve(
 
     names = common.served_model_name or [model]
     common = dataclasses.replace(common, served_model_name=names)
+    resources = _host_resources(worker)
     worker = dataclasses.replace(worker, threads=worker.threads_per_rank(local_world_size))
     message = ready_message(
         names[0],
@@ -86,7 +90,12 @@ def serve(
         router_child = _router_child(workers, checkpoint, sockets, environment)
         announcer = Announcer(workers, message)
         deployment = Deployment(
-            router_child, workers, rank_memory_bytes, common.drain_timeout, announcer.on_report
+            router_child,
+            workers,
+            rank_memory_bytes,
+            resources,
+            common.drain_timeout,
+            announcer.on_report,
         )
         try:
             asyncio.run(deployment.run())
@@ -107,6 +116,14 @@ def _name_workers(counts: dict[str, int | None]) -> dict[str, str]:
 def _num_local_ranks(flags: WorkerFlags, role: str) -> int:
     """On Ray, only a worker's leading rank is sure to run on this host."""
     return 1 if flags.ray_address else flags.num_ranks(role)
+
+
+def _host_resources(flags: WorkerFlags) -> HostResources:
+    """`flags` are as the user gave them. With --threads, each rank keeps to that many."""
+    if flags.threads:
+        return HostResources(core_board=None, host_cores=0)
+    core_board = SharedMemory.create("cores", _CORE_BOARD_BYTES)
+    return HostResources(core_board=core_board, host_cores=flags.cores or machine.cores())
 
 
 def _check_model_fits(

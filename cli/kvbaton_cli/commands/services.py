@@ -145,6 +145,8 @@ def _run_worker(
                 memory_bytes=parent.memory_bytes,
                 first_local_rank=parent.first_local_rank,
                 local_world_size=parent.local_world_size,
+                core_board=parent.resources.core_board,
+                host_cores=parent.resources.host_cores,
                 wait_for_rdma=False,  # nobody probes this worker, but `serve` can tell its user
             )
         uvloop.run(run(settings))

@@ -15,7 +15,7 @@ import msgspec
 
 from kvbaton.errors import SetupError
 from kvbaton_cli.processes import parent
-from kvbaton_cli.processes.parent import Parent, Report, describe_exit
+from kvbaton_cli.processes.parent import HostResources, Parent, Report, describe_exit
 from kvbaton_cli.runtime.ports import Sockets
 
 log = logging.getLogger(__name__)
@@ -56,12 +56,14 @@ class Deployment:
         router: Child,
         workers: list[Child],
         rank_memory_bytes: int,
+        resources: HostResources,
         drain_timeout_s: float,
         on_report: Callable[[Child, Report], None],
     ) -> None:
         self._router = router
         self._workers = workers
         self._rank_memory_bytes = rank_memory_bytes
+        self._resources = resources
         self._drain_timeout_s = drain_timeout_s
         self._on_report = on_report
         self._ready = False
@@ -166,6 +168,7 @@ class Deployment:
             memory_bytes=self._rank_memory_bytes * child.num_local_ranks,
             first_local_rank=sum(worker.num_local_ranks for worker in earlier),
             local_world_size=sum(worker.num_local_ranks for worker in self._workers),
+            resources=self._resources,
         )
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "kvbaton_cli", *child.arguments],

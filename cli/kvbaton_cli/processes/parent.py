@@ -7,6 +7,8 @@ import signal
 import msgspec
 from msgspec import Struct
 
+from kvbaton.shared_memory import SharedMemory
+
 VARIABLE = "KVBATON_PARENT"
 _PR_SET_PDEATHSIG = 1
 
@@ -32,6 +34,13 @@ class Report(Struct, omit_defaults=True):
     error: str | None = None  # why the service is about to exit
 
 
+class HostResources(Struct, frozen=True, kw_only=True):
+    """What all workers of one `serve` have in common. The fields are as in WorkerSettings."""
+
+    core_board: SharedMemory | None
+    host_cores: int
+
+
 class Parent(Struct, kw_only=True):
     """`serve`, as a service that it has started sees it. It arrives as JSON in VARIABLE."""
 
@@ -47,6 +56,7 @@ class Parent(Struct, kw_only=True):
     memory_bytes: int
     first_local_rank: int
     local_world_size: int
+    resources: HostResources
 
     @classmethod
     def adopt(cls) -> "Parent | None":

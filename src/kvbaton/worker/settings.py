@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvbaton.models.memory_plan import ModelOptions
 from kvbaton.net.auth import Tokens
+from kvbaton.shared_memory import SharedMemory
 from kvbaton.targets import Targets
 from kvbaton.worker.ranks.launch import Launcher
 
@@ -19,6 +20,9 @@ class WorkerSettings:
     ranks: int = 1  # the tensor-parallel size
     launcher: Launcher
     threads: int  # of each rank
+    # Where the ranks on this host lend one another cores, and how many cores they have together.
+    core_board: SharedMemory | None = None
+    host_cores: int = 0
     memory_bytes: int  # of its ranks on this host together
     # Several workers may share a host's GPUs. These are the index of this worker's first rank among
     # all of their ranks, and the number of those ranks.

@@ -152,6 +152,7 @@ def _make_tasks(
 ) -> list[RankTask]:
     """One task for each rank. `hosts` has each rank's address, the leader's first."""
     spans_hosts = settings.launcher.spans_hosts
+    local_ranks = range(1 if spans_hosts else len(hosts))  # Ray places the others
     return [
         RankTask(
             worker_id=worker_id,
@@ -160,6 +161,8 @@ def _make_tasks(
             options=settings.options,
             shard=Shard(rank, len(hosts)),
             threads=settings.threads,
+            core_board=settings.core_board if rank in local_ranks else None,
+            host_cores=settings.host_cores if rank in local_ranks else 0,
             memory_bytes=settings.memory_bytes if host == hosts[0] else None,
             num_ranks_on_host=hosts.count(host),
             local_rank=0 if spans_hosts else settings.first_local_rank + rank,

@@ -13,6 +13,7 @@ from kvbaton.models.memory_plan import ModelOptions
 from kvbaton.models.shard import Shard
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import Drain, Endpoint, Forget, Heartbeat, Message
+from kvbaton.shared_memory import SharedMemory
 from kvbaton.transport.agent import Reach
 from kvbaton.transport.routes import Route, Transport
 
@@ -37,6 +38,10 @@ class RankTask(Struct, frozen=True, kw_only=True):
     options: ModelOptions
     shard: Shard
     threads: int
+    # Where the ranks that `serve` starts on its host lend one another cores, and how many cores
+    # they have together. They are None and 0 for a rank that keeps to its own threads.
+    core_board: SharedMemory | None = None
+    host_cores: int = 0
     # The memory that this worker's ranks on this host divide. None means all that the host has.
     memory_bytes: int | None
     num_ranks_on_host: int  # of this worker
