@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import os
+import sys
+from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -67,8 +69,11 @@ def serve(
         require_ray("--ray-address")
     sockets = Sockets(listen(host, port, "--port"), listen(host, admin_port, "--admin-port"))
     checkpoint = Checkpoint.find(model, common.revision)
-    rank_memory_bytes = machine.memory_bytes() // local_world_size
-    _check_model_fits(checkpoint, roles.values(), rank_memory_bytes, worker, common)
+    config = ModelConfig.read(checkpoint)
+    # Each rank plans as if its weights were its own, so what sharing saves is granted on top.
+    saved_bytes = _bytes_saved_by_sharing(config, roles.values(), worker, common)
+    rank_memory_bytes = (machine.memory_bytes() + saved_bytes) // local_world_size
+    _check_model_fits(config, roles.values(), rank_memory_bytes, worker, common)
     has_chat = ChatTemplate.load(checkpoint, router.chat_template) is not None
     checkpoint.weight_files()  # downloads them, once for all workers
 
@@ -96,6 +101,7 @@ def serve(
             resources,
             common.drain_timeout,
             announcer.on_report,
+            fork_model=None if worker.wants_gpu else checkpoint.folder.absolute(),
         )
         try:
             asyncio.run(deployment.run())
@@ -120,21 +126,39 @@ def _num_local_ranks(flags: WorkerFlags, role: str) -> int:
 
 def _host_resources(flags: WorkerFlags) -> HostResources:
     """`flags` are as the user gave them. With --threads, each rank keeps to that many."""
+    weights_memory = SharedMemory.create("weights")
     if flags.threads:
-        return HostResources(core_board=None, host_cores=0)
-    core_board = SharedMemory.create("cores", _CORE_BOARD_BYTES)
-    return HostResources(core_board=core_board, host_cores=flags.cores or machine.cores())
+        return HostResources(core_board=None, host_cores=0, weights_memory=weights_memory)
+    return HostResources(
+        core_board=SharedMemory.create("cores", _CORE_BOARD_BYTES),
+        host_cores=flags.cores or machine.cores(),
+        weights_memory=weights_memory,
+    )
+
+
+def _bytes_saved_by_sharing(
+    config: ModelConfig, roles: Iterable[str], flags: WorkerFlags, common: CommonFlags
+) -> int:
+    """CPU workers with the same number of ranks have one copy of the weights between them."""
+    if flags.wants_gpu or flags.kernels == "reference":
+        return 0
+    options = dataclasses.replace(flags.model_options(common), kv_cache_tokens=None)
+    weight_bytes = plan_memory(config, options, sys.maxsize).weight_bytes
+    saved_bytes = 0
+    for num_ranks, num_workers in Counter(map(flags.num_ranks, roles)).items():
+        local_bytes = weight_bytes // num_ranks if flags.ray_address else weight_bytes
+        saved_bytes += (num_workers - 1) * local_bytes
+    return saved_bytes
 
 
 def _check_model_fits(
-    checkpoint: Checkpoint,
+    config: ModelConfig,
     roles: Iterable[str],
     rank_memory_bytes: int,
     flags: WorkerFlags,
     common: CommonFlags,
 ) -> None:
-    """Raises SetupError if the model is unsupported, cannot be sharded, or needs more memory."""
-    config = ModelConfig.read(checkpoint)
+    """Raises SetupError if the model cannot be sharded, or needs more memory."""
     for role in dict.fromkeys(roles):
         num_ranks = flags.num_ranks(role)
         Shard(0, num_ranks).check(config.architecture)

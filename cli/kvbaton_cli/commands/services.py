@@ -147,6 +147,8 @@ def _run_worker(
                 local_world_size=parent.local_world_size,
                 core_board=parent.resources.core_board,
                 host_cores=parent.resources.host_cores,
+                weights_memory=parent.resources.weights_memory,
+                is_restart=parent.is_restart,
                 wait_for_rdma=False,  # nobody probes this worker, but `serve` can tell its user
             )
         uvloop.run(run(settings))

@@ -39,6 +39,7 @@ class HostResources(Struct, frozen=True, kw_only=True):
 
     core_board: SharedMemory | None
     host_cores: int
+    weights_memory: SharedMemory
 
 
 class Parent(Struct, kw_only=True):
@@ -49,9 +50,9 @@ class Parent(Struct, kw_only=True):
     main_fd: int
     admin_fd: int
     report_fd: int
+    is_restart: bool  # the deployment has been ready before
     # For a router
     num_workers: int
-    is_restart: bool  # the deployment has been ready before
     # For a worker, as in WorkerSettings
     memory_bytes: int
     first_local_rank: int

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -145,6 +145,19 @@ class Checkpoint:
             # The folder is named after the commit, so the weights match the config just read.
             hub.download(self.repository, self.folder.name, names, show_progress=True)
         return paths
+
+
+def stamp_of(paths: Iterable[Path]) -> str:
+    """Reads no content, but changes when one of the files is written, replaced or removed."""
+    versions: list[object] = []
+    for path in paths:
+        try:
+            stat = path.stat()
+        except OSError:
+            versions.append(None)
+        else:
+            versions.append([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    return digest(json.dumps(versions).encode())
 
 
 def json_digest(content: dict[str, Any]) -> str:

@@ -8,25 +8,30 @@ import msgspec
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.checkpoint.files import Checkpoint, stamp_of
 from kvbaton.checkpoint.identity import identify
 from kvbaton.core.budget import max_logits_rows
+from kvbaton.errors import SetupError
 from kvbaton.executor.binding import bind
 from kvbaton.executor.collectives import Collectives, SingleRank, gather_numbers
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.fingerprint import config_digest, probe_digest, rope_digest
+from kvbaton.executor.pages import populate
 from kvbaton.executor.probes import PROBE_TOKENS
 from kvbaton.executor.runner import Broadcast, Runner
 from kvbaton.executor.sharding import Sharder
+from kvbaton.executor.shared_weights import share_weights
 from kvbaton.executor.tensors import StoredTensors
+from kvbaton.executor.vocabulary import load_vocabulary
+from kvbaton.executor.weight_store import SharedCopy, WeightStore
 from kvbaton.executor.weights import WeightLoader, has_own_head
-from kvbaton.grammar.compiler import Compiler
 from kvbaton.grammar.guides import Guides
 from kvbaton.kernels.interface import Backend, BatchLimits
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import MemoryPlan
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import ModelIdentity
+from kvbaton.shared_memory import SharedMemory
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +50,12 @@ class Model:
     kv_heads: range  # that `cache` holds
     fingerprint: Fingerprint
     identity: ModelIdentity
+    shared_weights: SharedCopy | None = None  # None if the weights are this process's own
+
+    def populate_cache(self) -> None:
+        """Ends a load with `lazy_cache`. Steps and handoffs may use the KV pool meanwhile."""
+        if self.cache.is_cpu:
+            populate(self.cache.data_ptr(), self.cache.nbytes)
 
 
 def load_model(
@@ -55,39 +66,71 @@ def load_model(
     on_progress: Callable[[float], None] = lambda _: None,
     collectives: Collectives | None = None,
     broadcast: Broadcast = lambda _: None,
+    *,
+    weights_memory: SharedMemory | None = None,
+    lazy_cache: bool = False,
 ) -> Model:
-    """Loads one rank's part, or raises a SetupError. With `collectives`, all ranks must call it."""
+    """Loads one rank's part, or raises a SetupError. With `collectives`, all ranks must call it.
+
+    Processes that pass the same `weights_memory` share their weights, if the back end allows it.
+    With `lazy_cache`, a KV pool in host memory gets its pages only as they are used.
+    """
     collectives = collectives or SingleRank()
-    tensors = StoredTensors(checkpoint.weight_files())
+    weight_files = checkpoint.weight_files()
+    stamped_files = [checkpoint.folder / "config.json", *weight_files]
+    files_stamp = stamp_of(stamped_files)  # before they are read, so that no change goes unseen
+    tensors = StoredTensors(weight_files)
     config = _settle_tied_head(config.for_context(plan.context), tensors)
     architecture, graph = config.architecture, config.graph
 
     kv_heads = collectives.shard.kv_heads(architecture)
     block_shape = graph.kv_layout.block_shape(len(kv_heads))
     cache = backend.zeros([plan.blocks, *block_shape], getattr(torch, plan.kv_dtype))
-    cache.zero_()  # pages that are first touched by a handoff slow it, and the steps beside it
+    if not (lazy_cache and cache.is_cpu):
+        cache.zero_()  # pages that are first touched by a handoff slow it, and the steps beside it
 
-    weights = WeightLoader(
-        tensors,
-        backend,
-        architecture,
-        collectives.shard,
-        dtype=getattr(torch, plan.dtype),
-        quantize=plan.weights == "int8",
-        on_values=_as_fractions(on_progress, graph.num_parameters),
-    )
+    def new_loader() -> WeightLoader:
+        return WeightLoader(
+            tensors,
+            backend,
+            architecture,
+            collectives.shard,
+            dtype=getattr(torch, plan.dtype),
+            quantize=plan.weights == "int8",
+            on_values=_as_fractions(on_progress, graph.num_parameters),
+        )
+
+    def check_files() -> None:
+        tensors.refuse_leftovers()
+        if stamp_of(stamped_files) != files_stamp:
+            raise SetupError(f"the files in {checkpoint.folder} changed while they were loaded")
+
+    weights = new_loader()
+    shared = None
+    if weights_memory and backend.weight_layout:
+        try:
+            store = WeightStore(weights_memory, files_stamp)
+            shared = share_weights(weights, graph, store, on_progress, check_files)
+        except OSError as error:
+            is_elsewhere = isinstance(error, FileNotFoundError)  # as for a rank on another host
+            level = logging.DEBUG if is_elsewhere else logging.WARNING
+            log.log(level, "loading weights of its own, since it cannot share them: %s", error)
+            weights = new_loader()
     limits = _batch_limits(plan)
     operand_dtype = backend.operand_dtype(weights.dtype)
     sharder = Sharder(backend, collectives, architecture, limits, operand_dtype)
     decoder = Decoder(bind(graph, weights, sharder, cache), backend)
-    tensors.refuse_leftovers()
-    row_sums = gather_numbers(collectives, weights.hasher.row_sum)
+    if not shared:
+        tensors.refuse_leftovers()
+    weight_hash = shared.hash if shared else weights.hasher.result()
+    row_sums = gather_numbers(collectives, weight_hash.row_sum)
     decoder.program.warm_up(limits)
 
+    vocabulary = load_vocabulary(checkpoint)
     fingerprint = Fingerprint(
-        weights=weights.hasher.digest(row_sums),
+        weights=weight_hash.digest(row_sums),
         config=config_digest(graph),
-        tokenizer=checkpoint.tokenizer_digest(),
+        tokenizer=vocabulary.digest,
         rope=rope_digest(config.rope, architecture.head_dim),
         dtype=plan.weights,
         kv_dtype=plan.kv_dtype,
@@ -95,7 +138,7 @@ def load_model(
         kernels=backend.name,
         probe=probe_digest(decoder, backend, architecture.vocab_size),
     )
-    guides = Guides(Compiler(checkpoint), architecture.vocab_size)
+    guides = Guides(vocabulary.compiler, architecture.vocab_size)
     return Model(
         config=config,
         memory_plan=plan,
@@ -107,6 +150,7 @@ def load_model(
         kv_heads=kv_heads,
         fingerprint=fingerprint,
         identity=identify(checkpoint, served_names=()),
+        shared_weights=shared.copy if shared else None,
     )
 
 

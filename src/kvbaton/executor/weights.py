@@ -21,6 +21,17 @@ _SLICE_VALUES = 8 << 20
 _HASH_LIMIT = 1 << 63
 
 
+class WeightHash(NamedTuple):
+    """One rank's part of the fingerprint's `weights`."""
+
+    row_sum: int
+    common: str
+
+    def digest(self, row_sums: list[int]) -> str:
+        """Returns the fingerprint's `weights`, given every rank's `row_sum`."""
+        return f"{sum(row_sums) % _HASH_LIMIT:016x}{self.common}"
+
+
 class WeightHasher:
     """Hashes the weights as they are loaded, to the same digest for any number of ranks."""
 
@@ -39,9 +50,8 @@ class WeightHasher:
         hashes = map(xxhash.xxh3_64_intdigest, row_bytes, itertools.count(first_seed))
         self.row_sum = (self.row_sum + sum(hashes)) % _HASH_LIMIT
 
-    def digest(self, row_sums: list[int]) -> str:
-        """Returns the fingerprint's `weights`, given every rank's `row_sum`."""
-        return f"{sum(row_sums) % _HASH_LIMIT:016x}{self._common.hexdigest()}"
+    def result(self) -> WeightHash:
+        return WeightHash(self.row_sum, self._common.hexdigest())
 
 
 class _Share(NamedTuple):
@@ -69,6 +79,11 @@ class WeightLoader:
     ) -> None:
         self.dtype = dtype
         self.hasher = WeightHasher()
+        # Loaders with the same `packing` turn the same weights into the same bytes.
+        self.packing = (backend.weight_layout, shard, dtype, quantize)
+        # What is in shared memory already. These are returned as they are, and not hashed again.
+        self.packed_vectors: dict[Weight, Tensor] = {}
+        self.packed_matrices: dict[Matrix[Symbol], Matrix[Tensor]] = {}
         self._tensors = tensors
         self._backend = backend
         self._quantize = quantize
@@ -76,6 +91,8 @@ class WeightLoader:
         self._share_of = functools.cache(functools.partial(_share_of, shard, architecture))
 
     def load_vector(self, weight: Weight) -> Tensor:
+        if weight in self.packed_vectors:
+            return self.packed_vectors[weight]
         pieces = []
         for part in weight.parts:
             size = part.outputs.size
@@ -87,25 +104,39 @@ class WeightLoader:
         return torch.cat(pieces).to(torch.float32)
 
     def load_matrix(self, declared: Matrix[Symbol]) -> Matrix[Tensor]:
+        if declared in self.packed_matrices:
+            return self.packed_matrices[declared]
+        matrix = self.new_matrix(declared)
+        self.fill_matrix(declared, matrix)
+        return matrix
+
+    def num_own_rows(self, weight: Weight) -> int:
+        """Counts this rank's rows of a matrix, or its values of a vector."""
+        return sum(len(self._share_of(part.outputs).rows) for part in weight.parts)
+
+    def new_matrix(self, declared: Matrix[Symbol]) -> Matrix[Tensor]:
+        """Allocates zeros for this rank's share of a matrix."""
         weight = weight_of(declared)
-        num_own_rows = sum(len(self._share_of(part.outputs).rows) for part in weight.parts)
         rows_per_output = weight.num_rows // declared.num_outputs  # over experts, gate and up
-        quantize = self._quantize and not weight.is_router
-        matrix = self._backend.new_matrix(
-            num_own_rows // rows_per_output,
+        return self._backend.new_matrix(
+            self.num_own_rows(weight) // rows_per_output,
             declared.num_inputs,
-            torch.int8 if quantize else self.dtype,
+            torch.int8 if self._is_quantized(weight) else self.dtype,
             gated=declared.gated,
             num_experts=declared.num_experts,
         )
+
+    def fill_matrix(self, declared: Matrix[Symbol], matrix: Matrix[Tensor]) -> None:
+        weight = weight_of(declared)
+        dtype = torch.float32 if self._is_quantized(weight) else self.dtype
         num_filled = 0
         for part in weight.parts:
             for rows in self._own_slices(part, declared.num_inputs):
-                self._backend.fill(
-                    matrix, num_filled, rows.to(torch.float32 if quantize else self.dtype)
-                )
+                self._backend.fill(matrix, num_filled, rows.to(dtype))
                 num_filled += len(rows)
-        return matrix
+
+    def _is_quantized(self, weight: Weight) -> bool:
+        return self._quantize and not weight.is_router
 
     def _own_slices(self, part: Stored, num_inputs: int) -> Iterator[Tensor]:
         # Every rank hashes the first row, which shows a rank whose host has another checkpoint.

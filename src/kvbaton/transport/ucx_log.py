@@ -31,7 +31,8 @@ _QUIET_LEVELS = list(_LEVELS)  # those below UCX's DEBUG, from the least verbose
 def loaded_libraries() -> list[Path]:
     """This process's shared libraries, by its memory map, since a wheel renames its own."""
     entries = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
-    return list(dict.fromkeys(Path(entry[5]) for entry in entries if ".so" in entry[-1]))
+    paths = dict.fromkeys(entry[5] for entry in entries if ".so" in entry[-1])
+    return [Path(path) for path in paths]
 
 
 def find_library(name: str) -> Path | None:

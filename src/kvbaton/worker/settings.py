@@ -23,6 +23,8 @@ class WorkerSettings:
     # Where the ranks on this host lend one another cores, and how many cores they have together.
     core_board: SharedMemory | None = None
     host_cores: int = 0
+    weights_memory: SharedMemory | None = None  # where the workers of `serve` share their weights
+    is_restart: bool = False  # it replaces a worker that has ended, so streams may be waiting
     memory_bytes: int  # of its ranks on this host together
     # Several workers may share a host's GPUs. These are the index of this worker's first rank among
     # all of their ranks, and the number of those ranks.

@@ -163,6 +163,8 @@ def _make_tasks(
             threads=settings.threads,
             core_board=settings.core_board if rank in local_ranks else None,
             host_cores=settings.host_cores if rank in local_ranks else 0,
+            weights_memory=settings.weights_memory,
+            is_restart=settings.is_restart,
             memory_bytes=settings.memory_bytes if host == hosts[0] else None,
             num_ranks_on_host=hosts.count(host),
             local_rank=0 if spans_hosts else settings.first_local_rank + rank,

@@ -52,7 +52,17 @@ def load_for(
         threads=task.threads,
         requested_bytes=min(gather_numbers(collectives, own_requested_bytes)),
     )
-    return load_model(checkpoint, config, memory_plan, backend, on_progress, collectives, broadcast)
+    return load_model(
+        checkpoint,
+        config,
+        memory_plan,
+        backend,
+        on_progress,
+        collectives,
+        broadcast,
+        weights_memory=task.weights_memory,
+        lazy_cache=task.is_restart,
+    )
 
 
 def _find_gpu(task: RankTask) -> Gpu | None:

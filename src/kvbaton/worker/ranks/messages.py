@@ -42,6 +42,8 @@ class RankTask(Struct, frozen=True, kw_only=True):
     # they have together. They are None and 0 for a rank that keeps to its own threads.
     core_board: SharedMemory | None = None
     host_cores: int = 0
+    weights_memory: SharedMemory | None = None  # where the workers of `serve` share their weights
+    is_restart: bool = False  # then it serves before its KV pool has all of its pages
     # The memory that this worker's ranks on this host divide. None means all that the host has.
     memory_bytes: int | None
     num_ranks_on_host: int  # of this worker

@@ -29,7 +29,12 @@ class Rank(NamedTuple):
     def start_reader(
         self, on_end: Callable[[int, bool], object], on_crash: Callable[[BaseException], None]
     ) -> Reader:
-        """Hands the agent to a new `Reader`. Call it once. Both callbacks come on its thread."""
+        """Hands the agent to a new `Reader`, and starts to check shared weights. Call it once.
+
+        Both callbacks come on the reader's thread, or `on_crash` on the one that checks.
+        """
+        if self.model.shared_weights:
+            self.model.shared_weights.start_checking(on_crash)
         return Reader(self.agent, on_end, on_crash, on_start=self.model.backend.activate)
 
 
@@ -55,6 +60,9 @@ def load_rank(
             future.set_result(Rank(model, agent))
         except Exception as error:
             future.set_exception(error)
+            return
+        if task.is_restart:
+            model.populate_cache()
 
     threading.Thread(target=run, name="load", daemon=True).start()
     return asyncio.wrap_future(future)
