@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.server import KVBATON, Process, Server, has_ended, wait_for
+from benchmarks.server import KVBATON, ON_GPU, Process, Server, has_ended, wait_for
 from kvbaton import __version__
 from tests.support.live import Growth, Stream, request
 from tests.support.tiny_model import edit_json
@@ -31,6 +31,7 @@ def fails(*arguments, **environment):
 
 
 ANY_PORTS = ("--port=0", "--admin-port=0")
+NUM_CHILDREN = 3 if ON_GPU else 4  # the router, two workers and, on a CPU, the fork server
 
 
 def test_it_tells_its_release():
@@ -109,7 +110,7 @@ def test_no_process_outlives_serve_and_its_ports_are_free_at_once(tiny, when, si
         process = Process([*KVBATON, "serve", tiny, *ports], {})
     root = psutil.Process(process.popen.pid)
     try:
-        wait_for(lambda: len(root.children()) == 3)
+        wait_for(lambda: len(root.children()) == NUM_CHILDREN)
         processes = [root, *root.children()]
         process.send(signum)
         wait_for(lambda: all_ended(processes), 20)
@@ -119,14 +120,21 @@ def test_no_process_outlives_serve_and_its_ports_are_free_at_once(tiny, when, si
         socket.create_server(("127.0.0.1", port)).close()
 
 
+def is_decode_worker(process):
+    return process.name() == "decode 1" or "decode" in process.cmdline()
+
+
 def test_a_child_killed_while_loading_ends_serve_with_the_cause(tiny):
     process = Process([*KVBATON, "serve", tiny, *ANY_PORTS], {})
     try:
         root = psutil.Process(process.popen.pid)
-        children = wait_for(lambda: len(found := root.children()) == 3 and found)
-        children[-1].kill()
+        (router,) = wait_for(lambda: [p for p in root.children() if "router" in p.cmdline()])
+        router.suspend()  # so that serve is never ready, however quickly the workers load
+        (decode,) = wait_for(lambda: [p for p in root.children() if is_decode_worker(p)])
+        children = root.children()
+        decode.kill()
         assert process.popen.wait(20) == 1
-        assert "was ended by signal 9" in process.log()
+        assert "decode 1 was ended by signal 9" in process.log()
         assert all_ended(children)
     finally:
         process.close()

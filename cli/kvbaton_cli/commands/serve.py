@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated
 
 from kvbaton import host as machine
@@ -70,9 +70,7 @@ def serve(
     sockets = Sockets(listen(host, port, "--port"), listen(host, admin_port, "--admin-port"))
     checkpoint = Checkpoint.find(model, common.revision)
     config = ModelConfig.read(checkpoint)
-    # Each rank plans as if its weights were its own, so what sharing saves is granted on top.
-    saved_bytes = _bytes_saved_by_sharing(config, roles.values(), worker, common)
-    rank_memory_bytes = (machine.memory_bytes() + saved_bytes) // local_world_size
+    rank_memory_bytes = memory_per_rank(config, roles.values(), worker, common)
     _check_model_fits(config, roles.values(), rank_memory_bytes, worker, common)
     has_chat = ChatTemplate.load(checkpoint, router.chat_template) is not None
     checkpoint.weight_files()  # downloads them, once for all workers
@@ -134,6 +132,15 @@ def _host_resources(flags: WorkerFlags) -> HostResources:
         host_cores=flags.cores or machine.cores(),
         weights_memory=weights_memory,
     )
+
+
+def memory_per_rank(
+    config: ModelConfig, roles: Collection[str], flags: WorkerFlags, common: CommonFlags
+) -> int:
+    """Each rank plans as if its weights were its own, so what sharing saves is granted on top."""
+    num_ranks = sum(_num_local_ranks(flags, role) for role in roles)
+    saved_bytes = _bytes_saved_by_sharing(config, roles, flags, common)
+    return (machine.memory_bytes() + saved_bytes) // num_ranks
 
 
 def _bytes_saved_by_sharing(

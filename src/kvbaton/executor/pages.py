@@ -14,7 +14,7 @@ _MADV_POPULATE_WRITE = 23  # since Linux 5.14
 _MADV_COLLAPSE = 25  # since Linux 6.1
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_RANGE = [ctypes.c_void_p, ctypes.c_size_t]
+_RANGE = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_void_p
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
