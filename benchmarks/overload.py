@@ -44,7 +44,7 @@ def _generated(server: Server) -> float:
 
 def _memory_mb(server: Server) -> float:
     children = psutil.Process(server.process.popen.pid).children()
-    return float(sum(child.memory_info().rss for child in children) / 1e6)
+    return float(sum(child.memory_full_info().pss for child in children) / 1e6)
 
 
 def _outcome(result: Completion) -> str:

@@ -15,15 +15,15 @@ _POOL_TOKENS = 16384
 
 
 def _measure(model: str, ranks: int) -> tuple[float, float, float]:
-    """The largest rank's own MiB, and milliseconds for a decode step and for a prompt of 512."""
+    """The largest rank's MiB (PSS), and milliseconds for a decode step and for a prompt of 512."""
     flags = ("--mixed=1", f"--decode-tp={ranks}", f"--kv-cache-tokens={_POOL_TOKENS}")
     with Server(model, *flags) as server:
         prompts = [completed(server.client, request(512, 1)) for _ in range(3)]
         prompt_s = statistics.median(each.choices[0].times[0] - each.sent_at for each in prompts)
         step_s = statistics.median(completed(server.client, request(128, 64)).choices[0].gaps_s())
         pids = server.workers()[0]["rank_pids"]
-        memory = [psutil.Process(pid).memory_info() for pid in pids]
-    return max(each.rss - each.shared for each in memory) / 2**20, step_s * 1e3, prompt_s * 1e3
+        memory = [psutil.Process(pid).memory_full_info() for pid in pids]
+    return max(each.pss for each in memory) / 2**20, step_s * 1e3, prompt_s * 1e3
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.server import ON_GPU, Server, has_ended, wait_for
+from kvbaton import host
 from kvbaton_cli.tools.admin_client import scrape
 from tests.support.live import Stream, assert_same, request
 from tests.support.shared_weights import flip_bit, mapped_copies, used_bytes
@@ -45,6 +46,11 @@ def test_a_worker_with_weights_of_its_own_gives_the_same_tokens(split, pods):
     assert mapped_copies(worker.process.popen.pid) == []
     assert len({each["fingerprint"] for each in router.workers() + split.workers()}) == 1
     assert_same(split.client.complete(request(50, 20)), router.client.complete(request(50, 20)))
+
+
+def test_each_worker_may_use_all_cores_that_the_other_leaves_idle(split):
+    for role in ("prefill", "decode"):
+        split.process.expect(rf"{role}-\w+ is ready: \w+ kernels on up to {host.cores()} thread")
 
 
 def test_workers_are_forked_from_a_process_without_threads_or_nixl(split):

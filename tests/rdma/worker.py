@@ -38,6 +38,7 @@ def load_for(*_):
             nbytes=pool.nbytes,
         ),
         kv_heads=range(1),
+        shared_weights=None,
         backend=SimpleNamespace(
             progress=int, activate=lambda: None, description="a checksum model"
         ),

@@ -110,6 +110,7 @@ class Backend(ABC):
     name: str  # enters the fingerprint
     description: str  # for the start-up message
     is_async = False
+    has_exchange = False  # it lowers the all-gathers of `exchange.py`
     # Back ends with the same layout pack a matrix into the same bytes of host memory, and never
     # write to them after `fill`. With None, processes cannot share a matrix's storage.
     weight_layout: str | None = None

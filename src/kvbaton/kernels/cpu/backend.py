@@ -41,6 +41,8 @@ class CpuBackend(Backend):
     `board`, each operation uses only as many of the threads as other ranks leave cores idle.
     """
 
+    has_exchange = True
+
     def __init__(
         self,
         threads: int,

@@ -152,7 +152,8 @@ def _make_tasks(
 ) -> list[RankTask]:
     """One task for each rank. `hosts` has each rank's address, the leader's first."""
     spans_hosts = settings.launcher.spans_hosts
-    local_ranks = range(1 if spans_hosts else len(hosts))  # Ray places the others
+    # Ray accounts for the cores of its ranks itself.
+    lends_cores = not spans_hosts and settings.local_world_size > len(hosts)
     return [
         RankTask(
             worker_id=worker_id,
@@ -161,8 +162,8 @@ def _make_tasks(
             options=settings.options,
             shard=Shard(rank, len(hosts)),
             threads=settings.threads,
-            core_board=settings.core_board if rank in local_ranks else None,
-            host_cores=settings.host_cores if rank in local_ranks else 0,
+            core_board=settings.core_board if lends_cores else None,
+            host_cores=settings.host_cores,
             weights_memory=settings.weights_memory,
             is_restart=settings.is_restart,
             memory_bytes=settings.memory_bytes if host == hosts[0] else None,

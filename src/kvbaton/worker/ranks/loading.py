@@ -8,9 +8,11 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.executor.collectives import Collectives, Distributed, SingleRank, gather_numbers
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.executor.runner import Broadcast
+from kvbaton.kernels.core_board import CoreBoard
+from kvbaton.kernels.interface import Backend
 from kvbaton.kernels.select import Gpu, choose_gpu, load_cpu_backend, load_gpu_backend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.memory_plan import plan_memory, rounds_activations
 from kvbaton.worker.ranks.messages import RankTask
 
 
@@ -29,14 +31,15 @@ def load_for(
     checkpoint = Checkpoint.find(task.model, task.revision)
     config = ModelConfig.read(checkpoint)
     gpu = _find_gpu(task)
+    threads = _max_threads(task)
     if gpu:
         backend = load_gpu_backend(gpu, options.numerics)
         own_bytes = gpu.memory_bytes(options.gpu_memory_utilization)
     else:
-        narrow = options.activation_dtype == "bfloat16"
-        backend = load_cpu_backend(options.kernels, task.threads, narrow=narrow)
+        narrow = rounds_activations(config, options)
+        backend = load_cpu_backend(options.kernels, threads, narrow=narrow, board=_open_board(task))
         own_bytes = (task.memory_bytes or host.memory_bytes()) // task.num_ranks_on_host
-    collectives = _join_ranks(task, store_listener, gpu)
+    collectives = _join_ranks(task, store_listener, gpu, backend)
 
     # Every rank's pool must have the same number of blocks, so all plan for the smallest memory.
     memory_bytes = min(gather_numbers(collectives, own_bytes))
@@ -49,7 +52,7 @@ def load_for(
         widened=backend.name == "reference",
         gpu=gpu is not None,
         ranks=task.shard.ranks,
-        threads=task.threads,
+        threads=threads,
         requested_bytes=min(gather_numbers(collectives, own_requested_bytes)),
     )
     return load_model(
@@ -63,6 +66,19 @@ def load_for(
         weights_memory=task.weights_memory,
         lazy_cache=task.is_restart,
     )
+
+
+def _max_threads(task: RankTask) -> int:
+    """With lent cores, a worker may have all of the host's. Its ranks compute at the same time."""
+    if task.core_board is None or task.options.kernels == "reference":
+        return task.threads
+    return max(1, task.host_cores // task.shard.ranks)
+
+
+def _open_board(task: RankTask) -> CoreBoard | None:
+    if task.core_board is None:
+        return None
+    return CoreBoard.open(task.core_board, task.local_rank, task.local_world_size, task.host_cores)
 
 
 def _find_gpu(task: RankTask) -> Gpu | None:
@@ -79,9 +95,10 @@ def _find_gpu(task: RankTask) -> Gpu | None:
 
 
 def _join_ranks(
-    task: RankTask, store_listener: socket.socket | None, gpu: Gpu | None
+    task: RankTask, store_listener: socket.socket | None, gpu: Gpu | None, backend: Backend
 ) -> Collectives:
     if task.shard.ranks == 1:
         return SingleRank()
     store = store_listener or task.store_address
-    return Distributed(task.shard, task.host, store, gpu.number if gpu else None)
+    number = gpu.number if gpu else None
+    return Distributed(task.shard, task.host, store, number, may_share_memory=backend.has_exchange)

@@ -1,6 +1,6 @@
 """The messages between a worker's leading rank and its followers. None holds KV or a tensor.
 
-Only the leader has an engine. A follower keeps nothing from one step to the next but its KV, so
+Only the leader has an engine. A follower keeps only its KV and the latest batch's block tables, so
 ranks cannot disagree about a queue, and an idle follower waits on its link, outside any collective.
 All ranks of a worker are of one release, so these messages may change from release to release.
 """
@@ -39,7 +39,7 @@ class RankTask(Struct, frozen=True, kw_only=True):
     shard: Shard
     threads: int
     # Where the ranks that `serve` starts on its host lend one another cores, and how many cores
-    # they have together. They are None and 0 for a rank that keeps to its own threads.
+    # they have together. There is no board for a rank that keeps to its own threads.
     core_board: SharedMemory | None = None
     host_cores: int = 0
     weights_memory: SharedMemory | None = None  # where the workers of `serve` share their weights
@@ -65,7 +65,7 @@ class Ready(Message):
 
 
 class RunBatch(Message):
-    """Run this rank's part of one forward pass."""
+    """Run this rank's part of one forward pass. The batch is from a DeltaEncoder."""
 
     batch: Batch
 
