@@ -62,22 +62,24 @@ def main() -> None:
     _compare("The default", _logprobs(), in_float32)
     _compare("--quantization=int8", _logprobs("--quantization=int8"), in_float32)
     _compare("transformers in bfloat16", _logprobs_of_transformers(), in_float32)
-    with Server(DEFAULT_MODEL, "--mixed=1") as plain:
-        with Server(DEFAULT_MODEL, "--mixed=1", "--speculative-tokens=8") as guessing:
-            for name, prompt in _TASKS.items():
-                body = {
-                    "prompt": prompt,
-                    "max_tokens": 200,
-                    "ignore_eos": True,
-                    "seed": 0,
-                    "logprobs": 0,
-                }
-                body["temperature"] = 0.8 if name == "a story" else 0
-                rounds = [(_complete(plain, **body), _complete(guessing, **body)) for _ in range(3)]
-                if any(a != b for a, b in rounds):
-                    raise RuntimeError("speculation changed the output")
-                ratios = sorted(sum(a.gaps_s()) / sum(b.gaps_s()) for a, b in rounds)
-                print(f"Speculation, {name}: {ratios[1]:.2f} times the speed, with equal output")
+    with (
+        Server(DEFAULT_MODEL, "--mixed=1") as plain,
+        Server(DEFAULT_MODEL, "--mixed=1", "--speculative-tokens=8") as guessing,
+    ):
+        for name, prompt in _TASKS.items():
+            body = {
+                "prompt": prompt,
+                "max_tokens": 200,
+                "ignore_eos": True,
+                "seed": 0,
+                "logprobs": 0,
+            }
+            body["temperature"] = 0.8 if name == "a story" else 0
+            rounds = [(_complete(plain, **body), _complete(guessing, **body)) for _ in range(3)]
+            if any(a != b for a, b in rounds):
+                raise RuntimeError("speculation changed the output")
+            ratios = sorted(sum(a.gaps_s()) / sum(b.gaps_s()) for a, b in rounds)
+            print(f"Speculation, {name}: {ratios[1]:.2f} times the speed, with equal output")
 
 
 if __name__ == "__main__":

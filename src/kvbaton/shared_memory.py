@@ -36,5 +36,5 @@ class SharedMemory(Struct, frozen=True):
 
     def map(self) -> mmap.mmap:
         """Maps all of it, to read and to write. Raises OSError if it is out of reach."""
-        with open(self.open(), "r+b") as file:
+        with os.fdopen(self.open(), "r+b") as file:
             return mmap.mmap(file.fileno(), 0)

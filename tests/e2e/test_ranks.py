@@ -1,4 +1,4 @@
-"""Workers of several ranks: real processes, gloo or NCCL, and NIXL."""
+"""Workers of several ranks: real processes, shared memory, gloo or NCCL, and NIXL."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import httpx
@@ -33,6 +34,10 @@ def ranks_of(pod, count):
     return [leader, *sorted(leader.children(), key=lambda each: each.pid)]
 
 
+def share_memory(pids):
+    return [" /memfd:kvbaton-ranks" in Path(f"/proc/{pid}/maps").read_text() for pid in pids]
+
+
 def assert_all_end(ranks, within_s=20):
     wait_for(lambda: all(map(has_ended, ranks)), within_s)
 
@@ -51,14 +56,17 @@ def test_any_ranks_hand_over_to_any_other_with_the_same_tokens(pods, assert_exac
         for n in (1, 2, 3, 4)
     ]
     for ranks in (1, 2, 3):
-        prefill = pods.worker("prefill", f"--prefill-tp={ranks}", "--max-batch-tokens=40", step_s=0)
+        flags = (f"--prefill-tp={ranks}", "--max-batch-tokens=40")
+        prefill = pods.worker("prefill", *flags, step_s=0, RANKS_APART="1")
         for seed, decode in enumerate(decoders, 10 * ranks):
             router = pods.router([prefill, decode])
             growth = Growth(router)
             assert_exact(*[Stream(router, request(n, 12, seed)) for n in (7 * B + 3, B, 5)])
             growth.assert_moved(3)
             assert len({worker["fingerprint"] for worker in router.workers()}) == 1
-            assert len(router.workers("prefill")[0]["rank_pids"]) == ranks
+            assert share_memory(router.workers("prefill")[0]["rank_pids"]) == [False] * ranks
+            pids = router.workers("decode")[0]["rank_pids"]
+            assert set(share_memory(pids)) == {len(pids) > 1 and not ON_GPU}
             assert_clean(router)
             router.kill()
         prefill.kill()
@@ -102,7 +110,7 @@ def test_a_read_ends_only_when_its_last_rank_can_write_no_more():
 
 
 def test_after_every_ending_ranks_idle_work_again_and_stop_cleanly(pods, plain, assert_exact):
-    worker = pods.worker("mixed", "--decode-tp=2", COLLECTIVE_TIMEOUT_S="6")
+    worker = pods.worker("mixed", "--decode-tp=2", COLLECTIVE_TIMEOUT_S="6", RANKS_APART="1")
     router, ranks = pods.router([worker]), ranks_of(worker, 2)
     whole = plain.client.complete(request(9, 30)).choices[0]
     letter = next(each for each in whole.text[2:] if each.isalnum() and each.isascii())

@@ -40,7 +40,7 @@ def test_a_workers_ranks_span_two_nodes_and_losing_one_loses_no_stream(cluster):
         expected = [pods.router([prefill]).client.complete(bodies[0])]
         ray_flags = ("--decode-tp=2", f"--ray-address={ADDRESS}")
         environment = cluster.environment | near | {"KVBATON_CLUSTER_TOKEN": pods.token}
-        decode = pods.worker("decode", pool, *ray_flags, **environment)
+        decode = pods.worker("decode", pool, *ray_flags, RANKS_APART="1", **environment)
         router = pods.router([prefill, decode], within_s=240)
         identify = ["ip", "netns", "identify"]
         pids = router.workers("decode")[0]["rank_pids"]

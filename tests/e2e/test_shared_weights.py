@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import struct
+import time
 from pathlib import Path
 
 import psutil
@@ -21,6 +23,12 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="workers on GPUs share nothing")
 def private_bytes(pid):
     (kib,) = re.findall(r"Private_Dirty: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
     return int(kib) << 10
+
+
+def memory_of(server, purpose):
+    descriptors = Path(f"/proc/{server.process.popen.pid}/fd").iterdir()
+    (found,) = [each for each in descriptors if f"kvbaton-{purpose}" in os.path.realpath(each)]
+    return found
 
 
 def fork_server_of(server):
@@ -48,7 +56,12 @@ def test_a_worker_with_weights_of_its_own_gives_the_same_tokens(split, pods):
     assert_same(split.client.complete(request(50, 20)), router.client.complete(request(50, 20)))
 
 
-def test_each_worker_may_use_all_cores_that_the_other_leaves_idle(split):
+def test_each_worker_may_use_all_cores_and_tells_the_other_when_it_computes(split):
+    board = memory_of(split, "cores")
+    started_ns = time.monotonic_ns()
+    assert split.client.complete(request(20, 4, cache_salt="cores")).error is None
+    with board.open("rb") as file:
+        assert min(struct.unpack("qq", file.read(16))) > started_ns  # until when each is busy
     for role in ("prefill", "decode"):
         split.process.expect(rf"{role}-\w+ is ready: \w+ kernels on up to {host.cores()} thread")
 
@@ -65,8 +78,7 @@ def test_workers_are_forked_from_a_process_without_threads_or_nixl(split):
 
 def test_a_corrupt_copy_is_replaced_even_after_the_fork_server_has_died(tiny, assert_exact):
     with Server(tiny) as server:
-        descriptors = Path(f"/proc/{server.process.popen.pid}/fd").iterdir()
-        (memory,) = [each for each in descriptors if "kvbaton-weights" in os.path.realpath(each)]
+        memory = memory_of(server, "weights")
         bytes_before = used_bytes(memory)
         fork_server = fork_server_of(server)
         fork_server.send_signal(signal.SIGKILL)

@@ -6,7 +6,7 @@ No read of KV ends while the file HANG_READS_WHILE exists.
 
 For workers with several ranks: RAISE raises on rank 1, where one in FAILING_READS reads fails too.
 Each rank lists its batches in BATCH_LOGS, and after loading keeps to COLLECTIVE_TIMEOUT_S.
-Ranks may share a GPU.
+With RANKS_APART they cannot share memory, as on two hosts. Ranks may share a GPU.
 """
 
 import itertools
@@ -72,6 +72,15 @@ def install_on_agents():
     rank._start_agent = start_faulty_agent
 
 
+def keep_ranks_apart():
+    from kvbaton.shared_memory import SharedMemory
+
+    def refuse(memory):
+        raise FileNotFoundError(memory.name)
+
+    SharedMemory.open = refuse
+
+
 def let_ranks_share_a_gpu():
     import torch
 
@@ -95,4 +104,6 @@ if __name__ == "__main__":
     install()
     install_on_agents()
     let_ranks_share_a_gpu()
+    if os.environ.get("RANKS_APART"):
+        keep_ranks_apart()
     main()

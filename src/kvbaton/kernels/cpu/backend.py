@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.cpu import _native, pairs
 from kvbaton.kernels.core_board import CoreBoard
+from kvbaton.kernels.cpu import _native, pairs
 from kvbaton.kernels.interface import (
     Backend,
     Batch,
