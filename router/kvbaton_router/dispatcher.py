@@ -81,13 +81,12 @@ class Dispatcher:
     ) -> Sequence:
         """Starts a sequence, and sets `updated` whenever it has new output or has failed.
 
-        The record belongs to the supervisor from here on. Its age must be by this host's wall
-        clock, and is rewritten in place to be by the workers' clocks.
+        The record belongs to the supervisor from here on. Its age must be its arrival by this
+        host's wall clock, and is rewritten in place to be a deadline by the workers' clocks.
 
         A deferred sequence waits for `start`. Every sequence must be released, finished or not.
         """
-        arrived_at, _ = record.age
-        self._set_age(record, arrived_at)
+        self._clock.correct_age(record)
         seq = self.supervisor.submit(record, siblings)
         if deferred:
             self.supervisor.suspend(seq)
@@ -96,9 +95,8 @@ class Dispatcher:
         return seq
 
     def start(self, seq: Sequence) -> None:
-        """Gives a deferred sequence a new age, which puts it behind all that have arrived."""
-        self._set_age(seq.record, time.time())
-        self.supervisor.unsuspend(seq)
+        """Queues a deferred sequence as if it had arrived only now."""
+        self.supervisor.start_deferred(seq, time.time() - self._clock.skew_s)
         self._poll_soon()
 
     def release(self, seq: Sequence) -> None:
@@ -111,10 +109,6 @@ class Dispatcher:
         for seq in list(self.supervisor.sequences):
             self.supervisor.fail(seq, code, message)
         self._poll()
-
-    def _set_age(self, record: Record, own_clock: float) -> None:
-        _, tie_breaker = record.age
-        record.age = (own_clock - self._clock.skew_s, tie_breaker)
 
     # Workers
 

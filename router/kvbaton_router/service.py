@@ -41,7 +41,7 @@ async def run_router(settings: RouterSettings) -> None:
     model = ServedModel.load(settings)
     supervisor = Supervisor(settings.placement, settings.worker_timeout_s, settings.targets)
     clock = FleetClock()
-    admission = Admission(supervisor, settings)
+    admission = Admission(supervisor, clock, settings)
     metrics = router_metrics(supervisor, clock, admission, orders, settings.targets)
     worker_check = WorkerCheck(model.tokenizer_digest, model.identity)
     api_limits = Limits(keep_alive_s=settings.keep_alive_s)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 # A step is planned to take this share of the inter-token latency target. The rest is for steps that
 # run long, and for the way to the client.
 STEP_SHARE_OF_GAP = 0.5
+# A step for which no decode waits is planned to take this long. A short prompt that arrives just
+# after such a step began thus has its first token within a second, even if the speed halves.
+PREFILL_ONLY_STEP_S = 0.25
 
 
 @dataclass(frozen=True)

@@ -125,8 +125,7 @@ def test_what_was_read_after_the_source_reused_its_blocks_is_neither_used_nor_ca
     seq = router.submit(prompt(2 * B + 1), max_tokens=9)
     world.run_until(lambda: world.held_reads and seq.handoff.phase is HandoffPhase.CUT)
     router.links["prefill-0"].delay(router, 1)  # the router hears of the revocation late
-    older = router.submit(prompt(3 * B), max_tokens=1)
-    older.record.age = (-1.0, "")
+    older = router.submit(prompt(3 * B), max_tokens=1, arrived_at=-100.0)
     world.run_for(0.2)
     world.release_reads()
     world.run_until(lambda: world.seen(m.Fetched, final=True))

@@ -9,6 +9,7 @@ import pytest
 from kvbaton.protocol.features import Feature
 from kvbaton_router.api import admission as module
 from kvbaton_router.api.errors import ApiError
+from kvbaton_router.supervision.clock import FleetClock
 from tests.router.rig import CHAT, spec_of
 from tests.sim.scenes import prompt, scene
 from tests.support.templates import HELLO, JSON_FORMAT, served
@@ -38,7 +39,7 @@ def refusal(action, *arguments, **fields):
 
 def test_a_worker_that_another_router_has_filled_gives_429(model):
     world, other = scene("mixed", blocks=512, max_sequences=2)
-    admission = module.Admission(world.add_router().supervisor, SETTINGS)
+    admission = module.Admission(world.add_router().supervisor, FleetClock(), SETTINGS)
     world.connect()
     other.submit_choices(prompt(5), 2, max_tokens=50)
     world.run_for(0.1)
@@ -50,7 +51,7 @@ def test_a_worker_that_another_router_has_filled_gives_429(model):
 def test_a_grammar_that_released_workers_would_mask_otherwise_waits_for_an_upgrade(model):
     model = dataclasses.replace(model, grammar_needs=(Feature.WHOLE_TOKENIZER,))
     world, router = scene("mixed", blocks=512, features=())
-    admission = module.Admission(router.supervisor, SETTINGS)
+    admission = module.Admission(router.supervisor, FleetClock(), SETTINGS)
     admit(admission, model)
     assert refusal(admit, admission, model, response_format=JSON_FORMAT) == (503, "unavailable")
     world.add_worker("mixed", blocks=512)
@@ -59,7 +60,7 @@ def test_a_grammar_that_released_workers_would_mask_otherwise_waits_for_an_upgra
 
 
 def test_a_reply_grows_past_its_reservation_up_to_its_own_limit_and_the_routers(model, monkeypatch):
-    admission = module.Admission(scene("mixed", blocks=512)[1].supervisor, SETTINGS)
+    admission = module.Admission(scene("mixed", blocks=512)[1].supervisor, FleetClock(), SETTINGS)
     first, second = (admit(admission, model, n=8, logprobs=True, top_logprobs=20) for _ in range(2))
     reserved = admission.reply_bytes
     first.count_tokens(8 * 1024)

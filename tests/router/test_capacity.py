@@ -23,7 +23,8 @@ def watch_gaps(*routers):
 
 
 def expected_wait_s(router, length=B, **fields):
-    record = Record((0.0, ""), prompt(length, 99), length, Sampling(max_tokens=5), **fields)
+    age = (router.world.now, "")
+    record = Record(age, prompt(length, 99), length, Sampling(max_tokens=5), **fields)
     return router.supervisor.expected_wait_s(record, router.clock)
 
 

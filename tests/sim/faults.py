@@ -40,8 +40,8 @@ class Faults:
     def squeeze(self, source):
         """An old request takes a source's whole pool, and the routers hear of it late."""
         router = self.some(self.world.routers)
-        length, age = self._smallest_pool * BLOCK_TOKENS - 1, (-1.0, "")
-        router.submit(self.random.choices(range(FATAL), k=length), max_tokens=1).record.age = age
+        length = self._smallest_pool * BLOCK_TOKENS - 1
+        router.submit(self.random.choices(range(FATAL), k=length), max_tokens=1, arrived_at=-100.0)
         for link in source.links.values():
             link.delay(link.router, 0.3)
         if self.random.random() < 0.5:  # the blocks are reused before they are read

@@ -1,8 +1,14 @@
-"""`python -m tests.sim.goodput`: split, adaptive and mixed on equal workers, free of noise."""
+"""`python -m tests.sim.goodput`: split, adaptive and mixed on equal workers, free of noise.
+
+Given the path of a trace, it takes that trace's lengths, divided by 4, in place of its own.
+"""
 
 import math
+import sys
+from pathlib import Path
 from unittest import mock
 
+from kvbaton_cli.tools.bench.traces import read_trace
 from kvbaton_router.supervision.placement import Placement
 from tests.sim import load, nodes
 from tests.sim.world import World
@@ -44,7 +50,11 @@ def goodput(layout, lengths, seconds=120, precision=0.02):
 
 
 def main():
-    for name, lengths in LENGTHS.items():
+    workloads = LENGTHS
+    if len(sys.argv) > 1:
+        entries = read_trace(Path(sys.argv[1]), 1000, 4, 4096)
+        workloads = {"trace": [(each.prompt_tokens, each.output_tokens) for each in entries]}
+    for name, lengths in workloads.items():
         rates = ", ".join(f"{layout} {goodput(layout, lengths):.2f}" for layout in LAYOUTS)
         print(f"{name}: {rates}", flush=True)
 

@@ -82,7 +82,8 @@ def held(world):
             supervisor = router.supervisor
             found[f"router {index}"] = len(supervisor.sequences) + len(supervisor.unstarted)
             for name, worker in supervisor.fleet.workers.items():
-                queued = worker.queued_tokens + len(worker.start_queue) + worker.send_queue.num_held
+                queued = worker.prefill_queue.num_tokens + len(worker.start_queue)
+                queued += worker.send_queue.num_held
                 found[f"router {index} on {name}"] = len(worker.assignments) + queued
     return {name: count for name, count in found.items() if count}
 

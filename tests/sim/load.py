@@ -58,7 +58,7 @@ def share_within_targets(world, router, arrivals):
     world.run_until(lambda: not router.supervisor.sequences)
     met = [
         not seq.failure
-        and times[seq][0] - seq.record.age[0] <= targets.first_token_s
+        and times[seq][0] - seq.record.arrived_at <= targets.first_token_s
         and all(b - a <= targets.token_gap_s for a, b in pairwise(times[seq]))
         for seq in router.submitted
     ]

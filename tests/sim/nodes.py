@@ -196,9 +196,17 @@ class SimRouter(Node):
         self._id = len(world.routers)
 
     def submit(
-        self, prompt, cache_salt="", siblings=None, prompt_logprobs=False, needs=(), **sampling
+        self,
+        prompt,
+        cache_salt="",
+        siblings=None,
+        prompt_logprobs=False,
+        needs=(),
+        arrived_at=None,
+        **sampling,
     ):
-        age = (self.world.now, f"{self._id}-{len(self.submitted):04}")
+        arrived_at = self.world.now if arrived_at is None else arrived_at
+        age = (arrived_at, f"{self._id}-{len(self.submitted):04}")
         sampling = Sampling(**{"logprobs": 0, **sampling})
         record = Record(age, list(prompt), len(prompt), sampling, cache_salt, needs=needs)
         record.unscored = len(prompt) - 1 if prompt_logprobs else 0

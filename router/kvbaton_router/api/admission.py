@@ -8,6 +8,7 @@ from kvbaton_router.api.errors import ApiError, bad_request, overloaded
 from kvbaton_router.api.reply_memory import USUAL_OUTPUT_TOKENS, ReplyMemory
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.settings import RouterSettings
+from kvbaton_router.supervision.clock import FleetClock
 from kvbaton_router.supervision.supervisor import Supervisor
 
 _MAX_OPEN_BYTES = 256 << 20  # of the bodies of all open requests
@@ -97,12 +98,13 @@ class Admission:
     Only the event loop may use this class and its tickets.
     """
 
-    def __init__(self, supervisor: Supervisor, settings: RouterSettings) -> None:
+    def __init__(self, supervisor: Supervisor, clock: FleetClock, settings: RouterSettings) -> None:
         self.open_requests = 0
         self.open_bytes = 0  # of their bodies
         self.reply_bytes = 0  # reserved for their replies
         self._state = State.STARTING
         self._supervisor = supervisor
+        self._clock = clock
         self._settings = settings
 
     @property
@@ -148,7 +150,9 @@ class Admission:
         if len(self._supervisor.sequences) + spec.num_choices > limit:
             raise overloaded(f"the limit of {limit} sequences is reached")
         now = asyncio.get_running_loop().time()
-        wait_s = self._supervisor.expected_wait_s(_longest_record(spec), now)
+        record = _longest_record(spec)
+        self._clock.correct_age(record)
+        wait_s = self._supervisor.expected_wait_s(record, now)
         if wait_s is None:
             raise self._why_no_worker(spec)
         if wait_s > self._settings.max_queue_wait_s:

@@ -109,7 +109,7 @@ class Generation:
     def _submit(self) -> None:
         """Choices beyond a share of the fleet's slots are deferred, and start as the others end.
 
-        They then queue behind the requests that came meanwhile.
+        Each then queues as a request that arrives at that time would.
         """
         spec = self._spec
         max_at_once = 1

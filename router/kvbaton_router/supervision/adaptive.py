@@ -49,8 +49,8 @@ class AdaptiveRoles:
             and not decode_has_more_cached
             and _can_keep(prefill, seq)
         )
-        prefill_wait = self._wait(prefill, on_prefill)
-        decode_wait = _correct_for_speed(self._wait(decode, on_decode), prefill, decode)
+        prefill_wait = self._wait(seq, prefill, on_prefill)
+        decode_wait = _correct_for_speed(self._wait(seq, decode, on_decode), prefill, decode)
         if on_decode <= _SHORT_PREFILL_TOKENS or 2 * on_decode <= on_prefill:
             # A handoff would gain little, so it takes a reason not to go straight to decode.
             if not spares_decode and decode_wait <= prefill_wait + _SHORT_PREFILL_TOKENS:
@@ -67,12 +67,13 @@ class AdaptiveRoles:
         """Whether prefill has a queue, which is long or which an idle decode worker could share."""
         wait_s = prefill_wait * prefill.status.prompt_token_s
         is_late = wait_s > _LATE_SHARE_OF_TTFT * self._targets.first_token_s
-        return prefill.queued_tokens > 0 and (is_late or not decode.load)
+        return prefill.prefill_queue.num_tokens > 0 and (is_late or not decode.load)
 
-    def _wait(self, worker: Worker, num_tokens: int) -> float:
+    def _wait(self, seq: Sequence, worker: Worker, num_tokens: int) -> float:
         """Estimates the wait for the first token. Decodes take up to half of each step."""
         prefill_share_of_step = max(0.5, 1 - 2 * self._decode_share_of_gap(worker))
-        return (worker.queued_tokens + num_tokens) / prefill_share_of_step
+        num_queued_tokens = worker.prefill_queue.delay_tokens(seq.record.age, num_tokens)
+        return (num_queued_tokens + num_tokens) / prefill_share_of_step
 
     def _decode_share_of_gap(self, worker: Worker) -> float:
         """Returns the share of the inter-token latency target that the worker's decodes take."""
@@ -92,7 +93,7 @@ def _correct_for_speed(decode_wait: float, prefill: Worker, decode: Worker) -> f
 
 
 def _can_keep(prefill: Worker, seq: Sequence) -> bool:
-    """Half of its pool and slots must stay for prompts, which cannot preempt the older decodes."""
+    """Half of its pool and slots must stay for prompts, which cannot preempt earlier decodes."""
     if prefill.load >= prefill.hello.max_running // 2:
         return False
     expected_len = len(seq.record.tokens) + min(seq.num_tokens_left, _USUAL_OUTPUT_TOKENS)

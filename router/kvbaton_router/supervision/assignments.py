@@ -38,5 +38,10 @@ class Assignments:
         self._outbox.send(assignment.worker, Cancel(assignment.epoch))
 
     def set_queued_tokens(self, assignment: Assignment, num_tokens: int) -> None:
-        assignment.worker.queued_tokens += num_tokens - assignment.queued_tokens
+        queue = assignment.worker.prefill_queue
+        age = assignment.sequence.record.age
+        if assignment.queued_tokens:
+            queue.remove(age, assignment.epoch)
+        if num_tokens:
+            queue.add(age, assignment.epoch, num_tokens)
         assignment.queued_tokens = num_tokens

@@ -3,13 +3,15 @@
 from collections import deque
 from statistics import median_low
 
+from kvbaton.protocol.record import Record
+
 _SAMPLES_PER_WORKER = 8  # four seconds of heartbeats
 
 
 class FleetClock:
     """Measures how far this router's clock is ahead of the median worker's.
 
-    Workers serve the oldest sequence first, by a time that its router wrote. Routers that share
+    Workers serve the oldest sequence first, by a deadline that its router wrote. Routers that share
     workers take the same median, so their corrected times can be compared.
     """
 
@@ -23,6 +25,11 @@ class FleetClock:
 
     def forget(self, worker_id: str) -> None:
         self._samples.pop(worker_id, None)
+
+    def correct_age(self, record: Record) -> None:
+        """Converts a new record's age, which is its arrival, from this router's clock."""
+        arrived_at, tie_breaker = record.age
+        record.age = (arrived_at - self.skew_s, tie_breaker)
 
     def update(self) -> None:
         """Computes `skew_s` again. It keeps its value while no worker tells its time."""

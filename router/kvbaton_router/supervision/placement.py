@@ -188,9 +188,10 @@ def _start_rank(
     else:
         lacks_room = worker.load > crowded_load or worker.is_full_for(seq)
     link_is_behind = worker.send_queue.num_held > 0
+    num_uncached_tokens = match.num_uncached_tokens(worker)
     cost = (
-        worker.queued_tokens
-        + _UNCACHED_TOKEN_COST * match.num_uncached_tokens(worker)
+        worker.prefill_queue.delay_tokens(seq.record.age, num_uncached_tokens)
+        + _UNCACHED_TOKEN_COST * num_uncached_tokens
         + _SEQUENCE_COST * worker.load
     )
     return worker is not sibling_worker, lacks_room or link_is_behind, cost

@@ -22,6 +22,11 @@ class PrefixMatch:
         self._num_tokens = num_tokens
         self._keys = keys  # of its prefixes that any worker has, shortest first
 
+    @property
+    def num_cached_tokens(self) -> int:
+        """Counts the tokens that the best of the workers has."""
+        return len(self._keys) * PREFIX_KEY_TOKENS
+
     def num_uncached_tokens(self, worker: Worker) -> int:
         # The keys that a worker has come first, so a binary search finds where they end.
         num_keys = bisect_left(self._keys, True, key=lambda key: key not in worker.prefix_keys)

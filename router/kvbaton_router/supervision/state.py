@@ -21,6 +21,7 @@ from kvbaton_router.supervision.phases import (
     HandoffPhase,
     TransferPhase,
 )
+from kvbaton_router.supervision.prefill_queue import PrefillQueue
 from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.start_queue import StartQueue
 
@@ -34,7 +35,7 @@ class Worker:
     send_queue: SendQueue
     start_queue: StartQueue = field(default_factory=StartQueue)
     assignments: dict[int, "Assignment"] = field(default_factory=dict)  # this router's, by epoch
-    queued_tokens: int = 0  # the sum over those assignments
+    prefill_queue: PrefillQueue = field(default_factory=PrefillQueue)  # of those assignments
     chunks_in_flight: list[ChunkReport] = field(default_factory=list)  # as it last reported
     prefix_keys: set[int] = field(default_factory=set)  # of the prefixes in its cache
     has_served: bool = False  # it has sent this router a token

@@ -9,6 +9,7 @@ from kvbaton.targets import Targets
 from kvbaton_router.supervision.assignments import Assignments
 from kvbaton_router.supervision.blame import Blame, Verdict
 from kvbaton_router.supervision.counters import Counters
+from kvbaton_router.supervision.deadlines import Deadlines
 from kvbaton_router.supervision.events import Change, Event
 from kvbaton_router.supervision.fleet import Fleet
 from kvbaton_router.supervision.handoff import HandoffCoordinator
@@ -74,26 +75,36 @@ class Supervisor:
             self.fleet, self._placer, self._assignments, self._outbox, self.counters
         )
         self._blame = Blame()
+        self._deadlines = Deadlines()
         self._worker_timeout_s = worker_timeout_s
         self._send_window_bytes = send_window_bytes
 
     def expected_wait_s(self, record: Record, now: float) -> float | None:
-        """Estimates a new sequence's wait for its start. None means that no worker accepts it."""
+        """Estimates a new sequence's wait for its start. None means that no worker accepts it.
+
+        The record must be as for `submit`, and gets the age that it would get there.
+        """
         if not (self.unstarted or record.needs) and self.fleet.accepts_more():
             return 0.0
         newcomer = Sequence(record, [])
         newcomer.siblings.append(newcomer)
+        self._set_first_age(newcomer)
         start = self._placer.choose_start(newcomer)
         if start is None:
             return None
-        return start.worker.start_queue.expected_wait_s(now, start.worker.status.running)
+        worker = start.worker
+        return worker.start_queue.expected_wait_s(record, now, worker.status.running)
 
     # What clients and operators ask for
 
     def submit(self, record: Record, siblings: list[Sequence]) -> Sequence:
-        """Makes a sequence, and appends it to `siblings`, the choices that share its prompt."""
+        """Makes a sequence, and appends it to `siblings`, the choices that share its prompt.
+
+        The record's age must be its arrival, by the workers' clocks. It becomes a virtual deadline.
+        """
         seq = Sequence(record, siblings)
         siblings.append(seq)
+        self._set_first_age(seq)
         self.sequences[seq] = None
         self.unstarted[seq] = None
         self._due[seq] = None
@@ -104,6 +115,11 @@ class Supervisor:
         elif failure := siblings[0].failure:
             self.fail(seq, failure.code, failure.message)
         return seq
+
+    def start_deferred(self, seq: Sequence, arrived_at: float) -> None:
+        """Admits a sequence that has been suspended since `submit`, as if it arrived only now."""
+        self._set_age(seq, arrived_at)
+        self.unsuspend(seq)
 
     def end(self, seq: Sequence) -> None:
         """Ends a sequence that finished, failed or lost its client. A second call does nothing."""
@@ -131,6 +147,22 @@ class Supervisor:
         """Orders a worker to drain. Its sequences move once its status says that it does."""
         self._outbox.send(self.fleet.workers[worker_id], m.Drain())
 
+    def _set_first_age(self, seq: Sequence) -> None:
+        """The choices of a prompt share one deadline, so that nothing comes between them."""
+        record = seq.record
+        arrived_at, tie_breaker = record.arrival
+        first = seq.siblings[0]
+        if seq is first:
+            self._set_age(seq, arrived_at)
+        else:
+            deadline, _ = first.record.age
+            record.age = (deadline, tie_breaker)
+            record.arrived_at = first.record.arrived_at
+
+    def _set_age(self, seq: Sequence, arrived_at: float) -> None:
+        num_cached_tokens = self.fleet.prefixes.match(seq).num_cached_tokens
+        self._deadlines.set_age(seq.record, arrived_at, num_cached_tokens)
+
     def _take_off_workers(self, seq: Sequence) -> None:
         self._handoffs.abandon(seq)
         if seq.assignment:
@@ -143,6 +175,7 @@ class Supervisor:
     def on_worker(self, hello: m.Hello, status: m.Status) -> None:
         """A worker has sent its first status on a new link."""
         self.fleet.add(Worker(hello, status, SendQueue(self._send_window_bytes)))
+        self._deadlines.on_status(status)
         self._blame.on_worker_back(hello.id, self.sequences)
         self._due |= self.sequences
 
@@ -204,6 +237,7 @@ class Supervisor:
         for source_id in status.hung_sources:
             if source := self.fleet.workers.get(source_id):
                 self.fleet.breakers.trip(source, worker, self.fleet.now)
+        self._deadlines.on_status(status)
         before = worker.status
         if status.state is not before.state or status.hung_sources != before.hung_sources:
             for assignment in worker.assignments.values():
@@ -360,7 +394,7 @@ class Supervisor:
         assignment = self._assignments.open(start.worker, seq, AssignmentPhase.QUEUED)
         assignment.isolated = self._blame.is_suspect(seq)
         self._assignments.set_queued_tokens(assignment, start.num_uncached_tokens)
-        start.worker.start_queue.add(assignment.epoch, now)
+        start.worker.start_queue.add(assignment.epoch, seq.record.age, now)
         seq.assignment = assignment
         seq.decodes_on_prefill = start.decodes_on_prefill
         if start.export:

@@ -7,10 +7,10 @@ from kvbaton.targets import STEP_SHARE_OF_GAP
 
 @dataclass(frozen=True)
 class PrefillPolicy:
-    """Finishes one prompt after another, in chunks as large as the token budget allows.
+    """Finishes one prompt after another, in steps as long as any prefill-only step may be.
 
-    A prefill worker also decodes when the decode workers are busy or gone. Only then does it limit
-    a step's time. See `kvbaton.core.budget.Policy`.
+    A prefill worker also decodes when the decode workers are busy or gone. Only then do its steps
+    keep to the inter-token latency target. See `kvbaton.core.budget.Policy`.
     """
 
     max_batch_tokens: int

@@ -7,12 +7,14 @@ from kvbaton.core.plan import Chunk
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.step_time import MIN_PREFILL_CHUNK, StepTimeModel
 from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
+from kvbaton.targets import PREFILL_ONLY_STEP_S, STEP_SHARE_OF_GAP
 
 # The chunks of one step, each with its sequence.
 ScheduledChunks = list[tuple[Sequence, Chunk]]
 
 # A step with no more rows than this is bound by reading the weights, so draft tokens cost little.
 _MEMORY_BOUND_ROWS = 16
+_LONG_STEP_SHARE = 0.8  # of the work that a prefill-only step may have
 
 
 def max_logits_rows(max_running: int) -> int:
@@ -36,7 +38,10 @@ class Policy(Protocol):
         """The target for inter-token latency."""
 
     def step_time_limit_s(self, *, has_decodes: bool, delays_decode: bool) -> float | None:
-        """Returns how long a step with a prefill should take at most, or None for no limit.
+        """Returns how long a step with a prefill may take for the sake of inter-token latency.
+
+        None means that no decode waits for the step, so that only the limit for prefill-only steps
+        applies.
 
         `has_decodes` says that the step also decodes. `delays_decode` says that a sequence outside
         the step may have to wait for its end to decode: one that a handoff is bringing here, or
@@ -50,16 +55,19 @@ class _Remaining:
 
     tokens: int
     prefill_tokens: int  # fewer, so that every decode keeps its token
-    prefill_work: float | None  # None if the step has no time limit
+    prefill_work: float  # what there is time for
+    is_prefill_only: bool  # no decode waits for the step
     logits_rows: int  # beyond one for each sequence
     min_prefill_chunk: int = MIN_PREFILL_CHUNK  # whatever the time limit, so one prefill advances
+    has_first_token: bool = False  # a prefill ends in this step
 
 
 class TokenBudget:
     """Divides one step's tokens among sequences, oldest first. It changes no sequence.
 
     A decode gets its one token. A prefill gets the longest chunk that fits in the tokens, the time
-    and the rows of logits that are left.
+    and the rows of logits that are left. Every step with a prefill has a time limit: the policy's
+    if a decode waits for the step, and otherwise a longer one, for the sake of prompts yet to come.
     """
 
     def __init__(
@@ -70,6 +78,7 @@ class TokenBudget:
         self._policy = policy
         self._step_time = step_time
         self._max_logits_rows = max_logits_rows(max_running)
+        self._prefill_only_step_s = max(PREFILL_ONLY_STEP_S, STEP_SHARE_OF_GAP * policy.token_gap_s)
 
     def divide(self, runnable: list[Sequence], *, delays_decode: bool) -> ScheduledChunks:
         """Each sequence must have the blocks for all of its `num_tokens_to_compute`.
@@ -77,7 +86,7 @@ class TokenBudget:
         `Policy.step_time_limit_s` explains `delays_decode`.
         """
         demand: dict[Sequence, int] = {}
-        for seq in runnable:
+        for seq in sorted(runnable, key=lambda seq: seq.record.age):
             num_tokens = seq.num_tokens_to_compute
             if num_tokens:
                 demand[seq] = num_tokens
@@ -94,6 +103,12 @@ class TokenBudget:
                 scheduled.append((seq, _make_chunk(seq, length, samples=length == num_tokens)))
         return scheduled
 
+    def is_long_prefill(self, scheduled: ScheduledChunks) -> bool:
+        """Whether a step's prefills take about as long as a prefill-only step may."""
+        prefills = (chunk for _, chunk in scheduled if chunk.length > 1)
+        work = sum(self._step_time.chunk_work(chunk.start, chunk.length) for chunk in prefills)
+        return work >= _LONG_STEP_SHARE * self._prefill_only_work()
+
     def num_spare_rows(self, scheduled: ScheduledChunks) -> int:
         """Counts the rows that draft tokens may add to a step. It can be negative."""
         num_rows = sum(chunk.length for _, chunk in scheduled)
@@ -109,23 +124,27 @@ class TokenBudget:
     def _whole_budget(self, demand: dict[Sequence, int], delays_decode: bool) -> _Remaining:
         decodes = [seq for seq, num_tokens in demand.items() if num_tokens == 1]
         has_prefills = len(decodes) < len(demand)
-        return _Remaining(
-            tokens=self.max_batch_tokens,
-            prefill_tokens=max(1, self.max_batch_tokens - len(decodes)),
-            prefill_work=self._prefill_work(decodes, delays_decode) if has_prefills else None,
-            logits_rows=self._max_logits_rows - len(demand),
-        )
-
-    def _prefill_work(self, decodes: list[Sequence], delays_decode: bool) -> float | None:
-        """Returns the work that a step has time for beside its decodes, or None for no limit."""
         limit_s = self._policy.step_time_limit_s(
             has_decodes=bool(decodes), delays_decode=delays_decode
         )
+        return _Remaining(
+            tokens=self.max_batch_tokens,
+            prefill_tokens=max(1, self.max_batch_tokens - len(decodes)),
+            prefill_work=self._prefill_work(decodes, limit_s) if has_prefills else 0,
+            is_prefill_only=limit_s is None,
+            logits_rows=self._max_logits_rows - len(demand),
+        )
+
+    def _prefill_work(self, decodes: list[Sequence], limit_s: float | None) -> float:
+        """Returns the work that a step has time for beside its decodes."""
         if limit_s is None:
-            return None
+            return self._prefill_only_work()
         step_work = self._step_time.work_budget(limit_s, self._policy.token_gap_s)
         decode_work = sum(self._step_time.chunk_work(seq.num_planned_tokens, 1) for seq in decodes)
         return max(0, step_work - decode_work)
+
+    def _prefill_only_work(self) -> float:
+        return self._step_time.prefill_only_work_budget(self._prefill_only_step_s)
 
     def _take_prefill(self, seq: Sequence, num_tokens: int, remaining: _Remaining) -> int:
         """Returns the length of a prefill's chunk, and charges it to the limits on prefill."""
@@ -136,13 +155,17 @@ class TokenBudget:
             length = min(length, 1 + remaining.logits_rows)
             remaining.logits_rows -= length - 1
         remaining.prefill_tokens -= length
+        if length == num_tokens:
+            remaining.has_first_token = True
         return length
 
     def _take_time(self, start: int, length: int, remaining: _Remaining) -> int:
         """Shortens a prefill's chunk to the time that the step has left."""
-        if remaining.prefill_work is None:
-            return length
         affordable = self._step_time.max_chunk_len(start, remaining.prefill_work)
+        if affordable < length and remaining.is_prefill_only and remaining.has_first_token:
+            # To fill the step would delay that token, and the next step does this work as well.
+            remaining.prefill_work = 0
+            return 0
         length = min(length, max(remaining.min_prefill_chunk, affordable))
         remaining.prefill_work -= self._step_time.chunk_work(start, length)
         remaining.min_prefill_chunk = 0

@@ -21,7 +21,7 @@ class ImportPhase(Enum):
     READING = auto()  # it reads blocks as they are leased
     FETCHED = auto()  # it has every block of the final lease, and has told the router
     FAILED = auto()  # it cannot get the blocks, and has told the router
-    EVICTED = auto()  # it had every block, and lost them to an older sequence
+    EVICTED = auto()  # it had every block, and lost them to an earlier arrival
     COMMITTED = auto()  # the sequence goes on from the KV that was read
     RECOMPUTING = auto()  # the sequence goes on from its record
 

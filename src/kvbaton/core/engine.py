@@ -72,6 +72,7 @@ class Engine:
         self.pool = BlockPool(config.blocks, self.prefix_cache)
         self._step_time = StepTimeModel(config.costs)
         budget = TokenBudget(policy, self._step_time, config.max_running, config.speculative_tokens)
+        self._budget = budget
         self.scheduler = Scheduler(
             self.pool, self.prefix_cache, budget, config.max_running, self.counters, listener=self
         )
@@ -103,6 +104,7 @@ class Engine:
             prompt_token_s=_one_significant_digit(self._step_time.work_unit_s),
             decode_step_s=_one_significant_digit(self._step_time.decode_step_s),
             hung_sources=tuple(sorted(self.destination.hung_sources)),
+            key_cost=self.config.costs.key,
         )
 
     def usage(self) -> Usage:
@@ -196,6 +198,8 @@ class Engine:
         steps = self.scheduler.steps_in_flight
         if len(steps) > 1 or not self.config.overlap or self.config.speculative_tokens:
             return False
+        if self._budget.is_long_prefill(steps[0]):
+            return False  # a newcomer would wait for both steps, and overlap would gain little
         if not self.destination.imports:
             return True
         # A queued step would lengthen the pause of a sequence that is about to move here.

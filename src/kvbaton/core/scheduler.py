@@ -31,6 +31,10 @@ def _age(seq: Sequence) -> Age:
     return seq.record.age
 
 
+def _arrival(seq: Sequence) -> Age:
+    return seq.record.arrival
+
+
 class Scheduler:
     """Continuous batching with chunked prefill, a prefix cache and preemption by recompute.
 
@@ -38,9 +42,12 @@ class Scheduler:
     its record. Other parts of the engine change those only through the methods here. It has no
     lock, so only the engine's thread may call it. The thread that runs a step sees only its Plan.
 
-    Three rules always hold.
+    Four rules always hold.
 
-    - Older sequences come first. Only the youngest is preempted, so the oldest can always advance.
+    - Work goes by age, which is a virtual deadline: older sequences are admitted and computed
+      first. A short prompt is thus often older than a long one that arrived before it.
+    - Blocks are kept by arrival: a sequence is preempted only for one that arrived before it. So
+      passing a prompt never costs it its KV, and the first arrival can always get its blocks.
     - A sequence keeps its blocks while a step that has it is in flight, even if it has ended.
     - Steps end in the order of their plans: each plan from `schedule` needs one `complete_step`.
 
@@ -56,8 +63,9 @@ class Scheduler:
         counters: Counters,
         listener: SchedulerListener,
     ) -> None:
-        # These three lists are sorted oldest first.
-        self.running: list[Sequence] = []  # those that have a slot: RUNNING and RECEIVING
+        # Those that have a slot, RUNNING and RECEIVING, in the order of their arrival.
+        self.running: list[Sequence] = []
+        # These two lists are sorted oldest first.
         self.waiting: list[Sequence] = []
         self.waiting_to_receive: list[Sequence] = []  # these need blocks, but no tokens of a step
         self.steps_in_flight: deque[ScheduledChunks] = deque()
@@ -148,15 +156,15 @@ class Scheduler:
     def _find_runnable(self) -> list[Sequence]:
         """Gives out blocks, and returns the sequences that may be in the next step.
 
-        A sequence cannot be preempted while it is in a step. So when an older one lacks blocks,
-        the younger ones are left out, until the youngest is in no step and can be preempted.
+        A sequence cannot be preempted while it is in a step. So when one lacks blocks, those that
+        arrived after it are left out, until the last of them is in no step and can be preempted.
         """
         starved = self._grow_running()
-        unadmitted = self._admit_waiting(only_the_oldest=starved is not None)
+        unadmitted = self._admit_waiting(only_outranking=starved is not None)
         if unadmitted and self._outranks_all_running(unadmitted):
             return []
         if starved:
-            return [seq for seq in self.running if _age(seq) < _age(starved)]
+            return [seq for seq in self.running if _arrival(seq) < _arrival(starved)]
         return list(self.running)
 
     def _choose_chunks(self, runnable: list[Sequence]) -> ScheduledChunks:
@@ -239,7 +247,7 @@ class Scheduler:
         return True
 
     def _preempt_for(self, seq: Sequence) -> bool:
-        """Evicts the youngest running sequence for the sake of `seq`, if that can be done yet."""
+        """Evicts the running sequence that arrived last, for `seq`, if that can be done yet."""
         if not self.running or self._num_closing:  # a closing sequence is about to free blocks
             return False
         victim = self.running[-1]
@@ -253,32 +261,45 @@ class Scheduler:
 
     # Admission
 
-    def _admit_waiting(self, *, only_the_oldest: bool) -> Sequence | None:
+    def _admit_waiting(self, *, only_outranking: bool) -> Sequence | None:
         """Admits sequences in the order of their ages. Returns the first that has to wait."""
         while seq := self._next_in_line():
-            is_oldest = self._outranks_all_running(seq)
-            if only_the_oldest and not is_oldest:
+            outranks = self._outranks_all_running(seq)
+            if only_outranking and not outranks:
                 return seq
             if self._admit(seq):
                 continue
-            if not (is_oldest and self._preempt_for(seq)):
+            if not (outranks and self._preempt_for(seq)):
                 return seq
         return None
 
     def _outranks_all_running(self, seq: Sequence) -> bool:
         """Whether a waiting sequence may take its room from the running ones.
 
-        If none could, two workers could each be full of sequences that wait for room on the other.
+        It must have arrived before all of them. It must also be older than all, or a long prompt
+        would preempt the streams that had passed it. An incoming sequence need not be older, since
+        it holds blocks on its source while it waits.
         """
         if not seq.may_preempt:
             return False
-        return not self.running or _age(seq) < _age(self.running[0])
+        if self.running and _arrival(self.running[0]) <= _arrival(seq):
+            return False
+        return seq.is_incoming or not self._running_before(seq)
 
     def _next_in_line(self) -> Sequence | None:
+        """Returns the oldest sequence that is ready, unless an incoming one may preempt.
+
+        If that one had to wait its turn, two workers could each be full of sequences that wait for
+        room on the other.
+        """
         heads = self.waiting_to_receive[:1]
         first = next(filter(self._may_start, self.waiting), None)
         if first and self._step_has_room_for(first) and not self._awaits_shared_prefix(first):
             heads.append(first)
+        if any(map(self._outranks_all_running, self.waiting_to_receive)):
+            # Only the first arrival keeps the room. Any other would be preempted for it again.
+            outranking = filter(self._outranks_all_running, heads + self.waiting_to_receive)
+            return min(outranking, key=_arrival)
         return min(heads, key=_age, default=None)
 
     def _may_start(self, seq: Sequence) -> bool:
@@ -296,18 +317,27 @@ class Scheduler:
         return num_prefill_tokens < self._budget.max_batch_tokens
 
     def _awaits_shared_prefix(self, seq: Sequence) -> bool:
-        """Whether an older sequence is about to compute this one's first uncached block."""
+        """Whether another sequence is about to compute this one's first uncached block."""
         hashes = seq.reusable_hashes()
         index = len(self._prefix_cache.match(hashes))
         if index == len(hashes):
             return False
         block_end = (index + 1) * BLOCK_TOKENS
-        for other in self._running_before(seq):
+        for other in self._computed_next_without(seq):
             if index < len(other.block_hashes) and other.block_hashes[index] == hashes[index]:
                 will_reach = other.num_planned_tokens + other.num_tokens_to_compute
                 if other.num_computed_tokens < block_end <= will_reach:
                     return True
         return False
+
+    def _computed_next_without(self, seq: Sequence) -> list[Sequence]:
+        """Returns the older running sequences, and the prefill that is next after those."""
+        younger_prefills = [
+            other
+            for other in self.running
+            if _age(other) > _age(seq) and other.num_computed_tokens < len(other.record.tokens) - 1
+        ]
+        return self._running_before(seq) + sorted(younger_prefills, key=_age)[:1]
 
     def _running_before(self, seq: Sequence) -> list[Sequence]:
         age = _age(seq)
@@ -325,7 +355,7 @@ class Scheduler:
             return False
         self._queue_of(seq).remove(seq)
         seq.move_to(SequencePhase.RECEIVING if seq.is_incoming else SequencePhase.RUNNING)
-        insort(self.running, seq, key=_age)
+        insort(self.running, seq, key=_arrival)
         seq.block_table = block_table
         seq.num_computed_tokens = seq.num_planned_tokens = len(cached) * BLOCK_TOKENS
         self._counters.prefix_cache_hit_tokens += seq.num_computed_tokens

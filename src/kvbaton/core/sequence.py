@@ -76,7 +76,7 @@ class Sequence:
     # On a handoff's destination, until Resume
     num_leased_tokens: int = 0  # the block table must have room for these
     # Whether its admission may preempt others. That is false while the source still computes it.
-    # Once admitted, it grows at the cost of younger sequences, as any other does.
+    # Once admitted, it grows at the cost of later arrivals, as any other does.
     may_preempt: bool = True
 
     block_hashes: list[bytes] = field(default_factory=list)  # as many as were needed so far

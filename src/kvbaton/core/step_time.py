@@ -11,6 +11,7 @@ from kvbaton.core.plan import Chunk
 
 MIN_PREFILL_CHUNK = 16  # tokens; a step with no chunk this long is timed as a decode step
 _UNMEASURED_WORK_BUDGET = 64  # until the first prefill has been timed
+_MIN_EFFICIENT_WORK = 64  # a smaller step spends much of its time on reading the weights
 _DECODE_ATTENTION_FACTOR = 4  # a decode's attention waits for memory, and a prefill's does not
 _MAX_SHARE_OF_GAP = 0.75  # of the inter-token latency target, for a step that prefill lengthens
 _MIN_PREFILL_SHARE = 0.25  # of the decodes' time
@@ -26,6 +27,12 @@ class Costs:
     logits: float = 0.0  # for one token's logits
 
 
+def prefill_work(start: int, length: int, key_cost: float) -> float:
+    """Returns the work of a prefill of `length` tokens that follow `start` computed ones."""
+    mean_context_len = start + length / 2
+    return length * (1 + key_cost * mean_context_len)
+
+
 class StepTimeModel:
     """Keeps moving averages of this worker's speed. Each is 0 until a step has measured it."""
 
@@ -34,13 +41,13 @@ class StepTimeModel:
         self.decode_step_s = 0.0  # the time of a step that only decodes
         self._costs = costs
         self._last_decode_work = 0.0  # in the latest step
+        self._usual_work = 0.0  # a moving average over the steps with a prefill
 
     def chunk_work(self, start: int, length: int) -> float:
         """Returns the work of computing `length` tokens that follow `start` computed ones."""
         if length == 1:
             return 1 + self._costs.logits + _DECODE_ATTENTION_FACTOR * self._costs.key * start
-        mean_context_len = start + length / 2
-        return length * (1 + self._costs.key * mean_context_len)
+        return prefill_work(start, length, self._costs.key)
 
     def max_chunk_len(self, start: int, work: float) -> int:
         """Inverts `chunk_work`: returns the length of the longest prefill chunk within `work`."""
@@ -66,6 +73,15 @@ class StepTimeModel:
             fair_step_s = min(fair_step_s, max(_MAX_SHARE_OF_GAP * token_gap_s, shortest_step_s))
         return max(time_limit_s, fair_step_s) / self.work_unit_s
 
+    def prefill_only_work_budget(self, time_limit_s: float) -> float:
+        """Returns the work that a step may have if no decode waits for it.
+
+        That is what fits in `time_limit_s`, unless so small a step would lose throughput.
+        """
+        if not self.work_unit_s:
+            return _UNMEASURED_WORK_BUDGET
+        return max(_MIN_EFFICIENT_WORK, time_limit_s / self.work_unit_s)
+
     def observe_step(self, chunks: list[Chunk], took_s: float) -> None:
         if not chunks:
             return
@@ -73,11 +89,21 @@ class StepTimeModel:
         decode_work = sum(self.chunk_work(chunk.start, 1) for chunk in decodes)
         if any(chunk.num_known_tokens >= MIN_PREFILL_CHUNK for chunk in chunks):
             work = sum(self.chunk_work(chunk.start, chunk.length) for chunk in chunks)
-            self.work_unit_s = _moving_average(self.work_unit_s, took_s / work)
+            self._observe_speed(work, took_s)
             self._infer_decode_step_s(decode_work)
         else:
             self.decode_step_s = _moving_average(self.decode_step_s, took_s)
         self._last_decode_work = decode_work
+
+    def _observe_speed(self, work: float, took_s: float) -> None:
+        """A step counts in proportion to its work.
+
+        On a GPU a small step's time is mostly fixed, so it says little about that of a large one.
+        """
+        usual_work = self._usual_work or work
+        self._usual_work = usual_work + _SMOOTHING * (work - usual_work)
+        weight = _SMOOTHING * work / self._usual_work
+        self.work_unit_s = _moving_average(self.work_unit_s, took_s / work, weight)
 
     def _infer_decode_step_s(self, decode_work: float) -> None:
         """While prefills keep coming, no step only decodes, so its time must follow the work."""
@@ -85,9 +111,9 @@ class StepTimeModel:
         self.decode_step_s = max(self.decode_step_s * share_left, self.work_unit_s * decode_work)
 
 
-def _moving_average(average: float, sample: float) -> float:
+def _moving_average(average: float, sample: float, weight: float = _SMOOTHING) -> float:
     if not average:
         return sample
     # One step during which the process was paused must not count for much.
     sample = min(sample, _MAX_OUTLIER * average)
-    return average + _SMOOTHING * (sample - average)
+    return average + weight * (sample - average)

@@ -174,6 +174,8 @@ class Status(Message):
     decode_step_s: float = 0.0  # for a step that only decodes
     # The workers from which a read is overdue, with no success since.
     hung_sources: tuple[str, ...] = ()
+    # The time for a prompt's token to attend to one key, as a share of `prompt_token_s`.
+    key_cost: float = 0.0
 
 
 class Cached(Message):

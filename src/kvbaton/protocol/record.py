@@ -10,7 +10,7 @@ BLOCK_TOKENS = 16
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 FinishReason = Literal["stop", "length"]
-# The arrival time by the workers' clocks, then an id. The smaller is the older.
+# A time by the workers' clocks, then an id that breaks ties. The smaller is the older.
 Age = tuple[float, str]
 
 
@@ -52,6 +52,8 @@ class Record(Struct, omit_defaults=True):
     and `unscored` change once a worker has seen it.
     """
 
+    # Its virtual deadline, which orders the work: its arrival, plus a delay that grows with its
+    # cost. A router's `supervision/deadlines.py` sets it at admission.
     age: Age
     tokens: Annotated[list[TokenId], Meta(min_length=1)]  # the prompt, then the output so far
     prompt_len: Annotated[int, Meta(ge=1)]
@@ -63,6 +65,23 @@ class Record(Struct, omit_defaults=True):
     unscored: Count = 0
     # Features without which a worker would ignore a part of this record, and give other tokens.
     needs: tuple[str, ...] = ()
+    # When it really arrived, by the workers' clocks. None means that its age is that time.
+    arrived_at: float | None = None
+
+    @property
+    def arrival(self) -> Age:
+        """Its place in the order of arrival, which decides who is preempted."""
+        if self.arrived_at is None:
+            return self.age
+        _, tie_breaker = self.age
+        return self.arrived_at, tie_breaker
+
+    @property
+    def max_delay_s(self) -> float:
+        """For how long after its arrival newcomers can still pass it."""
+        deadline, _ = self.age
+        arrived_at, _ = self.arrival
+        return deadline - arrived_at
 
     @property
     def max_len(self) -> int:
