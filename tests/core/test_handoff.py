@@ -43,7 +43,7 @@ def test_transfers_that_end_in_reverse_order_reach_their_own_sequences():
 def test_control_messages_hold_ids_and_cannot_hold_tensors():
     sizes = []
     for length in (10, 1000):
-        world, router = scene("prefill", "decode", budget=1000)
+        world, router = scene("prefill", "decode", budget=1000, gap_s=60)
         router.submit(prompt(length), max_tokens=2)
         world.finish()
         sizes.append(sum(len(msgspec.msgpack.encode(message)) for _, message in world.trace))

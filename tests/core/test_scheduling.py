@@ -181,8 +181,7 @@ def test_beside_a_stream_decode_sizes_chunks_by_the_measured_time_of_its_steps(g
     world, router = scene("mixed", blocks=400, budget=1000, gap_s=gap_s)
     world.duration = lambda usual_s: usual_s  # 10 ms, and 0.5 ms a token
     router.submit(prompt(1000), max_tokens=200)
-    world.run_until(lambda: world.total("steps") == 1)
-    assert world.total("computed_tokens") == 1000
+    world.run_until(lambda: world.total("computed_tokens") >= 1000)
     late = router.submit(prompt(3000), max_tokens=1)
     sizes = set()
     plans = world.workers[0].plans

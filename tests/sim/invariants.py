@@ -47,6 +47,22 @@ def check_worker(worker):
             assert owners[block] == bool(reader), "a read writes to another sequence's block"
 
 
+def watch_preemptions(engine):
+    """Checks each preemption as it happens: none may be for a sequence that arrived later."""
+    scheduler = engine.scheduler
+    preempt_for = scheduler._preempt_for
+
+    def checked(seq):
+        before = list(scheduler.running)
+        has_preempted = preempt_for(seq)
+        if has_preempted:
+            (victim,) = set(before).difference(scheduler.running)
+            assert seq.record.arrival < victim.record.arrival, "a later arrival took the blocks"
+        return has_preempted
+
+    scheduler._preempt_for = checked
+
+
 def check_router(supervisor):
     num_assignments = 0
     for seq in supervisor.sequences:

@@ -37,7 +37,7 @@ class Liveness:
 
 
 def _is_behind_real_work(worker, seq):
-    """The worker computes this sequence, or is short of slots, blocks or a step's tokens for it."""
+    """The worker computes this sequence, or an older prompt, or lacks slots, blocks or tokens."""
     if not worker.alive or worker.frozen or not worker.plans:
         return False
     engine, age = worker.engine, seq.record.age
@@ -46,11 +46,10 @@ def _is_behind_real_work(worker, seq):
     if engine.pool.num_available <= blocks_for(len(seq.record.tokens)):
         return True
     step = engine.scheduler.steps_in_flight[0]
-    if any(
-        other.record.age == age or other.isolated or chunk.num_known_tokens > 1
-        for other, chunk in step
-    ):
-        return True
+    for other, chunk in step:
+        is_older_prefill = chunk.num_known_tokens > 1 and other.record.age < age
+        if other.record.age == age or other.isolated or is_older_prefill:
+            return True
     return len(step) >= worker.budget
 
 

@@ -78,6 +78,7 @@ class SimWorker(Node):
         self.engine = Engine(
             config, PrefillPolicy(budget, gap_s) if role is Role.PREFILL else policy
         )
+        invariants.watch_preemptions(self.engine)
         self.hello = m.Hello(
             name, role, "0", [0], 0, config.fingerprint, m.Endpoint(name, b"", 0, blocks),
             config.max_len, config.max_sequences, 30, config.features, config.max_running,

@@ -59,6 +59,10 @@ FAULTS_OF_LIVENESS = {
         (Blame.on_worker_back, "if seq.crashes:", "if False:"),
         "a sound request failed.*worker_crash",
     ),
+    "a short prompt that preempts those it passes": (
+        (Scheduler._outranks_all_running, "if self.running and _arrival", "if False and _arrival"),
+        "a later arrival took the blocks",
+    ),
     "no breaker": (
         (Breakers.trip, "if not self.is_open(source, destination):", "if False:"),
         "hanging reads stall one request after another",

@@ -35,6 +35,12 @@ def _arrival(seq: Sequence) -> Age:
     return seq.record.arrival
 
 
+def _place_in_line(seq: Sequence) -> Age:
+    """A stream that moves here with its KV has no prefill to pay for, so no newcomer passes it."""
+    is_stream = len(seq.record.tokens) > seq.record.prompt_len
+    return _arrival(seq) if seq.is_incoming and is_stream else _age(seq)
+
+
 class Scheduler:
     """Continuous batching with chunked prefill, a prefix cache and preemption by recompute.
 
@@ -65,7 +71,7 @@ class Scheduler:
     ) -> None:
         # Those that have a slot, RUNNING and RECEIVING, in the order of their arrival.
         self.running: list[Sequence] = []
-        # These two lists are sorted oldest first.
+        # These two lists are sorted by `_place_in_line`.
         self.waiting: list[Sequence] = []
         self.waiting_to_receive: list[Sequence] = []  # these need blocks, but no tokens of a step
         self.steps_in_flight: deque[ScheduledChunks] = deque()
@@ -84,7 +90,7 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         """Queues a sequence that is WAITING or WAITING_TO_RECEIVE."""
-        insort(self._queue_of(seq), seq, key=_age)
+        insort(self._queue_of(seq), seq, key=_place_in_line)
 
     def remove(self, seq: Sequence) -> None:
         """Ends a sequence, whether it finished, failed, moved away or was cancelled."""
@@ -267,31 +273,31 @@ class Scheduler:
             outranks = self._outranks_all_running(seq)
             if only_outranking and not outranks:
                 return seq
-            if self._admit(seq):
-                continue
-            if not (outranks and self._preempt_for(seq)):
-                return seq
+            while not self._admit(seq):
+                if not (outranks and self._preempt_for(seq)):
+                    return seq
         return None
 
     def _outranks_all_running(self, seq: Sequence) -> bool:
         """Whether a waiting sequence may take its room from the running ones.
 
         It must have arrived before all of them. It must also be older than all, or a long prompt
-        would preempt the streams that had passed it. An incoming sequence need not be older, since
-        it holds blocks on its source while it waits.
+        would preempt the streams that had passed it.
+
+        For an incoming sequence, arrival is enough if one here waits for another worker in turn.
+        Otherwise two workers could each be full of sequences that wait for room on the other.
         """
         if not seq.may_preempt:
             return False
         if self.running and _arrival(self.running[0]) <= _arrival(seq):
             return False
-        return seq.is_incoming or not self._running_before(seq)
+        if seq.is_incoming and any(other.awaits_destination for other in self.running):
+            return True
+        place = _place_in_line(seq)
+        return all(place < _place_in_line(other) for other in self.running)
 
     def _next_in_line(self) -> Sequence | None:
-        """Returns the oldest sequence that is ready, unless an incoming one may preempt.
-
-        If that one had to wait its turn, two workers could each be full of sequences that wait for
-        room on the other.
-        """
+        """Returns the first sequence in line that is ready, unless an incoming one may preempt."""
         heads = self.waiting_to_receive[:1]
         first = next(filter(self._may_start, self.waiting), None)
         if first and self._step_has_room_for(first) and not self._awaits_shared_prefix(first):
@@ -300,7 +306,7 @@ class Scheduler:
             # Only the first arrival keeps the room. Any other would be preempted for it again.
             outranking = filter(self._outranks_all_running, heads + self.waiting_to_receive)
             return min(outranking, key=_arrival)
-        return min(heads, key=_age, default=None)
+        return min(heads, key=_place_in_line, default=None)
 
     def _may_start(self, seq: Sequence) -> bool:
         """A sequence that may not start is passed over, and holds up none behind it."""

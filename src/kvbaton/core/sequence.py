@@ -95,6 +95,11 @@ class Sequence:
         return self.phase in (SequencePhase.WAITING_TO_RECEIVE, SequencePhase.RECEIVING)
 
     @property
+    def awaits_destination(self) -> bool:
+        """Whether a handoff has stopped it here, so that it holds its blocks until it can move."""
+        return self.phase is SequencePhase.RUNNING and len(self.record.tokens) >= self.pause_at_len
+
+    @property
     def num_tokens_to_compute(self) -> int:
         """Counts the tokens that new steps must compute before the next one can be sampled.
 

@@ -1,0 +1,112 @@
+"""Work goes by age, blocks by arrival, and steps leave room for newcomers.
+
+Each test names a fault, and runs a second time to show that it catches it.
+"""
+
+import pytest
+
+from kvbaton.core.budget import TokenBudget
+from kvbaton.core.engine import Engine
+from kvbaton.core.scheduler import Scheduler
+from kvbaton.core.step_time import StepTimeModel
+from kvbaton.protocol.record import BLOCK_TOKENS as B
+from kvbaton_router.supervision.deadlines import Deadlines
+from tests.sim.catching import catches
+from tests.sim.scenes import assert_exact, prompt, scene
+
+
+def timed_scene(fixed_s, token_s, **options):
+    """One prefill worker, and a list that gets the lengths of each step's chunks."""
+    steps = []
+
+    def step_s(chunks):
+        if chunks:
+            steps.append([chunk.length for chunk in chunks])
+        return fixed_s + token_s * sum(chunk.length for chunk in chunks)
+
+    world, router = scene("prefill", step_s=step_s, **options)
+    world.spread = 0
+    return world, router, steps
+
+
+@catches(TokenBudget.divide, "sorted(runnable, key=lambda seq: seq.record.age)", "runnable")
+def test_a_short_prompt_passes_a_long_one_that_is_being_computed():
+    world, router = scene("mixed", budget=B)
+    long = router.submit(prompt(30 * B), max_tokens=1)
+    world.run_until(lambda: world.total("steps") == 2)
+    short = router.submit(prompt(B), max_tokens=1)
+    world.run_until(lambda: short.output)
+    assert world.total("steps") <= 6
+    world.finish()
+    assert_exact(long, short)
+
+
+@catches(Deadlines.set_age, "record.arrived_at = arrived_at", "pass")
+def test_short_streams_that_fill_the_pool_never_take_a_long_prompts_kv():
+    world, router = scene("mixed", blocks=24, budget=4)
+    long = router.submit(prompt(19 * B), max_tokens=1)
+    world.run_until(lambda: world.total("steps") == 2)
+    (held,) = world.workers[0].engine.scheduler.running
+    streams = [router.submit(prompt(B - 1, i), max_tokens=3 * B) for i in range(3)]
+    world.run_until(lambda: not held.block_table)
+    assert held.has_output
+    world.finish()
+    assert_exact(long, *streams)
+
+
+@catches(Scheduler._outranks_all_running, "all(place < _place_in_line(other)", "all(True")
+def test_a_long_prompt_does_not_preempt_the_stream_that_passed_it():
+    world, router = scene("mixed", blocks=8)
+    long = router.submit(prompt(7 * B), max_tokens=1)
+    stream = router.submit(prompt(B), max_tokens=2 * B)
+    world.run_until(lambda: long.output)
+    assert not stream.num_tokens_left
+    assert world.total("preemptions") == 0
+
+
+@catches(Scheduler._computed_next_without, "[:1]", "[:0]")
+def test_a_slightly_shorter_prompt_waits_for_the_prefix_that_it_shares():
+    world, router = scene("mixed", budget=B)
+    router.submit(prompt(20 * B) + prompt(4 * B), max_tokens=1)
+    world.run_until(lambda: world.total("steps") == 1)
+    shorter = router.submit([*prompt(20 * B), 1], max_tokens=1)
+    world.finish()
+    assert shorter.cached_tokens == 20 * B
+
+
+@catches(Engine._may_overlap, "self._budget.is_long_prefill(steps[0])", "False")
+def test_a_newcomer_waits_for_one_long_step_at_most():
+    world, router, steps = timed_scene(0, 0.002, budget=512)
+    router.submit(prompt(900), max_tokens=1)
+    world.run_until(lambda: len(steps) == 2)
+    router.submit(prompt(20), max_tokens=1)
+    world.finish()
+    assert steps[2][0] == 20
+    assert max(map(sum, steps)) == pytest.approx(0.25 / 0.002, abs=1)
+
+
+@catches(TokenBudget._take_time, "and remaining.has_first_token", "and False")
+def test_a_short_prompts_step_is_not_filled_up_with_a_long_one():
+    world, router, steps = timed_scene(0, 0.002, budget=512)
+    router.submit(prompt(900), max_tokens=1)
+    router.submit(prompt(20), max_tokens=1)
+    world.finish()
+    assert steps[0] == [20]
+
+
+@catches(StepTimeModel.prefill_only_work_budget, "max(_MIN_EFFICIENT_WORK,", "max(0,")
+def test_a_slow_worker_keeps_its_chunks_large_enough_to_be_efficient():
+    world, router, steps = timed_scene(0, 0.1, budget=512)
+    router.submit(prompt(256), max_tokens=1)
+    world.finish()
+    assert steps == [[64]] * 4
+
+
+@catches(StepTimeModel._observe_speed, "took_s / work, weight", "took_s / work")
+def test_a_gpu_that_has_timed_only_small_steps_soon_fills_its_token_budget():
+    world, router, steps = timed_scene(0.008, 0.00002, blocks=900, budget=4096, overlap=False)
+    router.submit(prompt(B), max_tokens=1)
+    world.finish()
+    router.submit(prompt(8000), max_tokens=1)
+    world.finish()
+    assert [4096] in steps[1:4]
