@@ -9,7 +9,9 @@ from kvbaton.core.budget import TokenBudget
 from kvbaton.core.engine import Engine
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.step_time import StepTimeModel
+from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
+from kvbaton.protocol.record import Record, Sampling
 from kvbaton_router.supervision.deadlines import Deadlines
 from tests.sim.catching import catches
 from tests.sim.scenes import assert_exact, prompt, scene
@@ -110,3 +112,17 @@ def test_a_gpu_that_has_timed_only_small_steps_soon_fills_its_token_budget():
     router.submit(prompt(8000), max_tokens=1)
     world.finish()
     assert [4096] in steps[1:4]
+
+
+@catches(Scheduler._outranks_all_running, "if seq.is_incoming and any", "if False and any")
+def test_a_sequence_that_waits_to_leave_yields_to_an_earlier_one_that_waits_to_come():
+    world, router = scene(("prefill", {"blocks": 4}), "decode", budget=200)
+    source, other = world.workers
+    world.hold_reads = True
+    router.submit(prompt(2 * B + 1), max_tokens=9)
+    world.run_until(lambda: world.seen(m.Lease, final=True))
+    earlier = Record((100.0, ""), prompt(3 * B), 3 * B, Sampling(9), arrived_at=-1.0)
+    receive = m.Receive(999, earlier, other.hello.endpoint, other.hello.fingerprint)
+    router.links[source.name].to_worker([receive, m.Lease(999, [0, 1, 2], 3 * B, final=True)])
+    world.run_for(0.1)
+    assert [seq.epoch for seq in source.engine.scheduler.running] == [999]
