@@ -8,6 +8,7 @@ from kvbaton.core.destination import IMPORT_TRANSITIONS, Import, ImportPhase
 from kvbaton.core.sequence import SEQUENCE_TRANSITIONS, Sequence
 from kvbaton.core.source import EXPORT_TRANSITIONS, Export, ExportPhase
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.record import Record, Sampling
 from kvbaton.protocol.transitions import IllegalTransition
 from kvbaton_router.supervision.phases import (
     ASSIGNMENT_TRANSITIONS,
@@ -115,12 +116,24 @@ def send_a_final_lease_unasked():
     assert seq.handoff.phase is HandoffPhase.CUT
 
 
+def lose_the_blocks_between_the_last_read_and_the_commit():
+    world, router = scene("prefill", ("decode", {"blocks": 4}))
+    seq = router.submit(prompt(40), max_tokens=5)
+    world.run_until(lambda: world.seen(m.Fetched, final=True))
+    router.links["prefill-0"].delay(router, 1)
+    earlier = Record((-1.0, ""), prompt(60), 60, Sampling(1))
+    router.links["decode-1"].to_worker([m.Run(999, earlier)])
+    world.finish()
+    assert_exact(seq)
+
+
 def test_the_code_takes_every_transition_in_the_tables_and_no_other(monkeypatch):
     taken = record_changes_of_phase(monkeypatch)
-    # No seed leads to these three.
+    # No seed leads to these four.
     hand_off_to_another_fingerprint()
     cut_before_the_first_lease()
     send_a_final_lease_unasked()
+    lose_the_blocks_between_the_last_read_and_the_commit()
     for seed in range(1500):
         run_seed(seed)
         if taken >= ALLOWED:
