@@ -18,6 +18,7 @@ struct Operands {
 
 // Activations that one pass over the weights serves; they should stay in a core's L2 cache.
 constexpr int kPassBytes = 256 << 10;
+constexpr int kStreamAheadBytes = 512;
 
 // Few rows take several panels at once, or each FMA would wait for the one before.
 constexpr int panels_at_once(int rows) { return rows == 1 ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
@@ -67,6 +68,14 @@ struct Prefetch {
   int lines;
 };
 
+// Asks for the weights a little way beyond those of this input. Prefetching whole panels ahead
+// would compete with the loads, when those alone keep memory busy.
+template <class T>
+INLINE void prefetch_stream(const T* input) {
+  const char* ahead = reinterpret_cast<const char*>(input) + kStreamAheadBytes;
+  UNROLL for (size_t i = 0; i < kPanel * sizeof(T); i += kLineBytes) __builtin_prefetch(ahead + i);
+}
+
 template <class T>
 INLINE Vec multiply_add(Vec x, Vec weights, Vec sum) {
   if constexpr (std::is_same_v<T, Pair>) return fma_pairs(x, weights, sum);
@@ -83,17 +92,20 @@ INLINE void accumulate(const float* x, Vec low, Vec high, Vec (&sums)[Rows][Widt
   }
 }
 
+// Multiplies by `panel`, and if there are several, by those that follow it `spacing` apart.
+// Several panels are read once, each as a stream from memory. One alone serves several tiles.
 template <class T, int Rows, int Panels>
-__attribute__((noinline)) void multiply_tile(const Operands& op, const float* x, int first_row,
-                                             int panel, Prefetch ahead) {
-  const size_t elements = panel_elements(op.matrix);
+__attribute__((noinline)) void multiply_tile(const Operands& op, const float* x, int first_row, int panel,
+                                             int spacing, Prefetch ahead) {
+  const size_t elements = panel_elements(op.matrix), apart = spacing * elements;
   const T* w = static_cast<const T*>(op.matrix.data) + panel * elements;
   Vec sums[Rows][2 * Panels] = {};
   for (const T* end = w + elements; w < end; x += Rows * kStrideFloats<T>) {
-    for (int line = 0; line < ahead.lines; ++line, ahead.from += 64) __builtin_prefetch(ahead.from, 0, 2);
+    for (int line = 0; line < ahead.lines; ++line, ahead.from += kLineBytes) prefetch(ahead.from);
     _Pragma("GCC unroll 2") for (int k = 0; k < kStride; ++k, w += kPanel) {
       UNROLL for (int p = 0; p < Panels; ++p) {
-        const auto weights = [&](int half) { return load_panel(w + p * elements, half); };
+        if constexpr (Panels > 1) prefetch_stream(w + p * apart);
+        const auto weights = [&](int half) { return load_panel(w + p * apart, half); };
         if constexpr (std::is_same_v<T, EmulatedPair>) {
           if constexpr (Rows > 2 && Panels > 1) load_again(x);
           accumulate<T>(x + 2 * k + 1, odd_of(weights(0)), odd_of(weights(1)), sums, 2 * p);
@@ -113,11 +125,11 @@ __attribute__((noinline)) void multiply_tile(const Operands& op, const float* x,
   _Pragma("GCC unroll 1") for (int i = 0; i < Rows * Panels; ++i) {
     const int r = i / Panels, p = i % Panels;
     if constexpr (std::is_same_v<T, int8_t>) {
-      const float* scales = scales_of(op.matrix, panel + p);
+      const float* scales = scales_of(op.matrix, panel + p * spacing);
       done[r][2 * p] *= load(scales);
       done[r][2 * p + 1] *= load(scales + kLanes);
     }
-    write_outputs(op, first_row + r, panel + p, done[r][2 * p], done[r][2 * p + 1]);
+    write_outputs(op, first_row + r, panel + p * spacing, done[r][2 * p], done[r][2 * p + 1]);
   }
 }
 
@@ -126,7 +138,7 @@ struct Matmul {
   // Takes the rows of op.x that `rows` lists, or if that is null the first `count`.
   Matmul(const Operands& op, const int* rows, int count, float* packed)
       : op(op), rows(rows), packed(packed), row_floats(packed_row_floats(op.matrix)), panels(panel_count(op.matrix)),
-        group(panels_at_once(count)), groups(ceil_div(panels, group)), tiles(count, kTileRows),
+        group(panels_at_once(count)), groups(group > 1 ? panels / group : 0), tiles(count, kTileRows),
         passes(tiles.count, std::max(4, kPassBytes / (kTileRows * row_floats * 4))),
         next(static_cast<const char*>(op.matrix.data) + matrix_bytes(op.matrix)) {}
 
@@ -141,37 +153,49 @@ struct Matmul {
     });
   }
 
-  int tasks() const { return passes.count * groups; }
+  // A task is a group of panels, or one of the panels that no group has, for one pass.
+  int tasks() const { return groups + passes.count * lone_panels(); }
+  int lone_panels() const { return panels - groups * group; }
 
   void multiply(int task) const {
-    with_weight_dtype(op.matrix.dtype, [&]<class T>(T) { multiply_panels<T>(task / groups, task % groups * group); });
+    with_weight_dtype(op.matrix.dtype, [&]<class T>(T) {
+      std::optional<FlushSubnormals> flush;
+      if constexpr (kIsPair<T>) flush.emplace();
+      if (task < groups) return multiply_group<T>(task);
+      const int lone = task - groups;
+      multiply_panel<T>(lone / lone_panels(), groups * group + lone % lone_panels());
+    });
+  }
+
+  // A group's panels lie far apart, so that each stream goes on without a jump in the next group.
+  template <class T>
+  void multiply_group(int first_panel) const {
+    with_count<kTileRows / 2>(tiles.total, [&](auto count) {
+      constexpr int kRows = decltype(count)::value;
+      multiply_tile<T, kRows, panels_at_once(kRows)>(op, packed, 0, first_panel, groups, {});
+    });
   }
 
   template <class T>
-  void multiply_panels(int pass, int first_panel) const {
-    std::optional<FlushSubnormals> flush;
-    if constexpr (kIsPair<T>) flush.emplace();
-    const int here = std::min(group, panels - first_panel), after = first_panel + here;
-    // The tiles share the fetching of the next panels, so that memory is never idle.
-    const T* following = static_cast<const T*>(op.matrix.data) + after * panel_elements(op.matrix);
-    Prefetch ahead{static_cast<const char*>(after < panels ? following : next),
-                ceil_div(group * kStride * kPanel * sizeof(T) / 64, passes.size(pass))};
+  void multiply_panel(int pass, int panel) const {
+    // The tiles share the fetching of the next panel, so that memory is never idle.
+    const T* following = static_cast<const T*>(op.matrix.data) + (panel + 1) * panel_elements(op.matrix);
+    Prefetch ahead{static_cast<const char*>(panel + 1 < panels ? following : next),
+                   ceil_div(kStride * kPanel * sizeof(T) / kLineBytes, passes.size(pass))};
     for (int tile = passes.first(pass); tile < passes.first(pass + 1); ++tile) {
       const int row = tiles.first(tile);
-      const float* x = packed + size_t(row) * row_floats;
       with_count<kTileRows>(tiles.size(tile), [&](auto count) {
-        constexpr int kRows = decltype(count)::value, kPanels = panels_at_once(kRows);
-        if (here == kPanels) return multiply_tile<T, kRows, kPanels>(op, x, row, first_panel, ahead);
-        for (int p = 0; p < here; ++p) multiply_tile<T, kRows, 1>(op, x, row, first_panel + p, ahead);
+        multiply_tile<T, decltype(count)::value, 1>(op, packed + size_t(row) * row_floats, row, panel, 0, ahead);
       });
-      ahead.from += ahead.lines * 64 * (row_floats / kStrideFloats<T>);
+      ahead.from += ahead.lines * kLineBytes * (row_floats / kStrideFloats<T>);
     }
   }
 
   Operands op;
   const int* rows;
   float* packed;
-  int row_floats, panels, group, groups;
+  int row_floats, panels;
+  int group, groups;  // the panels in a group, and the number of those. Only a single small tile has any
   Parts tiles, passes;
   const void* next;  // the weights likely to be needed after these
 };
