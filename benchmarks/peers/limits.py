@@ -13,7 +13,7 @@ def measure_machine() -> tuple[float, float]:
     """Returns bytes/s and FLOP/s. torch's own product reaches half of that on some processors."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_suffix(".c"), Path(folder) / "limits"
-        compiler = ["cc", "-O2", "-march=native", "-fopenmp", source, "-o", program]
+        compiler = ["cc", "-O2", "-march=native", "-fopenmp", str(source), "-o", str(program)]
         subprocess.run(compiler, check=True)
         environment = os.environ | {"OMP_NUM_THREADS": str(host.cores())}
         bytes_per_s, flops = map(float, subprocess.check_output([program], env=environment).split())
