@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
+from kvbaton.kernels.cpu.backend import instruction_sets
 from tests.sim import invariants
 from tests.sim.devices import ModelDevice, plain_run
 from tests.sim.world import World
@@ -66,7 +66,7 @@ def check_against_a_plain_run(
 ):
     world, choose = World(), random.Random(budget)
     for role, isa in zip(roles, instruction_sets() * 2, strict=False):
-        model = load(folder, CpuBackend(threads, isa), kv_cache_tokens=16 * blocks, **weights)
+        model = load(folder, threads=threads, kernels=isa, kv_cache_tokens=16 * blocks, **weights)
         options = {
             "blocks": blocks,
             "budget": budget,

@@ -31,7 +31,7 @@ def timed_scene(fixed_s, token_s, **options):
     return world, router, steps
 
 
-@catches(TokenBudget.divide, "sorted(runnable, key=lambda seq: seq.record.age)", "runnable")
+@catches(TokenBudget.divide, "sorted(runnable, key=lambda seq: seq.place_in_line)", "runnable")
 def test_a_short_prompt_passes_a_long_one_that_is_being_computed():
     world, router = scene("mixed", budget=B)
     long = router.submit(prompt(30 * B), max_tokens=1)
@@ -126,3 +126,18 @@ def test_a_sequence_that_waits_to_leave_yields_to_an_earlier_one_that_waits_to_c
     router.links[source.name].to_worker([receive, m.Lease(999, [0, 1, 2], 3 * B, final=True)])
     world.run_for(0.1)
     assert [seq.epoch for seq in source.engine.scheduler.running] == [999]
+
+
+def test_a_stream_that_is_recomputed_is_not_passed_by_newcomers():
+    world, router = scene("mixed", "mixed", blocks=64, budget=B, max_running=2)
+    long = router.submit(prompt(30 * B), max_tokens=50)
+    world.run_until(lambda: long.num_generated > 2)
+    next(worker for worker in world.workers if worker.engine.scheduler.running).kill()
+    world.run_until(lambda: world.total("recomputed_tokens") > 0)
+    num_before = long.num_generated
+    newcomers = [router.submit(prompt(B, i), max_tokens=1) for i in range(5)]
+    world.run_until(lambda: long.num_generated > num_before)
+    assert all(seq.record.age < long.record.age for seq in newcomers)
+    assert not all(seq.output for seq in newcomers)
+    world.finish()
+    assert_exact(long, *newcomers)

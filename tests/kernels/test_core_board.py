@@ -2,16 +2,19 @@
 
 import threading
 import time
+from unittest import mock
 
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 
 from benchmarks.server import wait_for
 from kvbaton.kernels import ops
 from kvbaton.kernels.core_board import CoreBoard
 from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.shared_memory import SharedMemory
+from kvbaton.worker.ranks.loading import _open_board
 from tests.kernels.running import assert_same_bits, rows_batch
 
 BUSY = 2**63 - 1
@@ -76,6 +79,13 @@ def test_a_restarted_rank_gives_back_the_cores_that_it_died_with():
     assert survivor.allowed_threads() == 1
     CpuBackend(2, board=CoreBoard(entries, 1, 2))
     assert survivor.allowed_threads() == 2
+
+
+def test_a_rank_that_cannot_reach_the_board_does_without(caplog):
+    unreachable = replace(SharedMemory.create("cores", 4096), name="of another process")
+    task = mock.Mock(core_board=unreachable, local_rank=0, local_world_size=2, host_cores=2)
+    assert _open_board(task) is None
+    assert "keeping to its own cores" in caplog.text
 
 
 def test_a_helper_runs_only_while_its_core_is_lent():

@@ -1,5 +1,6 @@
 """A model that is loaded into shared memory is the same model, and shares only with its like."""
 
+import itertools
 import os
 
 import pytest
@@ -7,9 +8,10 @@ from msgspec.structs import replace
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
-from kvbaton.executor import vocabulary
+from kvbaton.executor import vocabulary, weights
 from kvbaton.executor.loading import load_model
 from kvbaton.executor.tensors import StoredTensors
+from kvbaton.executor.weight_store import SharedCopy
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
@@ -48,6 +50,15 @@ def test_a_rank_that_only_maps_has_the_same_fingerprint(tmp_path, memory, monkey
     assert load(folder, memory).fingerprint == expected
     monkeypatch.delattr(StoredTensors, "read")
     assert load(folder, memory).fingerprint == expected
+
+
+def test_a_packer_reports_progress_within_a_matrix(tiny, memory, monkeypatch):
+    shares = []
+    monkeypatch.setattr(SharedCopy, "report_progress", lambda _, share: shares.append(share))
+    monkeypatch.setattr(weights, "_SLICE_VALUES", 1000)
+    load(tiny, memory)
+    assert min(steps := [b - a for a, b in itertools.pairwise(shares)]) >= 0
+    assert max(steps) < 0.03
 
 
 def test_each_type_and_layout_has_a_copy_of_its_own(tiny, memory):

@@ -47,7 +47,7 @@ def _is_behind_real_work(worker, seq):
         return True
     step = engine.scheduler.steps_in_flight[0]
     for other, chunk in step:
-        is_older_prefill = chunk.num_known_tokens > 1 and other.record.age < age
+        is_older_prefill = chunk.num_known_tokens > 1 and other.place_in_line < age
         if other.record.age == age or other.isolated or is_older_prefill:
             return True
     return len(step) >= worker.budget

@@ -65,12 +65,12 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def load(model, backend=None, collectives=None, **options):
+def load(model, backend=None, collectives=None, threads=1, **options):
     """Without a back end, it loads as a worker with these options does on a CPU."""
     checkpoint = Checkpoint.find(str(model))
     config = ModelConfig.read(checkpoint)
     options = ModelOptions(**{"kv_cache_tokens": 1024} | options)
     narrow = rounds_activations(config, options)
-    backend = backend or load_cpu_backend(options.kernels, 1, narrow=narrow)
+    backend = backend or load_cpu_backend(options.kernels, threads, narrow=narrow)
     plan = plan_memory(config, options, 1 << 40, gpu=backend.is_async)
     return load_model(checkpoint, config, plan, backend, collectives=collectives)

@@ -86,7 +86,7 @@ class TokenBudget:
         `Policy.step_time_limit_s` explains `delays_decode`.
         """
         demand: dict[Sequence, int] = {}
-        for seq in sorted(runnable, key=lambda seq: seq.record.age):
+        for seq in sorted(runnable, key=lambda seq: seq.place_in_line):
             num_tokens = seq.num_tokens_to_compute
             if num_tokens:
                 demand[seq] = num_tokens

@@ -27,18 +27,12 @@ class SchedulerListener(Protocol):
         """The sequence has ended, is in no step, and has released its blocks."""
 
 
-def _age(seq: Sequence) -> Age:
-    return seq.record.age
-
-
 def _arrival(seq: Sequence) -> Age:
     return seq.record.arrival
 
 
 def _place_in_line(seq: Sequence) -> Age:
-    """A stream that moves here with its KV has no prefill to pay for, so no newcomer passes it."""
-    is_stream = len(seq.record.tokens) > seq.record.prompt_len
-    return _arrival(seq) if seq.is_incoming and is_stream else _age(seq)
+    return seq.place_in_line
 
 
 class Scheduler:
@@ -341,13 +335,14 @@ class Scheduler:
         younger_prefills = [
             other
             for other in self.running
-            if _age(other) > _age(seq) and other.num_computed_tokens < len(other.record.tokens) - 1
+            if other.place_in_line > seq.place_in_line
+            and other.num_computed_tokens < len(other.record.tokens) - 1
         ]
-        return self._running_before(seq) + sorted(younger_prefills, key=_age)[:1]
+        return self._running_before(seq) + sorted(younger_prefills, key=_place_in_line)[:1]
 
     def _running_before(self, seq: Sequence) -> list[Sequence]:
-        age = _age(seq)
-        return [other for other in self.running if other.record.age < age]
+        place = seq.place_in_line
+        return [other for other in self.running if other.place_in_line < place]
 
     def _admit(self, seq: Sequence) -> bool:
         """Gives a sequence a slot, and blocks for its tokens and one more, if all are to be had."""

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from kvbaton.core.drafts import Drafter
 from kvbaton.protocol.prefixes import extend_hashes
-from kvbaton.protocol.record import BLOCK_TOKENS, Record
+from kvbaton.protocol.record import BLOCK_TOKENS, Age, Record
 from kvbaton.protocol.transitions import transition
 
 
@@ -93,6 +93,15 @@ class Sequence:
     def is_incoming(self) -> bool:
         """Whether this worker is its handoff's destination, and may not compute it yet."""
         return self.phase in (SequencePhase.WAITING_TO_RECEIVE, SequencePhase.RECEIVING)
+
+    @property
+    def place_in_line(self) -> Age:
+        """Orders admission and a step's tokens. It is the age, until the first token.
+
+        From then on it is the arrival, so that no newcomer lengthens a pause in mid-stream.
+        """
+        record = self.record
+        return record.arrival if len(record.tokens) > record.prompt_len else record.age
 
     @property
     def awaits_destination(self) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import mmap
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -54,15 +55,19 @@ def share_weights(
     def matrix_at(data: memoryview, like: Matrix[Tensor]) -> Matrix[Tensor]:
         return dataclasses.replace(like, storage=torch.frombuffer(data, dtype=torch.uint8))
 
+    def report(copy: SharedCopy, place: slice, share_of_place: float) -> None:
+        copy.report_progress((place.start + share_of_place * (place.stop - place.start)) / size)
+
     def pack(copy: SharedCopy) -> bytes:
         for parameter, place in places:
             copy.prepare(place.stop)
             data = copy.data[place]
             if isinstance(parameter, Matrix):
-                loader.fill_matrix(parameter, matrix_at(data, matrices[parameter]))
+                matrix = matrix_at(data, matrices[parameter])
+                loader.fill_matrix(parameter, matrix, partial(report, copy, place))
             else:
                 _vector_at(data).copy_(loader.load_vector(weight_of(parameter)))
-            copy.report_progress(place.stop / size)
+            report(copy, place, 1)
         check_files()
         return msgspec.json.encode(loader.hasher.result())
 

@@ -126,7 +126,13 @@ class WeightLoader:
             num_experts=declared.num_experts,
         )
 
-    def fill_matrix(self, declared: Matrix[Symbol], matrix: Matrix[Tensor]) -> None:
+    def fill_matrix(
+        self,
+        declared: Matrix[Symbol],
+        matrix: Matrix[Tensor],
+        on_slice: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        """After each slice, `on_slice` is told what share of the matrix is filled."""
         weight = weight_of(declared)
         dtype = torch.float32 if self._is_quantized(weight) else self.dtype
         num_filled = 0
@@ -134,6 +140,7 @@ class WeightLoader:
             for rows in self._own_slices(part, declared.num_inputs):
                 self._backend.fill(matrix, num_filled, rows.to(dtype))
                 num_filled += len(rows)
+                on_slice(num_filled / (matrix.num_experts * matrix.rows_per_expert))
 
     def _is_quantized(self, weight: Weight) -> bool:
         return self._quantize and not weight.is_router

@@ -1,5 +1,6 @@
 """Loads one rank's shard of a model onto the device that the options choose."""
 
+import logging
 import socket
 from collections.abc import Callable
 
@@ -14,6 +15,8 @@ from kvbaton.kernels.select import Gpu, choose_gpu, load_cpu_backend, load_gpu_b
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import plan_memory, rounds_activations
 from kvbaton.worker.ranks.messages import RankTask
+
+log = logging.getLogger(__name__)
 
 
 def load_for(
@@ -31,13 +34,15 @@ def load_for(
     checkpoint = Checkpoint.find(task.model, task.revision)
     config = ModelConfig.read(checkpoint)
     gpu = _find_gpu(task)
-    threads = _max_threads(task)
+    board = _open_board(task)
+    # With lent cores, a worker may have all of the host's. Its ranks compute at the same time.
+    threads = max(1, task.host_cores // task.shard.ranks) if board else task.threads
     if gpu:
         backend = load_gpu_backend(gpu, options.numerics)
         own_bytes = gpu.memory_bytes(options.gpu_memory_utilization)
     else:
         narrow = rounds_activations(config, options)
-        backend = load_cpu_backend(options.kernels, threads, narrow=narrow, board=_open_board(task))
+        backend = load_cpu_backend(options.kernels, threads, narrow=narrow, board=board)
         own_bytes = (task.memory_bytes or host.memory_bytes()) // task.num_ranks_on_host
     collectives = _join_ranks(task, store_listener, gpu, backend)
 
@@ -68,17 +73,15 @@ def load_for(
     )
 
 
-def _max_threads(task: RankTask) -> int:
-    """With lent cores, a worker may have all of the host's. Its ranks compute at the same time."""
-    if task.core_board is None or task.options.kernels == "reference":
-        return task.threads
-    return max(1, task.host_cores // task.shard.ranks)
-
-
 def _open_board(task: RankTask) -> CoreBoard | None:
-    if task.core_board is None:
+    memory = task.core_board
+    if memory is None or task.options.kernels == "reference":
         return None
-    return CoreBoard.open(task.core_board, task.local_rank, task.local_world_size, task.host_cores)
+    try:
+        return CoreBoard.open(memory, task.local_rank, task.local_world_size, task.host_cores)
+    except OSError as error:
+        log.warning("keeping to its own cores, since it cannot see which are idle: %s", error)
+        return None
 
 
 def _find_gpu(task: RankTask) -> Gpu | None:
