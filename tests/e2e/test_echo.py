@@ -1,10 +1,11 @@
 """Prompts echoed with their logprobs, as lm-eval asks for them."""
 
+import httpx
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.server import ON_GPU
+from benchmarks.server import ON_GPU, Server
 from tests.support.live import Growth, Stream, assert_clean, request
 
 
@@ -17,13 +18,26 @@ def logprobs_by_transformers(model, dtype, prompt):
 
 
 def test_prompt_logprobs_agree_with_transformers_cold_and_cached(http, tiny):
+    check_against_transformers(http, tiny, has_bfloat16_operands=True)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU computes in 16 bits")
+def test_with_float32_activations_they_agree_more_closely(tiny):
+    with (
+        Server(tiny, "--activation-dtype=float32", "--max-batch-tokens=40") as server,
+        httpx.Client(base_url=server.url, timeout=60) as http,
+    ):
+        check_against_transformers(http, tiny, has_bfloat16_operands=False)
+
+
+def check_against_transformers(http, tiny, *, has_bfloat16_operands):
     prompts = [request(length, 1)["prompt"] for length in (1, 2, 17, 300)]
     body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
     cold, warm = (http.post("/v1/completions", json=body).json()["choices"] for _ in range(2))
     assert cold == warm
     for prompt, choice in zip(prompts, cold, strict=True):
         expected, tolerance = logprobs_by_transformers(tiny, torch.float32, prompt), 0.05
-        if ON_GPU:  # whose operands are bfloat16
+        if has_bfloat16_operands:
             theirs = logprobs_by_transformers(tiny, torch.bfloat16, prompt)
             tolerance = max(tolerance, (theirs - expected).abs().max().item())
         first, *got = choice["logprobs"]["token_logprobs"]

@@ -229,9 +229,10 @@ def test_a_request_that_crashes_workers_is_failed_and_the_fleet_survives(pods, a
 
 @pytest.mark.parametrize("limit", ["--max-sequences=3", "--max-queue-wait=0.2"])
 def test_overload_gets_429_and_accepted_streams_finish(pods, assert_exact, limit):
-    worker = pods.worker("mixed", f"--kv-cache-tokens={40 * B}")
+    worker = pods.worker("mixed", "--max-num-seqs=1")
     router = pods.router([worker], limit)
-    streams = [Stream(router, request(25 * B, 14 * B, seed)) for seed in range(3)]
+    # Their prompts are as short as the newcomer's, or it would pass them and have no long wait.
+    streams = [Stream(router, request(5, 14 * B, seed)) for seed in range(3)]
     wait_for(lambda: worker.metric("sequences_waiting") == 2)
     time.sleep(0.3)
     refused = router.client.complete(request(5, 5))

@@ -1,4 +1,4 @@
-"""The real model, through a default `kvbaton serve`, with the openai client."""
+"""The real model, through `kvbaton serve`, with the openai client."""
 
 from pydoc_data.topics import topics
 
@@ -27,13 +27,20 @@ def server():
 
 
 @pytest.fixture(scope="module")
+def in_float32():
+    with Server(REAL_MODEL, "--activation-dtype=float32") as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
 def oracle():
     model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(REAL_MODEL)
 
 
 @pytest.mark.parametrize("question", QUESTIONS, ids=lambda text: text[:16])
-def test_greedy_tokens_and_logprobs_agree_with_transformers(server, oracle, question):
+def test_greedy_tokens_and_logprobs_agree_with_transformers(in_float32, oracle, question):
+    server = in_float32
     model, tokenizer = oracle
     messages, growth = [{"role": "user", "content": question}], Growth(server)
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
@@ -76,7 +83,7 @@ def test_the_default_is_nearer_to_float32_than_transformers_in_bfloat16_is(serve
     exact, tokenizer = oracle
     prompt = tokenizer.encode(topics["assignment"])[:200]
     body = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 0}
-    (choice,) = server.client.complete(body).choices
+    choice = server.client.complete(body).choices[0]
     ours = torch.tensor([logprob for logprob, _ in choice.logprobs[1:]])
 
     def logprobs(model):

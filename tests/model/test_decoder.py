@@ -91,7 +91,8 @@ def test_the_fingerprint_names_each_thing_that_can(tiny, tiny_copy, tmp_path):
 
     assert differences(load(tiny, kv_dtype="bfloat16")) == {"kv_dtype", "probe"}
     assert differences(load(tiny, dtype="float16")) >= {"dtype"}
-    assert differences(load(tiny, quantization="int8")) == {"dtype", "probe"}
+    assert differences(load(tiny, quantization="int8")) == {"dtype", "kernels", "probe"}
+    assert differences(load(tiny, activation_dtype="float32")) == {"kernels", "probe"}
     assert differences(load(tiny, ReferenceBackend())) == {"kernels", "probe"}
     assert differences(load(save_model(tmp_path / "a", seed=1))) == {"weights", "probe"}
     assert differences(load(save_model(tmp_path / "b", rope_parameters=LLAMA3))) == {
