@@ -67,6 +67,7 @@ def run_worker(role, port, admin_port, token):
         threads=1,
         memory_bytes=0,
         cluster_tokens=lambda: [token],
+        token_gap_s=600,  # so that even an emulated core computes a prompt in one step
         control=listen("127.0.0.1", port, "the control port"),
         admin=listen("127.0.0.1", admin_port, "the admin port"),
         require_rdma=True,
