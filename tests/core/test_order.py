@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton.core.budget import TokenBudget
 from kvbaton.core.engine import Engine
-from kvbaton.core.scheduler import Scheduler
+from kvbaton.core.queues import Queues
 from kvbaton.core.step_time import StepTimeModel
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
@@ -48,7 +48,7 @@ def test_short_streams_that_fill_the_pool_never_take_a_long_prompts_kv():
     world, router = scene("mixed", blocks=24, budget=4)
     long = router.submit(prompt(19 * B), max_tokens=1)
     world.run_until(lambda: world.total("steps") == 2)
-    (held,) = world.workers[0].engine.scheduler.running
+    (held,) = world.workers[0].engine.scheduler.queues.running
     streams = [router.submit(prompt(B - 1, i), max_tokens=3 * B) for i in range(3)]
     world.run_until(lambda: not held.block_table)
     assert held.has_output
@@ -56,7 +56,7 @@ def test_short_streams_that_fill_the_pool_never_take_a_long_prompts_kv():
     assert_exact(long, *streams)
 
 
-@catches(Scheduler._outranks_all_running, "all(place < _place_in_line(other)", "all(True")
+@catches(Queues.outranks_all_running, "all(place < _place_in_line(other)", "all(True")
 def test_a_long_prompt_does_not_preempt_the_stream_that_passed_it():
     world, router = scene("mixed", blocks=8)
     long = router.submit(prompt(7 * B), max_tokens=1)
@@ -66,7 +66,7 @@ def test_a_long_prompt_does_not_preempt_the_stream_that_passed_it():
     assert world.total("preemptions") == 0
 
 
-@catches(Scheduler._computed_next_without, "[:1]", "[:0]")
+@catches(Queues._computed_next_without, "[:1]", "[:0]")
 def test_a_slightly_shorter_prompt_waits_for_the_prefix_that_it_shares():
     world, router = scene("mixed", budget=B)
     router.submit(prompt(20 * B) + prompt(4 * B), max_tokens=1)
@@ -114,7 +114,7 @@ def test_a_gpu_that_has_timed_only_small_steps_soon_fills_its_token_budget():
     assert [4096] in steps[1:4]
 
 
-@catches(Scheduler._outranks_all_running, "if seq.is_incoming and any", "if False and any")
+@catches(Queues.outranks_all_running, "if seq.is_incoming and any", "if False and any")
 def test_a_sequence_that_waits_to_leave_yields_to_an_earlier_one_that_waits_to_come():
     world, router = scene(("prefill", {"blocks": 4}), "decode", budget=200)
     source, other = world.workers
@@ -125,14 +125,14 @@ def test_a_sequence_that_waits_to_leave_yields_to_an_earlier_one_that_waits_to_c
     receive = m.Receive(999, earlier, other.hello.endpoint, other.hello.fingerprint)
     router.links[source.name].to_worker([receive, m.Lease(999, [0, 1, 2], 3 * B, final=True)])
     world.run_for(0.1)
-    assert [seq.epoch for seq in source.engine.scheduler.running] == [999]
+    assert [seq.epoch for seq in source.engine.scheduler.queues.running] == [999]
 
 
 def test_a_stream_that_is_recomputed_is_not_passed_by_newcomers():
     world, router = scene("mixed", "mixed", blocks=64, budget=B, max_running=2)
     long = router.submit(prompt(30 * B), max_tokens=50)
     world.run_until(lambda: long.num_generated > 2)
-    next(worker for worker in world.workers if worker.engine.scheduler.running).kill()
+    next(worker for worker in world.workers if worker.engine.scheduler.queues.running).kill()
     world.run_until(lambda: world.total("recomputed_tokens") > 0)
     num_before = long.num_generated
     newcomers = [router.submit(prompt(B, i), max_tokens=1) for i in range(5)]

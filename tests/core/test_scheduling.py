@@ -157,7 +157,7 @@ def test_a_sequence_that_stops_with_a_step_in_flight_keeps_its_blocks_until_that
         return any(seq.phase is SequencePhase.CLOSING for seq in in_steps)
 
     world.run_until(one_is_closing)
-    assert engine.scheduler.waiting_to_receive
+    assert engine.scheduler.queues.waiting_to_receive
     assert engine.pool.num_used
     assert not engine.destination.reading
     world.finish()

@@ -14,7 +14,9 @@ def check_worker(worker):
         for seq, _ in step
         if seq.phase is SequencePhase.CLOSING
     }
-    owners = Counter(block for seq in (*scheduler.running, *closing) for block in seq.block_table)
+    owners = Counter(
+        block for seq in (*scheduler.queues.running, *closing) for block in seq.block_table
+    )
     assert owners == pool.ref_counts, "a held block has no owner, or the reverse"
     states = [
         *pool.free,
@@ -23,10 +25,13 @@ def check_worker(worker):
         *(pool.quarantined - pool.ref_counts.keys()),
     ]
     assert sorted(states) == list(range(pool.size)), "a block is in two states, or in none"
-    queued = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.waiting_to_receive)
+    queues = scheduler.queues
+    queued = len(queues.running) + len(queues.waiting) + len(queues.waiting_to_receive)
     assert queued == len(engine.sequences), "a sequence is in two queues, or in none"
 
-    assert len(scheduler.running) <= engine.config.max_running, "too many sequences hold blocks"
+    assert len(scheduler.queues.running) <= engine.config.max_running, (
+        "too many sequences hold blocks"
+    )
     reads = (engine.destination.imports[seq].read for seq in engine.destination.reading.values())
     assert sum(len(read.local_blocks) for read in reads) <= (pool.size + 1) // 2, "too many reads"
     if any(seq.isolated for step in scheduler.steps_in_flight for seq, _ in step):
@@ -53,10 +58,10 @@ def watch_preemptions(engine):
     preempt_for = scheduler._preempt_for
 
     def checked(seq):
-        before = list(scheduler.running)
+        before = list(scheduler.queues.running)
         has_preempted = preempt_for(seq)
         if has_preempted:
-            (victim,) = set(before).difference(scheduler.running)
+            (victim,) = set(before).difference(scheduler.queues.running)
             assert seq.record.arrival < victim.record.arrival, "a later arrival took the blocks"
         return has_preempted
 

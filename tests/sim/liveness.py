@@ -41,7 +41,7 @@ def _is_behind_real_work(worker, seq):
     if not worker.alive or worker.frozen or not worker.plans:
         return False
     engine, age = worker.engine, seq.record.age
-    if len(engine.scheduler.running) >= engine.config.max_running:
+    if len(engine.scheduler.queues.running) >= engine.config.max_running:
         return True
     if engine.pool.num_available <= blocks_for(len(seq.record.tokens)):
         return True

@@ -7,6 +7,7 @@ import pytest
 
 from kvbaton.core.destination import Destination
 from kvbaton.core.engine import Engine
+from kvbaton.core.queues import Queues
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
@@ -60,7 +61,7 @@ FAULTS_OF_LIVENESS = {
         "a sound request failed.*worker_crash",
     ),
     "a short prompt that preempts those it passes": (
-        (Scheduler._outranks_all_running, "if self.running and _arrival", "if False and _arrival"),
+        (Queues.outranks_all_running, "if self.running and _arrival", "if False and _arrival"),
         "a later arrival took the blocks",
     ),
     "no breaker": (

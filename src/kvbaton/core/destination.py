@@ -176,7 +176,7 @@ class Destination:
         """Reads what has been leased, and tells the router of each import that has caught up."""
         if not self.imports:
             return
-        for seq in self._scheduler.running:
+        for seq in self._scheduler.queues.running:
             incoming = self.imports.get(seq)
             if incoming is None or incoming.phase is not ImportPhase.READING or incoming.read:
                 continue

@@ -93,7 +93,7 @@ class Engine:
         )
 
     def status(self) -> m.Status:
-        num_running = len(self.scheduler.running)
+        num_running = len(self.scheduler.queues.running)
         return m.Status(
             state=self.state,
             running=num_running,

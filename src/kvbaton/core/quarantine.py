@@ -39,6 +39,6 @@ class QuarantineWatchdog:
         scheduler = self._scheduler
         if scheduler.steps_in_flight or self._destination.reading:
             return False
-        if scheduler.waiting or scheduler.waiting_to_receive:
+        if scheduler.queues.waiting or scheduler.queues.waiting_to_receive:
             return True
-        return any(seq.num_tokens_to_compute for seq in scheduler.running)
+        return any(seq.num_tokens_to_compute for seq in scheduler.queues.running)

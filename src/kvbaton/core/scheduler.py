@@ -1,6 +1,5 @@
 """Decides which sequences hold blocks, plans each step, and follows it to its end."""
 
-from bisect import insort
 from collections import deque
 from typing import Protocol
 
@@ -9,9 +8,10 @@ from kvbaton.core.budget import ScheduledChunks, TokenBudget
 from kvbaton.core.counters import Counters
 from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
 from kvbaton.core.prefix_cache import PrefixCache
+from kvbaton.core.queues import Queues
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.protocol.messages import Resume
-from kvbaton.protocol.record import BLOCK_TOKENS, Age, blocks_for
+from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 
 class SchedulerListener(Protocol):
@@ -25,14 +25,6 @@ class SchedulerListener(Protocol):
 
     def on_closed(self, seq: Sequence) -> None:
         """The sequence has ended, is in no step, and has released its blocks."""
-
-
-def _arrival(seq: Sequence) -> Age:
-    return seq.record.arrival
-
-
-def _place_in_line(seq: Sequence) -> Age:
-    return seq.place_in_line
 
 
 class Scheduler:
@@ -63,11 +55,7 @@ class Scheduler:
         counters: Counters,
         listener: SchedulerListener,
     ) -> None:
-        # Those that have a slot, RUNNING and RECEIVING, in the order of their arrival.
-        self.running: list[Sequence] = []
-        # These two lists are sorted by `_place_in_line`.
-        self.waiting: list[Sequence] = []
-        self.waiting_to_receive: list[Sequence] = []  # these need blocks, but no tokens of a step
+        self.queues = Queues(prefix_cache, budget.max_batch_tokens)
         self.steps_in_flight: deque[ScheduledChunks] = deque()
         self._num_closing = 0
         self._released_ids: list[int] = []  # that the next plan must tell the runner to forget
@@ -84,11 +72,11 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         """Queues a sequence that is WAITING or WAITING_TO_RECEIVE."""
-        insort(self._queue_of(seq), seq, key=_place_in_line)
+        self.queues.add(seq)
 
     def remove(self, seq: Sequence) -> None:
         """Ends a sequence, whether it finished, failed, moved away or was cancelled."""
-        self._queue_of(seq).remove(seq)
+        self.queues.remove(seq)
         if seq.num_steps_in_flight:
             seq.move_to(SequencePhase.CLOSING)
             self._num_closing += 1
@@ -98,7 +86,7 @@ class Scheduler:
     def evict(self, seq: Sequence) -> None:
         """Takes a sequence's slot and blocks, and queues it again. It must be in no step."""
         self._listener.on_evicting(seq)
-        self.running.remove(seq)
+        self.queues.remove(seq)
         self._release_blocks(seq)
         seq.move_to(SequencePhase.WAITING_TO_RECEIVE if seq.is_incoming else SequencePhase.WAITING)
         self.add(seq)
@@ -136,8 +124,8 @@ class Scheduler:
             seq.num_planned_tokens = num_computed_tokens
             self._mark_computed(seq, num_computed_tokens)
         else:
+            self.queues.remove(seq)
             seq.move_to(SequencePhase.WAITING)
-            self.waiting_to_receive.remove(seq)
             self.add(seq)
 
     # Planning a step
@@ -161,15 +149,15 @@ class Scheduler:
         """
         starved = self._grow_running()
         unadmitted = self._admit_waiting(only_outranking=starved is not None)
-        if unadmitted and self._outranks_all_running(unadmitted):
+        if unadmitted and self.queues.outranks_all_running(unadmitted):
             return []
         if starved:
-            return [seq for seq in self.running if _arrival(seq) < _arrival(starved)]
-        return list(self.running)
+            return self.queues.running_that_arrived_before(starved)
+        return list(self.queues.running)
 
     def _choose_chunks(self, runnable: list[Sequence]) -> ScheduledChunks:
         receiving = SequencePhase.RECEIVING
-        delays_decode = any(seq.phase is receiving for seq in self.running)
+        delays_decode = any(seq.phase is receiving for seq in self.queues.running)
         if any(seq.isolated for seq in runnable):
             delays_decode = delays_decode or any(seq.has_output for seq in runnable)
             runnable = self._take_turns(runnable)
@@ -230,7 +218,7 @@ class Scheduler:
 
     def _grow_running(self) -> Sequence | None:
         """Gives running sequences the blocks that they need. Returns the first that got none."""
-        for seq in self.running:
+        for seq in self.queues.running:
             num_tokens = seq.num_planned_tokens + seq.num_tokens_to_compute
             num_missing = blocks_for(max(num_tokens, seq.num_leased_tokens)) - len(seq.block_table)
             if num_missing > 0 and not self._grow(seq, num_missing):
@@ -248,9 +236,11 @@ class Scheduler:
 
     def _preempt_for(self, seq: Sequence) -> bool:
         """Evicts the running sequence that arrived last, for `seq`, if that can be done yet."""
-        if not self.running or self._num_closing:  # a closing sequence is about to free blocks
+        if (
+            not self.queues.running or self._num_closing
+        ):  # a closing sequence is about to free blocks
             return False
-        victim = self.running[-1]
+        victim = self.queues.running[-1]
         # Waiting for a victim's steps to end means that no result can outlive its blocks.
         if victim is seq or victim.num_steps_in_flight:
             return False
@@ -263,8 +253,8 @@ class Scheduler:
 
     def _admit_waiting(self, *, only_outranking: bool) -> Sequence | None:
         """Admits sequences in the order of their ages. Returns the first that has to wait."""
-        while seq := self._next_in_line():
-            outranks = self._outranks_all_running(seq)
+        while seq := self.queues.next_in_line():
+            outranks = self.queues.outranks_all_running(seq)
             if only_outranking and not outranks:
                 return seq
             while not self._admit(seq):
@@ -272,81 +262,9 @@ class Scheduler:
                     return seq
         return None
 
-    def _outranks_all_running(self, seq: Sequence) -> bool:
-        """Whether a waiting sequence may take its room from the running ones.
-
-        It must have arrived before all of them. It must also be older than all, or a long prompt
-        would preempt the streams that had passed it.
-
-        For an incoming sequence, arrival is enough if one here waits for another worker in turn.
-        Otherwise two workers could each be full of sequences that wait for room on the other.
-        """
-        if not seq.may_preempt:
-            return False
-        if self.running and _arrival(self.running[0]) <= _arrival(seq):
-            return False
-        if seq.is_incoming and any(other.awaits_destination for other in self.running):
-            return True
-        place = _place_in_line(seq)
-        return all(place < _place_in_line(other) for other in self.running)
-
-    def _next_in_line(self) -> Sequence | None:
-        """Returns the first sequence in line that is ready, unless an incoming one may preempt."""
-        heads = self.waiting_to_receive[:1]
-        first = next(filter(self._may_start, self.waiting), None)
-        if first and self._step_has_room_for(first) and not self._awaits_shared_prefix(first):
-            heads.append(first)
-        if any(map(self._outranks_all_running, self.waiting_to_receive)):
-            # Only the first arrival keeps the room. Any other would be preempted for it again.
-            outranking = filter(self._outranks_all_running, heads + self.waiting_to_receive)
-            return min(outranking, key=_arrival)
-        return min(heads, key=_place_in_line, default=None)
-
-    def _may_start(self, seq: Sequence) -> bool:
-        """A sequence that may not start is passed over, and holds up none behind it."""
-        if seq.awaits_grammar:
-            return False
-        if seq.isolated:  # one runs at a time
-            return not any(other.isolated for other in self.running)
-        return True
-
-    def _step_has_room_for(self, seq: Sequence) -> bool:
-        """A prompt that was admitted before its turn would only hold blocks and miss cache hits."""
-        demands = (other.num_tokens_to_compute for other in self._running_before(seq))
-        num_prefill_tokens = sum(num_tokens for num_tokens in demands if num_tokens > 1)
-        return num_prefill_tokens < self._budget.max_batch_tokens
-
-    def _awaits_shared_prefix(self, seq: Sequence) -> bool:
-        """Whether another sequence is about to compute this one's first uncached block."""
-        hashes = seq.reusable_hashes()
-        index = len(self._prefix_cache.match(hashes))
-        if index == len(hashes):
-            return False
-        block_end = (index + 1) * BLOCK_TOKENS
-        for other in self._computed_next_without(seq):
-            if index < len(other.block_hashes) and other.block_hashes[index] == hashes[index]:
-                will_reach = other.num_planned_tokens + other.num_tokens_to_compute
-                if other.num_computed_tokens < block_end <= will_reach:
-                    return True
-        return False
-
-    def _computed_next_without(self, seq: Sequence) -> list[Sequence]:
-        """Returns the older running sequences, and the prefill that is next after those."""
-        younger_prefills = [
-            other
-            for other in self.running
-            if other.place_in_line > seq.place_in_line
-            and other.num_computed_tokens < len(other.record.tokens) - 1
-        ]
-        return self._running_before(seq) + sorted(younger_prefills, key=_place_in_line)[:1]
-
-    def _running_before(self, seq: Sequence) -> list[Sequence]:
-        place = seq.place_in_line
-        return [other for other in self.running if other.place_in_line < place]
-
     def _admit(self, seq: Sequence) -> bool:
         """Gives a sequence a slot, and blocks for its tokens and one more, if all are to be had."""
-        if len(self.running) >= self._max_running:
+        if len(self.queues.running) >= self._max_running:
             return False
         num_tokens = max(len(seq.record.tokens), seq.num_leased_tokens)
         num_blocks = min(blocks_for(num_tokens) + 1, blocks_for(seq.record.max_len))
@@ -354,9 +272,9 @@ class Scheduler:
         block_table = self._pool.allocate(num_blocks - len(cached), cached)
         if block_table is None:
             return False
-        self._queue_of(seq).remove(seq)
+        self.queues.remove(seq)
         seq.move_to(SequencePhase.RECEIVING if seq.is_incoming else SequencePhase.RUNNING)
-        insort(self.running, seq, key=_arrival)
+        self.queues.add(seq)
         seq.block_table = block_table
         seq.num_computed_tokens = seq.num_planned_tokens = len(cached) * BLOCK_TOKENS
         self._counters.prefix_cache_hit_tokens += seq.num_computed_tokens
@@ -434,14 +352,7 @@ class Scheduler:
         self._counters.recomputed_tokens += max(0, min(end, seq.record.computed_before) - start)
         seq.record.computed_before = max(seq.record.computed_before, end)
 
-    # Leaving a queue
-
-    def _queue_of(self, seq: Sequence) -> list[Sequence]:
-        if seq.phase is SequencePhase.WAITING:
-            return self.waiting
-        if seq.phase is SequencePhase.WAITING_TO_RECEIVE:
-            return self.waiting_to_receive
-        return self.running
+    # The end of a sequence
 
     def _close(self, seq: Sequence) -> None:
         seq.move_to(SequencePhase.CLOSED)

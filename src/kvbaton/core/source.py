@@ -113,7 +113,7 @@ class Source:
         """Leases the blocks that steps have finished since the last call."""
         if not self.exports:
             return
-        for seq in self._scheduler.running:
+        for seq in self._scheduler.queues.running:
             export = self.exports.get(seq)
             if export and export.phase is not ExportPhase.CUT:
                 self._extend_lease(seq, export, now)

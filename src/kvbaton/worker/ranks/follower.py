@@ -110,6 +110,7 @@ class _FollowingRank:
         start_step = functools.partial(_start_step, model, DeltaDecoder())
         self._steps = StepLoop(start_step, model.backend.progress, lambda *_: None, on_crash)
         self._reader = rank.start_reader(self._from_thread(on_read_end), on_crash)
+        rank.start_checking_weights(on_crash)
         gc.freeze()  # a full collection over torch's objects would stall a step
         self._send(messages.Loaded(agent.endpoint, model.fingerprint))
 

@@ -55,11 +55,11 @@ class Group:
         on_read_time: Callable[[Transport, float], None],
         on_crash: Callable[[BaseException], None],
     ) -> None:
-        """Starts the leader's reader thread.
+        """Starts the leader's reader thread, and the one that checks shared weights.
 
         `on_read(read_id, ok)` is called on the event loop, once no rank's part of the read can
         write any more. If the read succeeded, `on_read_time(transport, seconds)` comes first.
-        `on_crash` is called on the reader thread, if that thread fails.
+        `on_crash` is called on either thread, if that thread fails.
         """
         self._on_read = on_read
         self._on_read_time = on_read_time
@@ -68,6 +68,7 @@ class Group:
             self._loop.call_soon_threadsafe(self._on_part_end, read_id, ok)
 
         self._reader = self._leader.start_reader(on_own_part_end, on_crash)
+        self._leader.start_checking_weights(on_crash)
 
     def read(self, read: Read) -> None:
         """Starts to read KV from another worker, on every rank."""

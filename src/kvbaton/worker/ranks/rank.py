@@ -29,13 +29,13 @@ class Rank(NamedTuple):
     def start_reader(
         self, on_end: Callable[[int, bool], object], on_crash: Callable[[BaseException], None]
     ) -> Reader:
-        """Hands the agent to a new `Reader`, and starts to check shared weights. Call it once.
+        """Hands the agent to a new `Reader`, whose thread calls both callbacks. Call it once."""
+        return Reader(self.agent, on_end, on_crash, on_start=self.model.backend.activate)
 
-        Both callbacks come on the reader's thread, or `on_crash` on the one that checks.
-        """
+    def start_checking_weights(self, on_crash: Callable[[BaseException], None]) -> None:
+        """If the weights are shared, a thread checks them now and then, and reports a bad page."""
         if self.model.shared_weights:
             self.model.shared_weights.start_checking(on_crash)
-        return Reader(self.agent, on_end, on_crash, on_start=self.model.backend.activate)
 
 
 def load_rank(

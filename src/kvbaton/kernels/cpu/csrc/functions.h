@@ -58,7 +58,7 @@ inline float max_of(const float* x, int count) {
 // e^x = 2^n e^r with |r| <= ln(2)/2, and e^r by its series. Zero below -80, which keeps
 // subnormal numbers and their slow paths out of what follows.
 // It is right up to 88, so a caller that has subtracted the largest value needs no other bound.
-INLINE Vec exp_of_negative(Vec x) {
+INLINE Vec exp_up_to_88(Vec x) {
   const Vec low = splat(-80.0f), integers = splat(0x1.8p23f);
   const auto vanishes = x < low;
   x = low > x ? low : x;
@@ -74,7 +74,7 @@ INLINE Vec exp_of_negative(Vec x) {
 
 INLINE Vec exp(Vec x) {
   const Vec high = splat(88.0f);
-  return exp_of_negative(high < x ? high : x);
+  return exp_up_to_88(high < x ? high : x);
 }
 
 INLINE Vec silu(Vec x) { return x / (splat(1.0f) + exp(-x)); }

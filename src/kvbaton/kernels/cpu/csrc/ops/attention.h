@@ -177,7 +177,7 @@ inline float exponentiate(float* scores, int count) {
   std::fill(scores + count, scores + padded, -kInfinity);
   const Vec most = splat(max_of(scores, padded));
   return sum_of(padded, [&](int i) {
-    const Vec weights = exp_of_negative(load(scores + i) - most);
+    const Vec weights = exp_up_to_88(load(scores + i) - most);
     store(scores + i, weights);
     return weights;
   });
