@@ -105,11 +105,7 @@ class Ranking {
       count -= histogram_[bucket].count;
       before += histogram_[bucket].mass;
     }
-    std::vector<int> members;
-    const float id = bucket;
-    for (int token = 0; std::ssize(members) < histogram_[bucket].count; ++token) {
-      if (buckets_[token] == id) members.push_back(token);
-    }
+    std::vector<int> members = members_of(bucket);
     std::stable_sort(members.begin(), members.end(), [&](int a, int b) { return logits_[a] > logits_[b]; });
     for (int i = 0;; ++i) {
       before += mass(members[i]);
@@ -127,6 +123,20 @@ class Ranking {
   };
 
   uint64_t mass(int token) const { return static_cast<int64_t>(weights_[token]); }
+
+  // In the order of their ids. Most vectors hold none, and are passed over whole.
+  std::vector<int> members_of(int bucket) const {
+    std::vector<int> members;
+    const size_t count = histogram_[bucket].count;
+    const float id = bucket;
+    for (int first = 0; members.size() < count; first += kLanes) {
+      if (!any_equal(load(buckets_ + first), splat(id))) continue;
+      for (int token = first; token < first + kLanes && members.size() < count; ++token) {
+        if (buckets_[token] == id) members.push_back(token);
+      }
+    }
+    return members;
+  }
 
   const float* logits_;
   const float *weights_, *buckets_;

@@ -74,6 +74,7 @@ INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 #if defined(__AVX512F__)
 INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE bool any_equal(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
 INLINE __m256i load_halves(const void* from) { return _mm256_loadu_si256((const __m256i*)from); }
 INLINE Vec load(const F16* from) { return _mm512_maskz_cvtph_ps(0xffff, load_halves(from)); }
 INLINE Vec load(const BF16* from) {
@@ -86,6 +87,7 @@ INLINE Vec load(const int8_t* from) {
 #elif defined(__AVX2__)
 INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE bool any_equal(Vec a, Vec b) { return _mm256_movemask_ps((Vec)(a == b)); }
 INLINE __m128i load_halves(const void* from) { return _mm_loadu_si128((const __m128i*)from); }
 INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(load_halves(from)); }
 INLINE Vec load(const BF16* from) { return (Vec)((Bits)_mm256_cvtepu16_epi32(load_halves(from)) << 16); }
@@ -98,6 +100,7 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return Vec{std::fma(a[0], b[0], c[0]), std::fma(a[1], b[1], c[1]), std::fma(a[2], b[2], c[2]),
              std::fma(a[3], b[3], c[3])};
 }
+INLINE bool any_equal(Vec a, Vec b) { return a[0] == b[0] || a[1] == b[1] || a[2] == b[2] || a[3] == b[3]; }
 template <class T>
 INLINE Vec load(const T* from) {
   return Vec{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};
