@@ -8,13 +8,14 @@ import pytest
 from kvbaton.core.budget import TokenBudget
 from kvbaton.core.engine import Engine
 from kvbaton.core.queues import Queues
+from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.step_time import StepTimeModel
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import Record, Sampling
 from kvbaton_router.supervision.deadlines import Deadlines
 from tests.sim.catching import catches
-from tests.sim.scenes import assert_exact, prompt, scene
+from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
 
 def timed_scene(fixed_s, token_s, **options):
@@ -141,3 +142,35 @@ def test_a_stream_that_is_recomputed_is_not_passed_by_newcomers():
     assert not all(seq.output for seq in newcomers)
     world.finish()
     assert_exact(long, *newcomers)
+
+
+def hand_off_beside_a_long_prompt():
+    def step_s(chunks):  # the shortest chunk takes 160 ms
+        return 0.01 * sum(chunk.length for chunk in chunks)
+
+    world, router = scene("decode", step_s=step_s, blocks=400, budget=512)
+    world.spread = 0
+    long = router.submit(prompt(60 * B), max_tokens=1)
+    world.run_until(lambda: world.total("steps") == 3)
+    world.add_worker("prefill", step_s=step_s)
+    world.connect()
+    streams = []
+    for seed in range(8):
+        streams.append(router.submit(prompt(B, seed), max_tokens=3))
+        world.run_for(0.73)  # each meets the long prompt's steps at another point
+    assert not long.output
+    world.finish()
+    assert_moved(world, 8)
+    first_gaps_s = [router.update_times[seq][1] - router.update_times[seq][0] for seq in streams]
+    assert max(first_gaps_s) < 0.25
+    assert_exact(long, *streams)
+
+
+@catches(Scheduler._choose_chunks, "if self._last_step_was_too_long and", "if False and")
+def test_a_moved_sequence_that_waited_for_a_long_step_then_shares_none_with_a_prefill():
+    hand_off_beside_a_long_prompt()
+
+
+@catches(Engine._may_overlap, "if self._budget.expects_handoffs and", "if False and")
+def test_a_handoff_waits_for_one_step_with_a_prefill_at_most():
+    hand_off_beside_a_long_prompt()

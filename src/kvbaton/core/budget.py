@@ -80,6 +80,11 @@ class TokenBudget:
         self._max_logits_rows = max_logits_rows(max_running)
         self._prefill_only_step_s = max(PREFILL_ONLY_STEP_S, STEP_SHARE_OF_GAP * policy.token_gap_s)
 
+    @property
+    def expects_handoffs(self) -> bool:
+        """Whether a decode may come at any time, so that steps are short even while none runs."""
+        return self._policy.step_time_limit_s(has_decodes=False, delays_decode=False) is not None
+
     def divide(self, runnable: list[Sequence], *, delays_decode: bool) -> ScheduledChunks:
         """Each sequence must have the blocks for all of its `num_tokens_to_compute`.
 
@@ -108,6 +113,18 @@ class TokenBudget:
         prefills = (chunk for _, chunk in scheduled if chunk.length > 1)
         work = sum(self._step_time.chunk_work(chunk.start, chunk.length) for chunk in prefills)
         return work >= _LONG_STEP_SHARE * self._prefill_only_work()
+
+    def is_too_long_before_handoff(self, scheduled: ScheduledChunks) -> bool:
+        """Whether a prefill takes the step beyond the limit for one that a moving sequence awaits.
+
+        That happens if the handoff was not known yet, or if even the shortest chunk does not fit.
+        """
+        limit_s = self._policy.step_time_limit_s(has_decodes=True, delays_decode=True)
+        chunks = [chunk for _, chunk in scheduled]
+        if limit_s is None or all(chunk.num_known_tokens == 1 for chunk in chunks):
+            return False
+        work = sum(self._step_time.chunk_work(chunk.start, chunk.length) for chunk in chunks)
+        return work * self._step_time.work_unit_s > limit_s
 
     def num_spare_rows(self, scheduled: ScheduledChunks) -> int:
         """Counts the rows that draft tokens may add to a step. It can be negative."""

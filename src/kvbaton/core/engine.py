@@ -200,6 +200,8 @@ class Engine:
             return False
         if self._budget.is_long_prefill(steps[0]):
             return False  # a newcomer would wait for both steps, and overlap would gain little
+        if self._budget.expects_handoffs and self._budget.is_too_long_before_handoff(steps[0]):
+            return False  # a handoff comes unannounced, and its stream would wait for both steps
         if not self.destination.imports:
             return True
         # A queued step would lengthen the pause of a sequence that is about to move here.

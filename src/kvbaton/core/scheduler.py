@@ -61,6 +61,7 @@ class Scheduler:
         self._released_ids: list[int] = []  # that the next plan must tell the runner to forget
         self._isolated_step_in_flight = False  # no step may be planned behind it
         self._isolated_had_last_turn = False  # so the next step belongs to the other sequences
+        self._last_step_was_too_long = False  # for a sequence that had to wait for its end
         self._pool = pool
         self._prefix_cache = prefix_cache
         self._budget = budget
@@ -161,6 +162,9 @@ class Scheduler:
         if any(seq.isolated for seq in runnable):
             delays_decode = delays_decode or any(seq.has_output for seq in runnable)
             runnable = self._take_turns(runnable)
+        if self._last_step_was_too_long and any(seq.is_first_decode_here for seq in runnable):
+            # With a prefill in this step too, its stream would miss the inter-token latency target.
+            runnable = [seq for seq in runnable if seq.num_tokens_to_compute == 1]
         return self._budget.divide(runnable, delays_decode=delays_decode)
 
     def _take_turns(self, runnable: list[Sequence]) -> list[Sequence]:
@@ -206,6 +210,7 @@ class Scheduler:
         is_isolated = any(seq.isolated for seq, _ in scheduled)
         self._isolated_step_in_flight = is_isolated
         self._isolated_had_last_turn = is_isolated
+        self._last_step_was_too_long = self._budget.is_too_long_before_handoff(scheduled)
         released_ids, self._released_ids = self._released_ids, []
         return Plan(released_ids, new_sequences, [chunk for _, chunk in scheduled])
 

@@ -121,6 +121,12 @@ class Sequence:
             return 0
         return num_tokens - self.num_planned_tokens
 
+    @property
+    def is_first_decode_here(self) -> bool:
+        """Whether it is in mid-stream and ready to decode, as after a handoff, but had no step."""
+        is_in_mid_stream = len(self.record.tokens) > self.record.prompt_len
+        return is_in_mid_stream and not self.known_to_runner and self.num_tokens_to_compute == 1
+
     def block_hash(self, index: int) -> bytes:
         """The block at that index of the block table must be full."""
         self._hash_blocks(index + 1)
