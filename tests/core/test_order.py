@@ -144,7 +144,7 @@ def test_a_stream_that_is_recomputed_is_not_passed_by_newcomers():
     assert_exact(long, *newcomers)
 
 
-def hand_off_beside_a_long_prompt():
+def hand_off_beside_a_long_prompt(prompt_tokens):
     def step_s(chunks):  # the shortest chunk takes 160 ms
         return 0.01 * sum(chunk.length for chunk in chunks)
 
@@ -156,7 +156,7 @@ def hand_off_beside_a_long_prompt():
     world.connect()
     streams = []
     for seed in range(8):
-        streams.append(router.submit(prompt(B, seed), max_tokens=3))
+        streams.append(router.submit(prompt(prompt_tokens, seed), max_tokens=3))
         world.run_for(0.73)  # each meets the long prompt's steps at another point
     assert not long.output
     world.finish()
@@ -168,9 +168,14 @@ def hand_off_beside_a_long_prompt():
 
 @catches(Scheduler._choose_chunks, "if self._last_step_was_too_long and", "if False and")
 def test_a_moved_sequence_that_waited_for_a_long_step_then_shares_none_with_a_prefill():
-    hand_off_beside_a_long_prompt()
+    hand_off_beside_a_long_prompt(prompt_tokens=B)
 
 
 @catches(Engine._may_overlap, "if self._budget.expects_handoffs and", "if False and")
 def test_a_handoff_waits_for_one_step_with_a_prefill_at_most():
-    hand_off_beside_a_long_prompt()
+    hand_off_beside_a_long_prompt(prompt_tokens=2)
+
+
+@catches(Engine._plan_steps, "self.scheduler.admit_incoming()", "pass")
+def test_a_handoff_that_begins_during_a_long_step_is_read_during_that_step():
+    hand_off_beside_a_long_prompt(prompt_tokens=2)

@@ -115,9 +115,10 @@ class TokenBudget:
         return work >= _LONG_STEP_SHARE * self._prefill_only_work()
 
     def is_too_long_before_handoff(self, scheduled: ScheduledChunks) -> bool:
-        """Whether a prefill takes the step beyond the limit for one that a moving sequence awaits.
+        """Whether a step with a prefill exceeds the time limit that applies during a handoff.
 
-        That happens if the handoff was not known yet, or if even the shortest chunk does not fit.
+        It may have been planned before the handoff began, its shortest chunk may not fit, or its
+        decodes may take most of that time.
         """
         limit_s = self._policy.step_time_limit_s(has_decodes=True, delays_decode=True)
         chunks = [chunk for _, chunk in scheduled]

@@ -192,6 +192,7 @@ class Engine:
             if plan is None:
                 return
             self._outbox.actions.plans.append(plan)
+        self.scheduler.admit_incoming()
 
     def _may_overlap(self) -> bool:
         """Whether a second step may be queued behind the one in flight."""

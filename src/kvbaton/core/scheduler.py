@@ -61,7 +61,7 @@ class Scheduler:
         self._released_ids: list[int] = []  # that the next plan must tell the runner to forget
         self._isolated_step_in_flight = False  # no step may be planned behind it
         self._isolated_had_last_turn = False  # so the next step belongs to the other sequences
-        self._last_step_was_too_long = False  # for a sequence that had to wait for its end
+        self._last_step_was_too_long = False  # the last one planned, by the limit for a handoff
         self._pool = pool
         self._prefix_cache = prefix_cache
         self._budget = budget
@@ -141,6 +141,20 @@ class Scheduler:
         if self._budget.speculative_tokens:
             self._add_draft_tokens(scheduled)
         return self._begin_step(scheduled)
+
+    def admit_incoming(self) -> None:
+        """Gives free blocks to incoming sequences whose turn it is, while no step may be planned.
+
+        Their KV can then be read during the step in flight, and not only after it.
+        """
+        if self._isolated_step_in_flight or not self.queues.waiting_to_receive:
+            return
+        starved = self._grow_running()
+        if starved:
+            return
+        while seq := self.queues.next_in_line():
+            if not seq.is_incoming or not self._admit(seq):
+                return
 
     def _find_runnable(self) -> list[Sequence]:
         """Gives out blocks, and returns the sequences that may be in the next step.
@@ -241,9 +255,8 @@ class Scheduler:
 
     def _preempt_for(self, seq: Sequence) -> bool:
         """Evicts the running sequence that arrived last, for `seq`, if that can be done yet."""
-        if (
-            not self.queues.running or self._num_closing
-        ):  # a closing sequence is about to free blocks
+        # A closing sequence is about to free blocks.
+        if not self.queues.running or self._num_closing:
             return False
         victim = self.queues.running[-1]
         # Waiting for a victim's steps to end means that no result can outlive its blocks.

@@ -123,7 +123,7 @@ class Sequence:
 
     @property
     def is_first_decode_here(self) -> bool:
-        """Whether it is in mid-stream and ready to decode, as after a handoff, but had no step."""
+        """Whether it is ready to decode in mid-stream, and has had no step since its admission."""
         is_in_mid_stream = len(self.record.tokens) > self.record.prompt_len
         return is_in_mid_stream and not self.known_to_runner and self.num_tokens_to_compute == 1
 
