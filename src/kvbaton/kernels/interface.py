@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.errors import SetupError
+from kvbaton.kernels.formats import QuantizedRows, WeightFormat
 from kvbaton.kernels.ops import Matrix, Op
 
 
@@ -138,8 +139,9 @@ class Backend(ABC):
         *,
         gated: bool = False,
         num_experts: int = 1,
+        weight_format: WeightFormat | None = None,
     ) -> Matrix[Tensor]:
-        """Allocates a matrix of zeros, which `fill` then gives its weights."""
+        """Allocates a matrix, which `fill`, or with a format `fill_quantized`, gives its weights."""
         unallocated = Matrix(
             storage=torch.empty(0),
             num_outputs=num_outputs,
@@ -147,6 +149,7 @@ class Backend(ABC):
             gated=gated,
             num_experts=num_experts,
             dtype=dtype_name(dtype),
+            format=weight_format,
         )
         return dataclasses.replace(unallocated, storage=self._matrix_storage(unallocated, dtype))
 
@@ -156,10 +159,13 @@ class Backend(ABC):
 
     @abstractmethod
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
-        """Packs some rows into a matrix. They must have the matrix's type.
+        """Packs some rows into a matrix that has no format. They must have the matrix's type."""
 
-        An int8 matrix takes float32 instead, and scales each row so that its largest value is 127.
-        """
+    @abstractmethod
+    def fill_quantized(
+        self, matrix: Matrix[Tensor], first_row: int, rows: QuantizedRows[Tensor]
+    ) -> None:
+        """Packs some rows of one expert into a matrix of their format. The codes stay packed."""
 
     @abstractmethod
     def lower(self, ops: Sequence[Op[Tensor]]) -> Program:

@@ -19,6 +19,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from kvbaton.kernels.formats import WeightFormat
+
 T = TypeVar("T")  # a tensor, or in a graph the symbol that stands for one
 
 
@@ -35,7 +37,10 @@ class Matrix(Generic[T]):
     num_inputs: int
     gated: bool = False
     num_experts: int = 1
-    dtype: str = "auto"  # a graph leaves this to the worker's options
+    # A graph leaves these two to the checkpoint and the worker's options. If the matrix has a
+    # format, it is quantised, and `dtype` is only the type of the model's other matrices.
+    dtype: str = "auto"
+    format: WeightFormat | None = None
 
     @property
     def rows_per_expert(self) -> int:
@@ -104,6 +109,9 @@ class Attention(Op[T]):
     query_norm: RmsNorm[T] | None = None
     key_norm: RmsNorm[T] | None = None
     window: int | None = None  # a token sees only this many keys, its own included
+    # An FP8 cache has these, as [keys or values, KV head], and no other has. It holds each key and
+    # value divided by its scale, limited to 448 either way, and rounded to the nearest E4M3 number.
+    kv_scales: T | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

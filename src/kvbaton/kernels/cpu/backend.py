@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvbaton.kernels.core_board import CoreBoard
 from kvbaton.kernels.cpu import _native, pairs
+from kvbaton.kernels.formats import INT8_BY_ROW, QuantizedRows
 from kvbaton.kernels.interface import (
     Backend,
     Batch,
@@ -23,6 +24,7 @@ from kvbaton.kernels.interface import (
     UnsupportedOperation,
 )
 from kvbaton.kernels.ops import HostCall, Matrix, Op
+from kvbaton.kernels.quantize import dequantize
 
 _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 4096
@@ -87,6 +89,12 @@ class CpuBackend(Backend):
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
         self._device.fill(self._packed(matrix), first_row, rows)
 
+    def fill_quantized(
+        self, matrix: Matrix[Tensor], first_row: int, rows: QuantizedRows[Tensor]
+    ) -> None:
+        assert matrix.format == INT8_BY_ROW
+        self.fill(matrix, first_row, dequantize(rows, INT8_BY_ROW))
+
     def lower(self, ops: Sequence[Op[Tensor]]) -> Program:
         """Operations that follow one another run in one call into C++, up to a HostCall."""
         stages: list[Callable[[Batch], None]] = []
@@ -129,6 +137,8 @@ class CpuBackend(Backend):
 
     def _layout_of(self, matrix: Matrix[Tensor]) -> _native.Matrix:
         dtype = self._bfloat16 if matrix.dtype == "bfloat16" else _native.Dtype[matrix.dtype]
+        if matrix.format:
+            dtype = _native.Dtype.int8
         return _native.Matrix(
             matrix.num_outputs, matrix.num_inputs, dtype, matrix.gated, matrix.num_experts
         )

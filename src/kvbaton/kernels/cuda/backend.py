@@ -14,6 +14,7 @@ from kvbaton.kernels.cuda.graphs import Graphs, capture_sizes
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
 from kvbaton.kernels.cuda.sampler import Sampler
 from kvbaton.kernels.cuda.write_blocks import write_new_blocks
+from kvbaton.kernels.formats import QuantizedRows
 from kvbaton.kernels.interface import (
     AsyncBackend,
     Batch,
@@ -58,6 +59,11 @@ class CudaBackend(AsyncBackend):
 
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
         matmul.fill(matrix, first_row, rows)
+
+    def fill_quantized(
+        self, matrix: Matrix[Tensor], first_row: int, rows: QuantizedRows[Tensor]
+    ) -> None:
+        raise SetupError("quantised weights run only on a CPU")
 
     def lower(self, ops: Sequence[Op[Tensor]]) -> "CudaProgram":
         return CudaProgram(ops, self._workspace, self._sampler, self._count_run)

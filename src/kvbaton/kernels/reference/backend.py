@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from kvbaton.kernels.formats import QuantizedRows
 from kvbaton.kernels.interface import (
     Backend,
     Batch,
@@ -14,6 +15,7 @@ from kvbaton.kernels.interface import (
     UnsupportedOperation,
 )
 from kvbaton.kernels.ops import Matrix, Op
+from kvbaton.kernels.quantize import dequantize
 from kvbaton.kernels.reference.ops import Indices, compute
 from kvbaton.kernels.reference.sampler import sample_row
 
@@ -37,10 +39,13 @@ class ReferenceBackend(Backend):
         return torch.zeros(matrix.num_experts * matrix.rows_per_expert, matrix.num_inputs)
 
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
-        if matrix.dtype == "int8":
-            scale = (rows.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
-            rows = (rows / scale).round() * scale
         matrix.storage[first_row : first_row + len(rows)] = rows
+
+    def fill_quantized(
+        self, matrix: Matrix[Tensor], first_row: int, rows: QuantizedRows[Tensor]
+    ) -> None:
+        assert matrix.format
+        self.fill(matrix, first_row, dequantize(rows, matrix.format))
 
     def lower(self, ops: Sequence[Op[Tensor]]) -> Program:
         for op in ops:

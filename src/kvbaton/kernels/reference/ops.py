@@ -79,14 +79,19 @@ def _attention(op: ops.Attention[Tensor], batch: Indices) -> None:
     # Each is [KV head, block, token, head size].
     key_cache = op.kv_cache[:, :, 0].unflatten(2, (head_dim, BLOCK_TOKENS)).permute(1, 0, 3, 2)
     value_cache = op.kv_cache[:, :, 1].unflatten(2, (BLOCK_TOKENS, head_dim)).transpose(0, 1)
-    key_cache[:, batch.blocks, batch.offsets] = _saturate(keys, op.kv_cache.dtype)
-    value_cache[:, batch.blocks, batch.offsets] = _saturate(values, op.kv_cache.dtype)
+    kv_scales = torch.ones(2, num_kv_heads) if op.kv_scales is None else op.kv_scales
+    key_scales, value_scales = kv_scales[:, :, None, None]
+    key_cache[:, batch.blocks, batch.offsets] = _saturate(keys / key_scales, key_cache.dtype)
+    value_cache[:, batch.blocks, batch.offsets] = _saturate(values / value_scales, key_cache.dtype)
 
+    queries_per_kv_head = len(queries) // num_kv_heads
+    queries = queries * key_scales.repeat_interleave(queries_per_kv_head, 0)
+    out_scales = value_scales.repeat_interleave(queries_per_kv_head, 0)
     row = 0
     for span in batch.spans:
         rows = slice(row, row + span.length)
         attended = _attend(queries[:, rows], key_cache, value_cache, span, op.window)
-        op.out[rows] = attended.transpose(0, 1).flatten(1)
+        op.out[rows] = (attended * out_scales).transpose(0, 1).flatten(1)
         row += span.length
 
 
