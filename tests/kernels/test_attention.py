@@ -13,6 +13,7 @@ from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, seeds, thr
 from tests.kernels.running import assert_same_bits, run
 
 LAYERS, LAYER = 3, 1
+FP8 = torch.float8_e4m3fn
 
 
 @st.composite
@@ -26,10 +27,12 @@ def cases(draw):
         "query_norm": RmsNorm(torch.rand(size) + 0.5, 1e-6),
         "key_norm": RmsNorm(torch.rand(size) + 0.5, 0.1),
     }
+    dtype = draw(st.one_of(dtypes, st.just(FP8)))
     return {
         "sequences": [torch.randn(length, width) for length in lengths],
         "shape": (kv_heads * group, kv_heads, size),
-        "dtype": draw(dtypes),
+        "dtype": dtype,
+        "kv_scales": 10 ** torch.empty(2, kv_heads).uniform_(-2.5, 0) if dtype == FP8 else None,
         "pairs": draw(st.one_of(st.none(), st.integers(1, size // 2))),
         "scale": draw(st.sampled_from([1.0, 0.9])),
         **(norms if draw(st.booleans()) else {}),
@@ -69,6 +72,7 @@ def attend(backend, sequences, shape, dtype, random=None, scale=1.0, pairs=None,
         run(backend, [table, attention], Batch([0] * len(qkv), spans, []))
         for i, rows in zip(chosen, out.split([span.length for span in spans]), strict=True):
             outputs[i] = torch.cat([outputs[i], rows])
+    cache = cache.float()
     assert cache[order].isnan().all(), "wrote to a stranger's block"
     assert cache[:, :, [0, 2]].isnan().all(), "wrote to another layer"
     return torch.cat(outputs), cache[[block for table in tables for block in table], :, LAYER]
@@ -78,7 +82,7 @@ def attend(backend, sequences, shape, dtype, random=None, scale=1.0, pairs=None,
 @given(cases())
 def test_attention_matches_the_reference_in_a_pool_full_of_nan(isa, case):
     (got, cache), (expected, expected_cache) = attend(cpu(isa), **case), attend(REFERENCE, **case)
-    # A key that differs in its last float32 bit may round to the next 16-bit value.
+    # A key that differs in its last float32 bit may round to the next value of the cache.
     step = max(torch.finfo(case["dtype"]).eps, 1e-5)
     torch.testing.assert_close(cache, expected_cache, rtol=step, atol=1e-5, equal_nan=True)
     torch.testing.assert_close(got, expected, rtol=0, atol=2 * step)
@@ -116,14 +120,25 @@ def test_nan_in_a_token_reaches_exactly_the_windows_that_hold_it(isa, window):
 
 
 @every_isa
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("part", ["key", "value"])
+def test_an_fp8_cache_does_not_hide_nan(isa, part):
+    rows = torch.randn(1, 3 * 16)
+    rows[0, 20 if part == "key" else 40] = math.nan
+    spoilt, _ = attend(cpu(isa), [rows], (1, 1, 16), FP8, kv_scales=torch.ones(2, 1))
+    assert spoilt.isnan().all()
+
+
+@every_isa
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8])
 def test_the_cache_rounds_ties_to_even_and_saturates(isa, dtype):
-    exact = torch.arange(2**15, dtype=torch.int16).view(dtype).float()
+    bits = torch.arange(128).byte() if dtype == FP8 else torch.arange(2**15).short()
+    exact = bits.view(dtype).float()
     exact = exact[exact < 1e30]
     ties = (exact[1:] + exact[:-1]) / 2
     values = torch.cat([exact, ties, ties.nextafter(exact[1:]), -ties, torch.tensor([7e4, -1e9])])
     rows = torch.cat([torch.zeros(1, 2 * 2 * len(values)), values.repeat(1, 2)], dim=1)
-    stored, _ = attend(cpu(isa), [rows], (1, 1, 2 * len(values)), dtype)
+    kv_scales = torch.ones(2, 1) if dtype == FP8 else None
+    stored, _ = attend(cpu(isa), [rows], (1, 1, 2 * len(values)), dtype, kv_scales=kv_scales)
     largest = torch.finfo(dtype).max
     assert torch.equal(stored[0, : len(values)], values.clamp(-largest, largest).to(dtype).float())
 

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from kvbaton.kernels import ops
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
+from kvbaton.kernels.formats import INT8_BY_ROW
 from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.ops import RmsNorm
+from kvbaton.kernels.quantize import quantize_to_int8
 from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, seeds, thread_counts
 from tests.kernels.running import assert_same_bits, rows_batch, run
 
@@ -38,12 +40,20 @@ def linears(draw):
 def multiply(
     backend, x, before, weights, gated, norm, add, bias=None, logits_indices=None, quantized=False
 ):
-    dtype = torch.int8 if quantized else weights.dtype
-    matrix = backend.new_matrix(before.shape[1], x.shape[1], dtype, gated=gated)
+    weight_format = INT8_BY_ROW if quantized else None
+    shape = before.shape[1], x.shape[1]
+    matrix = backend.new_matrix(*shape, weights.dtype, gated=gated, weight_format=weight_format)
+
+    def fill(first_row, rows):
+        if quantized:
+            backend.fill_quantized(matrix, first_row, quantize_to_int8(rows))
+        else:
+            backend.fill(matrix, first_row, rows)
+
     half = len(weights) // 2
-    backend.fill(matrix, half, weights[half:])
+    fill(half, weights[half:])
     if half:
-        backend.fill(matrix, 0, weights[:half])
+        fill(0, weights[:half])
     out = torch.cat([before, torch.full_like(before[:1], 7.0)])
     op = ops.Linear(
         x=x,

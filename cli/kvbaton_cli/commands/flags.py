@@ -157,14 +157,15 @@ class WorkerFlags:
         "auto"
     )
     kv_dtype: Annotated[
-        Dtype, flag("kv-dtype", "The KV cache's type; auto is float16 beside 16-bit weights.")
+        Literal["auto", "bfloat16", "float16", "float32", "fp8"],
+        flag("kv-dtype", "The KV cache's type; auto is float16 beside 16-bit weights."),
     ] = "auto"
     activation_dtype: Annotated[
-        Literal["auto", "bfloat16", "float32"],
-        flag("activation-dtype", "The type of matmul inputs; auto is bfloat16 for such weights."),
+        Dtype, flag("activation-dtype", "The type of matmul inputs; auto goes by the weights.")
     ] = "auto"
     quantization: Annotated[
-        Literal["none", "int8"], flag("quantization", "int8 halves the weights, on a CPU.")
+        Literal["none", "int8"],
+        flag("quantization", "int8 halves 16-bit weights. Quantised checkpoints need no flag."),
     ] = "none"
     speculative_tokens: Annotated[
         int,

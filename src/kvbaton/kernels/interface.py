@@ -141,7 +141,7 @@ class Backend(ABC):
         num_experts: int = 1,
         weight_format: WeightFormat | None = None,
     ) -> Matrix[Tensor]:
-        """Allocates a matrix, which `fill`, or with a format `fill_quantized`, gives its weights."""
+        """Allocates a matrix. Its weights come from `fill`, or with a format `fill_quantized`."""
         unallocated = Matrix(
             storage=torch.empty(0),
             num_outputs=num_outputs,

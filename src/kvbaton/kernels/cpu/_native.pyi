@@ -12,13 +12,39 @@ class Dtype(Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
-    int8 = 3
-    pairs = 4
-    emulated_pairs = 5
+    float8_e4m3fn = 3
+    float8_e8m0fnu = 4
+    int8 = 5
+    pairs = 6
+    emulated_pairs = 7
+    int16 = 8
+
+class Encoding(Enum):
+    uint4 = 0
+    uint8 = 1
+    e2m1 = 2
+    e4m3 = 3
+
+class Format:
+    def __init__(
+        self,
+        encoding: Encoding,
+        group_size: int,
+        scale_dtype: Dtype,
+        has_zero_points: bool,
+        is_reordered: bool,
+        /,
+    ) -> None: ...
 
 class Matrix:
     def __init__(
-        self, outputs: int, inputs: int, dtype: Dtype, gated: bool, experts: int, /
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: Dtype,
+        gated: bool,
+        experts: int,
+        format: Format | None = None,
     ) -> None: ...
 
 class SampleParams:
@@ -48,6 +74,16 @@ class Device:
     def matrix_bytes(self, layout: Matrix, /) -> int: ...
     def packed(self, storage: Tensor, layout: Matrix) -> Packed: ...
     def fill(self, matrix: Packed, first_row: int, rows: Tensor, /) -> None: ...
+    def fill_quantized(
+        self,
+        matrix: Packed,
+        first_row: int,
+        codes: Tensor,
+        scales: Tensor,
+        row_scales: Tensor,
+        zero_points: Tensor | None,
+        input_order: Tensor | None,
+    ) -> None: ...
     def lower(self, name: str, fields: dict[str, object], /) -> Op | None: ...
     def run(
         self,

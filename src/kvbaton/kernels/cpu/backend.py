@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvbaton.kernels.core_board import CoreBoard
 from kvbaton.kernels.cpu import _native, pairs
-from kvbaton.kernels.formats import INT8_BY_ROW, QuantizedRows
+from kvbaton.kernels.formats import INT8_BY_ROW, Encoding, QuantizedRows, WeightFormat
 from kvbaton.kernels.interface import (
     Backend,
     Batch,
@@ -24,7 +24,6 @@ from kvbaton.kernels.interface import (
     UnsupportedOperation,
 )
 from kvbaton.kernels.ops import HostCall, Matrix, Op
-from kvbaton.kernels.quantize import dequantize
 
 _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 4096
@@ -38,9 +37,10 @@ def instruction_sets() -> list[str]:
 class CpuBackend(Backend):
     """Runs C++ kernels on its own threads, without the GIL.
 
-    Every instruction set and every number of threads gives the same bits. With `narrow`, the inputs
-    of a multiplication by bfloat16 weights are rounded to bfloat16, which gives other bits. With a
-    `board`, each operation uses only as many of the threads as other ranks leave cores idle.
+    Every instruction set and every number of threads gives the same bits. With `narrow`, a matrix
+    multiplication's inputs have 16 bits, which gives other bits: bfloat16 for bfloat16 and FP8
+    weights, and scaled integers for the other formats of checkpoints. With a `board`, each
+    operation uses only as many of the threads as other ranks leave cores idle.
     """
 
     has_exchange = True
@@ -57,6 +57,7 @@ class CpuBackend(Backend):
         self.name = "cpu-bfloat16" if narrow else "cpu"
         self.weight_layout = f"{self.name}-{isa}"
         self.description = _describe(isa, threads, narrow=narrow, lends=board is not None)
+        self._narrow = narrow
         self._bfloat16 = pairs.choose_kernel(isa) if narrow else _native.Dtype.bfloat16
         self._device = _native.Device(isa, threads, board)
         self._slab = memoryview(b"")
@@ -92,8 +93,16 @@ class CpuBackend(Backend):
     def fill_quantized(
         self, matrix: Matrix[Tensor], first_row: int, rows: QuantizedRows[Tensor]
     ) -> None:
-        assert matrix.format == INT8_BY_ROW
-        self.fill(matrix, first_row, dequantize(rows, INT8_BY_ROW))
+        scale_bytes = rows.scales.reshape(-1).contiguous().view(torch.uint8)
+        self._device.fill_quantized(
+            self._packed(matrix),
+            first_row,
+            rows.codes,
+            scale_bytes.view(len(rows.codes), -1),
+            rows.row_scales,
+            rows.zero_points,
+            rows.input_order,
+        )
 
     def lower(self, ops: Sequence[Op[Tensor]]) -> Program:
         """Operations that follow one another run in one call into C++, up to a HostCall."""
@@ -136,12 +145,25 @@ class CpuBackend(Backend):
         return self._device.packed(matrix.storage, self._layout_of(matrix))
 
     def _layout_of(self, matrix: Matrix[Tensor]) -> _native.Matrix:
-        dtype = self._bfloat16 if matrix.dtype == "bfloat16" else _native.Dtype[matrix.dtype]
-        if matrix.format:
-            dtype = _native.Dtype.int8
+        weight_format = None if matrix.format == INT8_BY_ROW else matrix.format
         return _native.Matrix(
-            matrix.num_outputs, matrix.num_inputs, dtype, matrix.gated, matrix.num_experts
+            outputs=matrix.num_outputs,
+            inputs=matrix.num_inputs,
+            dtype=self._native_dtype(matrix),
+            gated=matrix.gated,
+            experts=matrix.num_experts,
+            format=_native_format(weight_format) if weight_format else None,
         )
+
+    def _native_dtype(self, matrix: Matrix[Tensor]) -> _native.Dtype:
+        """Returns the type of the weights, or for a checkpoint's format that of the inputs."""
+        if matrix.format is None:
+            return self._bfloat16 if matrix.dtype == "bfloat16" else _native.Dtype[matrix.dtype]
+        if matrix.format == INT8_BY_ROW:
+            return _native.Dtype.int8
+        if not self._narrow:
+            return _native.Dtype.float32
+        return self._bfloat16 if matrix.format.encoding is Encoding.E4M3 else _native.Dtype.int16
 
 
 class _Stages(Program):
@@ -163,6 +185,16 @@ def _call(op: HostCall[Tensor], batch: Batch) -> None:
     num_rows = len(batch.logits_indices if op.logits_only else batch.tokens)
     if num_rows:
         op.action(num_rows)
+
+
+def _native_format(weight_format: WeightFormat) -> _native.Format:
+    return _native.Format(
+        _native.Encoding[weight_format.encoding],
+        weight_format.group_size or 0,
+        _native.Dtype[weight_format.scale_dtype],
+        weight_format.has_zero_points,
+        weight_format.is_reordered,
+    )
 
 
 def _native_params(params: SampleParams) -> _native.SampleParams:

@@ -23,6 +23,9 @@ namespace {
 using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
 using StridedArray = nb::ndarray<nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
 using Bias = std::vector<std::pair<int32_t, float>>;
 
@@ -59,7 +62,8 @@ Dtype dtype_of(nb::dlpack::dtype dtype) {
   };
   if (is(nb::dlpack::dtype_code::Bfloat, 16)) return Dtype::kBFloat16;
   if (is(nb::dlpack::dtype_code::Float, 16)) return Dtype::kFloat16;
-  require(is(nb::dlpack::dtype_code::Float, 32), "expected float32, float16 or bfloat16");
+  if (is(nb::dlpack::dtype_code::Float8_E4M3FN, 8)) return Dtype::kE4M3;
+  require(is(nb::dlpack::dtype_code::Float, 32), "expected float32, float16, bfloat16 or float8_e4m3fn");
   return Dtype::kFloat32;
 }
 
@@ -91,11 +95,16 @@ Fields::Value read_field(nb::handle value, std::vector<StridedArray>& arrays) {
   return tensor;
 }
 
-// The type of the rows that `fill` takes for a matrix of this type.
-Dtype source_dtype(Dtype kept) {
-  if (kept == Dtype::kInt8) return Dtype::kFloat32;
-  if (kept == Dtype::kPairs || kept == Dtype::kEmulatedPairs) return Dtype::kBFloat16;
-  return kept;
+void check(const Matrix& m) {
+  require(m.outputs > 0 && m.inputs > 0 && m.experts > 0, "the matrix is empty");
+  if (!m.format) return require(m.dtype != Dtype::kInt16 && m.dtype != Dtype::kE4M3 && m.dtype != Dtype::kE8M0,
+                                "a matrix without a format cannot have this type");
+  const Format& format = *m.format;
+  const bool is_integer = format.encoding == Encoding::kUint4 || format.encoding == Encoding::kUint8;
+  require(format.group_size >= 0 && format.group_size % 16 == 0, "the group size is no multiple of 16");
+  require(is_integer || !format.has_zero_points, "only integers have zero points");
+  require(m.dtype == Dtype::kFloat32 || (format.encoding == Encoding::kE4M3 ? m.has_pairs() : m.dtype == Dtype::kInt16),
+          "this encoding cannot multiply inputs of this type");
 }
 
 void check(const SampleParams& params, size_t vocab) {
@@ -161,10 +170,44 @@ class Device {
 
   void fill(const Packed& packed, int first_row, Array rows) {
     const Matrix& m = packed.matrix;
-    require(rows.ndim() == 2 && rows.shape(1) == size_t(m.inputs) && dtype_of(rows.dtype()) == source_dtype(m.dtype) &&
+    const Dtype source = m.has_pairs() ? Dtype::kBFloat16 : m.dtype;
+    require(!m.format && rows.ndim() == 2 && rows.shape(1) == size_t(m.inputs) && dtype_of(rows.dtype()) == source &&
                 first_row >= 0 && first_row + rows.shape(0) <= size_t(m.expert_rows()) * m.experts,
             "the rows do not fit the matrix");
     compute([&] { isa_.fill(context_, m, first_row, static_cast<int>(rows.shape(0)), rows.data()); });
+  }
+
+  // The scales come as their bytes. An int8 matrix takes only the codes and the rows' scales.
+  void fill_quantized(const Packed& packed, int first_row, ByteRows codes, ByteRows scales, Vector<float> row_scales,
+                      std::optional<ByteRows> zero_points, std::optional<Vector<int32_t>> input_order) {
+    const Matrix& m = packed.matrix;
+    const size_t count = codes.shape(0), inputs = m.inputs;
+    const auto has_width = [&](const ByteRows& rows, size_t width) { return rows.shape(0) == count && rows.shape(1) == width; };
+    require(has_width(codes, inputs) && row_scales.size() == count && first_row >= 0 &&
+                first_row / m.expert_rows() < m.experts && first_row % m.expert_rows() + count <= size_t(m.expert_rows()),
+            "the rows do not fit one expert of the matrix");
+    if (m.format) {
+      const size_t groups = m.format->group_size ? (inputs - 1) / m.format->group_size + 1 : 1;
+      require(has_width(scales, groups * dtype_bytes(m.format->scale_dtype)), "the scales do not fit the format");
+      require(zero_points.has_value() == m.format->has_zero_points && (!zero_points || has_width(*zero_points, groups)),
+              "the zero points do not fit the format");
+      const auto is_order = [&](const Vector<int32_t>& order) {
+        return order.size() == inputs && all_below({order.data(), inputs}, inputs);
+      };
+      require(input_order.has_value() == m.format->is_reordered && (!input_order || is_order(*input_order)),
+              "the input order does not fit the format");
+    } else {
+      require(m.dtype == Dtype::kInt8, "the matrix is not quantised");
+    }
+    const QuantizedRows rows{
+        .count = static_cast<int>(count),
+        .codes = codes.data(),
+        .scales = scales.data(),
+        .zero_points = zero_points ? zero_points->data() : nullptr,
+        .row_scales = row_scales.data(),
+        .input_order = input_order ? input_order->data() : nullptr,
+    };
+    compute([&] { isa_.fill_quantized(context_, m, first_row, rows); });
   }
 
   // Returns nothing if no file in ops/ has this name.
@@ -238,16 +281,25 @@ NB_MODULE(_native, m) {
       .value("float32", Dtype::kFloat32)
       .value("float16", Dtype::kFloat16)
       .value("bfloat16", Dtype::kBFloat16)
+      .value("float8_e4m3fn", Dtype::kE4M3)
+      .value("float8_e8m0fnu", Dtype::kE8M0)
       .value("int8", Dtype::kInt8)
       .value("pairs", Dtype::kPairs)
-      .value("emulated_pairs", Dtype::kEmulatedPairs);
+      .value("emulated_pairs", Dtype::kEmulatedPairs)
+      .value("int16", Dtype::kInt16);
+  nb::enum_<Encoding>(m, "Encoding")
+      .value("uint4", Encoding::kUint4)
+      .value("uint8", Encoding::kUint8)
+      .value("e2m1", Encoding::kE2M1)
+      .value("e4m3", Encoding::kE4M3);
+  nb::class_<Format>(m, "Format").def(nb::init<Encoding, int, Dtype, bool, bool>());
   nb::class_<Packed>(m, "Packed");
   nb::class_<LoweredOp>(m, "Op");
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, int outputs, int inputs, Dtype dtype, bool gated, int experts) {
-        require(outputs > 0 && inputs > 0 && experts > 0, "the matrix is empty");
-        new (self) Matrix{nullptr, outputs, inputs, dtype, gated, experts};
-      });
+      .def("__init__", [](Matrix* self, int outputs, int inputs, Dtype dtype, bool gated, int experts,
+                          std::optional<Format> format) {
+        check(*new (self) Matrix{nullptr, outputs, inputs, dtype, gated, experts, format});
+      }, "outputs"_a, "inputs"_a, "dtype"_a, "gated"_a, "experts"_a, "format"_a = nb::none());
   nb::class_<SampleParams>(m, "SampleParams")
       .def("__init__", [](SampleParams* self, float temperature, int top_k, double top_p, float min_p, double uniform,
                           float repetition_penalty, float frequency_penalty, float presence_penalty, Ids prompt,
@@ -265,6 +317,8 @@ NB_MODULE(_native, m) {
       .def("matrix_bytes", &Device::matrix_bytes)
       .def("packed", &Device::packed, "storage"_a.noconvert(), "layout"_a)
       .def("fill", &Device::fill)
+      .def("fill_quantized", &Device::fill_quantized, "matrix"_a, "first_row"_a, "codes"_a, "scales"_a, "row_scales"_a,
+           "zero_points"_a.none(), "input_order"_a.none())
       .def("lower", &Device::lower)
       .def("run", &Device::run)
       .def("sample", &Device::sample);

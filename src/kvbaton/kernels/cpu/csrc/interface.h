@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -16,9 +17,41 @@ namespace kvbaton {
 
 constexpr int kBlockTokens = 16;  // BLOCK_TOKENS in Python
 
-// The last three are only for weights. Pairs are bfloat16 weights whose inputs are rounded to bfloat16 too.
-// Both kinds are packed alike and give the same bits: one by vdpbf16ps, and the other by FMAs.
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt8, kPairs, kEmulatedPairs };
+enum class Dtype {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kE4M3,  // for a KV cache, or for scales
+  kE8M0,  // only for scales
+  kInt8,  // weights with a scale for each row, whose inputs are float32
+  // Pairs are bfloat16 weights whose inputs are rounded to bfloat16 too. Both kinds are packed alike
+  // and give the same bits: one by vdpbf16ps, and the other by FMAs.
+  kPairs,
+  kEmulatedPairs,
+  kInt16,  // only for the inputs of a quantised matrix
+};
+
+constexpr int dtype_bytes(Dtype dtype) {
+  if (dtype == Dtype::kE4M3 || dtype == Dtype::kE8M0 || dtype == Dtype::kInt8) return 1;
+  return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 || dtype == Dtype::kInt16 ? 2 : 4;
+}
+
+// These three are as in formats.py.
+enum class Encoding { kUint4, kUint8, kE2M1, kE4M3 };
+
+struct Format {
+  Encoding encoding;
+  int group_size;  // 0 if a row is one group
+  Dtype scale_dtype;
+  bool has_zero_points, is_reordered;
+};
+
+struct QuantizedRows {
+  int count;
+  const uint8_t *codes, *scales, *zero_points;
+  const float* row_scales;
+  const int32_t* input_order;
+};
 
 // Consecutive tokens of one sequence.
 struct Span {
@@ -67,13 +100,14 @@ struct Context {
 };
 
 // Weights in panels. A gated matrix holds `outputs` gate rows, then as many up rows.
-// Each expert has a whole such matrix.
+// Each expert has a whole such matrix. If it has a format, `dtype` is the type of its inputs.
 struct Matrix {
   void* data;
   int outputs, inputs;
   Dtype dtype;
   bool gated;
   int experts;
+  std::optional<Format> format;
 
   bool has_pairs() const { return dtype == Dtype::kPairs || dtype == Dtype::kEmulatedPairs; }
   int expert_rows() const { return outputs * (gated ? 2 : 1); }
@@ -85,7 +119,7 @@ struct Norm {
   float epsilon = 0;
 };
 
-inline bool all_below(const std::vector<int32_t>& ids, size_t limit) {
+inline bool all_below(std::span<const int32_t> ids, size_t limit) {
   return std::all_of(ids.begin(), ids.end(), [&](int32_t id) { return id >= 0 && size_t(id) < limit; });
 }
 
@@ -127,6 +161,7 @@ struct Sample {
 struct Isa {
   size_t (*matrix_bytes)(const Matrix&);
   void (*fill)(Context&, const Matrix&, int first_row, int rows, const void* source);
+  void (*fill_quantized)(Context&, const Matrix&, int first_row, const QuantizedRows&);
   std::vector<Sample> (*sample)(Context&, const float* logits, int vocab, const std::vector<SampleParams>&);
   std::span<const Lowering> lowerings;
 };

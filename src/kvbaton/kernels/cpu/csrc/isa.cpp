@@ -10,6 +10,6 @@ namespace kvbaton::ISA {
 #define LOWERING(name) {#name, lower_##name},
 constexpr Lowering kLowerings[] = {FOR_EACH_OP(LOWERING)};
 
-constinit const Isa kIsa = {matrix_bytes, fill, sample, kLowerings};
+constinit const Isa kIsa = {matrix_bytes, fill, fill_quantized, sample, kLowerings};
 
 }  // namespace kvbaton::ISA

@@ -1,16 +1,11 @@
-// How weights are packed. A panel holds two vectors' worth of rows, input by input, so that a
-// multiplication reads it front to back. A gated panel pairs gate rows with their up rows.
+// How a matrix is packed if it has no format, and the sizes and the filling of every kind of matrix.
 #pragma once
 
 #include "pairs.h"
+#include "quantized_matrix.h"
 
 namespace kvbaton::ISA {
 
-constexpr int kPanel = 2 * kLanes;
-constexpr int kStride = 16;  // inputs are padded with zeros to a multiple of this
-
-inline int panel_outputs(const Matrix& m) { return m.gated ? kLanes : kPanel; }
-inline int panel_count(const Matrix& m) { return ceil_div(m.outputs, panel_outputs(m)); }
 // A pair counts as one.
 inline int padded_inputs(const Matrix& m) {
   return round_up(ceil_div(m.inputs, m.has_pairs() ? 2 : 1), kStride);
@@ -24,13 +19,17 @@ inline float* scales_of(const Matrix& m, int panel) {
 }
 
 inline size_t expert_bytes(const Matrix& m) {
+  if (m.format) return QuantizedLayout(m).expert_bytes();
   if (m.dtype == Dtype::kInt8) return panel_count(m) * (panel_elements(m) + kPanel * sizeof(float));
-  return panel_count(m) * panel_elements(m) * (m.dtype == Dtype::kFloat32 || m.has_pairs() ? 4 : 2);
+  return panel_count(m) * panel_elements(m) * dtype_bytes(m.dtype);
 }
 inline size_t matrix_bytes(const Matrix& m) { return m.experts * expert_bytes(m); }
 
 inline Matrix expert_of(const Matrix& m, int expert) {
-  return {static_cast<char*>(m.data) + expert * expert_bytes(m), m.outputs, m.inputs, m.dtype, m.gated, 1};
+  Matrix one = m;
+  one.data = static_cast<char*>(m.data) + expert * expert_bytes(m);
+  one.experts = 1;
+  return one;
 }
 
 // Two bfloat16 share a word, so that a shift widens one vector and a mask the other.
@@ -50,27 +49,14 @@ INLINE Vec load_panel(const T* from, int half) {
 // The first weight of a row. The others follow kPanel apart.
 template <class T>
 T* row_start(const Matrix& m, int row) {
-  const int output = row % m.outputs, lane = output % kLanes;
-  const int half = m.gated ? row / m.outputs : output / kLanes % 2;
-  const int slot = std::is_same_v<T, BF16> ? 2 * lane + half : half * kLanes + lane;
-  return static_cast<T*>(m.data) + output / panel_outputs(m) * panel_elements(m) + slot;
+  const RowPlace place(m, row);
+  const int slot = std::is_same_v<T, BF16> ? 2 * place.lane + place.half : place.slot();
+  return static_cast<T*>(m.data) + place.panel * panel_elements(m) + slot;
 }
 
 inline float& row_scale(const Matrix& m, int row) {
-  const size_t offset = row_start<int8_t>(m, row) - static_cast<int8_t*>(m.data);
-  return scales_of(m, offset / panel_elements(m))[offset % kPanel];
-}
-
-// Returns the scale. It is not finite if a weight is not, so that the fault stays visible.
-inline float quantize(const float* from, int count, int8_t* to) {
-  float most = 0, poison = 0;
-  for (int k = 0; k < count; ++k) {
-    most = std::max(most, std::fabs(from[k]));
-    poison += from[k] * 0;  // stays 0 unless a weight is NaN or infinite
-  }
-  const float scale = std::max(most / 127, 1e-30f);
-  for (int k = 0; k < count && poison == 0; ++k) to[k * kPanel] = std::lrint(from[k] / scale);
-  return scale + poison;
+  const RowPlace place(m, row);
+  return scales_of(m, place.panel)[place.slot()];
 }
 
 inline void fill(Context& context, const Matrix& m, int first_row, int rows, const void* source) {
@@ -79,10 +65,7 @@ inline void fill(Context& context, const Matrix& m, int first_row, int rows, con
       const Matrix expert = expert_of(m, (first_row + row) / m.expert_rows());
       const int own_row = (first_row + row) % m.expert_rows();
       T* to = row_start<T>(expert, own_row);
-      if constexpr (std::is_same_v<T, int8_t>) {
-        const float* from = static_cast<const float*>(source) + size_t(row) * m.inputs;
-        row_scale(expert, own_row) = quantize(from, m.inputs, to);
-      } else if constexpr (kIsPair<T>) {
+      if constexpr (kIsPair<T>) {
         const BF16* from = static_cast<const BF16*>(source) + size_t(row) * m.inputs;
         for (int k = 0; k < m.inputs; ++k) to[k / 2 * kPanel].of[k % 2] = from[k];
       } else {
@@ -90,6 +73,21 @@ inline void fill(Context& context, const Matrix& m, int first_row, int rows, con
         for (int k = 0; k < m.inputs; ++k) to[k * kPanel] = from[k];
       }
     });
+  });
+}
+
+// The rows all belong to one expert.
+inline void fill_quantized(Context& context, const Matrix& m, int first_row, const QuantizedRows& rows) {
+  const Matrix expert = expert_of(m, first_row / m.expert_rows());
+  const int first_own_row = first_row % m.expert_rows();
+  if (m.dtype == Dtype::kInt8) {
+    fill(context, expert, first_own_row, rows.count, rows.codes);
+    for (int row = 0; row < rows.count; ++row) row_scale(expert, first_own_row + row) = rows.row_scales[row];
+    return;
+  }
+  if (rows.input_order) std::copy_n(rows.input_order, m.inputs, QuantizedLayout(expert).input_order());
+  with_encoding(m.format->encoding, [&](auto e) {
+    context.threads.run(rows.count, [&](int row, int) { fill_quantized_row<e>(expert, first_own_row + row, rows, row); });
   });
 }
 

@@ -1,4 +1,4 @@
-// All that differs between instruction sets: the vector width, FMA, and 16-bit conversions.
+// All that differs between instruction sets: the vector width, FMA, and conversions of 8 and 16 bits.
 // Every lane is rounded as IEEE 754 says, so the width never shows in a result.
 #pragma once
 
@@ -30,6 +30,15 @@ constexpr int kLanes = 4, kTileRows = 6;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));  // two to a lane
+typedef int16_t SignedShorts __attribute__((vector_size(4 * kLanes)));
+
+// An FP8 number's bits make a float16 if a zero is put after its sign. That float16 is smaller by
+// kE4M3Scale, and it is what `widen` and `load` return. NaN is not recognised.
+struct E4M3 { uint8_t bits; };
+constexpr float kE4M3Scale = 256;
+constexpr uint16_t kE4M3InFloat16 = 0xbf80;
 
 struct F16 { uint16_t bits; };
 struct BF16 { uint16_t bits; };
@@ -42,10 +51,13 @@ INLINE float widen(BF16 x) { return std::bit_cast<float>(uint32_t{x.bits} << 16)
 INLINE float widen(F16 x) {
   const uint32_t sign = uint32_t{x.bits & 0x8000u} << 16, rest = uint32_t{x.bits & 0x7fffu} << 13;
   if (rest >= 0x0f800000) return std::bit_cast<float>(sign | rest | 0x7f800000);
-  return std::bit_cast<float>(sign | rest) * 0x1p112f;
+  if (rest >= 0x00800000) return std::bit_cast<float>(sign | (rest + (112u << 23)));
+  // No float here is subnormal, since the thread may be treating those as zero.
+  return std::bit_cast<float>(sign | std::bit_cast<uint32_t>((x.bits & 0x3ff) * 0x1p-24f));
 }
+INLINE float widen(E4M3 x) { return widen(F16{uint16_t(int8_t(x.bits) << 7 & kE4M3InFloat16)}); }
 
-// Narrowing rounds to nearest, ties to even. float16 saturates: an infinite key would give NaN.
+// Narrowing rounds to nearest, ties to even. float16 and FP8 saturate: an infinite key would give NaN.
 INLINE void narrow(float x, float& to) { to = x; }
 INLINE void narrow(float x, BF16& to) {
   const auto bits = std::bit_cast<uint32_t>(x);
@@ -62,6 +74,14 @@ INLINE void narrow(float x, F16& to) {
   const uint32_t subnormal = std::bit_cast<uint32_t>(std::fabs(x) + 0.5f) & 0x7ff;
   to.bits = x != x ? 0x7e00 : (std::signbit(x) << 15) | (bits < 113u << 23 ? subnormal : normal);
 #endif
+}
+INLINE void narrow(float x, E4M3& to) {
+  const float magnitude = std::min(448.0f, std::fabs(x));
+  const auto bits = std::bit_cast<uint32_t>(magnitude);
+  const uint32_t normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  // From 2^14 on a float's last bit is worth 2^-9, as a subnormal FP8 number's is.
+  const uint32_t subnormal = std::bit_cast<uint32_t>(magnitude + 0x1p14f) & 15;
+  to.bits = (std::bit_cast<uint32_t>(x) >> 24 & 0x80) | (bits < 121u << 23 ? subnormal : normal);
 }
 
 INLINE Vec load(const float* from) {
@@ -84,6 +104,10 @@ INLINE Vec load(const int8_t* from) {
   const __m512i integers = _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from));
   return _mm512_maskz_cvtepi32_ps(0xffff, integers);
 }
+INLINE Vec load(const E4M3* from) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from)), 7);
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_and_si256(shifted, _mm256_set1_epi16(kE4M3InFloat16)));
+}
 #elif defined(__AVX2__)
 INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -93,6 +117,10 @@ INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(load_halves(from)); }
 INLINE Vec load(const BF16* from) { return (Vec)((Bits)_mm256_cvtepu16_epi32(load_halves(from)) << 16); }
 INLINE Vec load(const int8_t* from) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+}
+INLINE Vec load(const E4M3* from) {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)), 7);
+  return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(kE4M3InFloat16)));
 }
 #else
 INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
@@ -120,7 +148,7 @@ INLINE Vec tile_fma(Vec a, Vec b, Vec sum) {
 
 // Makes the compiler read anew through this pointer, where it has no registers to keep what it read.
 template <class T>
-INLINE void load_again(const T*& pointer) {
+INLINE void load_again(T*& pointer) {
   asm volatile("" : "+r"(pointer));
 }
 
@@ -148,6 +176,12 @@ INLINE void with_dtype(Dtype dtype, const Body& body) {
   if (dtype == Dtype::kBFloat16) body(BF16{});
   else if (dtype == Dtype::kFloat16) body(F16{});
   else body(float{});
+}
+
+template <class Body>
+INLINE void with_cache_dtype(Dtype dtype, const Body& body) {
+  if (dtype == Dtype::kE4M3) body(E4M3{});
+  else with_dtype(dtype, body);
 }
 
 template <class Body>

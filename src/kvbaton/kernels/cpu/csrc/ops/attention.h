@@ -27,7 +27,11 @@ struct Attention {
   float* out;
   Norm query_norm, key_norm;
   int window;  // the most keys that a token sees
+  const float *key_scales, *value_scales;  // by KV head; only an FP8 cache has them
 };
+
+// Returns what a loaded key or value must be multiplied by.
+inline float loaded_scale(const float* scales, int kv_head) { return scales ? scales[kv_head] * kE4M3Scale : 1; }
 
 // One KV head of one sequence in one layer. Positions count from `origin`, the start of a block.
 template <class T>
@@ -81,9 +85,20 @@ void rotate_and_store(const Attention& op, const Batch& batch, int row) {
     const Head<T> head(op, batch.spans[batch.span_of_row[row]], kv_head);
     const float *k = qkv + (op.heads + kv_head) * dim, *v = k + op.kv_heads * dim;
     T *key = head.key(position), *value = head.value(position);
-    for (int d = 0; d < dim; ++d) {
-      narrow(k[d], key[d * kBlockTokens]);
-      narrow(v[d], value[d]);
+    if constexpr (std::is_same_v<T, E4M3>) {
+      bool has_nan = false;
+      for (int d = 0; d < dim; ++d) {
+        narrow(k[d] / op.key_scales[kv_head], key[d * kBlockTokens]);
+        narrow(v[d] / op.value_scales[kv_head], value[d]);
+        has_nan |= std::isunordered(k[d], v[d]);
+      }
+      // The cache cannot hold NaN, so a query takes it, and the fault stays visible.
+      if (has_nan) qkv[kv_head * (op.heads / op.kv_heads) * dim] = NAN;
+    } else {
+      for (int d = 0; d < dim; ++d) {
+        narrow(k[d], key[d * kBlockTokens]);
+        narrow(v[d], value[d]);
+      }
     }
   }
 }
@@ -215,9 +230,10 @@ class Attender {
       totals[i] = exponentiate(scores_ + i * stride_ + begin(i), end(i) - begin(i));
     }
     weigh_values();
+    const float scale = loaded_scale(op_.value_scales, task_.kv_head);
     for (int i = 0; i < task_.count; ++i) {
       float* out = op_.out + offset(i, op_.heads);
-      for (int d = 0; d < head_.dim; ++d) out[d] = sums_[i * head_.dim + d] / totals[i];
+      for (int d = 0; d < head_.dim; ++d) out[d] = sums_[i * head_.dim + d] / totals[i] * scale;
     }
   }
 
@@ -241,7 +257,7 @@ class Attender {
   }
 
   void pack_queries() {
-    const float scale = 1.0f / std::sqrt(static_cast<float>(head_.dim));
+    const float scale = loaded_scale(op_.key_scales, task_.kv_head) / std::sqrt(static_cast<float>(head_.dim));
     for (int tile = 0; tile < tiles_.count; ++tile) {
       const int first = tiles_.first(tile), rows = tiles_.size(tile);
       for (int r = 0; r < rows; ++r) {
@@ -308,7 +324,7 @@ class Attender {
 };
 
 inline void attention(Context& context, const Attention& op, const Batch& batch) {
-  with_dtype(op.dtype, [&]<class T>(T) {
+  with_cache_dtype(op.dtype, [&]<class T>(T) {
     context.threads.run(batch.rows(), [&](int row, int) { rotate_and_store<T>(op, batch, row); });
 
     std::vector<Queries> tasks;
@@ -343,6 +359,10 @@ inline Op lower_attention(const Fields& fields) {
   const Rows qkv = fields.rows("qkv", out.width + 2 * kv_heads * head_dim);
   const Rows cos_sin = fields.rows("cos_sin");
   fields.require(cos_sin.width % 2 == 0 && cos_sin.width <= head_dim, "cos_sin does not fit a head");
+  const bool is_fp8 = cache.dtype == Dtype::kE4M3;
+  fields.require(fields.has("kv_scales") == is_fp8, "an FP8 cache needs kv_scales, and no other takes them");
+  const Rows kv_scales = is_fp8 ? fields.rows("kv_scales", kv_heads) : Rows{};
+  fields.require(!is_fp8 || kv_scales.count == 2, "kv_scales must have two rows");
   const Attention op{
       .qkv = qkv.data,
       .cos_sin = cos_sin.data,
@@ -358,6 +378,8 @@ inline Op lower_attention(const Fields& fields) {
       .query_norm = fields.norm("query_norm", head_dim),
       .key_norm = fields.norm("key_norm", head_dim),
       .window = fields.has("window") ? fields.integer("window") : INT32_MAX,
+      .key_scales = kv_scales.data,
+      .value_scales = is_fp8 ? kv_scales.data + kv_heads : nullptr,
   };
   fields.require(op.window > 0, "the window is empty");
 

@@ -23,6 +23,7 @@ inline Op lower_embedding(const Fields& fields) {
   const Matrix table = fields.matrix("table");
   const Rows out = fields.rows("out", table.inputs);
   fields.require(!table.gated, "the table is gated");
+  fields.require(!table.format, "the table has a format");
   const bool is_whole_table = !fields.has("first_token");
   const int first_token = is_whole_table ? 0 : fields.integer("first_token");
   const size_t token_limit = is_whole_table ? table.outputs : INT32_MAX;

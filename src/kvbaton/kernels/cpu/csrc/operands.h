@@ -1,0 +1,67 @@
+// What every matrix multiplication has in common: its operands, and the gate, bias or residual after it.
+#pragma once
+
+#include "functions.h"
+#include "panels.h"
+
+namespace kvbaton::ISA {
+
+struct Operands {
+  const float* x;
+  Matrix matrix;
+  float* out;
+  Norm norm = {};  // of x
+  const float* bias = nullptr;
+  bool accumulate = false;  // add to `out`
+};
+
+// One row of x, as the matrix sees it: normalised, and with zeros after its end.
+class InputRow {
+ public:
+  InputRow(const Operands& op, const float* x)
+      : x_(x), norm_(op.norm.weights), count_(op.matrix.inputs),
+        scale_(splat(norm_ ? rms_scale(x, count_, op.norm.epsilon) : 1)) {}
+
+  // Returns the vector that starts at input k.
+  INLINE Vec at(int k) const {
+    const Vec v = load_some(x_ + k, count_ - k, 0);
+    return norm_ ? v * scale_ * load_some(norm_ + k, count_ - k, 0) : v;
+  }
+
+  // Returns the inputs order[k], order[k + 1] and so on.
+  INLINE Vec gather(const int32_t* order, int k) const {
+    Vec v = {}, weights = {};
+    for (int lane = 0; lane < std::min(kLanes, count_ - k); ++lane) {
+      v[lane] = x_[order[k + lane]];
+      if (norm_) weights[lane] = norm_[order[k + lane]];
+    }
+    return norm_ ? v * scale_ * weights : v;
+  }
+
+ private:
+  const float *x_, *norm_;
+  int count_;
+  Vec scale_;
+};
+
+INLINE void write_outputs(const Operands& op, int row, int panel, Vec low, Vec high) {
+  const auto write = [&](int column, Vec v) {
+    const int left = op.matrix.outputs - column;
+    float* to = op.out + size_t(row) * op.matrix.outputs + column;
+    if (op.bias) v += load_some(op.bias + column, left, 0);
+    store_some(to, left, op.accumulate ? v + load_some(to, left, 0) : v);
+  };
+  if (op.matrix.gated) return write(panel * kLanes, silu(low) * high);
+  write(panel * kPanel, low);
+  write(panel * kPanel + kLanes, high);
+}
+
+// Asks for the weights a little way beyond these bytes. Prefetching whole panels ahead
+// would compete with the loads, when those alone keep memory busy.
+INLINE void prefetch_stream(const void* weights, size_t bytes) {
+  constexpr int kAheadBytes = 512;
+  const char* ahead = static_cast<const char*>(weights) + kAheadBytes;
+  UNROLL for (size_t i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(ahead + i);
+}
+
+}  // namespace kvbaton::ISA
