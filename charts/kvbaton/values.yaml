@@ -13,6 +13,7 @@ model:
   servedName: ""
   maxLen: 0
   activationDtype: auto
+  kvDtype: auto
   volume: {}
   cache: {}
   hub:

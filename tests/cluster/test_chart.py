@@ -74,7 +74,7 @@ def test_what_operators_set_reaches_the_pods():
     model = {"name": name, "revision": "1234567", "maxLen": 2_000_000, "hub": hub}
     objects = render({
         "image": {"digest": digest, "pullSecrets": ["pull"]},
-        "model": model | {"activationDtype": "float32"},
+        "model": model | {"activationDtype": "float32", "kvDtype": "fp8"},
         "apiKey": {"existingSecret": "key"},
         "decode": decode,
     })  # fmt: skip
@@ -85,7 +85,7 @@ def test_what_operators_set_reaches_the_pods():
     assert len(env) == len(container["env"])
     assert (env["KVBATON_MODEL"], env["KVBATON_REVISION"]) == (name, "1234567")
     assert (env["KVBATON_MAX_MODEL_LEN"], env["HF_HOME"]) == ("2000000", "/elsewhere")
-    assert env["KVBATON_ACTIVATION_DTYPE"] == "float32"
+    assert (env["KVBATON_ACTIVATION_DTYPE"], env["KVBATON_KV_DTYPE"]) == ("float32", "fp8")
     assert (env["HF_ENDPOINT"], env["HF_TOKEN"]["secretKeyRef"]["name"]) == tuple(hub.values())
     assert (container["image"], container["args"][-1]) == (f"kvbaton@{digest}", "--threads=3")
     assert (pod["tolerations"], pod["affinity"]) == (decode["tolerations"], decode["affinity"])

@@ -34,6 +34,9 @@ env:
   {{- if and $model.activationDtype (ne $model.activationDtype "auto") }}
   - {name: KVBATON_ACTIVATION_DTYPE, value: {{ quote $model.activationDtype }}}
   {{- end }}
+  {{- if and $model.kvDtype (ne $model.kvDtype "auto") }}
+  - {name: KVBATON_KV_DTYPE, value: {{ quote $model.kvDtype }}}
+  {{- end }}
   - {name: HF_HOME, value: /cache}
   # Not in /cache, which may be read-only, or shared by pods whose compiles would collide.
   - {name: TRITON_CACHE_DIR, value: /tmp/triton}

@@ -24,6 +24,8 @@ _COLUMNS = (
     "version",
     "fingerprint",
     "transport",
+    "weights",
+    "kv dtype",
 )
 
 
@@ -36,7 +38,7 @@ def status(host: RouterHost = "127.0.0.1", admin_port: RouterAdminPort = 8001) -
             routes.add_row(worker["id"], peer, transport)
         cells = _cells_of(worker)
         table.add_row(*(str(cells[column]) for column in _COLUMNS))
-    console = Console(markup=False, width=200)  # a cut id would be useless for `drain`
+    console = Console(markup=False, width=240)  # a cut id would be useless for `drain`
     console.print(table)
     if routes.row_count:
         console.print()
@@ -50,6 +52,9 @@ def _cells_of(worker: dict[str, Any]) -> dict[str, Any]:
         "state": "ready, leaving" if is_leaving else worker["state"],
         "kv blocks": f"{worker['kv_blocks_used']}/{worker['kv_blocks_total']}",
         "transport": ",".join(sorted(set(worker["transports"].values()))) or "-",
+        # A router of the first release does not give these two.
+        "weights": worker.get("weights", "-"),
+        "kv dtype": worker.get("kv_dtype", "-"),
     }
 
 

@@ -122,6 +122,8 @@ class AdminApi:
             "metrics_url": f"http://{join_address(connection.host, hello.admin_port)}/metrics",
             "version": hello.version,
             "fingerprint": hello.fingerprint.short,
+            "weights": hello.fingerprint.dtype,
+            "kv_dtype": hello.fingerprint.kv_dtype,
             "transports": connection.transports,
             "unreadable_sources": unreadable_sources,
             "max_running": hello.max_running,

@@ -55,6 +55,7 @@ function workerRow(worker) {
     count(worker.waiting),
     [Object.assign(element("progress", ""), { value: share }), percent(share)],
     [...routes].join(", "),
+    `${worker.weights}, ${worker.kv_dtype} KV`,
     worker.fingerprint,
   ];
 }

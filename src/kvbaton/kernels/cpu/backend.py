@@ -176,7 +176,7 @@ class _Stages(Program):
 
 
 def _describe(isa: str, threads: int, *, narrow: bool, lends: bool) -> str:
-    operands = "bfloat16" if narrow else "float32"
+    operands = "16-bit" if narrow else "float32"
     count = f"{threads} threads" if threads > 1 else "1 thread"
     return f"{isa} kernels on {'up to ' if lends else ''}{count}, {operands} activations"
 

@@ -29,7 +29,10 @@ struct Matmul {
       : op(op), rows(rows), packed(packed), row_floats(packed_row_floats(op.matrix)), panels(panel_count(op.matrix)),
         group(panels_in_group(op.matrix, count)), groups(group > 1 ? panels / group : 0), tiles(count, kTileRows),
         passes(tiles.count, tiles_in_pass(op.matrix)),
-        next(static_cast<const char*>(op.matrix.data) + matrix_bytes(op.matrix)) {}
+        next(static_cast<const char*>(op.matrix.data) + matrix_bytes(op.matrix)) {
+    // FP8 widens to floats, and for few rows it would not pay to narrow those again.
+    if (op.matrix.format && op.matrix.has_pairs() && group > 1) this->op.matrix.dtype = Dtype::kEmulatedPairs;
+  }
 
   void pack(int tile) const {
     const int first = tiles.first(tile), size = tiles.size(tile);
