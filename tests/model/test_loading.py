@@ -149,7 +149,8 @@ def test_the_pool_fits_the_memory_or_the_message_says_why_not():
 @pytest.mark.parametrize(
     ("options", "gpu", "cause"),
     [
-        ({"quantization": "int8"}, True, "int8 runs only on a CPU"),
+        ({"activation_dtype": "float16"}, True, "needs float16 weights"),
+        ({"activation_dtype": "float16", "dtype": "float16"}, False, "needs a GPU"),
         ({"dtype": "float32"}, True, "a GPU computes in 16 bits"),
         ({"kv_dtype": "float32"}, True, "a GPU computes in 16 bits"),
         ({"activation_dtype": "float32"}, True, "a GPU computes in 16 bits"),

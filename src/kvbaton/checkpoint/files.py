@@ -32,7 +32,10 @@ _SMALL_FILES = [
     _INDEX,
     _ADAPTER,
 ]
-_OPTIONAL_FILES = ["added_tokens.json"]  # a cache that an older release filled lacks them
+# Some publishers describe their quantisation in one of these, and not in config.json.
+_QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+# A cache that an older release filled lacks these.
+_OPTIONAL_FILES = ["added_tokens.json", *_QUANTIZATION_FILES]
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,10 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise SetupError(f"{path} must hold a JSON object")
         return content
+
+    def config_files(self) -> list[Path]:
+        """Lists the files that say how the weights are to be read. Some may be absent."""
+        return [self.folder / name for name in ("config.json", *_QUANTIZATION_FILES)]
 
     def tokenizer_digest(self) -> str:
         return json_digest(self.json("tokenizer.json", required=True))

@@ -6,6 +6,7 @@ way of its own.
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,11 +16,19 @@ from kvbaton.executor.sharding import ShardedActivation, Sharder
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.ops import Embedding, Matrix, Op, RmsNorm
 from kvbaton.models.graph import Graph, Parameter, activations_of, weight_of
-from kvbaton.models.symbols import Activation, Constant, KvCache, Symbol, Weight
+from kvbaton.models.symbols import Activation, Constant, KvCache, KvScales, Symbol, Weight
 
 
-def bind(graph: Graph, weights: WeightLoader, sharder: Sharder, pool: Tensor) -> list[Op[Tensor]]:
+def bind(
+    graph: Graph,
+    weights: WeightLoader,
+    sharder: Sharder,
+    pool: Tensor,
+    kv_scales: Mapping[KvScales, Tensor] | None = None,
+) -> list[Op[Tensor]]:
     """Loads the weights and allocates the activations. The last operation's `out` is the logits.
+
+    An FP8 pool needs `kv_scales`.
 
     An operation reads whole activations and writes its rank's columns. An all-gather follows it,
     unless another operation writes to the same activation before any reads it.
@@ -37,6 +46,8 @@ def bind(graph: Graph, weights: WeightLoader, sharder: Sharder, pool: Tensor) ->
                 return torch.tensor(operand.values, dtype=torch.float32)
             case KvCache():
                 return graph.kv_layout.layer_of(pool, operand.layer)
+            case KvScales():
+                return kv_scales[operand] if kv_scales else None
         return operand  # a setting
 
     ops: list[Op[Tensor]] = []

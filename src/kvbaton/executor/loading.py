@@ -15,7 +15,8 @@ from kvbaton.errors import SetupError
 from kvbaton.executor.binding import bind
 from kvbaton.executor.collectives import Collectives, SingleRank, gather_numbers
 from kvbaton.executor.decoder import Decoder
-from kvbaton.executor.fingerprint import config_digest, probe_digest, rope_digest
+from kvbaton.executor.fingerprint import config_digest, fold, probe_digest, rope_digest
+from kvbaton.executor.kv_scales import LoadedKvScales, load_kv_scales
 from kvbaton.executor.pages import populate
 from kvbaton.executor.probes import PROBE_TOKENS
 from kvbaton.executor.runner import Broadcast, Runner
@@ -29,6 +30,7 @@ from kvbaton.grammar.guides import Guides
 from kvbaton.kernels.interface import Backend, BatchLimits
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import MemoryPlan
+from kvbaton.models.symbols import module_of
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import ModelIdentity
 from kvbaton.shared_memory import SharedMemory
@@ -77,15 +79,21 @@ def load_model(
     """
     collectives = collectives or SingleRank()
     weight_files = checkpoint.weight_files()
-    stamped_files = [checkpoint.folder / "config.json", *weight_files]
+    stamped_files = [*checkpoint.config_files(), *weight_files]
     files_stamp = stamp_of(stamped_files)  # before they are read, so that no change goes unseen
     tensors = StoredTensors(weight_files)
+    if config.quantization is None:
+        tensors.refuse_quantized()
     config = _settle_tied_head(config.for_context(plan.context), tensors)
     architecture, graph = config.architecture, config.graph
 
     kv_heads = collectives.shard.kv_heads(architecture)
     block_shape = graph.kv_layout.block_shape(len(kv_heads))
-    cache = backend.zeros([plan.blocks, *block_shape], getattr(torch, plan.kv_dtype))
+    if plan.kv_dtype == "fp8":
+        kv_dtype, kv_scales = torch.float8_e4m3fn, load_kv_scales(tensors, config, kv_heads)
+    else:
+        kv_dtype, kv_scales = getattr(torch, plan.kv_dtype), LoadedKvScales(own={}, identity={})
+    cache = backend.zeros([plan.blocks, *block_shape], kv_dtype)
     if not (lazy_cache and cache.is_cpu):
         cache.zero_()  # pages that are first touched by a handoff slow it, and the steps beside it
 
@@ -96,6 +104,7 @@ def load_model(
             architecture,
             collectives.shard,
             dtype=getattr(torch, plan.dtype),
+            quantization=config.quantization,
             quantize=plan.weights == "int8",
             on_values=_as_fractions(on_progress, graph.num_parameters),
         )
@@ -119,7 +128,8 @@ def load_model(
     limits = _batch_limits(plan)
     operand_dtype = backend.operand_dtype(weights.dtype)
     sharder = Sharder(backend, collectives, architecture, limits, operand_dtype)
-    decoder = Decoder(bind(graph, weights, sharder, cache), backend)
+    decoder = Decoder(bind(graph, weights, sharder, cache, kv_scales.own), backend)
+    _warn_of_dequantized(weights.dequantized, plan.dtype)
     if not shared:
         tensors.refuse_leftovers()
     weight_hash = shared.hash if shared else weights.hasher.result()
@@ -128,7 +138,7 @@ def load_model(
 
     vocabulary = load_vocabulary(checkpoint)
     fingerprint = Fingerprint(
-        weights=weight_hash.digest(row_sums),
+        weights=fold(weight_hash.digest(row_sums), kv_scales.identity),
         config=config_digest(graph),
         tokenizer=vocabulary.digest,
         rope=rope_digest(config.rope, architecture.head_dim),
@@ -159,17 +169,33 @@ def _settle_tied_head(config: ModelConfig, tensors: StoredTensors) -> ModelConfi
     if not config.architecture.tie_word_embeddings:
         return config
     graph = config.graph
+    head = module_of(graph.lm_head_name)
     if not has_own_head(tensors, graph):
-        tensors.tie(graph.lm_head_name, graph.embedding_name)
+        tensors.tie(head, module_of(graph.embedding_name))
         return config
-    log.warning(
-        "%s differs from %s, so both are used; set tie_word_embeddings to false in config.json, "
-        "or the memory plan counts only one",
-        graph.lm_head_name,
-        graph.embedding_name,
-    )
+    is_planned = config.quantization and config.quantization.planned_scheme(head)
+    if not is_planned:
+        log.warning(
+            "%s differs from %s, so both are used; set tie_word_embeddings to false in "
+            "config.json, or the memory plan counts only one",
+            graph.lm_head_name,
+            graph.embedding_name,
+        )
     untied = msgspec.structs.replace(config.architecture, tie_word_embeddings=False)
     return dataclasses.replace(config, architecture=untied)
+
+
+def _warn_of_dequantized(modules: list[str], dtype: str) -> None:
+    if not modules:
+        return
+    log.warning(
+        "keeping the matrix with %s%s as %s, which takes more memory than in the checkpoint: "
+        "a matrix stays quantised only if it is no embedding, and all of its parts have the same "
+        "format and order of inputs",
+        modules[0],
+        f" and {len(modules) - 1} more" if len(modules) > 1 else "",
+        dtype,
+    )
 
 
 def _batch_limits(plan: MemoryPlan) -> BatchLimits:

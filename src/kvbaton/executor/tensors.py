@@ -1,33 +1,49 @@
 """Finds a checkpoint's tensors under each of the names and layouts that transformers reads."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kvbaton.checkpoint.files import open_weights
+from kvbaton.checkpoint.header import read_header
 from kvbaton.errors import SetupError
+from kvbaton.executor.stored_tensor import DTYPES, FLOATS, StoredTensor
+from kvbaton.models.symbols import module_of
 
 log = logging.getLogger(__name__)
 
-_FLOATS = {"BF16", "F16", "F32", "F64"}
 _MIXTRAL_WORDS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # One tensor can hold these matrices of all of a layer's experts.
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# The endings of such a tensor's name if it is quantised, with our name for each expert's part.
+_FUSED_ENDINGS = {
+    "": "weight",
+    "_scale_inv": "weight_scale_inv",
+    "_blocks": "weight_blocks",
+    "_scales": "weight_scales",
+}
 _DECODER_MODULES = {"embed_tokens", "layers", "norm", "lm_head"}
 _REDUNDANT = "rotary_emb"  # old checkpoints store rope's frequencies and tables
 
-
-class _Place(NamedTuple):
-    """Where a matrix or a vector is stored."""
-
-    path: Path
-    stored_name: str
-    shape: list[int]
-    expert: int | None = None  # in a fused tensor
-    first_row: int = 0
+# The sets below have the last words of tensors' names.
+_PACKED_CODES = ("qweight", "weight_packed", "weight_blocks")
+# The weights mean something else without these.
+_QUANTIZATION_KINDS = {
+    *_PACKED_CODES,
+    *("scales", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_scales"),
+    *("weight_global_scale", "qzeros", "weight_zero_point", "g_idx", "weight_g_idx"),
+    "pre_quant_scale",
+}
+# These are for rounding activations or the KV cache. Activations here are scaled row by row, and
+# only an FP8 cache reads its scales.
+_CALIBRATION_KINDS = {
+    *("input_scale", "input_global_scale", "input_zero_point", "input_scale_ub"),
+    *("activation_scale", "gate_up_proj_activation_scale", "down_proj_activation_scale"),
+    *("output_scale", "output_zero_point", "prob_scale", "prob_output_scale"),
+    *("q_scale", "k_scale", "v_scale", "kv_scale"),
+    *("q_zero_point", "k_zero_point", "v_zero_point", "k_bias", "v_bias"),
+}
 
 
 class StoredTensors:
@@ -38,43 +54,63 @@ class StoredTensors:
     """
 
     def __init__(self, files: list[Path]) -> None:
-        self._places: dict[str, _Place] = {}
+        self._tensors: dict[str, StoredTensor] = {}
         self._read: set[str] = set()
         for path in files:
-            with open_weights(path, "pt") as file:
-                for stored_name in file.keys():  # noqa: SIM118
-                    shape = file.get_slice(stored_name).get_shape()
-                    for key, place in _parts(_Place(path, stored_name, shape)):
-                        self._add(key, place)
+            for name, entry in read_header(path).items():
+                for key, part in _parts(StoredTensor(path, name, *entry)):
+                    self._add(key, part)
 
     def __contains__(self, name: str) -> bool:
-        return _key(name) in self._places
+        return _key(name) in self._tensors
 
-    def tie(self, name: str, original: str) -> None:
-        """A tied matrix may be stored under either name, or both. It is then read as `original`."""
-        place = self._places.pop(_key(name), None)
-        if place is not None:
-            self._places.setdefault(_key(original), place)
+    def find(self, name: str) -> StoredTensor | None:
+        """Looks a tensor up, which does not count as reading it."""
+        return self._tensors.get(_key(name))
+
+    def codes_of(self, module: str) -> StoredTensor | None:
+        """Returns the tensor with a module's codes, or None if the module is not quantised."""
+        for kind in _PACKED_CODES:
+            if packed := self.find(f"{module}.{kind}"):
+                return packed
+        weight = self.find(f"{module}.weight")
+        return weight if weight and weight.dtype not in FLOATS else None
+
+    def tie(self, module: str, original: str) -> None:
+        """A tied matrix may be stored under either module, or both. It is read as `original`."""
+        kinds = ["weight"]
+        if self.codes_of(module):
+            kinds += [*_QUANTIZATION_KINDS, "weight_shape"]
+        for kind in kinds:
+            if tensor := self._tensors.pop(_key(f"{module}.{kind}"), None):
+                self._tensors.setdefault(_key(f"{original}.{kind}"), tensor)
 
     def read(self, name: str, shape: list[int], rows: range) -> Tensor:
         """Returns some rows of a tensor, or raises a SetupError unless that has this shape."""
-        place = self._places.get(_key(name))
-        if place is None:
-            raise SetupError(f"the checkpoint has no tensor {name}, which its config.json implies")
-        if place.shape != shape:
-            raise SetupError(f"the tensor {name} is {place.shape}, but config.json implies {shape}")
-        wanted = slice(place.first_row + rows.start, place.first_row + rows.stop)
-        # Opened for each slice: the pages of a file that stayed mapped would be a second copy.
-        with open_weights(place.path, "pt") as file:
-            stored: Any = file.get_slice(place.stored_name)
-            if stored.get_dtype() not in _FLOATS:
-                raise SetupError(f"the tensor {name} has the unsupported type {stored.get_dtype()}")
-            values: Tensor = (
-                stored[wanted] if place.expert is None else stored[place.expert, wanted]
-            )
-            values = values.contiguous()
-        self._read.add(_key(name))
-        return values
+        tensor = self._take(name, FLOATS)
+        if tensor.shape != shape:
+            raise _wrong_shape(name, tensor, shape)
+        return tensor.rows(rows)
+
+    def open(self, name: str, shape: list[int], dtypes: Collection[str]) -> StoredTensor:
+        """Returns a tensor in this shape, or raises a SetupError if it has another shape or type.
+
+        Publishers differ in their dimensions of size one, so those do not count.
+        """
+        tensor = self._take(name, dtypes)
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+            raise _wrong_shape(tensor.name, tensor, shape)
+        return tensor._replace(shape=shape)
+
+    def refuse_quantized(self) -> None:
+        """Raises a SetupError if a tensor of the decoder is quantised. No config describes it."""
+        for key, tensor in self._tensors.items():
+            is_codes = key.endswith(".weight") and tensor.dtype not in FLOATS
+            if _is_in_decoder(key) and (is_codes or _kind(key) in _QUANTIZATION_KINDS):
+                raise SetupError(
+                    f"the tensor {tensor.name} of type {tensor.dtype} belongs to a quantised "
+                    "matrix, but config.json has no quantization_config that describes one"
+                )
 
     def refuse_leftovers(self) -> None:
         """An unread parameter of the decoder means that config.json describes another model.
@@ -82,22 +118,39 @@ class StoredTensors:
         A buffer, or a tensor outside the decoder such as a value head, changes no token.
         """
         ignored = []
-        for key in sorted(self._places.keys() - self._read):
-            words, name = key.split("."), self._places[key].stored_name
-            if _REDUNDANT in words:
+        for key in sorted(self._tensors.keys() - self._read):
+            name = self._tensors[key].name
+            if _REDUNDANT in key.split(".") or _kind(key) in _CALIBRATION_KINDS:
                 continue
-            if words[0] in _DECODER_MODULES and _is_parameter(key):
+            is_quantization = _kind(key) in _QUANTIZATION_KINDS or self.codes_of(module_of(key))
+            if _is_in_decoder(key) and (_is_parameter(key) or is_quantization):
                 raise SetupError(f"the checkpoint has the tensor {name}, unlike its config.json")
             ignored.append(name)
         if ignored:
             others = f" and {len(ignored) - 1} more" if len(ignored) > 1 else ""
             log.warning("ignoring the tensor %s%s, which no layer uses", ignored[0], others)
 
-    def _add(self, key: str, place: _Place) -> None:
-        earlier = self._places.get(key, place).stored_name
-        if earlier != place.stored_name:
-            raise SetupError(f"the checkpoint has both {earlier} and {place.stored_name}")
-        self._places[key] = place
+    def _take(self, name: str, dtypes: Collection[str]) -> StoredTensor:
+        tensor = self.find(name)
+        if tensor is None:
+            raise SetupError(f"the checkpoint has no tensor {name}, which its config.json implies")
+        if tensor.dtype not in dtypes:
+            raise SetupError(
+                f"the tensor {tensor.name} has the unsupported type {tensor.dtype}, "
+                f"where config.json implies {' or '.join(dtypes)}"
+            )
+        self._read.add(_key(name))
+        return tensor
+
+    def _add(self, key: str, tensor: StoredTensor) -> None:
+        earlier = self._tensors.get(key, tensor).name
+        if earlier != tensor.name:
+            raise SetupError(f"the checkpoint has both {earlier} and {tensor.name}")
+        self._tensors[key] = tensor
+
+
+def _wrong_shape(name: str, tensor: StoredTensor, shape: list[int]) -> SetupError:
+    return SetupError(f"the tensor {name} is {tensor.shape}, but config.json implies {shape}")
 
 
 def _key(name: str) -> str:
@@ -106,21 +159,41 @@ def _key(name: str) -> str:
     return ".".join(_MIXTRAL_WORDS.get(word, word) for word in words)
 
 
+def _kind(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _is_in_decoder(key: str) -> bool:
+    return key.partition(".")[0] in _DECODER_MODULES
+
+
 def _is_parameter(key: str) -> bool:
     """Attention's own `bias` is a buffer: the causal mask."""
     return key.endswith((".weight", ".bias")) and not key.endswith(".self_attn.bias")
 
 
-def _parts(whole: _Place) -> Iterator[tuple[str, _Place]]:
-    """Yields the tensor under its key, or each matrix of a fused one under its own."""
-    key = _key(whole.stored_name)
-    module, _, kind = key.rpartition(".")
-    if not (module.endswith(".experts") and kind in _FUSED and len(whole.shape) == 3):
-        yield key, whole
-        return
-    experts, fused_rows, inputs = whole.shape
-    rows = fused_rows // len(_FUSED[kind])
-    for expert in range(experts):
-        for index, matrix in enumerate(_FUSED[kind]):
-            place = whole._replace(shape=[rows, inputs], expert=expert, first_row=index * rows)
-            yield f"{module}.{expert}.{matrix}.weight", place
+def _parts(whole: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """Yields the tensor under its key, or each expert's part of a fused one under its own."""
+    key = _key(whole.name)
+    if module_of(key).endswith(".experts") and len(whole.shape) >= 3 and whole.dtype in DTYPES:
+        for fused in _FUSED:
+            for ending, kind in _FUSED_ENDINGS.items():
+                if _kind(key) == fused + ending:
+                    yield from _experts_parts(whole, module_of(key), fused, kind)
+                    return
+    yield key, whole
+
+
+def _experts_parts(
+    whole: StoredTensor, experts: str, fused: str, kind: str
+) -> Iterator[tuple[str, StoredTensor]]:
+    """Quantised gate and up rows stay one module, since a block of scales may span both."""
+    is_unquantized = kind == "weight" and whole.dtype in FLOATS
+    matrices = _FUSED[fused] if is_unquantized else (fused,)
+    num_experts, *shape = whole.shape
+    num_rows = shape[0] // len(matrices)
+    for expert in range(num_experts):
+        of_expert = whole.section(range(expert, expert + 1))._replace(shape=shape)
+        for index, matrix in enumerate(matrices):
+            rows = range(index * num_rows, (index + 1) * num_rows)
+            yield f"{experts}.{expert}.{matrix}.{kind}", of_expert.section(rows)

@@ -1,57 +1,29 @@
 """Copies a rank's share of a checkpoint's tensors into a back end, a slice at a time."""
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-import xxhash
 from torch import Tensor
 
+from kvbaton.executor.quantized.matrix import QuantizedPart, open_parts, shared_format
+from kvbaton.executor.stored_tensor import slices
 from kvbaton.executor.tensors import StoredTensors
+from kvbaton.executor.weight_hash import Rows, WeightHasher
+from kvbaton.kernels.formats import INT8_BY_ROW, QuantizedRows, WeightFormat
 from kvbaton.kernels.interface import Backend
 from kvbaton.kernels.ops import Matrix
+from kvbaton.kernels.quantize import dequantize, quantize_to_int8
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.graph import Graph, weight_of
+from kvbaton.models.quantization.rules import Quantization
 from kvbaton.models.shard import Shard
-from kvbaton.models.symbols import Outputs, Stored, Symbol, Weight
+from kvbaton.models.symbols import Outputs, Stored, Symbol, Weight, module_of
 
 _SLICE_VALUES = 8 << 20
-_HASH_LIMIT = 1 << 63
-
-
-class WeightHash(NamedTuple):
-    """One rank's part of the fingerprint's `weights`."""
-
-    row_sum: int
-    common: str
-
-    def digest(self, row_sums: list[int]) -> str:
-        """Returns the fingerprint's `weights`, given every rank's `row_sum`."""
-        return f"{sum(row_sums) % _HASH_LIMIT:016x}{self.common}"
-
-
-class WeightHasher:
-    """Hashes the weights as they are loaded, to the same digest for any number of ranks."""
-
-    def __init__(self) -> None:
-        # Each row of a matrix is hashed by one rank. A sum is the same however they share the rows.
-        self.row_sum = 0
-        self._common = xxhash.xxh3_64()
-
-    def add_common(self, values: Tensor) -> None:
-        """Adds values that every rank reads, in the same order."""
-        self._common.update(values.view(torch.uint8).numpy().data)
-
-    def add_rows(self, name: str, first_row: int, rows: Tensor) -> None:
-        first_seed = (xxhash.xxh32_intdigest(name.encode()) << 32) | first_row
-        row_bytes = rows.view(torch.uint8).numpy()
-        hashes = map(xxhash.xxh3_64_intdigest, row_bytes, itertools.count(first_seed))
-        self.row_sum = (self.row_sum + sum(hashes)) % _HASH_LIMIT
-
-    def result(self) -> WeightHash:
-        return WeightHash(self.row_sum, self._common.hexdigest())
+_CONVERSION_FACTOR = 4  # a slice is this much smaller if it is unpacked, quantised or dequantised
 
 
 class _Share(NamedTuple):
@@ -64,6 +36,8 @@ class WeightLoader:
 
     It raises a SetupError for a tensor that is missing or has another shape. `on_values` is told of
     progress, in values of the whole model. The order of the calls enters the digest.
+
+    `quantization` is the checkpoint's own, and `quantize` converts 16-bit weights to int8.
     """
 
     def __init__(
@@ -74,6 +48,7 @@ class WeightLoader:
         shard: Shard,
         *,
         dtype: torch.dtype,
+        quantization: Quantization | None = None,
         quantize: bool = False,
         on_values: Callable[[int], None] = lambda _: None,
     ) -> None:
@@ -84,7 +59,10 @@ class WeightLoader:
         # What is in shared memory already. These are returned as they are, and not hashed again.
         self.packed_vectors: dict[Weight, Tensor] = {}
         self.packed_matrices: dict[Matrix[Symbol], Matrix[Tensor]] = {}
+        # The first module of each matrix that is quantised in the checkpoint, but not in memory.
+        self.dequantized: list[str] = []
         self._tensors = tensors
+        self._quantization = quantization
         self._backend = backend
         self._quantize = quantize
         self._on_values = on_values
@@ -121,9 +99,10 @@ class WeightLoader:
         return self._backend.new_matrix(
             self.num_own_rows(weight) // rows_per_output,
             declared.num_inputs,
-            torch.int8 if self._is_quantized(weight) else self.dtype,
+            self.dtype,
             gated=declared.gated,
             num_experts=declared.num_experts,
+            weight_format=self._choose_format(declared),
         )
 
     def fill_matrix(
@@ -133,25 +112,60 @@ class WeightLoader:
         on_slice: Callable[[float], None] = lambda _: None,
     ) -> None:
         """After each slice, `on_slice` is told what share of the matrix is filled."""
-        weight = weight_of(declared)
-        dtype = torch.float32 if self._is_quantized(weight) else self.dtype
         num_filled = 0
-        for part in weight.parts:
-            for rows in self._own_slices(part, declared.num_inputs):
-                self._backend.fill(matrix, num_filled, rows.to(dtype))
-                num_filled += len(rows)
+        parts = weight_of(declared).parts
+        for part, quantized in zip(parts, self._open_parts(declared), strict=True):
+            for rows in self._own_slices(part, quantized, matrix):
+                if isinstance(rows, Tensor):
+                    self._fill(matrix, num_filled, rows)
+                elif matrix.format:
+                    self._backend.fill_quantized(matrix, num_filled, _ordered(rows, matrix.format))
+                elif quantized:
+                    self._fill(matrix, num_filled, dequantize(rows, quantized.reader.format))
+                num_filled += len(rows if isinstance(rows, Tensor) else rows.codes)
                 on_slice(num_filled / (matrix.num_experts * matrix.rows_per_expert))
 
-    def _is_quantized(self, weight: Weight) -> bool:
-        return self._quantize and not weight.is_router
+    def _choose_format(self, declared: Matrix[Symbol]) -> WeightFormat | None:
+        weight = weight_of(declared)
+        if self._quantize:
+            return None if weight.is_router else INT8_BY_ROW
+        parts = self._open_parts(declared)
+        weight_format = None if weight.is_embedding else shared_format(parts, declared.num_experts)
+        if any(parts) and weight_format is None:
+            self.dequantized.append(module_of(weight.parts[0].name))
+        return weight_format
 
-    def _own_slices(self, part: Stored, num_inputs: int) -> Iterator[Tensor]:
+    def _open_parts(self, declared: Matrix[Symbol]) -> list[QuantizedPart | None]:
+        if self._quantization is None:
+            return [None] * len(weight_of(declared).parts)
+        return open_parts(self._tensors, self._quantization, declared)
+
+    def _fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
+        if matrix.format == INT8_BY_ROW:
+            self._backend.fill_quantized(matrix, first_row, quantize_to_int8(rows))
+        else:
+            self._backend.fill(matrix, first_row, rows.to(self.dtype))
+
+    def _own_slices(
+        self, part: Stored, quantized: QuantizedPart | None, matrix: Matrix[Tensor]
+    ) -> Iterator[Rows]:
+        num_inputs = matrix.num_inputs
+
+        def read(ranges: list[range]) -> Iterable[Rows]:
+            if quantized:
+                return quantized.read(ranges)
+            return (self._read(part, rows, num_inputs) for rows in ranges)
+
         # Every rank hashes the first row, which shows a rank whose host has another checkpoint.
-        self.hasher.add_common(self._read(part, range(1), num_inputs))
+        (first_row,) = read([range(1)])
+        self.hasher.add_common(first_row)
         share = self._share_of(part.outputs)
+        max_rows = _SLICE_VALUES // num_inputs
+        if quantized or matrix.format:
+            max_rows //= _CONVERSION_FACTOR
+        ranges = list(slices(share.rows, max_rows))
         num_reported = 0
-        for rows in _slices(share.rows, num_inputs):
-            values = self._read(part, rows, num_inputs)
+        for rows, values in zip(ranges, read(ranges), strict=True):
             if share.is_first_holder:
                 self.hasher.add_rows(part.name, part.rows_before + rows.start, values)
             yield values
@@ -167,10 +181,14 @@ class WeightLoader:
 
 def has_own_head(tensors: StoredTensors, graph: Graph) -> bool:
     """Says whether the head and the embeddings are both stored, and differ."""
-    if graph.lm_head_name not in tensors or graph.embedding_name not in tensors:
+    names = (graph.lm_head_name, graph.embedding_name)
+    codes = [tensors.codes_of(module_of(name)) for name in names]
+    if not all(each or name in tensors for each, name in zip(codes, names, strict=True)):
         return False
+    if any(codes):
+        return True
     vocab_size, width = graph.architecture.vocab_size, graph.architecture.hidden_size
-    for rows in _slices(range(vocab_size), width):
+    for rows in slices(range(vocab_size), _SLICE_VALUES // width):
         head = tensors.read(graph.lm_head_name, [vocab_size, width], rows)
         embeddings = tensors.read(graph.embedding_name, [vocab_size, width], rows)
         if not torch.equal(head, embeddings):
@@ -184,7 +202,9 @@ def _share_of(shard: Shard, architecture: Architecture, outputs: Outputs) -> _Sh
     return _Share(own, is_first_holder=parts.index(own) == shard.rank)
 
 
-def _slices(rows: range, num_inputs: int) -> Iterator[range]:
-    step = max(1, _SLICE_VALUES // num_inputs)
-    for first in range(0, len(rows), step):
-        yield rows[first : first + step]
+def _ordered(rows: QuantizedRows[Tensor], weight_format: WeightFormat) -> QuantizedRows[Tensor]:
+    """If one expert's inputs are reordered, the others need an order too."""
+    if weight_format.is_reordered and rows.input_order is None:
+        as_they_are = torch.arange(rows.codes.shape[1], dtype=torch.int32)
+        return dataclasses.replace(rows, input_order=as_they_are)
+    return rows

@@ -11,6 +11,8 @@ from kvbaton.models.family import Family
 from kvbaton.models.fields import Settings, Size, field, refuse_other_values, without_nulls
 from kvbaton.models.graph import Graph
 from kvbaton.models.layers import Builder
+from kvbaton.models.quantization import read_quantization
+from kvbaton.models.quantization.rules import Quantization
 from kvbaton.models.rope import Rope, read_rope
 
 # Settings that change the arithmetic, each with the only value that is implemented.
@@ -23,7 +25,6 @@ _FIXED = {
     "attention_chunk_size": None,
     "dual_chunk_attention_config": None,
     "per_layer_config": {},
-    "quantization_config": None,
 }
 # For these null means "none" or "derive it", which need not be the family's default.
 _NULLABLE = ("sliding_window", "num_key_value_heads")
@@ -45,7 +46,9 @@ class ModelConfig:
     architecture: Architecture
     rope: Rope
     context: int  # the most tokens that the model allows a sequence
-    dtype: str  # of the stored weights
+    dtype: str  # of the stored weights that are not quantised
+    quantization: Quantization | None = None  # None if no weight is quantised
+    kv_scales_for: str | None = None  # as in Quantization; the weights need not be quantised
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "ModelConfig":
@@ -64,9 +67,18 @@ class ModelConfig:
             reader = ConfigReader(settings, family.class_name, context)
             architecture = family.read_architecture(reader)
             rope.check(architecture.head_dim)
-            return cls(family, architecture, rope.for_context(context), context, dtype)
         except ValueError as error:
             raise SetupError(f"{checkpoint.folder / 'config.json'}: {error}") from error
+        quantization = read_quantization(checkpoint)
+        return cls(
+            family,
+            architecture,
+            rope.for_context(context),
+            context,
+            dtype,
+            quantization if quantization.schemes else None,
+            quantization.kv_scales_for,
+        )
 
     @cached_property
     def graph(self) -> Graph:

@@ -12,6 +12,7 @@ from kvbaton.models.symbols import (
     Activation,
     Constant,
     KvCache,
+    KvScales,
     Outputs,
     Split,
     Stored,
@@ -65,7 +66,9 @@ class Builder:
         """Starts the forward pass, and returns the residual stream."""
         width = self.architecture.hidden_size
         hidden = Activation(columns=(Outputs(width, Split.EVENLY),))
-        table = self._matrix([name], [self._vocabulary()], width)
+        vocabulary = self._vocabulary()
+        storage = Weight((Stored(self._tensor_name(name), vocabulary),), is_embedding=True)
+        table = Matrix[Symbol](storage=storage, num_outputs=vocabulary.size, num_inputs=width)
         self._graph.embedding_name = self._tensor_name(name)
         self.add(ops.Embedding(table=table, out=hidden))
         return hidden
@@ -106,6 +109,7 @@ class Builder:
         qkv: Activation,
         cos_sin: Activation,
         *,
+        name: str = "self_attn",
         query_norm: RmsNorm[Symbol] | None = None,
         key_norm: RmsNorm[Symbol] | None = None,
     ) -> Activation:
@@ -117,6 +121,7 @@ class Builder:
                 qkv=qkv,
                 cos_sin=cos_sin,
                 kv_cache=KvCache(layer=len(self._graph.attentions)),
+                kv_scales=KvScales(module=f"{self._prefix}{name}"),
                 query_norm=query_norm,
                 key_norm=key_norm,
                 window=self.architecture.windows[self.index],

@@ -9,7 +9,8 @@ from kvbaton.errors import SetupError
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
-from kvbaton.models.shard import Shard
+from kvbaton.models.shard import WHOLE, Shard
+from kvbaton.models.weight_bytes import WeightBytes
 from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
@@ -24,7 +25,7 @@ _MAX_GPU_BLOCKS = 1 << 18  # for a small model, more would only slow the pool's 
 _MIN_POOL_TOKENS = 1024
 _CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 4096
-_DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1}
+_KV_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
 _FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -50,7 +51,7 @@ class ModelOptions:
 class MemoryPlan:
     """What a worker will allocate. Sizes are those of the whole worker, over all of its ranks."""
 
-    dtype: str  # that the weights are converted to
+    dtype: str  # that unquantised weights are converted to
     kv_dtype: str
     weight_bytes: int
     blocks: int  # in the KV pool
@@ -58,7 +59,7 @@ class MemoryPlan:
     context: int  # --max-model-len, or else the model's own limit
     max_len: int  # of one sequence, by the context or the pool
     max_batch_tokens: int
-    weights: str  # how matrices are kept: as `dtype`, or as int8
+    weights: str  # how matrices are kept: as `dtype`, as int8, or as in "nvfp4+bfloat16"
     costs: Costs
     max_running: int  # sequences that can hold blocks at once
 
@@ -118,14 +119,17 @@ def plan_memory(
     Shard(0, ranks).check(architecture)
     dtype = _weights_dtype(config, options, gpu=gpu)
     kv_dtype = _kv_dtype(options, dtype)
-    weight_format = _weight_format(options, dtype, gpu=gpu, widened=widened)
+    weights = _weights_name(config, options, dtype)
+    _check_activation_dtype(config, options, dtype, gpu=gpu, widened=widened)
     max_batch_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
 
-    weight_bytes = graph.num_parameters * _DTYPE_BYTES["float32" if widened else weight_format]
-    block_bytes = BLOCK_TOKENS * graph.kv_layout.values_per_token * _DTYPE_BYTES[kv_dtype]
+    weight_bytes = WeightBytes(
+        config, "float32" if widened else dtype, is_packed=not widened, to_int8=weights == "int8"
+    )
+    block_bytes = BLOCK_TOKENS * graph.kv_layout.values_per_token * _KV_BYTES[kv_dtype]
     activation_bytes = max_batch_tokens * _activation_bytes_per_token(architecture, ranks)
     largest_rank = _RankMemory(
-        weight_bytes=_largest_share_of_weights(architecture, ranks, weight_bytes),
+        weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
         running_bytes=activation_bytes + _overhead_bytes(architecture, options, context, gpu=gpu),
         block_bytes=_largest_share_of_block(architecture, ranks, block_bytes),
         scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
@@ -162,23 +166,34 @@ def plan_memory(
     return MemoryPlan(
         dtype=dtype,
         kv_dtype=kv_dtype,
-        weight_bytes=weight_bytes,
+        weight_bytes=weight_bytes.of(WHOLE),
         blocks=blocks,
         block_bytes=block_bytes,
         context=context,
         max_len=min(context, blocks * BLOCK_TOKENS),
         max_batch_tokens=max_batch_tokens,
-        weights=weight_format,
+        weights=weights,
         costs=_costs(graph),
         max_running=options.max_num_seqs,
     )
 
 
 def rounds_activations(config: ModelConfig, options: ModelOptions) -> bool:
-    """Whether a CPU rounds the inputs of its matrix multiplications to bfloat16."""
+    """Whether a CPU rounds the inputs of its matrix multiplications to 16 bits.
+
+    In a float16 model, that applies only to the quantised matrices.
+    """
     if options.activation_dtype == "float32" or options.quantization != "none":
         return False
-    return _weights_dtype(config, options, gpu=False) == "bfloat16"
+    dtype = _weights_dtype(config, options, gpu=False)
+    return dtype != "float32" if config.quantization else dtype == "bfloat16"
+
+
+def quantizes_activations(config: ModelConfig, options: ModelOptions) -> bool:
+    """Whether a GPU with FP8 tensor cores rounds the inputs of its FP8 matrices to FP8."""
+    if config.quantization is None or options.activation_dtype != "auto":
+        return False
+    return config.quantization.quantizes_activations
 
 
 def _weights_dtype(config: ModelConfig, options: ModelOptions, *, gpu: bool) -> str:
@@ -197,16 +212,32 @@ def _kv_dtype(options: ModelOptions, weights_dtype: str) -> str:
     return "float32" if weights_dtype == "float32" else "float16"
 
 
-def _weight_format(options: ModelOptions, dtype: str, *, gpu: bool, widened: bool) -> str:
-    """Returns how matrices are kept, or refuses a format that the back end cannot compute with."""
-    weight_format = "int8" if options.quantization == "int8" else dtype
-    if weight_format == "int8" and gpu:
-        raise SetupError("--quantization int8 runs only on a CPU")
-    if options.activation_dtype == "float32" and gpu:
+def _weights_name(config: ModelConfig, options: ModelOptions, dtype: str) -> str:
+    if config.quantization is None:
+        return "int8" if options.quantization == "int8" else dtype
+    if options.quantization != "none":
+        raise SetupError(
+            f"--quantization {options.quantization} is for 16-bit weights, and this checkpoint is "
+            f"quantised already, as {config.quantization.label}; leave the flag out"
+        )
+    return f"{config.quantization.name}+{dtype}"
+
+
+def _check_activation_dtype(
+    config: ModelConfig, options: ModelOptions, dtype: str, *, gpu: bool, widened: bool
+) -> None:
+    """Raises a SetupError if the back end cannot compute with activations of that type."""
+    wanted = options.activation_dtype
+    if wanted == "float32" and gpu:
         raise SetupError("a GPU computes in 16 bits: --activation-dtype cannot be float32")
-    if options.activation_dtype == "bfloat16" and (widened or weight_format != "bfloat16"):
-        raise SetupError("--activation-dtype bfloat16 needs bfloat16 weights, and the fast kernels")
-    return weight_format
+    if wanted in ("auto", "float32"):
+        return
+    if widened or wanted != dtype or options.quantization != "none":
+        raise SetupError(
+            f"--activation-dtype {wanted} needs {wanted} weights, and the fast kernels"
+        )
+    if wanted == "float16" and not (gpu or config.quantization):
+        raise SetupError("--activation-dtype float16 needs a GPU, or a quantised checkpoint")
 
 
 def _activation_bytes_per_token(architecture: Architecture, ranks: int) -> int:
@@ -231,14 +262,6 @@ def _overhead_bytes(
         return _GPU_OVERHEAD_BYTES + logits_rows * row_bytes
     # The constant covers the default number of rows.
     return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * architecture.vocab_size
-
-
-def _largest_share_of_weights(architecture: Architecture, ranks: int, weight_bytes: int) -> int:
-    most_heads = max(len(each.query_heads(architecture)) for each in Shard(0, ranks).everyone())
-    # Only the projection to queries, keys and values is split by heads, which may be uneven. It is
-    # under a third of any model.
-    share = (2 / ranks + most_heads / architecture.num_attention_heads) / 3
-    return round(weight_bytes * share)
 
 
 def _largest_share_of_block(architecture: Architecture, ranks: int, block_bytes: int) -> int:

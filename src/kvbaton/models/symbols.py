@@ -40,7 +40,8 @@ class Weight:
     """A vector, or a matrix's storage: rows of the checkpoint, one part after another."""
 
     parts: tuple[Stored, ...]
-    is_router: bool = False  # a router is tiny and decides much, so it is never quantised
+    is_router: bool = False  # a router is tiny and decides much, so it is not converted to int8
+    is_embedding: bool = False  # a table that is looked up cannot keep a checkpoint's format
 
     @property
     def num_rows(self) -> int:
@@ -80,4 +81,16 @@ class KvCache:
     layer: int
 
 
-Symbol = Weight | Constant | Activation | KvCache
+@dataclass(frozen=True, eq=False)
+class KvScales:
+    """The scales of one layer of an FP8 cache. With any other cache, it stands for None."""
+
+    module: str  # the attention, below which a checkpoint may store them
+
+
+Symbol = Weight | Constant | Activation | KvCache | KvScales
+
+
+def module_of(name: str) -> str:
+    """Returns the name of the module that holds a tensor, or another module."""
+    return name.rpartition(".")[0]

@@ -1,0 +1,60 @@
+"""Reads how a checkpoint is quantised, without torch. Each publisher has a file here."""
+
+from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.errors import SetupError
+from kvbaton.models.fields import Settings, without_nulls
+from kvbaton.models.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from kvbaton.models.quantization.fields import choice, section
+from kvbaton.models.quantization.rules import Quantization
+
+_READERS = {
+    "awq": awq.read,
+    "compressed-tensors": compressed_tensors.read,
+    "fbgemm_fp8": fp8.read_fbgemm,
+    "fp8": fp8.read,
+    "gptq": gptq.read,
+    "modelopt": modelopt.read,
+    "mxfp4": mxfp4.read,
+}
+_OTHER_SPELLINGS = {
+    "compressed_tensors": "compressed-tensors",
+    "sparseml": "compressed-tensors",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+    "modelopt_mxfp8": "modelopt",
+}
+# Where the settings may be, in order: a file, a key in it, and the method if they name none.
+_PLACES = (
+    ("config.json", "quantization_config", None),
+    ("config.json", "compression_config", "compressed-tensors"),
+    ("hf_quant_config.json", None, "modelopt"),
+    ("quantize_config.json", None, "gptq"),
+    ("quant_config.json", None, "awq"),
+)
+
+
+def read_quantization(checkpoint: Checkpoint) -> Quantization:
+    """An unquantised checkpoint gives no schemes.
+
+    Raises a SetupError that names the file and the setting at fault.
+    """
+    for file, key, implied_method in _PLACES:
+        try:
+            content = without_nulls(checkpoint.json(file))
+            settings = section(content, key) if key else content
+            if settings:
+                return _READERS[_method(settings, implied_method)](settings)
+        except ValueError as error:
+            place = f"{key} in {checkpoint.folder / file}" if key else checkpoint.folder / file
+            raise SetupError(f"{place}: {error}") from error
+    return Quantization(rules=())
+
+
+def _method(settings: Settings, implied: str | None) -> str:
+    if "quant_algo" in settings or "quantization" in settings:
+        implied = "modelopt"
+    if "load_in_4bit" in settings or "load_in_8bit" in settings:
+        implied = "bitsandbytes"
+    if spelling := _OTHER_SPELLINGS.get(str(settings.get("quant_method")).lower()):
+        return spelling
+    return choice(settings, "quant_method", _READERS, implied)

@@ -1,0 +1,88 @@
+"""Which of a checkpoint's modules have which scheme."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvbaton.models.quantization.scheme import Scheme
+
+FP8_KV = "FP8"
+
+
+@dataclass(frozen=True)
+class Modules:
+    """Those that have one of these names, or whose name begins with a match of a pattern."""
+
+    names: frozenset[str] = frozenset()
+    patterns: tuple[re.Pattern[str], ...] = ()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names or any(pattern.match(name) for pattern in self.patterns)
+
+
+class Rule(NamedTuple):
+    modules: Modules
+    scheme: Scheme | None  # None leaves them unquantised
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A checkpoint's quantisation. The first rule that has a module applies to it."""
+
+    rules: tuple[Rule, ...]
+    quantizes_activations: bool = False  # the checkpoint was made for FP8 activations
+    # The type of KV cache that the checkpoint says it has scales for: FP8_KV, or another's name.
+    kv_scales_for: str | None = None
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return list(dict.fromkeys(rule.scheme for rule in self.rules if rule.scheme))
+
+    @property
+    def label(self) -> str:
+        """Names the schemes for people, such as "FP8 (128x128 blocks)"."""
+        return " and ".join(sorted({scheme.label for scheme in self.schemes}))
+
+    @property
+    def name(self) -> str:
+        """Names the schemes in one word, such as "fp8-block128x128"."""
+        return "+".join(sorted({scheme.name for scheme in self.schemes}))
+
+    def planned_scheme(self, module: str) -> Scheme | None:
+        """Returns None if the config leaves the module unquantised."""
+        return next((rule.scheme for rule in self.rules if module in rule.modules), None)
+
+    def stored_scheme(self, module: str) -> Scheme | None:
+        """Returns the scheme of a module with quantised tensors, even if the config ignores it.
+
+        Returns None if the config has several schemes and does not say which is the module's.
+        """
+        for rule in self.rules:
+            if rule.scheme and module in rule.modules:
+                return rule.scheme
+        return self.schemes[0] if len(self.schemes) == 1 else None
+
+
+def matching(expressions: Iterable[str]) -> Modules:
+    """Raises a ValueError for a regular expression that is not valid."""
+    try:
+        return Modules(patterns=tuple(map(re.compile, expressions)))
+    except re.error as error:
+        raise ValueError(f"{error.pattern!r} is not a regular expression: {error}") from error
+
+
+def within(expressions: Iterable[str]) -> Modules:
+    """Selects the modules that the expressions name, and all modules inside those.
+
+    An expression matches whole words anywhere in a name. So `mlp.gate` selects each layer's router,
+    but no `mlp.gate_proj`, and `model.layers.1` selects all of that layer, but none of layer 10.
+    """
+    alternatives = "|".join(f"(?:{each.removesuffix('.')})" for each in expressions)
+    if not alternatives:
+        return Modules()
+    return matching([rf"(?:[^.]+\.)*?(?:{alternatives})(?:\.|$)"])
+
+
+ALL = matching([""])
+LM_HEAD = within(["lm_head"])

@@ -1,0 +1,54 @@
+"""Loads and edits the checkpoints that the tests of quantisation use."""
+
+import contextlib
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.ops import Matrix
+from tests.support.tiny_model import load
+
+TOKENS = [(7 * i) % 301 for i in range(14)]
+
+
+def load_reference(folder, collectives=None, **options):
+    defaults = {"kernels": "reference", "kv_dtype": "float32", "kv_cache_tokens": 64}
+    return load(folder, None, collectives, **defaults | options)
+
+
+def loader_warnings(caplog):
+    return [each.message for each in caplog.records if each.name.startswith("kvbaton.executor")]
+
+
+def logits_of(model):
+    batch = Batch(TOKENS, [Span(0, len(TOKENS), [1])], range(len(TOKENS)))
+    return model.decoder.forward(batch).clone()
+
+
+def matrices_of(model):
+    operands = (operand for op in model.decoder.ops for operand in vars(op).values())
+    return list(dict.fromkeys(each for each in operands if isinstance(each, Matrix)))
+
+
+def assert_same_matrices(a, b):
+    """The reference back end keeps every matrix as float32."""
+    for ours, theirs in zip(matrices_of(a), matrices_of(b), strict=True):
+        assert torch.equal(ours.storage, theirs.storage)
+
+
+@contextlib.contextmanager
+def editing_tensors(folder):
+    path = folder / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    yield tensors
+    save_file({name: each.contiguous() for name, each in tensors.items()}, path)
+
+
+@contextlib.contextmanager
+def editing_quantization_config(folder):
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
+    yield config["quantization_config"]
+    path.write_text(json.dumps(config))
