@@ -137,3 +137,9 @@ def test_an_adapter_in_a_subfolder_is_left_alone_as_in_transformers(tmp_path):
     (tmp_path / "checkpoint-500").mkdir()
     (tmp_path / "checkpoint-500/adapter_config.json").write_text(json.dumps(ADAPTER))
     assert Checkpoint.find(str(tmp_path)).folder == tmp_path
+
+
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "quantize_config.json"])
+def test_a_side_file_that_describes_quantisation_is_fetched(hub, name):
+    hub.files[name] = b'{"bits": 4}'
+    assert Checkpoint.find(REPOSITORY).json(name) == {"bits": 4}
