@@ -181,6 +181,7 @@ def test_a_config_may_quantise_no_weight(read, settings):
     [
         (BLOCKS | {"modules_to_not_convert": ["model.layers.1"]}, None),
         (BLOCKS | {"modules_to_not_convert": ["model.layers.*.self_attn"]}, None),
+        (BLOCKS | {"modules_to_not_convert": [r"model\.layers\.[01]\."]}, None),
         (BLOCKS | {"ignored_layers": ["*.q_proj"]}, None),
         (BLOCKS | {"ignored_layers": ["self_attn.q", "model.layers.11"]}, "fp8-block128x128"),
         (AWQ | {"modules_to_not_convert": ["self_attn"]}, None),

@@ -149,7 +149,7 @@ def test_ranks_and_slices_change_nothing_and_a_rank_reads_only_its_share(
         return loaded.fingerprint.weights, logits_of(loaded)
 
     monkeypatch.setattr(Reader, "read", counting)
-    monkeypatch.setattr(weights, "_SLICE_VALUES", 4 * 11 * 160)  # eleven rows
+    monkeypatch.setattr(weights, "_SLICE_VALUES", weights._CONVERSION_FACTOR * 11 * 160)
     monkeypatch.setattr(stored_tensor, "_WINDOW_BYTES", 5000)
     assert_same_matrices(load_reference(folder), whole)
     total = counts.total()

@@ -95,6 +95,12 @@ def test_quantised_tensors_need_a_config(quantized, layout, kind):
         load_reference(folder)
 
 
+def test_a_config_that_is_left_from_quantised_tensors_is_named(tiny_copy, caplog):
+    (tiny_copy / "quantize_config.json").write_text('{"bits": 4}')
+    load_reference(tiny_copy)
+    assert "is GPTQ INT4 (groups of 128), but none of its tensors is quantised" in caplog.text
+
+
 def test_tensors_of_another_layout_than_the_configs_are_refused(quantized):
     folder, _ = quantized("gptq")
     with editing_quantization_config(folder) as settings:

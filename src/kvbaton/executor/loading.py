@@ -82,8 +82,7 @@ def load_model(
     stamped_files = [*checkpoint.config_files(), *weight_files]
     files_stamp = stamp_of(stamped_files)  # before they are read, so that no change goes unseen
     tensors = StoredTensors(weight_files)
-    if config.quantization is None:
-        tensors.refuse_quantized()
+    _check_quantization_is_declared(config, tensors)
     config = _settle_tied_head(config.for_context(plan.context), tensors)
     architecture, graph = config.architecture, config.graph
 
@@ -162,6 +161,21 @@ def load_model(
         identity=identify(checkpoint, served_names=()),
         shared_weights=shared.copy if shared else None,
     )
+
+
+def _check_quantization_is_declared(config: ModelConfig, tensors: StoredTensors) -> None:
+    quantized = tensors.any_quantized()
+    if quantized and not config.quantization:
+        raise SetupError(
+            f"the tensor {quantized.name} of type {quantized.dtype} belongs to a quantised matrix, "
+            "but config.json has no quantization_config that describes one"
+        )
+    if config.quantization and not quantized:
+        log.warning(
+            "the checkpoint says that it is %s, but none of its tensors is quantised; remove its "
+            "quantisation config, or the memory plan counts too few bytes",
+            config.quantization.label,
+        )
 
 
 def _settle_tied_head(config: ModelConfig, tensors: StoredTensors) -> ModelConfig:

@@ -102,15 +102,13 @@ class StoredTensors:
             raise _wrong_shape(tensor.name, tensor, shape)
         return tensor._replace(shape=shape)
 
-    def refuse_quantized(self) -> None:
-        """Raises a SetupError if a tensor of the decoder is quantised. No config describes it."""
+    def any_quantized(self) -> StoredTensor | None:
+        """Returns a tensor of one of the decoder's quantised modules, if there is one."""
         for key, tensor in self._tensors.items():
-            is_codes = key.endswith(".weight") and tensor.dtype not in FLOATS
+            is_codes = _kind(key) == "weight" and tensor.dtype not in FLOATS
             if _is_in_decoder(key) and (is_codes or _kind(key) in _QUANTIZATION_KINDS):
-                raise SetupError(
-                    f"the tensor {tensor.name} of type {tensor.dtype} belongs to a quantised "
-                    "matrix, but config.json has no quantization_config that describes one"
-                )
+                return tensor
+        return None
 
     def refuse_leftovers(self) -> None:
         """An unread parameter of the decoder means that config.json describes another model.

@@ -23,7 +23,7 @@ from kvbaton.models.shard import Shard
 from kvbaton.models.symbols import Outputs, Stored, Symbol, Weight, module_of
 
 _SLICE_VALUES = 8 << 20
-_CONVERSION_FACTOR = 4  # a slice is this much smaller if it is unpacked, quantised or dequantised
+_CONVERSION_FACTOR = 8  # a slice is this much smaller if it is unpacked, quantised or dequantised
 
 
 class _Share(NamedTuple):

@@ -7,8 +7,7 @@ from torch import Tensor
 from kvbaton.errors import SetupError
 from kvbaton.executor.quantized.module import QuantizedModule
 from kvbaton.executor.quantized.reader import Reader
-from kvbaton.executor.quantized.scales import Scales, grid_shape, read_grid
-from kvbaton.executor.quantized.unpacked import as_unsigned
+from kvbaton.executor.quantized.scales import Scales, grid_shape
 from kvbaton.executor.quantized.unpacking import unpack_across_rows, unpack_along_rows, words_with
 from kvbaton.executor.stored_tensor import StoredTensor
 
@@ -32,7 +31,7 @@ class PackedIntReader(Reader):
 
     def _read_zero_points(self, stored: StoredTensor, rows: range) -> Tensor:
         if stored.dtype == "I8":
-            return as_unsigned(read_grid(self._module, stored, rows), self.format.encoding, stored)
+            return super()._read_zero_points(stored, rows)
         per_word = self._module.codes_per_word
         return unpack_across_rows(stored.rows(words_with(rows, per_word)), range(per_word), rows)
 

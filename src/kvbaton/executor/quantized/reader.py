@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kvbaton.errors import SetupError
 from kvbaton.executor.quantized.module import QuantizedModule
-from kvbaton.executor.quantized.scales import Scales
+from kvbaton.executor.quantized.scales import Scales, read_grid
+from kvbaton.executor.quantized.unpacking import as_unsigned
 from kvbaton.executor.stored_tensor import StoredTensor
 from kvbaton.kernels.formats import QuantizedRows, WeightFormat
 from kvbaton.kernels.interface import dtype_name
@@ -59,8 +60,8 @@ class Reader(ABC):
         """Yields uint8 [row, input] for each slice, with the inputs in their own order."""
 
     def _read_zero_points(self, stored: StoredTensor, rows: range) -> Tensor:
-        """Returns uint8 [row, group]. Only a layout that can have zero points overrides this."""
-        raise NotImplementedError
+        """Returns uint8 [row, group]. A layout that packs its zero points overrides this."""
+        return as_unsigned(read_grid(self._module, stored, rows), self.format.encoding, stored)
 
     def _checked_zero_points(self, rows: range) -> Tensor | None:
         if self._zero_points is None:

@@ -9,6 +9,7 @@ from kvbaton.errors import SetupError
 from kvbaton.executor.quantized.module import QuantizedModule
 from kvbaton.executor.quantized.reader import Reader
 from kvbaton.executor.quantized.scales import Scales, grid_shape, read_grid
+from kvbaton.executor.quantized.unpacking import as_unsigned
 from kvbaton.executor.stored_tensor import FLOATS, StoredTensor
 from kvbaton.kernels.formats import Encoding
 
@@ -47,15 +48,7 @@ class UnpackedReader(Reader):
             yield codes
 
     def _read_zero_points(self, stored: StoredTensor, rows: range) -> Tensor:
-        zero_points = read_grid(self._module, stored, rows)
-        if self._is_fp8:  # it is always symmetric, so all that matters is whether they are zero
-            return (zero_points.float() != 0).to(torch.uint8)
-        return as_unsigned(zero_points, self.format.encoding, stored)
-
-
-def as_unsigned(signed: Tensor, encoding: Encoding, stored: StoredTensor) -> Tensor:
-    """Adds the encoding's default zero point to int8 values, which come from `stored`."""
-    unsigned = signed.view(torch.uint8) + encoding.default_zero_point
-    if int(unsigned.amax()) >> encoding.bits:
-        raise SetupError(f"the tensor {stored.name} has a value beyond {encoding.bits} bits")
-    return unsigned
+        if not self._is_fp8:
+            return super()._read_zero_points(stored, rows)
+        # FP8 is always symmetric, so all that matters is whether they are zero.
+        return (read_grid(self._module, stored, rows).float() != 0).to(torch.uint8)

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from kvbaton.errors import SetupError
 from kvbaton.executor.stored_tensor import StoredTensor
+from kvbaton.kernels.formats import Encoding
 
-_SLICES_PER_PASS = 8
+_SLICES_PER_PASS = 16
 
 
 def unpack_along_rows(packed: Tensor, bits: int, num_inputs: int) -> Tensor:
@@ -35,7 +37,16 @@ def unpack_across_rows(words: Tensor, places: Sequence[int], rows: range) -> Ten
     return codes.flatten(0, 1)[first : first + len(rows)]
 
 
+def as_unsigned(signed: Tensor, encoding: Encoding, stored: StoredTensor) -> Tensor:
+    """Adds the encoding's default zero point to int8 values, which come from `stored`."""
+    unsigned = signed.view(torch.uint8) + encoding.default_zero_point
+    if int(unsigned.amax()) >> encoding.bits:
+        raise SetupError(f"the tensor {stored.name} has a value beyond {encoding.bits} bits")
+    return unsigned
+
+
 def words_with(rows: range, rows_per_word: int) -> range:
+    """Returns the rows of words, or of blocks, that hold something of these rows."""
     return range(rows.start // rows_per_word, (rows.stop - 1) // rows_per_word + 1)
 
 

@@ -82,7 +82,7 @@ def _excluded_modules(settings: Settings) -> Modules:
     key = "exclude_modules" if "exclude_modules" in settings else "ignore"
     # A last `*` stands for the modules inside, so `model.layers.1*` does not mean layer 10.
     entries = [entry.removesuffix("*") for entry in field(settings, key, list[str], ["lm_head"])]
-    return within(re.escape(entry.removesuffix(".")).replace(r"\*", ".*") for entry in entries)
+    return within(re.escape(entry).replace(r"\*", ".*") for entry in entries)
 
 
 def _kv_cache_type(settings: Settings) -> str | None:
@@ -90,6 +90,8 @@ def _kv_cache_type(settings: Settings) -> str | None:
     if isinstance(declared, dict):
         is_fp8 = (declared.get("type"), declared.get("num_bits")) == ("float", 8)
         return "FP8" if is_fp8 else str(declared)
+    if declared == "static":  # as AutoFP8 says it
+        return "FP8"
     if not declared or str(declared).lower() == "none":
         return None
     return str(declared).upper()

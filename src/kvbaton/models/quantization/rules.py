@@ -78,7 +78,8 @@ def within(expressions: Iterable[str]) -> Modules:
     An expression matches whole words anywhere in a name. So `mlp.gate` selects each layer's router,
     but no `mlp.gate_proj`, and `model.layers.1` selects all of that layer, but none of layer 10.
     """
-    alternatives = "|".join(f"(?:{each.removesuffix('.')})" for each in expressions)
+    without_last_dots = (re.sub(r"\\?\.$", "", each) for each in expressions)
+    alternatives = "|".join(f"(?:{each})" for each in without_last_dots)
     if not alternatives:
         return Modules()
     return matching([rf"(?:[^.]+\.)*?(?:{alternatives})(?:\.|$)"])
