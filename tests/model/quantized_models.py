@@ -38,6 +38,29 @@ def assert_same_matrices(a, b):
         assert torch.equal(ours.storage, theirs.storage)
 
 
+def checking_the_format(fill_quantized):
+    """The reference back end takes any rows, but the others count on the matrix's format."""
+
+    def check_and_fill(backend, matrix, first_row, rows):
+        weight_format, num_rows = matrix.format, len(rows.codes)
+        by_group = (num_rows, weight_format.num_groups(matrix.num_inputs))
+        expected = {
+            "codes": (torch.uint8, (num_rows, matrix.num_inputs)),
+            "scales": (getattr(torch, weight_format.scale_dtype), by_group),
+            "row_scales": (torch.float32, (num_rows,)),
+        }
+        if weight_format.has_zero_points:
+            expected["zero_points"] = (torch.uint8, by_group)
+        if weight_format.is_reordered:
+            expected["input_order"] = (torch.int32, (matrix.num_inputs,))
+        given = {name: each for name, each in vars(rows).items() if each is not None}
+        assert {name: (each.dtype, each.shape) for name, each in given.items()} == expected
+        assert all(each.is_contiguous() for each in given.values())
+        fill_quantized(backend, matrix, first_row, rows)
+
+    return check_and_fill
+
+
 @contextlib.contextmanager
 def editing_tensors(folder):
     path = folder / "model.safetensors"

@@ -20,6 +20,7 @@ from kvbaton.shared_memory import SharedMemory
 from tests.model.quantized_models import (
     TOKENS,
     assert_same_matrices,
+    checking_the_format,
     editing_quantization_config,
     editing_tensors,
     load_reference,
@@ -33,6 +34,12 @@ from tests.support.quantizing.integers import to_words
 from tests.support.threaded_ranks import Ranks
 
 DOWN = "model.layers.1.mlp.down_proj"
+
+
+@pytest.fixture(autouse=True)
+def _rows_have_their_matrix_format(monkeypatch):
+    checked = checking_the_format(ReferenceBackend.fill_quantized)
+    monkeypatch.setattr(ReferenceBackend, "fill_quantized", checked)
 
 
 @pytest.fixture
@@ -335,6 +342,17 @@ def test_what_older_releases_store_changes_nothing(quantized, caplog, layout, ed
         edit(tensors)
     assert load_reference(folder).fingerprint == expected
     assert not loader_warnings(caplog)
+
+
+def test_tensors_need_not_be_aligned_in_their_file(quantized):
+    folder, _ = quantized("awq")
+    expected = load_reference(folder).fingerprint
+    path = folder / "model.safetensors"
+    content = path.read_bytes()
+    length = int.from_bytes(content[:8], "little")
+    header, data = content[8 : 8 + length], content[8 + length :]
+    path.write_bytes((length + 1).to_bytes(8, "little") + header + b" " + data)
+    assert load_reference(folder).fingerprint == expected
 
 
 class SharingBackend(ReferenceBackend):
