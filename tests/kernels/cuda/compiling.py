@@ -5,11 +5,13 @@ It runs as a program, since a process that uses Triton's interpreter cannot also
 
 import dataclasses
 import json
+import re
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import torch
 import triton
@@ -22,12 +24,18 @@ from kvbaton.executor.collectives import SingleRank
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sharding import Sharder
 from kvbaton.executor.weights import WeightLoader
+from kvbaton.kernels import ops
+from kvbaton.kernels.cuda import quantized_matmul
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.matmul import multiply_by_cublas
+from kvbaton.kernels.cuda.quantized_tiles import usable_tiles
+from kvbaton.kernels.formats import INT8_BY_ROW
 from kvbaton.kernels.interface import Batch, BatchLimits, SampleParams, Span
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.shard import WHOLE
+from tests.kernels.cuda.quantized import BF16, SCHEMES
+from tests.kernels.running import rows_batch, run
 from tests.support.tiny_model import CONFIG
 from tests.support.variants import VARIANTS
 
@@ -46,6 +54,9 @@ MODELS = {
         "tie_word_embeddings": True,
     },
 }
+IN_SEVERAL_TILES = ["gptq, reordered", "w8a8 by block"]
+IN_ONE_TILE = ["int8 by 96", "nvfp4", "mxfp4", "fp8 by row", "w8a8 by row"]
+F32 = torch.float32
 
 
 class Compiler(Device):
@@ -113,11 +124,77 @@ def settings_of(model):
     return CONFIG | settings | {"model_type": settings["family"]}
 
 
+def compile_quantized(device, everything):
+    """Compiles the kernels for quantised weights and KV, at Llama-8B's sizes.
+
+    It returns, for each scheme, the kernels that differ only in their tile. Compiling `everything`
+    takes minutes; without it, each branch of the kernels is compiled at least once.
+    """
+    shape = SHAPES["Llama-3.1-8B"]
+    hidden, inner = shape["hidden_size"], shape["intermediate_size"]
+    tiles_of = {}
+    for name in SCHEMES if everything else IN_SEVERAL_TILES + IN_ONE_TILE:
+        scheme = SCHEMES[name]
+        if scheme.fp8_activations and not device.has_fp8:
+            continue
+        backend = CudaBackend(device, fp8_activations=scheme.fp8_activations)
+        new_matrix = partial(backend.new_matrix, dtype=scheme.dtype, weight_format=scheme.format)
+        x, gated = backend.zeros([64, hidden], F32), backend.zeros([128, inner], scheme.dtype)
+        down = ops.Linear(x=gated, weight=new_matrix(hidden, inner), out=x, accumulate=True)
+        tiles = usable_tiles(device, backend._workspace.packing_of(down.weight))
+        if not everything:
+            tiles = [tiles[0], tiles[-1]] if name in IN_SEVERAL_TILES else [tiles[1]]
+        before = set(device.compiled)
+        for tile in tiles:
+            with patch.object(quantized_matmul, "choose_quantized_tile", return_value=tile):
+                run(backend, [down], rows_batch(1))
+        tiles_of[name] = set(device.compiled) - before
+        if everything or name in IN_SEVERAL_TILES:
+            experts = ops.ExpertsGateUp(
+                x=x,
+                norm=ops.RmsNorm(torch.ones(hidden), 1e-5),
+                router_logits=backend.zeros([64, 8], F32),
+                weight=new_matrix(inner, hidden, gated=True, num_experts=8),
+                top_k=2,
+                renormalize=True,
+                out=gated,
+            )
+            for num_rows in [1, 32, 64, 4096] if everything else [4096]:
+                run(backend, [experts], rows_batch(num_rows))
+
+    table = backend.new_matrix(shape["vocab_size"], hidden, BF16, weight_format=INT8_BY_ROW)
+    attention = ops.Attention(
+        qkv=backend.zeros([64, 48 * 128], F32),
+        cos_sin=backend.zeros([64, 128], F32),
+        kv_cache=backend.zeros([9, 8, 32, 2, 16 * 128], torch.float8_e4m3fn)[:, :, 0],
+        kv_scales=torch.ones(2, 8),
+        out=backend.zeros([64, hidden], BF16),
+    )
+    run(backend, [ops.Embedding(table=table, out=x), attention], rows_batch(1))
+    return tiles_of
+
+
+def instructions_of(kernel):
+    """Names what sets the order of a sum: each tensor core instruction, and how it is fed."""
+    pattern = r"\b(w?g?mma)\.\S*m\d+n\d+(k\d+)\S*\.(\w+)\.(?:f32 |(?:b?f16|e4m3) )"
+    found = {" ".join(parts) for parts in re.findall(pattern, kernel.asm["ptx"])}
+    return sorted(found | set(re.findall(r"kWidth = \d+", kernel.asm["ttgir"])))
+
+
 def main(architecture, model, *row_counts):
     device = Compiler(int(architecture))
-    compile_model(device, settings_of(model), map(int, row_counts))
-    for name, kernel in device.compiled.values():
-        facts = {"shared_bytes": kernel.metadata.shared, "tensor_cores": "mma" in kernel.asm["ptx"]}
+    tiles_of = {}
+    if model in ("quantized", "every-quantized"):
+        tiles_of = compile_quantized(device, everything=model == "every-quantized")
+    else:
+        compile_model(device, settings_of(model), map(int, row_counts))
+    for key, (name, kernel) in device.compiled.items():
+        facts = {
+            "shared_bytes": kernel.metadata.shared,
+            "tensor_cores": "mma" in kernel.asm["ptx"],
+            "instructions": instructions_of(kernel),
+            "tile_of": next((scheme for scheme, keys in tiles_of.items() if key in keys), None),
+        }
         print(json.dumps({"name": name, "limit": device.shared_bytes, **facts}))
 
 

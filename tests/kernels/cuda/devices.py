@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -20,10 +21,12 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 class HostDevice(Device):
     """Work happens at once. A replay repeats the launches as recorded, with the same pointers."""
 
-    name, architecture, processors, shared_bytes = "interpreter", 80, 4, 163 << 10
+    name, processors, shared_bytes = "interpreter", 4, 163 << 10
     place = torch.device("cpu")
+    has_pdl = False
 
-    def __init__(self):
+    def __init__(self, architecture=80):
+        self.architecture = architecture
         self.recording = None
         self.replays = 0
 
@@ -75,15 +78,51 @@ class HostBackend(CudaBackend):
         return dataclasses.replace(call, action=action)
 
 
+def run_ptx(ptx, a, b, c):
+    """Computes the instructions that the kernels spell out, on arrays of uint32."""
+    if ptx == "lop3.b32 $0, $1, $2, $3, 0xEA;":  # the table is that of the inputs 0xF0, 0xCC, 0xAA
+        return a & b | c
+    dtype = {
+        "fma.rn.f16x2 $0, $1, $2, $3;": torch.float16,
+        "fma.rn.bf16x2 $0, $1, $2, $3;": torch.bfloat16,
+    }[ptx]
+    a, b, c = (torch.from_numpy(words.copy()).view(dtype).double() for words in (a, b, c))
+    return (a * b + c).to(dtype).view(torch.uint32).numpy()
+
+
+def fp8_dot(a, b, total):
+    """As Hopper: 32 products and the sum so far are cut to 14 bits of the largest, and added."""
+    for k in range(0, len(b), 32):
+        terms = np.concatenate([a.T[k : k + 32, :, None] * b[k : k + 32, None], total[None]])
+        last_place = np.ldexp(1.0, np.frexp(np.abs(terms).max(0))[1] - 14)
+        total = np.trunc(terms / last_place).sum(0) * last_place
+    return total.astype(np.float32)
+
+
 @functools.cache
 def mend_interpreter():
-    """It has no bfloat16 arithmetic, and its products' order of summation varies with the shape."""
+    """It has no bfloat16 arithmetic and no PTX, and it rounds to E4M3 wrongly.
+
+    Also, its products' order of summation varies with the shape.
+    """
     builder, cast = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.cast_impl
 
     def widen(handle):
         if handle.dtype.scalar == tl.bfloat16:
             return (handle.data.astype(np.uint32) << 16).view(np.float32)
+        if handle.dtype.scalar == tl.float8e4nv:
+            return torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy()
         return handle.data
+
+    def create_fp_to_fp(self, source, kind, rounding):
+        if kind.scalar != tl.float8e4nv:
+            return cast_impl(self, interpreter.TensorHandle(widen(source), tl.float32), kind)
+        codes = torch.tensor(source.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return interpreter.TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    def create_inline_asm(self, ptx, constraints, operands, *_):
+        words = run_ptx(ptx, *(operand.data for operand in operands))
+        return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(words, tl.uint32))
 
     def cast_impl(self, source, kind):
         if source.dtype.scalar == tl.bfloat16:
@@ -94,7 +133,10 @@ def mend_interpreter():
         return interpreter.TensorHandle(rounded, tl.bfloat16)
 
     def create_dot(self, a, b, total, *_):  # as a tensor core: 16 exact products, then a rounding
+        is_fp8 = a.dtype.scalar == tl.float8e4nv
         a, b, total = widen(a).astype(np.float64), widen(b).astype(np.float64), total.data
+        if is_fp8:
+            return interpreter.TensorHandle(fp8_dot(a, b, total), tl.float32)
         for k in range(0, len(b), 16):
             total = (total + a[:, k : k + 16] @ b[k : k + 16]).astype(np.float32)
         return interpreter.TensorHandle(total, tl.float32)
@@ -129,18 +171,20 @@ def mend_interpreter():
         create_dot,
         create_splat,
     )
+    builder.create_fp_to_fp, builder.create_inline_asm = create_fp_to_fp, create_inline_asm
     interpreter._patch_lang_tensor = patch_index
 
 
-def new_device():
+def new_device(architecture=80):
+    """The interpreter poses as a card of that architecture. A real card is what it is."""
     if not INTERPRETED:
         return Device(0)
     mend_interpreter()
-    return HostDevice()
+    return HostDevice(architecture)
 
 
-def new_backend(**options):
-    return (HostBackend if INTERPRETED else CudaBackend)(new_device(), **options)
+def new_backend(architecture=80, **options):
+    return (HostBackend if INTERPRETED else CudaBackend)(new_device(architecture), **options)
 
 
 def on(backend, tensor, dtype=None):

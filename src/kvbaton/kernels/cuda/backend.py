@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kvbaton.kernels.cuda.ops  # noqa: F401
 from kvbaton.errors import SetupError
-from kvbaton.kernels.cuda import matmul, paged_attention
+from kvbaton.kernels.cuda import matmul, packing, paged_attention
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.graphs import Graphs, capture_sizes
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
@@ -28,18 +28,30 @@ from kvbaton.kernels.ops import Matrix, Op
 
 
 class CudaBackend(AsyncBackend):
-    """Queues Triton kernels on one GPU. Unless it is `exact`, cuBLAS multiplies the matrices."""
+    """Queues Triton kernels on one GPU. Unless it is `exact`, cuBLAS multiplies 16-bit matrices.
 
-    def __init__(self, device: Device, *, exact: bool = True) -> None:
+    With `fp8_activations`, a card that has FP8 tensor cores quantises the inputs of E4M3 matrices
+    too. Any other card ignores it.
+    """
+
+    def __init__(
+        self, device: Device, *, exact: bool = True, fp8_activations: bool = False
+    ) -> None:
         # Generations of tensor cores round their sums differently.
         self.name = f"cuda-sm{device.architecture}-{paged_attention.summation_order()}"
         self.description = f"Triton kernels on {device.name}"
         if not exact:
             self.name += "-fast"
             self.description = f"Triton kernels and cuBLAS on {device.name}"
+        fp8_activations = fp8_activations and device.has_fp8
+        if fp8_activations:
+            self.name += "-fp8-activations"
+            self.description += ", with FP8 activations"
         self._device = device
         self._sampler = Sampler(device)
-        self._workspace = Workspace(device, self._sampler.sampled, exact=exact)
+        self._workspace = Workspace(
+            device, self._sampler.sampled, exact=exact, fp8_activations=fp8_activations
+        )
         self._num_queued_runs = 0
 
     def progress(self) -> int:
@@ -55,6 +67,9 @@ class CudaBackend(AsyncBackend):
         return weights
 
     def _matrix_storage(self, matrix: Matrix[Tensor], dtype: torch.dtype) -> Tensor:
+        if matrix.format:
+            num_words = packing.storage_words(matrix, self._workspace.packing_of(matrix))
+            return self.zeros([num_words], torch.int32)
         return self.zeros([matrix.num_experts, matrix.rows_per_expert, matrix.num_inputs], dtype)
 
     def fill(self, matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
@@ -63,7 +78,7 @@ class CudaBackend(AsyncBackend):
     def fill_quantized(
         self, matrix: Matrix[Tensor], first_row: int, rows: QuantizedRows[Tensor]
     ) -> None:
-        raise SetupError("quantised weights run only on a CPU")
+        packing.fill(matrix, self._workspace.packing_of(matrix), first_row, rows)
 
     def lower(self, ops: Sequence[Op[Tensor]]) -> "CudaProgram":
         return CudaProgram(ops, self._workspace, self._sampler, self._count_run)

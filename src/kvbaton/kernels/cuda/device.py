@@ -43,6 +43,16 @@ class Device:
         """From Hopper on, the tensor memory accelerator fetches a tile while threads multiply."""
         return self.architecture >= 90
 
+    @property
+    def has_wgmma(self) -> bool:
+        """From Hopper on, Triton multiplies a tile of 64 rows or more by another instruction."""
+        return self.architecture >= 90
+
+    @property
+    def has_fp8(self) -> bool:
+        """From Ada on, a card converts and multiplies E4M3 numbers."""
+        return self.architecture >= 89
+
     def activate(self) -> None:
         """Each thread has a current device. Left at the first, it would take memory there."""
         torch.cuda.set_device(self.place)

@@ -10,8 +10,10 @@ from torch import Tensor
 from kvbaton.errors import SetupError
 from kvbaton.kernels.cuda.batch import DeviceBatch
 from kvbaton.kernels.cuda.device import Device
-from kvbaton.kernels.interface import UnsupportedOperation
-from kvbaton.kernels.ops import Op, RmsNorm
+from kvbaton.kernels.cuda.operand import Operand
+from kvbaton.kernels.cuda.packing import PackedMatrix, Packing
+from kvbaton.kernels.interface import UnsupportedOperation, dtype_name
+from kvbaton.kernels.ops import Matrix, Op, RmsNorm
 
 
 class Lowered(NamedTuple):
@@ -27,10 +29,13 @@ class Lowered(NamedTuple):
 class Workspace:
     """What lowered operations share: the device, and scratch buffers on it."""
 
-    def __init__(self, device: Device, sampled_tokens: Tensor, *, exact: bool) -> None:
+    def __init__(
+        self, device: Device, sampled_tokens: Tensor, *, exact: bool, fp8_activations: bool
+    ) -> None:
         self.device = device
         self.sampled_tokens = sampled_tokens
         self.exact = exact  # false for --numerics fast
+        self._fp8_activations = fp8_activations
         self._scratch: dict[object, Tensor] = {}
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -48,6 +53,28 @@ class Workspace:
         if key not in self._scratch:
             self._scratch[key] = self.zeros(shape, dtype)
         return self._scratch[key]
+
+    def packing_of(self, matrix: Matrix[Tensor]) -> Packing:
+        return Packing.of(matrix, self.device, fp8_activations=self._fp8_activations)
+
+    def packed(self, matrix: Matrix[Tensor]) -> PackedMatrix | None:
+        """Returns the parts of a quantised matrix, or None for any other."""
+        return PackedMatrix.over(matrix, self.packing_of(matrix)) if matrix.format else None
+
+    def operand_for(self, matrix: Matrix[Tensor], max_rows: int) -> Operand:
+        """Returns scratch buffers for the matrix's input."""
+        shape = [max_rows, matrix.num_inputs]
+        if matrix.format and self.packing_of(matrix).fp8_activations:
+            scales = self.scratch("operand scales", [max_rows], torch.float32)
+            return Operand(self.scratch("operand", shape, torch.float8_e4m3fn), scales)
+        return Operand(self.scratch("operand", shape, getattr(torch, matrix.dtype)))
+
+    def is_operand(self, x: Tensor, matrix: Matrix[Tensor]) -> bool:
+        """Says whether the matrix can multiply `x` as it is."""
+        if matrix.format is None:
+            return dtype_name(x.dtype) == matrix.dtype
+        is_converted = matrix.format.is_reordered or self.packing_of(matrix).fp8_activations
+        return dtype_name(x.dtype) == matrix.dtype and not is_converted
 
     def norm_on_device(self, norm: RmsNorm[Tensor] | None) -> RmsNorm[Tensor] | None:
         if norm is None:

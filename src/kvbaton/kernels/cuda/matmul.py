@@ -1,5 +1,7 @@
 """Matrix multiplication on tensor cores. Each output is one sum over k, in order, in any tile."""
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -15,19 +17,39 @@ _BAND = tl.constexpr(16)  # tiles of rows that run together, so that they share 
 
 
 def fill(matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
-    """Copies rows into a matrix's storage, which is [expert, row, input].
+    """Copies rows into a matrix's storage, which is [expert, row, input]."""
+    for source, expert, stored in runs_of_rows(matrix, first_row, len(rows)):
+        matrix.storage[expert, stored] = rows[source]
 
-    There gate and up rows alternate, so that a tile holds whole pairs.
+
+def runs_of_rows(
+    matrix: Matrix[Tensor], first_row: int, num_rows: int
+) -> Iterator[tuple[slice, int, slice]]:
+    """Yields a run of the given rows, its expert, and the rows of that expert that store it.
+
+    In storage gate and up rows alternate, so that a tile holds whole pairs.
     """
-    num_halves = 2 if matrix.gated else 1
-    interleaved = matrix.storage.view(matrix.num_experts, -1, num_halves, matrix.num_inputs)
-    while len(rows):
-        expert, row_in_expert = divmod(first_row, matrix.rows_per_expert)
+    stride = 2 if matrix.gated else 1
+    done = 0
+    while done < num_rows:
+        expert, row_in_expert = divmod(first_row + done, matrix.rows_per_expert)
         half, output = divmod(row_in_expert, matrix.num_outputs)
-        count = min(len(rows), matrix.num_outputs - output)
-        interleaved[expert, output : output + count, half] = rows[:count]
-        first_row += count
-        rows = rows[count:]
+        count = min(num_rows - done, matrix.num_outputs - output)
+        stored = slice(stride * output + half, stride * (output + count), stride)
+        yield slice(done, done + count), expert, stored
+        done += count
+
+
+@triton.jit
+def locate_tile(
+    count: tl.tensor, HEIGHT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the first row and the tile of columns that this program computes."""
+    in_band = _BAND * tl.cdiv(HEIGHT, COLUMNS)
+    first = tl.program_id(0) // in_band * _BAND
+    within = tl.program_id(0) % in_band
+    band = tl.minimum(tl.cdiv(count, ROWS) - first, _BAND)
+    return (first + within % band) * ROWS, within // band
 
 
 @triton.jit
@@ -90,12 +112,7 @@ def _multiply(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
-    in_band = _BAND * tl.cdiv(HEIGHT, COLUMNS)
-    first = tl.program_id(0) // in_band * _BAND
-    within = tl.program_id(0) % in_band
-    band = tl.minimum(tl.cdiv(count, ROWS) - first, _BAND)
-    row = (first + within % band) * ROWS
-    column_tile = within // band
+    row, column_tile = locate_tile(count, HEIGHT, ROWS, COLUMNS)
     rows = (row + tl.arange(0, ROWS)).to(tl.int64)
     live = rows < count
     if TMA:  # `x` and `weights` are descriptors, which read zeros beyond their edges

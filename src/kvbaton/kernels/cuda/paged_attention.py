@@ -14,6 +14,7 @@ from torch import Tensor
 from kvbaton.kernels.cuda.attention_work import MAX_PIECES, SEGMENT_KEYS, Item, Merge
 from kvbaton.kernels.cuda.batch import MERGES_AT, NUM_ITEMS, NUM_MERGES, DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
+from kvbaton.kernels.cuda.e4m3 import widen_e4m3
 from kvbaton.kernels.cuda.write_kv import PAGE
 
 _TILE_ROWS = 64
@@ -57,10 +58,21 @@ def _join(
 
 
 @triton.jit
+def _load_kv(at: tl.tensor, written: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
+    """Returns 16-bit numbers, also from an FP8 cache, whose scales are left to the caller."""
+    if at.dtype.element_ty == tl.uint8:
+        values = widen_e4m3(tl.load(at, written, 0), HAS_FP8)
+    else:
+        values = tl.load(at, written, 0.0)
+    return values
+
+
+@triton.jit
 def _segment(
     q: tl.tensor, positions: tl.tensor, head: tl.tensor, table: tl.tensor, first: tl.tensor,
-    end: tl.tensor, BLOCK_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, SCALE: tl.constexpr,
+    end: tl.tensor, score_scale: tl.tensor, BLOCK_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PADDED_DIM: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The online softmax of a tile of queries over the keys from `first` to `end`."""
     best = tl.full((ROWS,), _NO_SCORE, tl.float32)
@@ -72,7 +84,7 @@ def _segment(
         blocks = tl.load(table + keys // PAGE, keys < end, 0).to(tl.int64)
         k_at = head + (blocks * BLOCK_STRIDE + keys % PAGE * HEAD_DIM)[:, None] + at
         written = (keys < end)[:, None] & (at < HEAD_DIM)  # the rest of a block may hold anything
-        scores = tl.dot(q, tl.trans(tl.load(k_at, written, 0.0))) * SCALE
+        scores = tl.dot(q, tl.trans(_load_kv(k_at, written, HAS_FP8))) * score_scale
         seen = keys[None, :] <= positions[:, None]
         if WINDOW:
             seen &= keys[None, :] > positions[:, None] - WINDOW
@@ -80,7 +92,7 @@ def _segment(
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights = tl.exp2(scores - new_best[:, None])
         old = tl.exp2(best - new_best)
-        values = tl.load(k_at + PAGE * HEAD_DIM, written, 0.0)
+        values = _load_kv(k_at + PAGE * HEAD_DIM, written, HAS_FP8)
         sums = tl.dot(weights.to(values.dtype), values, sums * old[:, None])
         best = new_best
         total = tl.fma(total, old, tl.sum(weights, 1))
@@ -90,13 +102,15 @@ def _segment(
 @triton.jit
 def _attend(
     header: tl.tensor, work: tl.tensor, part_sums: tl.tensor, part_scales: tl.tensor,
-    out: tl.tensor, queries: tl.tensor, kv_cache: tl.tensor, block_tables: tl.tensor,
+    out: tl.tensor, queries: tl.tensor, kv_cache: tl.tensor, kv_scales: tl.tensor,
+    block_tables: tl.tensor,
     HEAD_STRIDE: tl.constexpr, SCALE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    WINDOW: tl.constexpr, PDL: tl.constexpr,
+    WINDOW: tl.constexpr, HAS_FP8: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     kv_head = tl.program_id(0)
+    score_scale = SCALE if kv_scales is None else SCALE * tl.load(kv_scales + kv_head)
     at = tl.arange(0, PADDED_DIM)[None, :]
     token = tl.arange(0, ROWS) // GROUP
     head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
@@ -121,9 +135,11 @@ def _attend(
         for start in range(first // _SEGMENT * _SEGMENT, end, _SEGMENT):
             new_best, new_total, new_sums = _segment(
                 q, position + token, kv_cache + kv_head * HEAD_STRIDE, table,
-                tl.maximum(start, first), tl.minimum(start + _SEGMENT, end),
-                KV_HEADS * HEAD_STRIDE, HEAD_DIM, SCALE, WINDOW, ROWS, KEYS, PADDED_DIM,
+                tl.maximum(start, first), tl.minimum(start + _SEGMENT, end), score_scale,
+                KV_HEADS * HEAD_STRIDE, HEAD_DIM, WINDOW, ROWS, KEYS, PADDED_DIM, HAS_FP8,
             )  # fmt: skip
+            if kv_scales is not None:
+                new_sums *= tl.load(kv_scales + KV_HEADS + kv_head)
             if part >= 0:
                 slot = (part + start // _SEGMENT) * KV_HEADS * GROUP + head
                 tl.store(part_sums + slot[:, None] * HEAD_DIM + at, new_sums, inside)
@@ -169,6 +185,7 @@ def attend(
     device: Device,
     queries: Tensor,
     kv_cache: Tensor,
+    kv_scales: Tensor | None,
     parts: Parts,
     out: Tensor,
     window: int | None,
@@ -195,6 +212,7 @@ def attend(
         grid=(num_kv_heads, max_items),
         queries=queries,
         kv_cache=kv_cache,
+        kv_scales=kv_scales,
         block_tables=batch.block_tables,
         HEAD_STRIDE=kv_cache.stride(1),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),  # the softmax is computed in base 2
@@ -202,6 +220,7 @@ def attend(
         ROWS=max(_TILE_ROWS, triton.next_power_of_2(group)),
         KV_HEADS=num_kv_heads,
         GROUP=group,
+        HAS_FP8=device.has_fp8,
         num_warps=_WARPS,
         num_stages=min(_STAGES, device.shared_bytes // stage_bytes),
         **shared,

@@ -1,5 +1,6 @@
 """Chooses how a kernel's work is cut up. A matrix multiplication's tile never changes a bit."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -39,15 +40,19 @@ TILES = [
 
 
 def choose_tile(device: Device, rows: int, columns: int) -> Tile:
+    return largest_busy_tile(TILES, device, rows, columns).within(device)
+
+
+def largest_busy_tile(tiles: Sequence[Tile], device: Device, rows: int, columns: int) -> Tile:
     """Returns the largest tile that still gives most multiprocessors something to do."""
-    tallest = min((tile.rows for tile in TILES if tile.rows >= rows), default=rows)
-    fitting = [tile for tile in TILES if tile.rows <= tallest]
+    tallest = min((tile.rows for tile in tiles if tile.rows >= rows), default=rows)
+    fitting = [tile for tile in tiles if tile.rows <= tallest]
 
     for tile in fitting:
         num_tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
         if num_tiles >= 0.7 * device.processors:
-            return tile.within(device)
-    return fitting[-1].within(device)
+            return tile
+    return fitting[-1]
 
 
 def row_options(width: int) -> dict[str, int]:

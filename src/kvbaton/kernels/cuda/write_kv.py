@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda.batch import DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
+from kvbaton.kernels.cuda.e4m3 import round_to_e4m3
 from kvbaton.kernels.ops import RmsNorm
 from kvbaton.protocol.record import BLOCK_TOKENS
 
@@ -21,9 +22,13 @@ def rotate_and_write_kv(
     key_norm: RmsNorm[Tensor] | None,
     queries: Tensor,
     kv_cache: Tensor,
+    kv_scales: Tensor | None,
     batch: DeviceBatch,
 ) -> None:
-    """The rotated queries go to `queries`, which is [row, KV head, group, head size]."""
+    """The rotated queries go to `queries`, which is [row, KV head, group, head size].
+
+    With `kv_scales`, the cache holds E4M3 codes as uint8.
+    """
     _, num_kv_heads, group, head_dim = queries.shape
     device.launch(
         _write_kv,
@@ -33,6 +38,7 @@ def rotate_and_write_kv(
         slot_mapping=batch.slot_mapping,
         queries=queries,
         kv_cache=kv_cache,
+        kv_scales=kv_scales,
         q_weight=query_norm.weight if query_norm else None,
         Q_EPSILON=query_norm.epsilon if query_norm else 0.0,
         k_weight=key_norm.weight if key_norm else None,
@@ -42,7 +48,7 @@ def rotate_and_write_kv(
         HEAD_DIM=head_dim,
         ROTARY_DIM=cos_sin.shape[1],
         HEAD_STRIDE=kv_cache.stride(1),
-        LARGEST=torch.finfo(kv_cache.dtype).max,
+        LARGEST=torch.finfo(queries.dtype).max,
         GROUP_BLOCK=triton.next_power_of_2(group),
         HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
         num_warps=1,
@@ -52,10 +58,10 @@ def rotate_and_write_kv(
 @triton.jit
 def _write_kv(
     qkv: tl.tensor, cos_sin: tl.tensor, slot_mapping: tl.tensor, queries: tl.tensor,
-    kv_cache: tl.tensor, q_weight: tl.tensor, Q_EPSILON: tl.constexpr, k_weight: tl.tensor,
-    K_EPSILON: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    ROTARY_DIM: tl.constexpr, HEAD_STRIDE: tl.constexpr, LARGEST: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
+    kv_cache: tl.tensor, kv_scales: tl.tensor, q_weight: tl.tensor, Q_EPSILON: tl.constexpr,
+    k_weight: tl.tensor, K_EPSILON: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    LARGEST: tl.constexpr, GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program has one row and one KV head, with that head's group of query heads."""
     pdl_wait(PDL)
@@ -75,30 +81,32 @@ def _write_kv(
     heads = (kv_head * GROUP + member) * HEAD_DIM
     rotated_queries = queries + row * GROUP * KV_HEADS * HEAD_DIM + heads
     _rotate(
-        qkv_row + heads, rotated_queries, at, member < GROUP, cos, sin,
+        qkv_row + heads, rotated_queries, None, at, member < GROUP, cos, sin,
         q_weight, Q_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
     )  # fmt: skip
 
     # A weight of 0 does not hide a NaN value from earlier tokens, but a mask hides a NaN key.
     # So a NaN in the value is moved to the key.
     cos = tl.where(tl.max((value != value).to(tl.int32)) > 0, float("nan"), cos)
-    value = _saturate(tl.where(value == value, value, 0.0), LARGEST)
+    value = tl.where(value == value, value, 0.0)
+    key_scale = None if kv_scales is None else tl.load(kv_scales + kv_head)
+    value_scale = None if kv_scales is None else tl.load(kv_scales + KV_HEADS + kv_head)
     cached_key = (
         kv_cache + (slot // PAGE * KV_HEADS + kv_head) * HEAD_STRIDE + slot % PAGE * HEAD_DIM
     )
     _rotate(
-        key + one_head, cached_key + one_head, at, slot >= 0, cos, sin,
+        key + one_head, cached_key + one_head, key_scale, at, slot >= 0, cos, sin,
         k_weight, K_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
     )  # fmt: skip
     inside = (whole < HEAD_DIM) & (slot >= 0)
-    tl.store(cached_key + PAGE * HEAD_DIM + whole, value.to(kv_cache.dtype.element_ty), inside)
+    _store(cached_key + PAGE * HEAD_DIM + whole, value, inside, value_scale, LARGEST)
 
 
 @triton.jit
 def _rotate(
-    heads: tl.tensor, out: tl.tensor, at: tl.tensor, live: tl.tensor, cos: tl.tensor,
-    sin: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PAIRS: tl.constexpr, HALF_BLOCK: tl.constexpr, LARGEST: tl.constexpr,
+    heads: tl.tensor, out: tl.tensor, out_scale: tl.tensor, at: tl.tensor, live: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, HALF_BLOCK: tl.constexpr, LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     """`heads` and `out` are columns of pointers, one to each head."""
     inside = live & (at < PAIRS)
@@ -118,13 +126,19 @@ def _rotate(
         b = b * scale * tl.load(weight + PAIRS + at, at < PAIRS, 0.0)
         if is_partial:
             rest = rest * scale * tl.load(weight + rest_at, rest_at < HEAD_DIM, 0.0)
-    dtype = out.dtype.element_ty
-    tl.store(out + at, _saturate(a * cos - b * sin, LARGEST).to(dtype), inside)
-    tl.store(out + PAIRS + at, _saturate(b * cos + a * sin, LARGEST).to(dtype), inside)
+    _store(out + at, a * cos - b * sin, inside, out_scale, LARGEST)
+    _store(out + PAIRS + at, b * cos + a * sin, inside, out_scale, LARGEST)
     if is_partial:
-        tl.store(out + rest_at, _saturate(rest, LARGEST).to(dtype), rest_inside)
+        _store(out + rest_at, rest, rest_inside, out_scale, LARGEST)
 
 
 @triton.jit
-def _saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # NaN stays
+def _store(
+    out: tl.tensor, x: tl.tensor, inside: tl.tensor, scale: tl.tensor, LARGEST: tl.constexpr
+) -> None:
+    """With a `scale`, it stores the E4M3 codes of `x / scale`."""
+    if scale is None:
+        saturated = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # NaN stays
+        tl.store(out, saturated.to(out.dtype.element_ty), inside)
+    else:
+        tl.store(out, round_to_e4m3(tl.div_rn(x, scale)), inside)

@@ -23,7 +23,15 @@ def _lower(op: Attention[Tensor], workspace: Workspace) -> Lowered:
     num_heads = op.out.shape[1] // head_dim
     group = num_heads // num_kv_heads  # the query heads of one KV head
     queries_shape = [len(op.qkv), num_kv_heads, group, head_dim]
-    queries = workspace.scratch("queries", queries_shape, kv_cache.dtype)
+    queries_dtype = kv_cache.dtype
+    kv_scales = None
+    if (op.kv_scales is not None) != (kv_cache.dtype == torch.float8_e4m3fn):
+        raise ValueError("an FP8 cache needs scales, and no other cache can have them")
+    if op.kv_scales is not None:
+        queries_dtype = torch.float16  # to which keys and values are widened in the tile
+        kv_scales = op.kv_scales.to(device.place).contiguous()
+        kv_cache = kv_cache.view(torch.uint8)  # for Ampere, Triton has no E4M3 type
+    queries = workspace.scratch("queries", queries_shape, queries_dtype)
     parts = paged_attention.Parts(
         sums=workspace.scratch("part sums", [MAX_PARTS, num_heads, head_dim], torch.float32),
         scales=workspace.scratch("part scales", [MAX_PARTS, num_heads, 2], torch.float32),
@@ -33,8 +41,10 @@ def _lower(op: Attention[Tensor], workspace: Workspace) -> Lowered:
 
     def launch(batch: DeviceBatch) -> None:
         rotate_and_write_kv(
-            device, op.qkv, op.cos_sin, query_norm, key_norm, queries, kv_cache, batch
+            device, op.qkv, op.cos_sin, query_norm, key_norm, queries, kv_cache, kv_scales, batch
         )
-        paged_attention.attend(device, queries, kv_cache, parts, op.out, op.window, batch)
+        paged_attention.attend(
+            device, queries, kv_cache, kv_scales, parts, op.out, op.window, batch
+        )
 
     return Lowered(launch, tile_tokens=paged_attention.tile_tokens(group))

@@ -4,6 +4,7 @@ A task is one row with one of its experts. Its number is `row * top_k + place`, 
 row's best expert.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,9 +16,12 @@ from kvbaton.kernels.cuda.batch import NUM_LIVE_ROWS, DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
 from kvbaton.kernels.cuda.matmul import store_tile, sum_tile
-from kvbaton.kernels.cuda.norm import normalize
+from kvbaton.kernels.cuda.operand import Operand, make_operand
+from kvbaton.kernels.cuda.packing import PackedMatrix
+from kvbaton.kernels.cuda.quantized_matmul import kernel_arguments, sum_quantized_tile
+from kvbaton.kernels.cuda.quantized_tiles import choose_quantized_tile
 from kvbaton.kernels.cuda.tiles import choose_tile
-from kvbaton.kernels.ops import ExpertsDown, ExpertsGateUp, Matrix
+from kvbaton.kernels.ops import ExpertsDown, ExpertsGateUp, Matrix, RmsNorm
 
 _BLOCK = 1024
 
@@ -34,14 +38,12 @@ class _Routing(NamedTuple):
 @lower.register(ExpertsGateUp)
 def _lower_gate_up(op: ExpertsGateUp[Tensor], workspace: Workspace) -> Lowered:
     device = workspace.device
-    operand = workspace.scratch("operand", op.x.shape, op.weight.storage.dtype)
-    norm = workspace.norm_on_device(op.norm)
     routing = _routing_buffers(op.router_logits, op.top_k, workspace)
+    multiply = _lower_multiplication(op.x, op.norm, op.weight, routing, op.out, workspace)
 
     def launch(batch: DeviceBatch) -> None:
-        normalize(device, op.x, norm, operand, batch.num_rows)
         _route(device, op, routing, batch)
-        _multiply_tasks(device, operand, op.weight, routing, op.out, batch)
+        multiply(batch.num_rows)
 
     return Lowered(launch)
 
@@ -51,9 +53,10 @@ def _lower_down(op: ExpertsDown[Tensor], workspace: Workspace) -> Lowered:
     width = op.weight.num_outputs
     routing = _routing_buffers(op.router_logits, op.top_k, workspace)
     outputs = workspace.scratch("expert outputs", [routing.experts.numel(), width], torch.float32)
+    multiply = _lower_multiplication(op.x, None, op.weight, routing, outputs, workspace)
 
     def launch(batch: DeviceBatch) -> None:
-        _multiply_tasks(workspace.device, op.x, op.weight, routing, outputs, batch)
+        multiply(batch.num_rows)
         workspace.device.launch(
             _combine,
             grid=(batch.num_rows, triton.cdiv(width, _BLOCK)),
@@ -108,37 +111,86 @@ def _route(
     )
 
 
-def _multiply_tasks(
-    device: Device,
+def _lower_multiplication(
     x: Tensor,
+    norm: RmsNorm[Tensor] | None,
     matrix: Matrix[Tensor],
     routing: _Routing,
     out: Tensor,
-    batch: DeviceBatch,
+    workspace: Workspace,
+) -> Callable[[int], None]:
+    """Returns a function that takes the batch's number of rows, and multiplies every task.
+
+    `out` has a row for each task, and so has `x` unless the matrix is gated.
+    """
+    device = workspace.device
+    max_rows, top_k = routing.experts.shape
+    packed = workspace.packed(matrix)
+    norm = workspace.norm_on_device(norm)
+    input_order = packed.input_order if packed else None
+    # Experts that each have their own order of inputs cannot share a row of the operand.
+    shares_rows = matrix.gated and input_order is None
+    rows_per_token = 1 if shares_rows else top_k
+    x_is_operand = norm is None and workspace.is_operand(x, matrix)
+    operand = (
+        Operand(x) if x_is_operand else workspace.operand_for(matrix, max_rows * rows_per_token)
+    )
+
+    def launch(num_rows: int) -> None:
+        if not x_is_operand:
+            make_operand(
+                device,
+                x,
+                norm,
+                operand,
+                num_rows * rows_per_token,
+                repeats=rows_per_token if matrix.gated else 1,
+                input_order=input_order,
+                experts=None if input_order is None else routing.experts,
+            )
+        tasks_per_row = top_k if shares_rows else 1
+        _multiply_tasks(device, operand, tasks_per_row, matrix, packed, routing, out, num_rows)
+
+    return launch
+
+
+def _multiply_tasks(
+    device: Device,
+    x: Operand,
+    tasks_per_row: int,
+    matrix: Matrix[Tensor],
+    packed: PackedMatrix | None,
+    routing: _Routing,
+    out: Tensor,
+    num_rows: int,
 ) -> None:
-    """`out` has a row for each task, and so has `x` unless the matrix is gated."""
     max_rows, top_k = routing.experts.shape
     height = matrix.rows_per_expert
-    num_tasks = batch.num_rows * top_k
+    num_tasks = num_rows * top_k
     max_busy_experts = min(num_tasks, matrix.num_experts)
-    likely_rows = min(batch.num_rows, 2 * num_tasks // max_busy_experts)  # of one expert
-    tile = choose_tile(device, likely_rows, max_busy_experts * height)
+    likely_rows = min(num_rows, 2 * num_tasks // max_busy_experts)  # of one expert
+    if packed:
+        tile = choose_quantized_tile(device, packed.packing, likely_rows, max_busy_experts * height)
+        kernel = _multiply_quantized
+        operands = kernel_arguments(x, packed, tile)
+    else:
+        tile = choose_tile(device, likely_rows, max_busy_experts * height)
+        kernel = _multiply
+        operands = {"x": x.values, "weights": matrix.storage, "WIDTH": matrix.num_inputs}
     max_row_tiles = max_busy_experts + (num_tasks - max_busy_experts) // tile.rows
     device.launch(
-        _multiply,
+        kernel,
         grid=(triton.cdiv(height, tile.columns), max_row_tiles),
-        x=x,
-        weights=matrix.storage,
         out=out,
         tasks=routing.tasks,
         counts=routing.counts,
         EXPERTS=matrix.num_experts,
         HEIGHT=height,
-        WIDTH=matrix.num_inputs,
         GATED=matrix.gated,
-        TASKS_PER_ROW=top_k if matrix.gated else 1,
+        TASKS_PER_ROW=tasks_per_row,
         MAX_ROWS=max_rows,
         BLOCK=triton.next_power_of_2(matrix.num_experts),
+        **operands,
         **tile.options(),
     )
 
@@ -184,6 +236,32 @@ def _group(
 
 
 @triton.jit
+def _locate_tasks(
+    counts: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns this program's expert, and where in that expert's list its tasks begin.
+
+    A program that has no tasks gets an expert beyond the last.
+    """
+    tile = tl.program_id(1)
+    ids = tl.arange(0, BLOCK)
+    tiles = (tl.load(counts + ids, ids < EXPERTS, 0) + ROWS - 1) // ROWS
+    before = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+
+
+@triton.jit
+def _load_tasks(
+    tasks: tl.tensor, counts: tl.tensor, expert: tl.tensor, first: tl.tensor,
+    MAX_ROWS: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Returns a task for each row of the tile, and which of the rows have one."""
+    at = first + tl.arange(0, ROWS)
+    live = at < tl.load(counts + expert)
+    return tl.load(tasks + expert * MAX_ROWS + at, live, 0).to(tl.int64), live
+
+
+@triton.jit
 def _multiply(
     x: tl.tensor, weights: tl.tensor, out: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
     EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr,
@@ -191,19 +269,34 @@ def _multiply(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
-    tile = tl.program_id(1)
-    ids = tl.arange(0, BLOCK)
-    tiles = (tl.load(counts + ids, ids < EXPERTS, 0) + ROWS - 1) // ROWS
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
+    expert, first = _locate_tasks(counts, EXPERTS, BLOCK, ROWS)
     if expert < EXPERTS:
-        at = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-        live = at < tl.load(counts + expert)
-        task = tl.load(tasks + expert * MAX_ROWS + at, live, 0).to(tl.int64)
+        task, live = _load_tasks(tasks, counts, expert, first, MAX_ROWS, ROWS)
         x_rows = x + task // TASKS_PER_ROW * WIDTH
         column_tile = tl.program_id(0)
         own = weights + expert.to(tl.int64) * HEIGHT * WIDTH
         total = sum_tile(x_rows, live, own, column_tile, HEIGHT, WIDTH, ROWS, COLUMNS, DEPTH)
+        out_rows = out + task * (HEIGHT // (1 + GATED))
+        store_tile(total, out_rows, live, None, column_tile, HEIGHT, GATED, False, ROWS, COLUMNS)
+
+
+@triton.jit
+def _multiply_quantized(
+    x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, groups: tl.tensor, row_scales: tl.tensor,
+    out: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
+    PACKING: tl.constexpr, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, GATED: tl.constexpr,
+    TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_wait(PDL)
+    expert, first = _locate_tasks(counts, EXPERTS, BLOCK, ROWS)
+    if expert < EXPERTS:
+        task, live = _load_tasks(tasks, counts, expert, first, MAX_ROWS, ROWS)
+        column_tile = tl.program_id(0)
+        total = sum_quantized_tile(
+            x, x_scales, task // TASKS_PER_ROW, live, None, codes, groups, row_scales,
+            expert, column_tile, PACKING, ROWS, COLUMNS, DEPTH, STAGES,
+        )  # fmt: skip
         out_rows = out + task * (HEIGHT // (1 + GATED))
         store_tile(total, out_rows, live, None, column_tile, HEIGHT, GATED, False, ROWS, COLUMNS)
 
