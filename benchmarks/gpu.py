@@ -1,4 +1,7 @@
-"""Steps on a GPU, against the card's measured limits, `--numerics fast` and transformers."""
+"""Steps on a GPU, against the card's measured limits, `--numerics fast` and transformers.
+
+With `--fp8`, FP8 checkpoints are compared with the same model in bfloat16 instead.
+"""
 
 import argparse
 import gc
@@ -13,16 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.random_models import SHAPES, checkpoint
+from benchmarks.random_models import FP8_LAYOUTS, SHAPES, checkpoint, fp8_checkpoint
 from benchmarks.server import Server
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.executor.loading import Model, load_model
-from kvbaton.kernels.select import Gpu, load_gpu_backend
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
-from kvbaton.protocol.record import Sampling, blocks_for
+from kvbaton.models.memory_plan import MemoryPlan, ModelOptions, plan_memory
+from kvbaton.protocol.record import BLOCK_TOKENS, Sampling, blocks_for
 from kvbaton_cli.tools.bench.load import Load
 from kvbaton_cli.tools.bench.workloads import FIXED, batch
 
@@ -47,16 +49,18 @@ class Case(NamedTuple):
             return f"{name}, penalty"
         return f"{name}, top-p" if self.temperature else name
 
-    def bytes_moved(self, graph: Graph) -> int:
+    def bytes_moved(self, graph: Graph, plan: MemoryPlan) -> int:
+        """The embedding table must be 16 bits wide. Quantised experts must be 8 bits wide."""
         sizes = graph.architecture
-        unread = 0 if sizes.tie_word_embeddings else sizes.vocab_size * sizes.hidden_size
+        unread = 0 if sizes.tie_word_embeddings else 2 * sizes.vocab_size * sizes.hidden_size
         experts = sizes.experts
         if experts:  # as if tokens chose them evenly
             idle = (1 - experts.top_k / experts.num_experts) ** (self.sequences * self.tokens)
-            each = 3 * experts.intermediate_size * sizes.hidden_size
+            weight_bytes = 2 if plan.weights == plan.dtype else 1
+            each = 3 * experts.intermediate_size * sizes.hidden_size * weight_bytes
             unread += round(idle * experts.num_experts * len(experts.layers) * each)
-        kv = self.sequences * (self.context + self.tokens) * graph.kv_layout.values_per_token
-        return 2 * (graph.num_parameters - unread + kv)
+        kv = self.sequences * (self.context + self.tokens) * plan.block_bytes // BLOCK_TOKENS
+        return plan.weight_bytes - unread + kv
 
     def operations(self, graph: Graph) -> float:
         sizes = graph.architecture
@@ -98,12 +102,21 @@ def limits() -> tuple[float, float]:
     return 2 * a.nbytes / copy_s, 2 * 8192**3 / product_s
 
 
-def load(folder: Path, numerics: str) -> Model:
+def load(
+    folder: Path, *, exact: bool = True, fp8_activations: bool = False, kv_dtype: str = "auto"
+) -> Model:
+    from kvbaton.kernels.cuda.backend import CudaBackend
+    from kvbaton.kernels.cuda.device import Device
+
     files = Checkpoint(folder)
     config = ModelConfig.read(files)
-    plan = plan_memory(config, ModelOptions(kv_cache_tokens=_POOL_TOKENS), 1 << 40, gpu=True)
-    model = load_model(files, config, plan, load_gpu_backend(Gpu(0, 1), numerics))
-    model.cache.normal_()  # zeros would draw less power, and run faster than real keys
+    options = ModelOptions(kv_cache_tokens=_POOL_TOKENS, kv_dtype=kv_dtype)
+    plan = plan_memory(config, options, 1 << 40, gpu=True)
+    backend = CudaBackend(Device(0), exact=exact, fp8_activations=fp8_activations)
+    model = load_model(files, config, plan, backend)
+    # Zeros would draw less power, and run faster than real keys. torch cannot draw FP8 numbers.
+    for blocks in model.cache.split(256):
+        blocks.copy_(torch.randn_like(blocks, dtype=torch.float16))
     return model
 
 
@@ -147,14 +160,21 @@ def transformers_step_s(model: Any, case: Case) -> float:
         return min(_seconds(step, 2) for _ in range(4))
 
 
-def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
-    from transformers import AutoModelForCausalLM
-
-    models = [load(folder, "exact"), load(folder, "fast")]
-    graph, times = models[0].config.graph, {}
+def median_step_times(models: list[Model]) -> dict[Case, list[float]]:
+    """Returns each model's seconds. The models take turns, so that the card's heat favours none."""
+    times = {}
     for case in CASES:
         rounds = [[step_s(model, case) for model in models] for _ in range(3)]
         times[case] = [statistics.median(side) for side in zip(*rounds, strict=True)]
+    return times
+
+
+def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
+    from transformers import AutoModelForCausalLM
+
+    models = [load(folder), load(folder, exact=False)]
+    graph, plan = models[0].config.graph, models[0].memory_plan
+    times = median_step_times(models)
     del models
     _free_memory()
     peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
@@ -164,9 +184,27 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
         of_peer = "" if uses_sampler else f"{transformers_step_s(peer, case) / exact_s:.2f}"
         print(
             f"{case!s:28}{1e3 * exact_s:7.2f}{case.sequences * case.tokens / exact_s:10,.0f}"
-            f"{case.bytes_moved(graph) / exact_s / bandwidth:11.0%}"
+            f"{case.bytes_moved(graph, plan) / exact_s / bandwidth:11.0%}"
             f"{case.operations(graph) / exact_s / arithmetic:12.0%}"
             f"{fast_s / exact_s:9.2f}{of_peer:>17}",
+            flush=True,
+        )
+
+
+def compare_fp8_steps(source: Path, layout: str, bandwidth: float) -> None:
+    """The figures are for FP8 weights, activations and KV. Each ratio gives up one more."""
+    folder = fp8_checkpoint(source, layout)
+    model = load(folder, fp8_activations=True, kv_dtype="fp8")
+    others = [load(folder, fp8_activations=True), load(folder), load(source)]
+    print(f"{folder.name}, {model.backend.description}")
+    print(f"{'':28}step ms  tokens/s  bandwidth  of 16-bit KV  of weight-only  of bfloat16")
+    times = median_step_times([model, *others])
+    for case, (own_s, wide_kv_s, weight_only_s, bfloat16_s) in times.items():
+        num_bytes = case.bytes_moved(model.config.graph, model.memory_plan)
+        print(
+            f"{case!s:28}{1e3 * own_s:7.2f}{case.sequences * case.tokens / own_s:10,.0f}"
+            f"{num_bytes / own_s / bandwidth:11.0%}{wide_kv_s / own_s:14.2f}"
+            f"{weight_only_s / own_s:16.2f}{bfloat16_s / own_s:13.2f}",
             flush=True,
         )
 
@@ -189,15 +227,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the random checkpoints, 29 GB")
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--fp8", choices=FP8_LAYOUTS, help="the layout; it needs 16 GB more")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # as in a worker
     bandwidth, arithmetic = limits()
     card = torch.cuda.get_device_name()
     print(f"{card}: {bandwidth / 1e12:.2f} TB/s, {arithmetic / 1e12:.0f} TFLOP/s in bfloat16\n")
     for name in arguments.models:
         folder = checkpoint(name, arguments.folder)
-        compare_steps(folder, bandwidth, arithmetic)
-        _free_memory()
-        measure_served(folder)
+        if arguments.fp8:
+            compare_fp8_steps(folder, arguments.fp8, bandwidth)
+            _free_memory()
+        else:
+            compare_steps(folder, bandwidth, arithmetic)
+            _free_memory()
+            measure_served(folder)
     return 0
 
 

@@ -1,5 +1,6 @@
 #!/bin/bash
 # Tests and benchmarks the GPU path from a plain source tree, with no download and no C++ extension.
+# `check.sh quantized` does so for quantised weights and FP8 KV, and plain `check.sh` for the rest.
 set -uo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
@@ -11,9 +12,22 @@ RANDOM_MODELS=$(mktemp -d) && export RANDOM_MODELS || exit
 trap 'rm -rf "$RANDOM_MODELS"' EXIT
 
 failed=0
-# Compiling is most of these tests' time, so they run side by side.
-OMP_NUM_THREADS=1 "$python" -m pytest -q -n 8 --ignore tests/kernels/cuda/test_compiling.py tests/kernels/cuda &
-"$python" -m pytest -q -rP --show-capture=stdout -m gpu tests/gpu tests/cli/test_doctor.py || failed=1
-wait $! || failed=1
-"$python" -m benchmarks.gpu "$RANDOM_MODELS" || failed=1
+kernel_tests() {
+    # Compiling is most of these tests' time, so they run side by side.
+    OMP_NUM_THREADS=1 "$python" -m pytest -q -n 8 --ignore tests/kernels/cuda/test_compiling.py tests/kernels/cuda "$@"
+}
+gpu_tests() {
+    "$python" -m pytest -q -rP --show-capture=stdout -m gpu "$@"
+}
+if [ "${1:-}" = quantized ]; then
+    kernel_tests -k "quantized or fp8" &
+    OMP_NUM_THREADS=2 gpu_tests -n 4 tests/gpu/test_quantized.py || failed=1
+    wait $! || failed=1
+    gpu_tests tests/gpu/test_handoff.py -k quantized || failed=1
+else
+    kernel_tests -k "not (quantized or fp8)" &
+    gpu_tests tests/gpu tests/cli/test_doctor.py -k "not quantized" || failed=1
+    wait $! || failed=1
+    "$python" -m benchmarks.gpu "$RANDOM_MODELS" || failed=1
+fi
 exit $failed

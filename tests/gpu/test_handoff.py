@@ -2,10 +2,12 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
 
+from benchmarks.random_models import fp8_checkpoint
 from benchmarks.server import Server, wait_for
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 
@@ -14,16 +16,24 @@ pytestmark = pytest.mark.gpu
 FLAGS = ("--device=auto", "--gpu-memory-utilization=0.5")
 
 
+@pytest.fixture(scope="module", params=["16-bit", "quantized"])
+def serve(request, shaped):
+    if request.param == "16-bit":
+        return partial(Server, shaped("Qwen3-0.6B"), *FLAGS)
+    folder = fp8_checkpoint(shaped("Qwen3-0.6B"), "fp8-block")
+    return partial(Server, folder, *FLAGS, "--kv-dtype=fp8")
+
+
 @pytest.fixture(scope="module")
-def expected(shaped):
+def expected(serve):
     bodies = [request(length, 600, seed) for seed, length in enumerate([5, 300, 6000])]
-    with Server(shaped("Qwen3-0.6B"), *FLAGS, "--mixed=1", "--no-overlap") as server:
+    with serve("--mixed=1", "--no-overlap") as server:
         return [(body, server.client.complete(body)) for body in bodies]
 
 
 @pytest.fixture
-def server(shaped):
-    with Server(shaped("Qwen3-0.6B"), *FLAGS, "--prefill=1", "--decode=2") as started:
+def server(serve):
+    with serve("--prefill=1", "--decode=2") as started:
         assert started.process.log().count("Triton kernels") == 3
         yield started
         print(started.process.log())

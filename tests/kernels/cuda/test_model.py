@@ -15,6 +15,7 @@ from kvbaton.kernels.interface import Batch, SampleParams, Span
 from kvbaton.protocol.record import Sampling
 from tests.kernels.cuda.devices import INTERPRETED, new_backend
 from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
+from tests.support.quantizing import quantize
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import load, save_model
 from tests.support.variants import OF_OTHER_FAMILIES, VARIANTS
@@ -59,6 +60,33 @@ def test_two_ranks_give_the_bits_of_one_and_learn_the_leaders_samples(tmp_path):
         return model.fingerprint, logits.tolist()
 
     assert Ranks(2).run(work) == 2 * Ranks(1).run(work)
+
+
+def prompt_logits(model):
+    batch = Batch([5, 300, 17], [Span(0, 3, [1])], [0, 1, 2])
+    return model.decoder.forward(batch).to("cpu", copy=True)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "settings", "tolerance"),
+    [
+        (None, {"quantization": "int8"}, {"tie_word_embeddings": True}, 0.02),
+        ("fp8-block", {"kv_dtype": "fp8"}, {}, 0.2),
+        ("gptq-desc-act", {}, VARIANTS["qwen3 moe"] | {"moe_intermediate_size": 32}, 0.02),
+    ],
+    ids=["int8 with a tied head", "fp8 weights, activations and KV", "reordered experts"],
+)
+def test_a_quantized_model_matches_the_reference(layout, options, settings, tolerance, tmp_path):
+    """Loading also compares every batch size's bits."""
+    sizes = {"num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 64}
+    folder = save_model(tmp_path / "model", **settings | sizes)
+    if layout:
+        quantize(folder, tmp_path / layout, layout, group_size=32, block_size=32)
+        folder = tmp_path / layout
+    backend = new_backend(90, fp8_activations=True)
+    got = prompt_logits(load(folder, backend, max_batch_tokens=8, dtype="float16", **options))
+    expected = prompt_logits(load(folder, kernels="reference", **options))
+    assert (got - expected).norm() < tolerance * expected.norm()
 
 
 def test_overlapped_padded_steps_of_a_batch_equal_plain_runs(tiny):

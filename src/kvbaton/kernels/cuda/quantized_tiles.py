@@ -9,7 +9,7 @@ _MAX_UNROLL = 4  # steps in one turn of the loop
 _RESERVED_BYTES = 2048  # of shared memory, for barriers
 
 # Rows are tokens and columns are outputs. For each height, the widest comes first. With few rows,
-# reading the weights needs many bytes in flight.
+# reading the weights needs many bytes in flight. Below 16 rows, Hopper would not use wgmma.
 QUANTIZED_TILES = [
     Tile(128, 128, 128, 8, 4),
     Tile(128, 64, 128, 4, 4),
@@ -25,10 +25,14 @@ QUANTIZED_TILES = [
 ]
 
 
+def min_columns(device: Device) -> int:
+    """Returns the least width at which a tile gets the tensor core instruction of all others."""
+    return _WGMMA_HEIGHT if device.has_wgmma else 0
+
+
 def usable_tiles(device: Device, packing: Packing) -> list[Tile]:
-    """Returns the tiles, fitted to the card. All of them use the same tensor core instruction."""
-    min_columns = _WGMMA_HEIGHT if device.has_wgmma else 0
-    return [fit(tile, device, packing) for tile in QUANTIZED_TILES if tile.columns >= min_columns]
+    wide_enough = [tile for tile in QUANTIZED_TILES if tile.columns >= min_columns(device)]
+    return [fit(tile, device, packing) for tile in wide_enough]
 
 
 def choose_quantized_tile(device: Device, packing: Packing, rows: int, columns: int) -> Tile:
