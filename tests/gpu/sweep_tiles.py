@@ -30,6 +30,7 @@ MATRICES = {  # rows and inputs
 }
 COLD_BYTES = 256 << 20  # of copies of a matrix, so that none is still in the L2 cache at its turn
 REPLAYS = 5
+_GRAPHS = []  # torch cannot record into a memory pool whose last graph has been freed
 
 
 def candidates(device, packing, num_rows):
@@ -47,6 +48,7 @@ def candidates(device, packing, num_rows):
 
 def seconds_of(device, work):
     replay, times = device.record(work), []
+    _GRAPHS.append(replay)
     for _ in range(REPLAYS):
         device.synchronize()
         started = time.perf_counter()
