@@ -123,7 +123,7 @@ def fp8_checkpoint(source: Path, layout: str, device: str = "cuda") -> Path:
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(exist_ok=True)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for path in sorted(source.glob("*.safetensors")):
         tensors = load_file(path, device)
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
