@@ -52,6 +52,16 @@ def completed(
     return result
 
 
+def quantized_copy(model: str, layout: str, parent: Path) -> Path:
+    """Returns a folder below `parent` with the model in one of the tests' quantised layouts."""
+    folder = parent / f"{model.replace('/', '--')}.{layout}"
+    if not (folder / ".complete").exists():
+        command = [sys.executable, "-m", "tests.support.quantizing", model, layout, str(folder)]
+        subprocess.run(command, check=True)
+        (folder / ".complete").touch()
+    return folder
+
+
 def cpu_s(pid: int, thread: int | str) -> float:
     """To the nanosecond, where psutil counts in ticks. The thread `*` means all."""
     stats = Path(f"/proc/{pid}/task").glob(f"{thread}/schedstat")

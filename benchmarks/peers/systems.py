@@ -11,13 +11,14 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.server import KVBATON, Process, wait_for
+from benchmarks.server import KVBATON, Process, quantized_copy, wait_for
 from kvbaton import host
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.bench.load import Load, request
 
 # Flags that follow a system's name, as in "llama.cpp BF16 -ub 64", are passed on to it.
+# A word before kvbaton's flags, as in "kvbaton awq", is the layout to quantise the model into.
 _LLAMA_FLAGS = ("--parallel", "16", "--ctx-size", "65536", "--cache-ram", "0", "--no-webui")
 
 
@@ -67,7 +68,10 @@ class System:
 Launch = tuple[list[object], dict[str, str]]
 
 
-def _kvbaton(model: str, flags: list[str], _: Path) -> Launch:
+def _kvbaton(model: str, flags: list[str], peers: Path) -> Launch:
+    if flags and not flags[0].startswith("-"):
+        layout, *flags = flags
+        model = str(quantized_copy(model, layout, peers))
     return [*KVBATON, "serve", model, "--admin-port=0", *flags], {"KVBATON_PLACEMENT": "adaptive"}
 
 

@@ -77,14 +77,16 @@ def _why_no_gpu(local_rank: int) -> str | None:
     return None
 
 
-def load_gpu_backend(gpu: Gpu, numerics: str) -> Backend:
+def load_gpu_backend(gpu: Gpu, numerics: str, *, fp8_activations: bool = False) -> Backend:
     try:
         from kvbaton.kernels.cuda.backend import CudaBackend
         from kvbaton.kernels.cuda.device import Device
     except ImportError as error:
         raise SetupError(f"a GPU needs Triton 3.6 or newer: {error}") from error
     torch.set_num_threads(1)
-    return CudaBackend(Device(gpu.number), exact=numerics == "exact")
+    return CudaBackend(
+        Device(gpu.number), exact=numerics == "exact", fp8_activations=fp8_activations
+    )
 
 
 def load_cpu_backend(
@@ -92,7 +94,7 @@ def load_cpu_backend(
 ) -> Backend:
     """`name` is "auto", "reference" or an instruction set.
 
-    With `narrow`, matrix multiplications round their inputs to bfloat16. The reference
+    With `narrow`, matrix multiplications round their inputs to 16 bits. The reference
     ignores that, and the board.
     """
     if name == "reference":
