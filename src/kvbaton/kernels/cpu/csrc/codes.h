@@ -67,9 +67,9 @@ INLINE Shorts integer_pair(Shorts codes, int pair) {
 }
 
 // Returns one of a unit's FP8 inputs as float16 numbers, one for each of the panel's rows.
-// An even input is read from one byte earlier, which puts it where an odd one is.
 INLINE Shorts e4m3_input(const uint8_t* unit, int input) {
-  const Shorts upper_bytes = load_shorts(unit + input / 2 * sizeof(Vec) + input % 2 - 1);
+  const Shorts codes = load_shorts(unit + input / 2 * sizeof(Vec));
+  const Shorts upper_bytes = input % 2 ? codes : codes << 8;
   return (Shorts)((SignedShorts)upper_bytes >> 1) & kE4M3InFloat16;
 }
 

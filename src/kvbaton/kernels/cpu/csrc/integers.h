@@ -28,8 +28,14 @@ INLINE Shorts look_up_bytes(const uint8_t (&table)[16], Shorts bytes) {
   const __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
   return (Shorts)_mm256_shuffle_epi8(tables, (__m256i)bytes);
 }
+// The second half goes through memory, which on a Zen 3 is much quicker than moving it between lanes.
 INLINE Vec widen_half(Shorts shorts, int half) {
-  return _mm256_cvtph_ps(half ? _mm256_extracti128_si256((__m256i)shorts, 1) : _mm256_castsi256_si128((__m256i)shorts));
+  if (!half) return _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)shorts));
+  alignas(32) __m128i halves[2];
+  Vec widened;
+  asm("vmovdqu %1, %0" : "=m"(halves) : "v"(shorts));
+  asm("vcvtph2ps %1, %0" : "=v"(widened) : "m"(halves[1]));
+  return widened;
 }
 #else
 INLINE Bits load_bytes(const uint8_t* from) { return Bits{from[0], from[1], from[2], from[3]}; }

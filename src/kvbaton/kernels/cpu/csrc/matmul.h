@@ -57,7 +57,7 @@ struct Matmul {
     const int pass = lone / lone_panels(), panel = groups * group + lone % lone_panels();
     if (op.matrix.format) {
       with_input_form(op.matrix.dtype, [&]<class T>(T) {
-        multiply_in_stages<T>(op, packed, row_floats, tiles, passes.first(pass), passes.first(pass + 1), panel);
+        multiply_in_stages<T>(op, packed, row_floats, tiles, passes.first(pass), passes.size(pass), panel);
       });
     } else {
       with_weight_dtype(op.matrix.dtype, [&]<class T>(T) { multiply_panel<T>(pass, panel); });

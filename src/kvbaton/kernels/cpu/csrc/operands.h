@@ -56,6 +56,16 @@ INLINE void write_outputs(const Operands& op, int row, int panel, Vec low, Vec h
   write(panel * kPanel + kLanes, high);
 }
 
+// Weights to fetch from memory while a tile computes: `lines` cache lines for each stride of inputs.
+struct Prefetch {
+  INLINE void fetch() {
+    for (int line = 0; line < lines; ++line, from += kLineBytes) prefetch(from);
+  }
+
+  const char* from;
+  int lines;
+};
+
 // Asks for the weights a little way beyond these bytes. Prefetching whole panels ahead
 // would compete with the loads, when those alone keep memory busy.
 INLINE void prefetch_stream(const void* weights, size_t bytes) {

@@ -61,6 +61,8 @@ class BlockCursor {
     return true;
   }
 
+  const uint8_t* end() const { return end_; }
+
   uint8_t *header = nullptr, *codes = nullptr;
   int first_input = 0, inputs = 0;
 

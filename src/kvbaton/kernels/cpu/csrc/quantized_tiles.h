@@ -11,7 +11,6 @@ namespace kvbaton::ISA {
 
 constexpr int kStageInputs = 256;
 constexpr int kStagedRows = 144;  // the most rows that share a stage
-constexpr int kStageAheadBytes = 4096;
 
 // The form of activations for which an encoding has a kernel for few rows.
 template <Encoding E>
@@ -117,7 +116,6 @@ struct Stage {
     inputs = std::min(kStageInputs, layout.inputs - first_input);
     for (int k = 0, index = 0; k < inputs; k += block.inputs, ++index) {
       block.advance();
-      prefetch(block.header + kStageAheadBytes);
       load_scales<1>(layout.format.scale_dtype, block.header, 0, scales[index]);
       Shorts zero_points[2] = {};
       if constexpr (E != Encoding::kE4M3) {
@@ -129,7 +127,6 @@ struct Stage {
       }
       const uint8_t* unit = block.codes;
       for (int at = k, end = k + block.inputs; at < end; at += kUnitInputs<E>, unit += kUnitBytes) {
-        UNROLL for (int i = 0; i < kUnitBytes; i += kLineBytes) prefetch(unit + kStageAheadBytes + i);
         widen_unit<E>(unit, zero_points, weights + at / kInputsPerWord);
       }
     }
@@ -170,7 +167,7 @@ struct Stage {
 
 template <class T, int Rows>
 __attribute__((noinline)) void multiply_stage(const QuantizedLayout& layout, const Stage<T>& stage, const float* tile,
-                                              Vec (*totals)[2]) {
+                                              Vec (*totals)[2], Prefetch ahead) {
   const float* x = tile + stage.first_input / kStride * Rows * kStrideWords<T>;
   const BlockScale* x_scales = block_scales(layout, tile, Rows) + stage.first_input / layout.block_inputs * Rows;
   const Vec(*weights)[2] = stage.weights;
@@ -179,6 +176,7 @@ __attribute__((noinline)) void multiply_stage(const QuantizedLayout& layout, con
     Vec sums[Rows][2] = {};
     const auto* end = weights + std::min(left, layout.block_inputs) / Stage<T>::kInputsPerWord;
     for (; weights < end; weights += kStrideWords<T>, x += Rows * kStrideWords<T>) {
+      ahead.fetch();
       UNROLL for (int i = 0; i < kStrideWords<T>; ++i) {
         const int word = std::is_same_v<T, float> ? i ^ 1 : i;
         load_again(x);
@@ -200,14 +198,14 @@ __attribute__((noinline)) void multiply_stage(const QuantizedLayout& layout, con
   }
 }
 
-// Multiplies the tiles [first_tile, end_tile), which have at most kStagedRows rows, by one panel.
+// Multiplies `count` tiles, which have at most kStagedRows rows, by one panel.
 template <class T>
 void multiply_in_stages(const Operands& op, const float* packed, int row_words, const Parts& tiles, int first_tile,
-                        int end_tile, int panel) {
+                        int count, int panel) {
   const QuantizedLayout layout(op.matrix);
   int first_rows[kStagedRows + 1];
-  for (int tile = first_tile; tile <= end_tile; ++tile) first_rows[tile - first_tile] = tiles.first(tile);
-  const int first_row = first_rows[0], rows = first_rows[end_tile - first_tile] - first_row;
+  for (int i = 0; i <= count; ++i) first_rows[i] = tiles.first(first_tile + i);
+  const int first_row = first_rows[0], rows = first_rows[count] - first_row;
   Vec totals[kStagedRows][2];
   std::memset(totals, 0, rows * sizeof *totals);
 
@@ -218,11 +216,14 @@ void multiply_in_stages(const Operands& op, const float* packed, int row_words, 
     with_encoding(layout.format.encoding, [&](auto e) { found = stage.template widen<e>(layout, block); });
     return found;
   };
+  // The tiles share the fetching of the next stage's codes, so that memory is never idle.
+  const int lines = ceil_div(layout.panel_bytes / kLineBytes, layout.inputs / kStride * count);
   while (widen_next()) {
-    for (int i = 0; i < end_tile - first_tile; ++i) {
+    Prefetch ahead{reinterpret_cast<const char*>(block.end()), lines};
+    for (int i = 0; i < count; ++i, ahead.from += stage.inputs / kStride * lines * kLineBytes) {
       const int row = first_rows[i];
-      with_count<kTileRows>(first_rows[i + 1] - row, [&](auto count) {
-        multiply_stage<T, count>(layout, stage, packed + size_t(row) * row_words, totals + (row - first_row));
+      with_count<kTileRows>(first_rows[i + 1] - row, [&](auto size) {
+        multiply_stage<T, size>(layout, stage, packed + size_t(row) * row_words, totals + (row - first_row), ahead);
       });
     }
   }

@@ -27,12 +27,6 @@ void pack_row(const Operands& op, const float* x, float* to, int tile_rows) {
   }
 }
 
-// Weights to fetch from memory while a tile computes: `lines` cache lines for each stride of inputs.
-struct Prefetch {
-  const char* from;
-  int lines;
-};
-
 template <class T>
 INLINE Vec multiply_add(Vec x, Vec weights, Vec sum) {
   if constexpr (std::is_same_v<T, Pair>) return fma_pairs(x, weights, sum);
@@ -58,7 +52,7 @@ __attribute__((noinline)) void multiply_tile(const Operands& op, const float* x,
   const T* w = static_cast<const T*>(op.matrix.data) + panel * elements;
   Vec sums[Rows][2 * Panels] = {};
   for (const T* end = w + elements; w < end; x += Rows * kStrideFloats<T>) {
-    for (int line = 0; line < ahead.lines; ++line, ahead.from += kLineBytes) prefetch(ahead.from);
+    ahead.fetch();
     _Pragma("GCC unroll 2") for (int k = 0; k < kStride; ++k, w += kPanel) {
       UNROLL for (int p = 0; p < Panels; ++p) {
         if constexpr (Panels > 1) prefetch_stream(w + p * apart, kPanel * sizeof(T));
