@@ -185,6 +185,22 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other(isa, encodi
     assert (got[2] == 0).all()
 
 
+@every_isa
+@both_widths
+@pytest.mark.parametrize("exponent", [-130, -100, -61, -59, 30, 33])
+def test_fp8_gives_the_same_bits_for_inputs_of_any_size(isa, narrow, exponent):
+    torch.manual_seed(0)
+    weight_format = WeightFormat(Encoding.E4M3, 32)
+    weights = random_rows(weight_format, 128, 96)
+    x = (torch.rand(16, 96) + 1) * 2.0**exponent
+    whole = multiply(cpu("portable", narrow=narrow), weight_format, weights, x)
+    for num_rows in (1, 16):
+        got = multiply(cpu(isa, narrow=narrow), weight_format, weights, x[:num_rows])
+        torch.testing.assert_close(got, whole[:num_rows], rtol=0, atol=0, equal_nan=True)
+    assert (whole == 0).all() == (exponent < -60)
+    assert whole.isfinite().all() == (exponent < 32)
+
+
 def mix(backend, weight_format, gate_up, down, x, router_logits):
     out = torch.zeros_like(x)
     gated = torch.zeros(2 * len(x), down[0].codes.shape[1])

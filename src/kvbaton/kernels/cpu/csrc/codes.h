@@ -2,6 +2,7 @@
 // A unit is the codes that two vectors hold: those of a few consecutive inputs, for all of a panel's rows.
 #pragma once
 
+#include "e4m3_codes.h"
 #include "integers.h"
 #include "panels.h"
 
@@ -17,8 +18,8 @@ constexpr int kUnitInputs = 32 / code_bits(E);
 constexpr int default_zero_point(Encoding e) { return e == Encoding::kE2M1 ? 12 : 1 << (code_bits(e) - 1); }
 constexpr uint8_t kE2M1Integers[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-// A code's value is what it widens to, less the zero point, times this.
-constexpr float value_scale(Encoding e) { return e == Encoding::kE2M1 ? 0.5f : e == Encoding::kE4M3 ? kE4M3Scale : 1; }
+// What a row's finished sum must be multiplied by, to undo the scaling of codes and inputs.
+constexpr float value_scale(Encoding e) { return e == Encoding::kE2M1 ? 0.5f : e == Encoding::kE4M3 ? 1 / kE4M3Product : 1; }
 
 // Calls body with the encoding as a compile-time constant.
 template <class Body>
@@ -31,12 +32,10 @@ INLINE void with_encoding(Encoding e, const Body& body) {
 
 // Writes one row's codes into a unit.
 // For integers a row has 32 bits, with its even inputs in the lower 16 and its odd ones in the upper.
-// For FP8 each of the two vectors has two inputs, and a row has 16 bits of it.
 template <Encoding E>
 INLINE void pack_unit(const uint8_t* codes, int slot, uint8_t* unit) {
   if constexpr (E == Encoding::kE4M3) {
-    std::memcpy(unit + 2 * slot, codes, 2);
-    std::memcpy(unit + sizeof(Vec) + 2 * slot, codes + 2, 2);
+    pack_e4m3(codes, slot, unit);
   } else {
     constexpr int kBits = code_bits(E);
     uint32_t word = 0;
@@ -45,12 +44,6 @@ INLINE void pack_unit(const uint8_t* codes, int slot, uint8_t* unit) {
     }
     std::memcpy(unit + 4 * slot, &word, 4);
   }
-}
-
-INLINE Shorts load_shorts(const uint8_t* from) {
-  Shorts shorts;
-  std::memcpy(&shorts, from, sizeof shorts);
-  return shorts;
 }
 
 // Returns a unit's inputs 2 * pair and 2 * pair + 1 as 16-bit integers, given one of its two vectors.
@@ -64,13 +57,6 @@ INLINE Shorts integer_pair(Shorts codes, int pair) {
   } else {
     return pair == 0 ? codes & 0xff : codes >> 8;
   }
-}
-
-// Returns one of a unit's FP8 inputs as float16 numbers, one for each of the panel's rows.
-INLINE Shorts e4m3_input(const uint8_t* unit, int input) {
-  const Shorts codes = load_shorts(unit + input / 2 * sizeof(Vec));
-  const Shorts upper_bytes = input % 2 ? codes : codes << 8;
-  return (Shorts)((SignedShorts)upper_bytes >> 1) & kE4M3InFloat16;
 }
 
 }  // namespace kvbaton::ISA

@@ -7,7 +7,6 @@ namespace kvbaton::ISA {
 
 // - load_bytes puts one byte into each lane.
 // - look_up_bytes replaces each byte, which must be under 16, with that entry of a table.
-// - widen_half takes the shorts as float16 numbers, and widens their first or second half.
 // - add_integer_products takes `a` and `b` as signed shorts, and adds a lane's two products to its sum.
 #if defined(__AVX512F__)
 INLINE Bits load_bytes(const uint8_t* from) {
@@ -17,36 +16,17 @@ INLINE Shorts look_up_bytes(const uint8_t (&table)[16], Shorts bytes) {
   const __m512i tables = _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128((const __m128i*)table));
   return (Shorts)_mm512_shuffle_epi8(tables, (__m512i)bytes);
 }
-INLINE Vec widen_half(Shorts shorts, int half) {
-  const __m512i all = (__m512i)shorts;
-  const __m256i chosen = half ? _mm512_maskz_extracti64x4_epi64(15, all, 1) : _mm512_maskz_extracti64x4_epi64(15, all, 0);
-  return _mm512_maskz_cvtph_ps(0xffff, chosen);
-}
 #elif defined(__AVX2__)
 INLINE Bits load_bytes(const uint8_t* from) { return (Bits)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE Shorts look_up_bytes(const uint8_t (&table)[16], Shorts bytes) {
   const __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
   return (Shorts)_mm256_shuffle_epi8(tables, (__m256i)bytes);
 }
-// The second half goes through memory, which on a Zen 3 is much quicker than moving it between lanes.
-INLINE Vec widen_half(Shorts shorts, int half) {
-  if (!half) return _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)shorts));
-  alignas(32) __m128i halves[2];
-  Vec widened;
-  asm("vmovdqu %1, %0" : "=m"(halves) : "v"(shorts));
-  asm("vcvtph2ps %1, %0" : "=v"(widened) : "m"(halves[1]));
-  return widened;
-}
 #else
 INLINE Bits load_bytes(const uint8_t* from) { return Bits{from[0], from[1], from[2], from[3]}; }
 INLINE Shorts look_up_bytes(const uint8_t (&table)[16], Shorts bytes) {
   for (int i = 0; i < 2 * kLanes; ++i) bytes[i] = table[bytes[i] & 15] | table[bytes[i] >> 8] << 8;
   return bytes;
-}
-INLINE Vec widen_half(Shorts shorts, int half) {
-  Vec v = {};
-  for (int lane = 0; lane < kLanes; ++lane) v[lane] = widen(F16{shorts[half * kLanes + lane]});
-  return v;
 }
 #endif
 
@@ -61,6 +41,12 @@ INLINE Vec add_integer_products(Vec a, Vec b, Vec sum) {
   const auto odd = [](Vec pairs) { return (Ints)pairs >> 16; };
   return (Vec)((Bits)sum + (Bits)(even(a) * even(b)) + (Bits)(odd(a) * odd(b)));
 #endif
+}
+
+INLINE Shorts load_shorts(const uint8_t* from) {
+  Shorts shorts;
+  std::memcpy(&shorts, from, sizeof shorts);
+  return shorts;
 }
 
 INLINE Vec to_floats(Ints integers) { return __builtin_convertvector(integers, Vec); }

@@ -51,7 +51,7 @@ struct Matmul {
 
   void multiply(int task) const {
     std::optional<FlushSubnormals> flush;
-    if (op.matrix.has_pairs()) flush.emplace();
+    if (op.matrix.has_pairs() && !op.matrix.format) flush.emplace();
     if (task < groups) return multiply_group(task);
     const int lone = task - groups;
     const int pass = lone / lone_panels(), panel = groups * group + lone % lone_panels();

@@ -78,6 +78,7 @@ void pack_quantized_row(const Operands& op, const float* x, float* tile, int til
     for (int i = 0; i < count; ++i) {
       values[i] = order ? row.gather(order, first + i * kLanes) : row.at(first + i * kLanes);
       if (op.matrix.has_pairs()) values[i] = round_to_bfloat16(values[i]);
+      if (layout.format.encoding == Encoding::kE4M3) values[i] = scale_for_e4m3(values[i]);
     }
     if constexpr (std::is_same_v<T, IntegerPair>) {
       block_scales(layout, tile, tile_rows)[block * tile_rows + tile_row] = to_integers(values, count);

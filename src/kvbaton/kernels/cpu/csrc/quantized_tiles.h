@@ -11,6 +11,8 @@ namespace kvbaton::ISA {
 
 constexpr int kStageInputs = 256;
 constexpr int kStagedRows = 144;  // the most rows that share a stage
+// A stage's floats are larger by this, so that none is subnormal. Each block's sum is divided by it again.
+constexpr float kStageGain = 8;
 
 // The form of activations for which an encoding has a kernel for few rows.
 template <Encoding E>
@@ -48,11 +50,13 @@ INLINE void accumulate_unit(const float* x, const uint8_t* unit, size_t apart, V
   };
   UNROLL for (int p = 0; p < Width / 2; ++p) prefetch_stream(unit + p * apart, kUnitBytes);
   if constexpr (E == Encoding::kE4M3) {
-    UNROLL for (int input : {1, 0, 3, 2}) {
-      UNROLL for (int p = 0; p < Width / 2; ++p) {
-        const Shorts weights = e4m3_input(unit + p * apart, input);
-        add(input, 2 * p, widen_half(weights, 0));
-        add(input, 2 * p + 1, widen_half(weights, 1));
+    UNROLL for (int even = 0; even < kUnitInputs<E>; even += 2) {
+      load_again(unit);
+      UNROLL for (int v = 0; v < Width; ++v) {
+        const Vec first = widen_e4m3(unit + v / 2 * apart, even + 1, v % 2);
+        const Vec second = widen_e4m3(unit + v / 2 * apart, even, v % 2);
+        add(even + 1, v, first);
+        add(even, v, second);
       }
     }
   } else {
@@ -144,17 +148,20 @@ struct Stage {
       }
     };
     if constexpr (E == Encoding::kE4M3) {
-      UNROLL for (int pair = 0; pair < 2; ++pair) {
-        const Shorts even = e4m3_input(unit, 2 * pair), odd = e4m3_input(unit, 2 * pair + 1);
-        UNROLL for (int half = 0; half < 2; ++half) keep(pair, half, widen_half(even, half), widen_half(odd, half));
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const auto widened = [&](int input) { return widen_e4m3(unit, input, half) * kStageGain; };
+        const Vec inputs[] = {widened(0), widened(1), widened(2), widened(3)};
+        keep(0, half, inputs[0], inputs[1]);
+        keep(1, half, inputs[2], inputs[3]);
       }
     } else {
+      const auto upper_as_float = [](Bits pairs) { return to_floats((Ints)pairs >> 16) * kStageGain; };
       UNROLL for (int half = 0; half < 2; ++half) {
         const Shorts codes = load_shorts(unit + half * sizeof(Vec));
         UNROLL for (int pair = 0; pair < kUnitInputs<E> / 2; ++pair) {
           const Bits both = (Bits)(integer_pair<E>(codes, pair) - zero_points[half]);
           if constexpr (std::is_same_v<T, IntegerPair>) to[pair][half] = (Vec)both;
-          else keep(pair, half, to_floats((Ints)(both << 16) >> 16), to_floats((Ints)both >> 16));
+          else keep(pair, half, upper_as_float(both << 16), upper_as_float(both));
         }
       }
     }
@@ -192,6 +199,7 @@ __attribute__((noinline)) void multiply_stage(const QuantizedLayout& layout, con
     load_again(totals);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int half = 0; half < 2; ++half) {
+        if constexpr (!std::is_same_v<T, IntegerPair>) sums[r][half] *= 1 / kStageGain;
         totals[r][half] = add_block<T>(sums[r][half], (*scales)[half], x_scales + r, totals[r][half]);
       }
     }

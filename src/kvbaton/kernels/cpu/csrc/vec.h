@@ -51,9 +51,7 @@ INLINE float widen(BF16 x) { return std::bit_cast<float>(uint32_t{x.bits} << 16)
 INLINE float widen(F16 x) {
   const uint32_t sign = uint32_t{x.bits & 0x8000u} << 16, rest = uint32_t{x.bits & 0x7fffu} << 13;
   if (rest >= 0x0f800000) return std::bit_cast<float>(sign | rest | 0x7f800000);
-  if (rest >= 0x00800000) return std::bit_cast<float>(sign | (rest + (112u << 23)));
-  // No float here is subnormal, since the thread may be treating those as zero.
-  return std::bit_cast<float>(sign | std::bit_cast<uint32_t>((x.bits & 0x3ff) * 0x1p-24f));
+  return std::bit_cast<float>(sign | rest) * 0x1p112f;
 }
 INLINE float widen(E4M3 x) { return widen(F16{uint16_t(int8_t(x.bits) << 7 & kE4M3InFloat16)}); }
 
