@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -11,6 +12,7 @@ if not has_gpu():
 
 pytest.register_assert_rewrite("tests.sim", "tests.support")
 
+from tests.support.quantizing import models, quantize  # noqa: E402
 from tests.support.tiny_model import save_model  # noqa: E402
 
 settings.register_profile(
@@ -37,3 +39,26 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def tiny_copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def quantizable(tmp_path_factory):
+    """Gives the folder of a 16-bit model that every layout can quantise."""
+
+    @functools.cache
+    def save(model):
+        settings = models.SETTINGS | models.MODELS[model]
+        return save_model(tmp_path_factory.mktemp("quantizable"), **settings)
+
+    return save
+
+
+@pytest.fixture
+def quantized(quantizable, tmp_path):
+    """Quantises such a model into the test's own folder. Gives that, and the float32 weights."""
+
+    def save(layout, model="llama", **options):
+        folder = tmp_path / layout
+        return folder, quantize(quantizable(model), folder, layout, **{"group_size": 32} | options)
+
+    return save

@@ -53,6 +53,27 @@ def test_so_do_those_of_int8_weights(tmp_path, variant):
     check_against_a_plain_run(folder, ("prefill", "decode"), True, 64, 33, 2, quantization="int8")
 
 
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [
+        ("fp8-block", "llama"),
+        ("ct-int8", "qwen3 moe"),
+        ("gptq-desc-act", "llama"),
+        ("modelopt-nvfp4", "qwen3 moe"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("roles", "blocks", "budget", "threads"),
+    [(("mixed",), 9, 7, 3), (("prefill", "decode"), 64, 33, 2)],
+    ids=["preempting", "split"],
+)
+def test_so_do_those_of_quantised_checkpoints_with_fp8_kv(
+    quantized, layout, model, roles, blocks, budget, threads
+):
+    folder, _ = quantized(layout, model, kv_scales="head")
+    check_against_a_plain_run(folder, roles, True, blocks, budget, threads, kv_dtype="fp8")
+
+
 @pytest.mark.parametrize("roles", [("mixed",), ("prefill", "decode")], ids="+".join)
 @pytest.mark.parametrize("blocks", [64, 9], ids=["roomy", "preempting"])
 def test_so_do_those_of_speculative_decoding(tiny, roles, blocks):

@@ -263,9 +263,12 @@ def drill(front, *flags):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def test_the_drill_injects_every_fault_and_finds_nothing_wrong(tiny):
-    features = ("--prefill-tp=2", "--speculative-tokens=4", "--quantization=int8")
-    with Server(tiny, "--prefill=1", "--decode=2", *features) as server:
+@pytest.mark.parametrize("layout", [None, "fp8-block", "awq"])
+def test_the_drill_injects_every_fault_and_finds_nothing_wrong(tiny, quantized, layout):
+    model = quantized(layout, kv_scales="tensor")[0] if layout else tiny
+    narrower = "--kv-dtype=fp8" if layout else "--quantization=int8"
+    features = ("--prefill-tp=2", "--speculative-tokens=4", narrower)
+    with Server(model, "--prefill=1", "--decode=2", *features) as server:
         run = drill(server, "--faults=5", "--tokens=400")
         assert run.returncode == 0, run.stdout + run.stderr
         for line in ("streams lost      0", "streams changed   0", "blocks leaked     0"):

@@ -109,11 +109,13 @@ def test_a_token_is_untouched_by_nan_in_a_later_token_of_its_chunk(isa):
 
 @every_isa
 @pytest.mark.parametrize("window", [1, 3, 16, 21, 70])
-def test_nan_in_a_token_reaches_exactly_the_windows_that_hold_it(isa, window):
+@pytest.mark.parametrize("dtype", [torch.float16, FP8])
+def test_nan_in_a_token_reaches_exactly_the_windows_that_hold_it(isa, window, dtype):
     rows = torch.randn(150, 4 * 16)
-    clean, _ = attend(cpu(isa), [rows], (2, 1, 16), torch.float16, window=window)
+    options = {"window": window, "kv_scales": torch.ones(2, 1) if dtype == FP8 else None}
+    clean, _ = attend(cpu(isa), [rows], (2, 1, 16), dtype, **options)
     rows[19] = math.nan
-    spoilt, _ = attend(cpu(isa), [rows], (2, 1, 16), torch.float16, window=window)
+    spoilt, _ = attend(cpu(isa), [rows], (2, 1, 16), dtype, **options)
     assert spoilt[19 : 19 + window].isnan().all()
     assert_same_bits(spoilt[:19], clean[:19])
     assert_same_bits(spoilt[19 + window :], clean[19 + window :])
@@ -122,7 +124,7 @@ def test_nan_in_a_token_reaches_exactly_the_windows_that_hold_it(isa, window):
 @every_isa
 @pytest.mark.parametrize("part", ["key", "value"])
 def test_an_fp8_cache_does_not_hide_nan(isa, part):
-    rows = torch.randn(1, 3 * 16)
+    rows = torch.randn(5, 3 * 16)
     rows[0, 20 if part == "key" else 40] = math.nan
     spoilt, _ = attend(cpu(isa), [rows], (1, 1, 16), FP8, kv_scales=torch.ones(2, 1))
     assert spoilt.isnan().all()

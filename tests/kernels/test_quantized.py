@@ -187,7 +187,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other(isa, encodi
 
 @every_isa
 @both_widths
-@pytest.mark.parametrize("exponent", [-130, -100, -61, -59, 30, 33])
+@pytest.mark.parametrize("exponent", [-130, -100, -62, -60, 30, 32])
 def test_fp8_gives_the_same_bits_for_inputs_of_any_size(isa, narrow, exponent):
     torch.manual_seed(0)
     weight_format = WeightFormat(Encoding.E4M3, 32)

@@ -10,8 +10,8 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import (
     ModelOptions,
     plan_memory,
-    quantizes_activations,
     rounds_activations,
+    uses_fp8_activations,
 )
 
 SETTINGS = {
@@ -110,7 +110,7 @@ def test_a_scheme_is_named(read, settings, label, name, has_fp8_activations):
     config = read(settings)
     assert config.quantization.label == label
     assert plan(config).weights == f"{name}+bfloat16"
-    assert quantizes_activations(config, ModelOptions()) == has_fp8_activations
+    assert uses_fp8_activations(config, ModelOptions()) == has_fp8_activations
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def test_activations_follow_the_flag(read, dtype, activation_dtype, rounds, quan
     config, options = read(BLOCKS, dtype=dtype), ModelOptions(activation_dtype=activation_dtype)
     assert plan(config, activation_dtype=activation_dtype).weights == f"fp8-block128x128+{dtype}"
     assert rounds_activations(config, options) == rounds
-    assert quantizes_activations(config, options) == quantizes
+    assert uses_fp8_activations(config, options) == quantizes
 
 
 def test_activations_cannot_have_the_other_16_bit_type(read):

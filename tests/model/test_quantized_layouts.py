@@ -1,6 +1,7 @@
 """Each layout gives the model that transformers computes from the dequantised weights."""
 
 import collections
+import json
 import os
 import threading
 
@@ -319,6 +320,10 @@ def unpack_zero_points(tensors):
     tensors[f"{DOWN}.weight_zero_point"] = unpack_from_int32(packed, 4, shape, packed_dim=0)
 
 
+def repeat_scale_for_each_row(tensors):
+    tensors[f"{DOWN}.weight_scale"] = tensors[f"{DOWN}.weight_scale"].reshape(1, 1).repeat(160, 1)
+
+
 def adding(kind, tensor):
     return lambda tensors: tensors.update({f"{DOWN}.{kind}": tensor})
 
@@ -332,6 +337,8 @@ def adding(kind, tensor):
         ("ct-int4", adding("weight_zero_point", torch.zeros(160, 7, dtype=torch.int8))),
         ("ct-int4", adding("weight_g_idx", torch.full([224], -1, dtype=torch.int32))),
         ("ct-fp8-tensor", adding("weight_zero_point", torch.zeros(1).to(torch.float8_e4m3fn))),
+        ("ct-nvfp4", adding("weight_shape", torch.tensor([160, 224]))),
+        ("fp8-tensor", repeat_scale_for_each_row),
         ("ct-int8", adding("input_zero_point", torch.ones(1, dtype=torch.int8))),
     ],
 )
@@ -397,3 +404,38 @@ def test_shared_weights_keep_the_fingerprint_and_follow_a_side_file(quantized, m
     side_file.write_text(side_file.read_text().replace('format": "gptq"', 'format": "gptq_v2"'))
     assert fingerprint(memory) == fingerprint(None) != expected
     os.close(memory.descriptor)
+
+
+def test_a_side_file_that_is_left_over_beside_16_bit_tensors_changes_nothing(tiny_copy):
+    expected = load_reference(tiny_copy)
+    (tiny_copy / "quantize_config.json").write_text('{"bits": 3, "group_size": 128}')
+    found = load_reference(tiny_copy)
+    assert (found.fingerprint, found.memory_plan) == (expected.fingerprint, expected.memory_plan)
+
+
+def test_gptq_uses_its_zero_points_if_the_config_does_not_say_sym(quantized):
+    folder, _ = quantized("gptq-asym")
+    expected = load_reference(folder).fingerprint
+    with editing_quantization_config(folder) as config:
+        del config["sym"]
+    assert load_reference(folder).fingerprint == expected
+
+
+def test_modelopt_may_list_mixed_layers_only_in_its_side_file(quantized):
+    folder, weights = quantized("modelopt-nvfp4")
+    expected = load_reference(folder).fingerprint
+    modules = [name.removesuffix(".weight") for name in weights if "_proj" in name]
+    layers = {module: {"quant_algo": "NVFP4"} for module in modules}
+    side_file = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(side_file))
+    with editing_quantization_config(folder) as config:
+        config["quant_algo"] = "MIXED_PRECISION"
+    assert load_reference(folder).fingerprint == expected
+
+
+def test_a_config_may_name_mixtrals_experts_as_transformers_5_does(quantized):
+    folder, _ = quantized("ct-int4", "mixtral", ignore=("experts",))
+    expected = load_reference(folder).memory_plan
+    with editing_quantization_config(folder) as config:
+        config["ignore"] = ["lm_head", r"re:.*\.mlp\."]
+    assert load_reference(folder).memory_plan == expected

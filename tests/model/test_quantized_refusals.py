@@ -96,7 +96,7 @@ def test_quantised_tensors_need_a_config(quantized, layout, kind):
 
 
 def test_a_config_that_is_left_from_quantised_tensors_is_named(tiny_copy, caplog):
-    (tiny_copy / "quantize_config.json").write_text('{"bits": 4}')
+    edit_json(tiny_copy / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
     load_reference(tiny_copy)
     assert "is GPTQ INT4 (groups of 128), but none of its tensors is quantised" in caplog.text
 

@@ -65,6 +65,15 @@ def test_so_they_are_with_int8_weights(variant, tmp_path):
     assert_ranks_change_no_bit(tmp_path, (2, 3), quantization="int8")
 
 
+@pytest.mark.parametrize(
+    "layout", ["fp8-block", "ct-int8-asym", "awq", "gptq-desc-act", "ct-nvfp4"]
+)
+@pytest.mark.parametrize("model", ["qwen2", "qwen3 moe"])
+def test_so_they_are_with_quantised_checkpoints_and_fp8_kv(quantized, layout, model):
+    folder, _ = quantized(layout, model, kv_scales="head")
+    assert_ranks_change_no_bit(folder, (2, 3), lambda: CpuBackend(2, narrow=True), kv_dtype="fp8")
+
+
 def test_so_they_are_with_bfloat16_activations(tiny):
     assert_ranks_change_no_bit(tiny, (2, 3), lambda: CpuBackend(1, narrow=True))
 

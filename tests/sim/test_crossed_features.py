@@ -50,10 +50,10 @@ class ShardedDevice:
             model.cache[block] = math.nan
 
 
-def story(folders, seed):
+def story(models, seed):
     world = World(seed, jitter=0.01)
     choose = world.random
-    folder, weights = choose.choice(folders), {"quantization": choose.choice(["none", "int8"])}
+    folder, weights = models[seed % len(models)]
 
     def start(role):
         blocks, ranks = choose.choice([8, 32]), choose.randint(1, 3)
@@ -96,7 +96,11 @@ def story(folders, seed):
     return Counter({name: world.total(name) for name in (*COUNTERS, "kv_transfer_bytes")})
 
 
-def test_ranks_int8_schemas_drafts_placement_and_faults_change_no_bit(tiny, tmp_path):
-    folders = [tiny, save_model(tmp_path, **VARIANTS["qwen3 moe, dense layers, window"])]
-    reached = sum((story(folders, seed) for seed in range(12)), Counter())
+def test_ranks_formats_schemas_drafts_placement_and_faults_change_no_bit(tiny, tmp_path, quantized):
+    experts = save_model(tmp_path / "experts", **VARIANTS["qwen3 moe, dense layers, window"])
+    fp8, _ = quantized("fp8-block", "qwen3 moe", kv_scales="head")
+    awq, _ = quantized("awq")
+    models = [(each, {"quantization": q}) for each in (tiny, experts) for q in ("none", "int8")]
+    models += [(each, {"kv_dtype": "fp8"}) for each in (fp8, awq)]
+    reached = sum((story(models, seed) for seed in range(12)), Counter())
     assert set(reached) == {*COUNTERS, "kv_transfer_bytes"}

@@ -20,6 +20,7 @@ from kvbaton.grammar.guides import Guide
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.protocol.record import Sampling
 from tests.support.fixed_model import fixed_values, save_fixed_model
+from tests.support.quantizing import quantize
 from tests.support.real_model import REAL_MODEL, REAL_REVISION
 from tests.support.tiny_model import load
 from tests.support.variants import LONGROPE, OF_OTHER_FAMILIES, VARIANTS
@@ -92,6 +93,15 @@ MODELS |= {
     "qwen2, bfloat16 activations": {"family": "qwen2"} | _DEFAULT,
     "qwen3 moe, bfloat16 activations": _QWEN3_MOE | _DEFAULT,
 }
+# "layout" quantises the model first. These layouts are written without any library's own code.
+_IN_GROUPS = {"hidden_size": 192, "intermediate_size": 128, "head_dim": 32}
+MODELS |= {
+    f"{layout}, {activations} activations": _IN_GROUPS
+    | {"layout": layout, "options": {"activation_dtype": activations}}
+    for layout in ("fp8-block", "gptq-int8", "awq", "modelopt-nvfp4")
+    for activations in ("auto", "float32")
+}
+MODELS["--kv-dtype fp8"] = {"options": {"kv_dtype": "fp8"}}
 REAL_MODELS = {REAL_MODEL: "float32", f"{REAL_MODEL}, bfloat16 activations": "auto"}
 
 # Fields of `Sampling`, over a temperature of 1 and two alternatives.
@@ -197,7 +207,11 @@ def recorded(name):
 def fingerprint(name, folder, isa="auto", **options):
     settings = dict(MODELS[name])
     options = {"activation_dtype": "float32"} | settings.pop("options", {}) | options
-    model = load(save_fixed_model(folder, **settings), kernels=isa, **options)
+    layout = settings.pop("layout", None)
+    save_fixed_model(folder, **settings)
+    if layout:
+        quantize(folder, folder / layout, layout)
+    model = load(folder / layout if layout else folder, kernels=isa, **options)
     return msgspec.structs.asdict(model.fingerprint)
 
 

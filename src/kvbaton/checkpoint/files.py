@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _ADAPTER = "adapter_config.json"
+_PLAIN_ENDINGS = (".weight", ".bias", ".inv_freq", ".gate_up_proj", ".down_proj")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SMALL_FILES = [
     "config.json",
@@ -85,6 +86,16 @@ class Checkpoint:
     def config_files(self) -> list[Path]:
         """Lists the files that say how the weights are to be read. Some may be absent."""
         return [self.folder / name for name in ("config.json", *_QUANTIZATION_FILES)]
+
+    def has_only_plain_tensors(self) -> bool:
+        """Tells whether the tensors' names are known, and none is that of a scale or packed codes.
+
+        A single file on the hub counts as unknown, so that downloading it changes no answer.
+        """
+        names = set(self._weight_map(_INDEX))
+        if not self.repository:
+            names |= self._tensors_in_single_file()
+        return bool(names) and all(name.endswith(_PLAIN_ENDINGS) for name in names)
 
     def tokenizer_digest(self) -> str:
         return json_digest(self.json("tokenizer.json", required=True))

@@ -104,7 +104,7 @@ def load_model(
             collectives.shard,
             dtype=getattr(torch, plan.dtype),
             quantization=config.quantization,
-            quantize=plan.weights == "int8",
+            to_int8=plan.weights == "int8",
             on_values=_as_fractions(on_progress, graph.num_parameters),
         )
 

@@ -37,7 +37,7 @@ class WeightLoader:
     It raises a SetupError for a tensor that is missing or has another shape. `on_values` is told of
     progress, in values of the whole model. The order of the calls enters the digest.
 
-    `quantization` is the checkpoint's own, and `quantize` converts 16-bit weights to int8.
+    `quantization` is the checkpoint's own, and `to_int8` converts 16-bit weights to int8.
     """
 
     def __init__(
@@ -49,13 +49,13 @@ class WeightLoader:
         *,
         dtype: torch.dtype,
         quantization: Quantization | None = None,
-        quantize: bool = False,
+        to_int8: bool = False,
         on_values: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.dtype = dtype
         self.hasher = WeightHasher()
         # Loaders with the same `packing` turn the same weights into the same bytes.
-        self.packing = (backend.weight_layout, shard, dtype, quantize)
+        self.packing = (backend.weight_layout, shard, dtype, to_int8)
         # What is in shared memory already. These are returned as they are, and not hashed again.
         self.packed_vectors: dict[Weight, Tensor] = {}
         self.packed_matrices: dict[Matrix[Symbol], Matrix[Tensor]] = {}
@@ -64,7 +64,7 @@ class WeightLoader:
         self._tensors = tensors
         self._quantization = quantization
         self._backend = backend
-        self._quantize = quantize
+        self._to_int8 = to_int8
         self._on_values = on_values
         self._share_of = functools.cache(functools.partial(_share_of, shard, architecture))
 
@@ -127,7 +127,7 @@ class WeightLoader:
 
     def _choose_format(self, declared: Matrix[Symbol]) -> WeightFormat | None:
         weight = weight_of(declared)
-        if self._quantize:
+        if self._to_int8:
             return None if weight.is_router else INT8_BY_ROW
         parts = self._open_parts(declared)
         weight_format = None if weight.is_embedding else shared_format(parts, declared.num_experts)

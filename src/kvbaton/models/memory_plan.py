@@ -189,11 +189,11 @@ def rounds_activations(config: ModelConfig, options: ModelOptions) -> bool:
     return dtype != "float32" if config.quantization else dtype == "bfloat16"
 
 
-def quantizes_activations(config: ModelConfig, options: ModelOptions) -> bool:
+def uses_fp8_activations(config: ModelConfig, options: ModelOptions) -> bool:
     """Whether a GPU with FP8 tensor cores rounds the inputs of its FP8 matrices to FP8."""
     if config.quantization is None or options.activation_dtype != "auto":
         return False
-    return config.quantization.quantizes_activations
+    return config.quantization.has_fp8_activations
 
 
 def _weights_dtype(config: ModelConfig, options: ModelOptions, *, gpu: bool) -> str:
@@ -232,7 +232,8 @@ def _check_activation_dtype(
         raise SetupError("a GPU computes in 16 bits: --activation-dtype cannot be float32")
     if wanted in ("auto", "float32"):
         return
-    if widened or wanted != dtype or options.quantization != "none":
+    has_float32_inputs = widened or (options.quantization == "int8" and not gpu)
+    if has_float32_inputs or wanted != dtype:
         raise SetupError(
             f"--activation-dtype {wanted} needs {wanted} weights, and the fast kernels"
         )

@@ -57,12 +57,12 @@ def open_parts(
         sizes_by_module[module_of(part.name)].append(part.outputs.size)
 
     opened: list[QuantizedPart | None] = []
-    for part in parts:
+    for index, part in enumerate(parts):
         name = module_of(part.name)
         stored_name, sizes, first_row = name, sizes_by_module[name], part.rows_before
         gate_up = f"{module_of(name)}.gate_up_proj"
         if matrix.gated and gate_up != name and tensors.codes_of(gate_up):  # as in fused experts
-            is_up = len(opened) % 2 == 1
+            is_up = index % 2 == 1
             stored_name, sizes = gate_up, [part.outputs.size] * 2
             first_row = part.outputs.size if is_up else 0
         codes = tensors.codes_of(stored_name)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from kvbaton.errors import SetupError
 from kvbaton.executor.quantized.module import QuantizedModule
 from kvbaton.executor.quantized.reader import Reader
 from kvbaton.executor.quantized.scales import Scales, grid_shape
@@ -16,7 +15,6 @@ class PackedIntReader(Reader):
     def __init__(self, module: QuantizedModule) -> None:
         shape = [module.num_rows, module.num_words(module.num_inputs)]
         self._codes = module.open("weight_packed", shape, ["I32"])
-        _check_unpacked_shape(module)
         super().__init__(
             module,
             Scales(module, "weight_scale"),
@@ -43,14 +41,3 @@ def _open_zero_points(module: QuantizedModule) -> StoredTensor | None:
     if stored and stored.dtype != "I8" and module.scheme.rows_per_scale == 1:
         return module.open(kind, [module.num_words(module.num_rows), module.num_groups], ["I32"])
     return module.open_zero_points(kind, grid_shape(module), ["I8"])
-
-
-def _check_unpacked_shape(module: QuantizedModule) -> None:
-    if not module.find("weight_shape"):
-        return
-    stored = module.open("weight_shape", [2], ["I64", "I32"])
-    stated, implied = stored.whole().tolist(), [module.num_rows, module.num_inputs]
-    if stated != implied:
-        raise SetupError(
-            f"the tensor {stored.name} says {stated}, but config.json implies {implied}"
-        )

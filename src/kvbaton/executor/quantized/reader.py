@@ -29,6 +29,7 @@ class Reader(ABC):
         zero_points: StoredTensor | None = None,
         g_idx: StoredTensor | None = None,
     ) -> None:
+        _check_unpacked_shape(module)
         self._module = module
         self._scales = scales
         self._zero_points = zero_points
@@ -92,3 +93,14 @@ def _input_order(module: QuantizedModule, stored: StoredTensor) -> Tensor | None
             f"{module.num_groups} groups, as config.json implies"
         )
     return order.int()
+
+
+def _check_unpacked_shape(module: QuantizedModule) -> None:
+    if not module.find("weight_shape"):
+        return
+    stored = module.open("weight_shape", [2], ["I64", "I32"])
+    stated, implied = stored.whole().tolist(), [module.num_rows, module.num_inputs]
+    if stated != implied:
+        raise SetupError(
+            f"the tensor {stored.name} says {stated}, but config.json implies {implied}"
+        )

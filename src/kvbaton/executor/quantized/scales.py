@@ -26,7 +26,7 @@ class Scales:
         self._module = module
         self._is_transposed = is_transposed
         self._of_groups: StoredTensor | None = None
-        self._of_parts = torch.ones(len(module.part_sizes))
+        self._of_rows = torch.ones(module.num_rows)
         self.dtype = torch.float32
         if module.scheme.is_per_tensor:
             self.multiply_by(kind)
@@ -36,13 +36,12 @@ class Scales:
         self.dtype = _KEPT_AS.get(self._of_groups.dtype, DTYPES[self._of_groups.dtype])
 
     def multiply_by(self, kind: str) -> None:
-        stored = self._open_per_tensor(kind)
-        self._of_parts = _finite(self._of_parts * stored.whole().float(), stored)
+        stored, factors = self._read_for_each_row(kind)
+        self._of_rows = _finite(self._of_rows * factors, stored)
 
     def divide_by(self, kind: str) -> None:
-        stored = self._open_per_tensor(kind)
-        divisors = _finite(stored.whole().float(), stored)
-        self._of_parts = _finite(self._of_parts / divisors, stored)
+        stored, divisors = self._read_for_each_row(kind)
+        self._of_rows = _finite(self._of_rows / divisors, stored)
 
     def of_groups(self, rows: range) -> Tensor:
         stored = self._of_groups
@@ -56,15 +55,19 @@ class Scales:
         return _finite(scales, stored)
 
     def of_rows(self, rows: range) -> Tensor:
-        part_ends = torch.tensor(self._module.part_sizes).cumsum(0)
-        parts = torch.bucketize(torch.arange(rows.start, rows.stop), part_ends, right=True)
-        return self._of_parts[parts]
+        return self._of_rows[rows.start : rows.stop]
 
-    def _open_per_tensor(self, kind: str) -> StoredTensor:
-        """A fused module may have a scale for each of its parts."""
-        stored = self._module.find(kind)
-        is_per_part = stored is not None and math.prod(stored.shape) > 1
-        return self._module.open(kind, [len(self._of_parts) if is_per_part else 1], FLOATS)
+    def _read_for_each_row(self, kind: str) -> tuple[StoredTensor, Tensor]:
+        """Instead of one scale, a module may have one for each fused part, or for each row."""
+        module = self._module
+        found = module.find(kind)
+        count = math.prod(found.shape) if found else 1
+        rows_per_value = list(module.part_sizes)
+        if count in (1, module.num_rows):
+            rows_per_value = [module.num_rows // count] * count
+        stored = module.open(kind, [len(rows_per_value)], FLOATS)
+        values = _finite(stored.whole().float(), stored)
+        return stored, values.repeat_interleave(torch.tensor(rows_per_value))
 
 
 def grid_shape(module: QuantizedModule) -> list[int]:

@@ -27,7 +27,7 @@ _OTHER_SPELLINGS = {
 _PLACES = (
     ("config.json", "quantization_config", None),
     ("config.json", "compression_config", "compressed-tensors"),
-    ("hf_quant_config.json", None, "modelopt"),
+    (modelopt.SIDE_FILE, None, "modelopt"),
     ("quantize_config.json", None, "gptq"),
     ("quant_config.json", None, "awq"),
 )
@@ -42,8 +42,12 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization:
         try:
             content = without_nulls(checkpoint.json(file))
             settings = section(content, key) if key else content
-            if settings:
-                return _READERS[_method(settings, implied_method)](settings)
+            if not settings or (key is None and checkpoint.has_only_plain_tensors()):
+                continue  # a side file may be left over from an earlier save
+            method = _method(settings, implied_method)
+            if method == "modelopt":
+                settings = modelopt.with_layers_of(settings, checkpoint.json(modelopt.SIDE_FILE))
+            return _READERS[method](settings)
         except ValueError as error:
             place = f"{key} in {checkpoint.folder / file}" if key else checkpoint.folder / file
             raise SetupError(f"{place}: {error}") from error

@@ -51,7 +51,7 @@ def read(settings: Settings) -> Quantization:
     ignored = _named(field(settings, "ignore", list[str], []))
     return Quantization(
         (Rule(ignored, None), *_rules(groups)),
-        quantizes_activations=any(group.has_fp8_activations for group in groups),
+        has_fp8_activations=any(group.has_fp8_activations for group in groups),
         kv_scales_for=_kv_scales_for(section(settings, "kv_cache_scheme")),
     )
 

@@ -17,13 +17,13 @@ def read(settings: Settings) -> Quantization:
         scheme = fp8_blocks(rows, inputs)
     return Quantization(
         _rules(settings, scheme),
-        quantizes_activations=True,
+        has_fp8_activations=True,
         kv_scales_for=FP8_KV if settings.get("kv_cache_scheme") == "static" else None,
     )
 
 
 def read_fbgemm(settings: Settings) -> Quantization:
-    return Quantization(_rules(settings, FP8_PER_CHANNEL), quantizes_activations=True)
+    return Quantization(_rules(settings, FP8_PER_CHANNEL), has_fp8_activations=True)
 
 
 def _rules(settings: Settings, scheme: Scheme) -> tuple[Rule, ...]:

@@ -54,6 +54,7 @@ def _read_scheme(settings: Settings) -> Scheme:
         integer_encoding(settings, "bits"),
         size,
         scale_dtype="float16",
-        has_zero_points=not field(settings, "sym", bool, True),
+        # Stored zero points are right for either kind, so they count unless `sym` rules them out.
+        has_zero_points=not field(settings, "sym", bool, False),
         needs_g_idx=size is not None and field(settings, "desc_act", bool, False),
     )

@@ -26,6 +26,13 @@ _SCHEMES = {
 }
 _WITH_FP8_ACTIVATIONS = {"fp8", "fp8_per_channel_per_token", "mxfp8"}
 _MIXED = "mixed_precision"
+SIDE_FILE = "hf_quant_config.json"
+
+
+def with_layers_of(settings: Settings, side_file: Settings) -> Settings:
+    """Older releases list the layers of a mixed checkpoint only in the side file."""
+    layers = section(side_file, "quantization").get("quantized_layers")
+    return {"quantized_layers": layers} | settings if layers else settings
 
 
 def read(settings: Settings) -> Quantization:
@@ -46,8 +53,8 @@ def read(settings: Settings) -> Quantization:
     else:
         rules.append(Rule(ALL, _read_scheme(settings)))
         algorithms = {_algorithm(settings)}
-    quantizes_activations = not algorithms.isdisjoint(_WITH_FP8_ACTIVATIONS)
-    return Quantization(tuple(rules), quantizes_activations, kv_scales_for)
+    has_fp8_activations = not algorithms.isdisjoint(_WITH_FP8_ACTIVATIONS)
+    return Quantization(tuple(rules), has_fp8_activations, kv_scales_for)
 
 
 def _algorithm(settings: Settings) -> str:

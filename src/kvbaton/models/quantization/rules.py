@@ -18,6 +18,10 @@ class Modules:
     patterns: tuple[re.Pattern[str], ...] = ()
 
     def __contains__(self, name: str) -> bool:
+        """transformers 5 has another name for Mixtral's experts, which a config may use."""
+        return self._has(name) or self._has(name.replace(".block_sparse_moe.", ".mlp."))
+
+    def _has(self, name: str) -> bool:
         return name in self.names or any(pattern.match(name) for pattern in self.patterns)
 
 
@@ -31,7 +35,7 @@ class Quantization:
     """A checkpoint's quantisation. The first rule that has a module applies to it."""
 
     rules: tuple[Rule, ...]
-    quantizes_activations: bool = False  # the checkpoint was made for FP8 activations
+    has_fp8_activations: bool = False  # the checkpoint was made for FP8 activations
     # The type of KV cache that the checkpoint says it has scales for: FP8_KV, or another's name.
     kv_scales_for: str | None = None
 

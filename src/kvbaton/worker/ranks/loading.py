@@ -13,7 +13,7 @@ from kvbaton.kernels.core_board import CoreBoard
 from kvbaton.kernels.interface import Backend
 from kvbaton.kernels.select import Gpu, choose_gpu, load_cpu_backend, load_gpu_backend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import plan_memory, quantizes_activations, rounds_activations
+from kvbaton.models.memory_plan import plan_memory, rounds_activations, uses_fp8_activations
 from kvbaton.worker.ranks.messages import RankTask
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def load_for(
     # With lent cores, a worker may have all of the host's. Its ranks compute at the same time.
     threads = max(1, task.host_cores // task.shard.ranks) if board else task.threads
     if gpu:
-        fp8_activations = quantizes_activations(config, options)
+        fp8_activations = uses_fp8_activations(config, options)
         backend = load_gpu_backend(gpu, options.numerics, fp8_activations=fp8_activations)
         own_bytes = gpu.memory_bytes(options.gpu_memory_utilization)
     else:

@@ -35,8 +35,9 @@ typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));  // two to a l
 typedef int16_t SignedShorts __attribute__((vector_size(4 * kLanes)));
 
 // An FP8 number's bits make a float16 if a zero is put after its sign. That float16 is smaller by
-// kE4M3Scale, and it is what `widen` and `load` return. NaN is not recognised.
+// kE4M3Scale, and it is what `widen` and `load` return. They take NaN for a number, which `narrow` never gives.
 struct E4M3 { uint8_t bits; };
+constexpr E4M3 kE4M3Nan{0x7f};
 constexpr float kE4M3Scale = 256;
 constexpr uint16_t kE4M3InFloat16 = 0xbf80;
 

@@ -92,8 +92,7 @@ void rotate_and_store(const Attention& op, const Batch& batch, int row) {
         narrow(v[d] / op.value_scales[kv_head], value[d]);
         has_nan |= std::isunordered(k[d], v[d]);
       }
-      // The cache cannot hold NaN, so a query takes it, and the fault stays visible.
-      if (has_nan) qkv[kv_head * (op.heads / op.kv_heads) * dim] = NAN;
+      if (has_nan) key[0] = kE4M3Nan;  // only here does score_tile look for it
     } else {
       for (int d = 0; d < dim; ++d) {
         narrow(k[d], key[d * kBlockTokens]);
@@ -130,6 +129,12 @@ void score_tile(const Head<T>& head, const float* queries, int position, float* 
   UNROLL for (int v = 0; v < Vectors; ++v) keys[v] = head.key(position + v * kLanes);
   UNROLL for (int b = 0; b < kBlocks; ++b) ahead[b] = head.after_key(position + b * kBlockTokens);
   Vec sums[Rows][Vectors] = {};
+  if constexpr (std::is_same_v<T, E4M3>) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Vec zero_or_nan = load(keys[v]) == widen(kE4M3Nan) ? splat(NAN) : splat(0);
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = zero_or_nan;
+    }
+  }
   for (int d = 0, dim = head.dim; d < dim; ++d) {
     UNROLL for (int b = 0; b < kBlocks; ++b) prefetch(ahead[b] + d * kBlockTokens);
     const auto query = [&](int r) { return queries[d * Rows + r]; };
