@@ -1,6 +1,6 @@
 """The real model in publishers' quantised layouts, through `kvbaton serve` and a real handoff.
 
-ALL_LAYOUTS=1 runs every layout, which takes about ten minutes.
+ALL_LAYOUTS=1 runs every layout, which takes over ten minutes.
 """
 
 import os
@@ -76,7 +76,7 @@ def test_fp8_kv_halves_the_pool_and_a_handoff_and_status_names_the_formats(quant
             growth.assert_moved(1)
             sizes[kv_dtype] = (server.total("kv_pool_bytes"), growth["kv_transfer_bytes"])
             assert_clean(server)
-            assert f"awq-int4-group32+float16 weights, 1,024 tokens of {kv_dtype} KV" in (
+            assert f"awq-int4-group32+bfloat16 weights, 1,024 tokens of {kv_dtype} KV" in (
                 server.process.log()
             )
             status = subprocess.check_output(
@@ -84,7 +84,7 @@ def test_fp8_kv_halves_the_pool_and_a_handoff_and_status_names_the_formats(quant
                 env=os.environ | {"KVBATON_CLUSTER_TOKEN": server.token},
                 text=True,
             )
-            assert status.splitlines()[1].split()[-2:] == ["awq-int4-group32+float16", kv_dtype]
+            assert status.splitlines()[1].split()[-2:] == ["awq-int4-group32+bfloat16", kv_dtype]
     assert sizes["float16"] == tuple(2 * size for size in sizes["fp8"])
     assert_same(replies["fp8", 3], replies["fp8", 1])
     assert replies["fp8", 1].choices != replies["float16", 1].choices
