@@ -269,6 +269,9 @@ def test_the_drill_injects_every_fault_and_finds_nothing_wrong(tiny, quantized, 
     narrower = "--kv-dtype=fp8" if layout else "--quantization=int8"
     features = ("--prefill-tp=2", "--speculative-tokens=4", narrower)
     with Server(model, "--prefill=1", "--decode=2", *features) as server:
+        growth = Growth(server)
+        assert server.client.complete(request(40, 8)).error is None
+        growth.assert_moved(1)  # before the faults, which reset workers' counters
         run = drill(server, "--faults=5", "--tokens=400")
         assert run.returncode == 0, run.stdout + run.stderr
         for line in ("streams lost      0", "streams changed   0", "blocks leaked     0"):
