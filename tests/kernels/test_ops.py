@@ -14,7 +14,7 @@ from tests.kernels.running import rows_batch
 OPERATIONS = [
     kind
     for kind in vars(ops).values()
-    if isinstance(kind, type) and issubclass(kind, ops.Op) and kind is not ops.Op
+    if isinstance(kind, type) and issubclass(kind, ops.Op) and not kind.__subclasses__()
 ]
 
 

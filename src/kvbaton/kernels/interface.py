@@ -19,7 +19,11 @@ from kvbaton.kernels.ops import Matrix, Op
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, and the block table of that sequence."""
+    """Consecutive tokens of one sequence, and the block tables of that sequence.
+
+    With several cache groups the tables are interleaved: first each group's block for the first 16
+    tokens, then each group's for the next 16. A block that a window has left keeps its place.
+    """
 
     start: int
     length: int

@@ -15,6 +15,7 @@ Every operation keeps these rules.
 - Vectors and buffers are float32, except where `Backend.operand_dtype` applies.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -55,6 +56,25 @@ class RmsNorm(Generic[T]):
     epsilon: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class Glu:
+    """How a gated matrix's gates and ups make its result. The defaults give `silu(gate) * up`.
+
+    With a limit, a gate is first clamped from above, and an up on both sides. The result is then
+    `gate * sigmoid(alpha * gate + cubic * gate**3) * (up + up_offset)`.
+    """
+
+    alpha: float = 1.0
+    cubic: float = 0.0
+    up_offset: float = 0.0
+    limit: float | None = None
+
+
+SWIGLU = Glu()
+# GELU's tanh approximation, since 1 + tanh(x) is 2 * sigmoid(2 * x).
+GEGLU = Glu(alpha=2 * math.sqrt(2 / math.pi), cubic=2 * math.sqrt(2 / math.pi) * 0.044715)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op(Generic[T]):
     out: T
@@ -67,6 +87,7 @@ class Embedding(Op[T]):
     table: Matrix[T]
     # If this is given, the table begins at that token, and tokens outside the table give zeros.
     first_token: int | None = None
+    scale: float = 1.0  # multiplies the rows
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,68 +102,179 @@ class RotaryTable(Op[T]):
 class Linear(Op[T]):
     """Computes `norm(x) @ weight.T + bias`.
 
-    For a gated matrix it computes `silu(gate) * up` of that product, and there is no bias.
+    For a gated matrix it computes `glu` of that product, and there is no bias.
     """
 
     x: T
     weight: Matrix[T]
     norm: RmsNorm[T] | None = None
     bias: T | None = None
+    glu: Glu = SWIGLU
     accumulate: bool = False  # add the result to `out`, as a residual connection does
     logits_only: bool = False  # take only those rows of `x` that the batch's `logits_indices` name
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Attention(Op[T]):
+class HeadLinear(Op[T]):
+    """Multiplies each head of `x` by a matrix of its own: `weight` has an expert for each head.
+
+    The heads share the columns of `x` equally, and a head's inputs are its first columns. `x` may
+    be float32 or an operand. The matrix is not gated, and has no format.
+    """
+
+    x: T
+    weight: Matrix[T]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AddNorm(Op[T]):
+    """Adds `norm(x)` to `out`, which has all columns on every rank."""
+
+    x: T
+    norm: RmsNorm[T]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HeadSquares(Op[T]):
+    """Writes two sums of squares for each query head of `qkv`: its own, and its key head's.
+
+    They are all that ranks must exchange for an RMS norm over all heads. See `Attention`.
+    """
+
+    qkv: T
+    head_dim: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CacheOp(Op[T]):
+    """An operation that writes one layer of the KV pool, and reads it."""
+
+    kv_cache: T  # as `KvLayout.layer_of` gives it
+    # An FP8 cache has these, as [keys or values, KV head], and no other has. It holds each key and
+    # value divided by its scale, limited to 448 either way, and rounded to the nearest E4M3 number.
+    kv_scales: T | None = None
+    # The layer's blocks are `span.blocks[cache_group::num_cache_groups]`.
+    cache_group: int = 0
+    num_cache_groups: int = 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(CacheOp[T]):
     """Rotates queries and keys, writes keys and values to the cache, and attends to the cache.
 
     A row of `qkv` has all query heads, then the key heads, then the value heads. It may be
-    overwritten. `kv_cache` is one layer of the pool, as `KvLayout.layer_of` gives it.
+    overwritten. A block that lies wholly before the window of a span's first token may belong to
+    another sequence by now, so no result may depend on what it holds, even if that is NaN.
     """
 
     qkv: T
     # From a RotaryTable. If it is narrower than a head, only that many of a head's first values
     # are rotated: value i of the first half of those pairs with value i of the second half.
     cos_sin: T
-    kv_cache: T
     # Each query head and each key head is normalised before its rotation. Give both or neither.
     query_norm: RmsNorm[T] | None = None
     key_norm: RmsNorm[T] | None = None
+    # From the HeadSquares of all ranks. With it the two norms span all of the model's heads, and
+    # their weights have a run for each of this rank's heads. The queries' mean square is the mean
+    # of its even columns over the head size, and the keys' is that of its odd columns.
+    head_squares: T | None = None
     window: int | None = None  # a token sees only this many keys, its own included
-    # An FP8 cache has these, as [keys or values, KV head], and no other has. It holds each key and
-    # value divided by its scale, limited to 448 either way, and rounded to the nearest E4M3 number.
-    kv_scales: T | None = None
+    scale: float | None = None  # of the scores; by default, 1 over the root of the head size
+    sinks: T | None = None  # by query head: one more score in each softmax, which has no value
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ExpertsGateUp(Op[T]):
-    """Routes each token to `top_k` experts, and computes their `silu(gate) * up` for `norm(x)`.
+class LatentAttention(CacheOp[T]):
+    """Multi-head latent attention (MLA) in its absorbed form, for prompts and decoding alike.
 
-    Of equal router logits, the expert with the lower number wins. `out` gets `top_k` rows for each
-    token, in an order that only the router logits decide.
+    A token's one key is `norm(latent)` followed by its rotated values, and the first part is also
+    its value. Only the key is cached, with the keys' scale if the cache is FP8. A head's query is
+    its part of `absorbed` followed by its rotated values. `out` has a latent for each head.
+    """
+
+    absorbed: T  # for each head, as many values as a latent; float32 or an operand
+    queries: T  # each head's last values are to be rotated, and the others are not read
+    latent: T  # the latent, and then the key's values that are to be rotated
+    norm: RmsNorm[T]  # of the latent
+    cos_sin: T  # from a RotaryTable, as wide as what is rotated
+    # Values 2i and 2i + 1 are a pair if this is true, and else pairs are as in Attention. Either
+    # way, the result has the pairs' first values and then their second ones.
+    interleaved: bool
+    scale: float  # of the scores
+    # If these are given, the scores are also multiplied by number `position // positions_per_scale`
+    # of them, or by the last for a position beyond them.
+    position_scales: T | None = None
+    positions_per_scale: int = 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExpertsOp(Op[T]):
+    """A part of a mixture of experts. All parts of one mixture must be given the same routing.
+
+    A token's scores are the sigmoids of its router logits, or else their softmax. It chooses the
+    `top_k` experts with the highest score plus bias, best first. If there are groups, only the
+    `top_groups` with the highest sum of their best two take part. Every tie goes to the lower
+    number. An expert's weight is its score, over the sum of the chosen scores if `renormalize` is
+    true, times `scaling`.
+    """
+
+    router_logits: T  # a column for each of the model's experts
+    top_k: int
+    renormalize: bool
+    sigmoid: bool = False
+    correction_bias: T | None = None
+    num_groups: int = 1  # of consecutive experts
+    top_groups: int = 1
+    scaling: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExpertsGateUp(ExpertsOp[T]):
+    """Computes `glu(norm(x) @ weight.T + bias)` for each token and each expert that it chose.
+
+    `out` gets `top_k` rows for each token, in an order that only the routing decides. If `weight`
+    has only some of the experts, the rows of the others are left undefined.
     """
 
     x: T
     norm: RmsNorm[T]
-    router_logits: T
     weight: Matrix[T]
-    top_k: int
-    # The experts' weights are a softmax over the chosen ones if this is true, and else over all.
-    renormalize: bool
+    bias: T | None = None  # a value for each row of `weight`
+    glu: Glu = SWIGLU
+    first_expert: int = 0  # of those in `weight`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ExpertsDown(Op[T]):
+class ExpertsDown(ExpertsOp[T]):
     """Multiplies by the experts' down projections, and adds their weighted sum to `out`.
 
-    `x` is the result of the latest ExpertsGateUp, which must have had the same routing.
+    `x` is the result of the latest ExpertsGateUp. `weight` has all experts.
     """
 
     x: T
-    router_logits: T
     weight: Matrix[T]
-    top_k: int
-    renormalize: bool
+    bias: T | None = None  # a value for each row of `weight`
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExpertsResults(ExpertsOp[T]):
+    """The first half of ExpertsDown, for a rank that has only some of the experts, but whole.
+
+    Row `token * top_k + i` of `out` gets the unweighted result of the token's choice i, or all
+    zero bits if `weight` lacks that expert.
+    """
+
+    x: T
+    weight: Matrix[T]
+    bias: T | None = None
+    first_expert: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExpertsSum(ExpertsOp[T]):
+    """The second half of ExpertsDown, with the same bits: adds the weighted results to `out`."""
+
+    results: T  # the ExpertsResults of all ranks, but only the columns that `out` has
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from kvbaton.kernels.ops import Attention, Matrix, Op, RmsNorm
+from kvbaton.kernels.ops import Attention, CacheOp, LatentAttention, Matrix, Op, RmsNorm
 from kvbaton.kv_layout import KvLayout
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.symbols import Activation, Symbol, Weight
@@ -68,10 +68,23 @@ class Graph:
     def attentions(self) -> list[Attention[Symbol]]:
         return [op for op in self.ops if isinstance(op, Attention)]
 
+    @property
+    def cache_ops(self) -> list[CacheOp[Symbol]]:
+        """Lists the attention of every kind, by the pool's layers."""
+        return [op for op in self.ops if isinstance(op, CacheOp)]
+
     @cached_property
     def kv_layout(self) -> KvLayout:
+        first = self.cache_ops[0]
+        if isinstance(first, LatentAttention) and isinstance(first.latent, Activation):
+            return KvLayout(
+                num_layers=len(self.cache_ops),
+                num_kv_heads=1,
+                head_dim=first.latent.width,
+                is_latent=True,
+            )
         return KvLayout(
-            num_layers=len(self.attentions),
+            num_layers=len(self.cache_ops),
             num_kv_heads=self.architecture.num_key_value_heads,
             head_dim=self.architecture.head_dim,
         )

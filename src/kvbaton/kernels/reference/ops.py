@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import singledispatch
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,26 +9,32 @@ from torch.nn import functional
 
 from kvbaton.kernels import ops
 from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.reference.routing import route
 from kvbaton.kv_layout import head_dim_of
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 
 class Indices:
-    """A batch as tensors. `tokens`, `positions`, `blocks` and `offsets` have a value per row."""
+    """A batch as tensors. `tokens`, `positions` and `offsets` have a value per row."""
 
     def __init__(self, batch: Batch) -> None:
         self.num_rows = len(batch.tokens)
         self.spans = batch.spans
         self.tokens = torch.tensor(batch.tokens)
         self.logits_indices = torch.tensor(batch.logits_indices, dtype=torch.long)
-        positions, blocks = [], []
-        for span in batch.spans:
-            span_positions = torch.arange(span.start, span.start + span.length)
-            positions.append(span_positions)
-            blocks.append(_block_table(span)[span_positions // BLOCK_TOKENS])
-        self.positions = torch.cat(positions)
-        self.blocks = torch.cat(blocks)
+        self.positions = torch.cat([_positions(span) for span in batch.spans])
         self.offsets = self.positions % BLOCK_TOKENS  # within the block
+
+    def blocks(self, op: ops.CacheOp[Tensor]) -> Tensor:
+        """Returns the block to which the operation writes each row."""
+        tables = [_block_table(op, span)[_positions(span) // BLOCK_TOKENS] for span in self.spans]
+        return torch.cat(tables)
+
+    def span_rows(self) -> Iterator[tuple[Span, slice]]:
+        row = 0
+        for span in self.spans:
+            yield span, slice(row, row + span.length)
+            row += span.length
 
 
 @singledispatch
@@ -41,12 +46,12 @@ def compute(op: ops.Op[Tensor], batch: Indices) -> None:
 def _embedding(op: ops.Embedding[Tensor], batch: Indices) -> None:
     table = op.table.storage
     if op.first_token is None:
-        op.out[: batch.num_rows] = table[batch.tokens]
+        op.out[: batch.num_rows] = table[batch.tokens] * op.scale
         return
     rows = batch.tokens - op.first_token
     in_table = (rows >= 0) & (rows < len(table))
     found = table[rows.clamp(0, len(table) - 1)]
-    op.out[: batch.num_rows] = torch.where(in_table[:, None], found, 0.0)
+    op.out[: batch.num_rows] = torch.where(in_table[:, None], found * op.scale, 0.0)
 
 
 @compute.register(ops.RotaryTable)
@@ -60,10 +65,32 @@ def _linear(op: ops.Linear[Tensor], batch: Indices) -> None:
     x = op.x[batch.logits_indices] if op.logits_only else op.x[: batch.num_rows]
     result = functional.linear(_normalize(x, op.norm), op.weight.storage, op.bias)
     if op.weight.gated:
-        result = _swiglu(result)
+        result = _glu(result, op.glu)
     if op.accumulate:
         result += op.out[: len(x)]
     op.out[: len(x)] = result
+
+
+@compute.register(ops.HeadLinear)
+def _head_linear(op: ops.HeadLinear[Tensor], batch: Indices) -> None:
+    num_heads = op.weight.num_experts
+    x = op.x[: batch.num_rows].unflatten(1, (num_heads, -1))[:, :, : op.weight.num_inputs]
+    matrices = op.weight.storage.unflatten(0, (num_heads, -1))
+    op.out[: batch.num_rows] = torch.einsum("rhi,hoi->rho", x, matrices).flatten(1)
+
+
+@compute.register(ops.AddNorm)
+def _add_norm(op: ops.AddNorm[Tensor], batch: Indices) -> None:
+    op.out[: batch.num_rows] += _normalize(op.x[: batch.num_rows], op.norm)
+
+
+@compute.register(ops.HeadSquares)
+def _head_squares(op: ops.HeadSquares[Tensor], batch: Indices) -> None:
+    num_heads = op.out.shape[1] // 2
+    squares = op.qkv[: batch.num_rows].unflatten(1, (-1, op.head_dim)).square().sum(2)
+    of_keys, _ = squares[:, num_heads:].chunk(2, dim=1)
+    op.out[: batch.num_rows, 0::2] = squares[:, :num_heads]
+    op.out[: batch.num_rows, 1::2] = of_keys.repeat_interleave(num_heads // of_keys.shape[1], 1)
 
 
 @compute.register(ops.Attention)
@@ -72,40 +99,92 @@ def _attention(op: ops.Attention[Tensor], batch: Indices) -> None:
     # Each is [head, row, head size].
     heads = op.qkv[: batch.num_rows].view(batch.num_rows, -1, head_dim).transpose(0, 1)
     queries, keys, values = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads])
+    if op.head_squares is None:
+        queries, keys = _normalize(queries, op.query_norm), _normalize(keys, op.key_norm)
+    else:
+        squares = op.head_squares[: batch.num_rows]
+        queries = _normalize_over_heads(queries, squares[:, 0::2], op.query_norm)
+        keys = _normalize_over_heads(keys, squares[:, 1::2], op.key_norm)
     cos_sin = op.cos_sin[: batch.num_rows]
-    queries = _rotate(_normalize(queries, op.query_norm), cos_sin)
-    keys = _rotate(_normalize(keys, op.key_norm), cos_sin)
+    queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
 
     # Each is [KV head, block, token, head size].
     key_cache = op.kv_cache[:, :, 0].unflatten(2, (head_dim, BLOCK_TOKENS)).permute(1, 0, 3, 2)
     value_cache = op.kv_cache[:, :, 1].unflatten(2, (BLOCK_TOKENS, head_dim)).transpose(0, 1)
     kv_scales = torch.ones(2, num_kv_heads) if op.kv_scales is None else op.kv_scales
     key_scales, value_scales = kv_scales[:, :, None, None]
-    key_cache[:, batch.blocks, batch.offsets] = _saturate(keys / key_scales, key_cache.dtype)
-    value_cache[:, batch.blocks, batch.offsets] = _saturate(values / value_scales, key_cache.dtype)
+    blocks = batch.blocks(op)
+    key_cache[:, blocks, batch.offsets] = _saturate(keys / key_scales, key_cache.dtype)
+    value_cache[:, blocks, batch.offsets] = _saturate(values / value_scales, key_cache.dtype)
 
     queries_per_kv_head = len(queries) // num_kv_heads
-    queries = queries * key_scales.repeat_interleave(queries_per_kv_head, 0)
+    scale = head_dim**-0.5 if op.scale is None else op.scale
+    queries = queries * scale * key_scales.repeat_interleave(queries_per_kv_head, 0)
     out_scales = value_scales.repeat_interleave(queries_per_kv_head, 0)
-    row = 0
-    for span in batch.spans:
-        rows = slice(row, row + span.length)
-        attended = _attend(queries[:, rows], key_cache, value_cache, span, op.window)
+    for span, rows in batch.span_rows():
+        first_key = max(0, span.start + 1 - op.window) if op.window else 0
+        seen_keys = _read_cache(op, key_cache, span, first_key)
+        seen_values = _read_cache(op, value_cache, span, first_key)
+        attended = _attend(queries[:, rows], seen_keys, seen_values, op.window, op.sinks)
         op.out[rows] = (attended * out_scales).transpose(0, 1).flatten(1)
-        row += span.length
+
+
+@compute.register(ops.LatentAttention)
+def _latent_attention(op: ops.LatentAttention[Tensor], batch: Indices) -> None:
+    num_rows, latent_dim = batch.num_rows, len(op.norm.weight)
+    cos_sin = op.cos_sin[:num_rows]
+    rotary_dim = cos_sin.shape[1]
+
+    def rotate(heads: Tensor) -> Tensor:
+        if op.interleaved:
+            heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=2)
+        return _rotate(heads, cos_sin)
+
+    # Each is [head, row, size], and there is one head of keys.
+    absorbed = op.absorbed[:num_rows].unflatten(1, (-1, latent_dim)).transpose(0, 1)
+    heads = op.queries[:num_rows].unflatten(1, (len(absorbed), -1)).transpose(0, 1)
+    latent, rotary = op.latent[None, :num_rows].split([latent_dim, rotary_dim], dim=2)
+    queries = torch.cat([absorbed, rotate(heads[..., -rotary_dim:])], dim=2)
+    keys = torch.cat([_normalize(latent, op.norm), rotate(rotary)], dim=2)
+
+    cache = op.kv_cache[:, :, 0].unflatten(2, (BLOCK_TOKENS, -1)).transpose(0, 1)
+    key_scale = 1.0 if op.kv_scales is None else float(op.kv_scales[0, 0])
+    cache[:, batch.blocks(op), batch.offsets] = _saturate(keys / key_scale, cache.dtype)
+
+    queries = queries * op.scale
+    if op.position_scales is not None:
+        places = (batch.positions // op.positions_per_scale).clamp(max=len(op.position_scales) - 1)
+        queries = queries * op.position_scales[places, None]
+    for span, rows in batch.span_rows():
+        seen = _read_cache(op, cache, span) * key_scale
+        attended = _attend(queries[:, rows], seen, seen[..., :latent_dim])
+        op.out[rows] = attended.transpose(0, 1).flatten(1)
 
 
 @compute.register(ops.ExpertsGateUp)
 def _experts_gate_up(op: ops.ExpertsGateUp[Tensor], batch: Indices) -> None:
     x = _normalize(op.x[: batch.num_rows], op.norm)
-    for routed in _route(op, batch):
-        op.out[routed.slots] = _swiglu(functional.linear(x[routed.rows], routed.matrix))
+    chosen, _ = route(op, batch.num_rows)
+    for slots, matrix, bias in _by_expert(chosen - op.first_expert, op.weight, op.bias):
+        op.out[slots] = _glu(functional.linear(x[slots // op.top_k], matrix, bias), op.glu)
 
 
 @compute.register(ops.ExpertsDown)
 def _experts_down(op: ops.ExpertsDown[Tensor], batch: Indices) -> None:
-    for routed in _route(op, batch):
-        op.out[routed.rows] += routed.weights * functional.linear(op.x[routed.slots], routed.matrix)
+    chosen, weights = route(op, batch.num_rows)
+    _add_weighted(op.out, _down(op.x, chosen, op.weight, op.bias), weights)
+
+
+@compute.register(ops.ExpertsResults)
+def _experts_results(op: ops.ExpertsResults[Tensor], batch: Indices) -> None:
+    chosen, _ = route(op, batch.num_rows)
+    op.out[: chosen.numel()] = _down(op.x, chosen - op.first_expert, op.weight, op.bias)
+
+
+@compute.register(ops.ExpertsSum)
+def _experts_sum(op: ops.ExpertsSum[Tensor], batch: Indices) -> None:
+    _, weights = route(op, batch.num_rows)
+    _add_weighted(op.out, op.results[: weights.numel()], weights)
 
 
 @compute.register(ops.HostCall)
@@ -121,9 +200,21 @@ def _normalize(x: Tensor, norm: ops.RmsNorm[Tensor] | None) -> Tensor:
     return functional.rms_norm(x, [x.shape[-1]], norm.weight, norm.epsilon)
 
 
-def _swiglu(rows: Tensor) -> Tensor:
+def _normalize_over_heads(
+    heads: Tensor, squares: Tensor, norm: ops.RmsNorm[Tensor] | None
+) -> Tensor:
+    assert norm
+    mean_square = squares.mean(1, keepdim=True) / heads.shape[2]
+    return heads * (mean_square + norm.epsilon).rsqrt() * norm.weight.view(len(heads), 1, -1)
+
+
+def _glu(rows: Tensor, glu: ops.Glu) -> Tensor:
     gate, up = rows.chunk(2, dim=1)
-    return functional.silu(gate) * up
+    if glu == ops.SWIGLU:
+        return functional.silu(gate) * up
+    if glu.limit is not None:
+        gate, up = gate.clamp(max=glu.limit), up.clamp(-glu.limit, glu.limit)
+    return gate * torch.sigmoid(glu.alpha * gate + glu.cubic * gate**3) * (up + glu.up_offset)
 
 
 def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
@@ -138,44 +229,64 @@ def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-largest, largest).to(dtype)
 
 
-def _block_table(span: Span) -> Tensor:
-    return torch.tensor(span.blocks[: blocks_for(span.start + span.length)])
+def _positions(span: Span) -> Tensor:
+    return torch.arange(span.start, span.start + span.length)
+
+
+def _block_table(op: ops.CacheOp[Tensor], span: Span) -> Tensor:
+    end = blocks_for(span.start + span.length) * op.num_cache_groups
+    return torch.tensor(span.blocks[op.cache_group : end : op.num_cache_groups])
+
+
+def _read_cache(op: ops.CacheOp[Tensor], cache: Tensor, span: Span, first_key: int = 0) -> Tensor:
+    """Returns [KV head, position, size], from `first_key` to the span's end."""
+    tokens = cache[:, _block_table(op, span)].flatten(1, 2)
+    return tokens[:, first_key : span.start + span.length].float()
 
 
 def _attend(
-    queries: Tensor, key_cache: Tensor, value_cache: Tensor, span: Span, window: int | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Computes causal attention for one span, and returns [head, row, head size]."""
-    first_key = max(0, span.start + 1 - window) if window else 0
-    visible = slice(first_key, span.start + span.length)
-    blocks = _block_table(span)
-    keys = key_cache[:, blocks].flatten(1, 2)[:, visible].float()
-    values = value_cache[:, blocks].flatten(1, 2)[:, visible].float()
-    own_key = span.start - first_key  # of the span's first query
-    mask = torch.ones(span.length, keys.shape[1], dtype=torch.bool).tril(own_key)
+    """Computes causal attention for the last positions, and returns [head, row, size]."""
+    num_heads, num_rows, _ = queries.shape
+    own_key = keys.shape[1] - num_rows  # of the first query
+    seen = torch.ones(num_rows, keys.shape[1], dtype=torch.bool).tril(own_key)
     if window:
-        mask = mask.triu(own_key + 1 - window)
+        seen = seen.triu(own_key + 1 - window)
+    mask = torch.where(seen, 0.0, -torch.inf)
+    if sinks is not None:  # a key and a value of zeros, whose score comes from the mask
+        keys, values = functional.pad(keys, [0, 0, 0, 1]), functional.pad(values, [0, 0, 0, 1])
+        sink_scores = sinks[:, None, None].expand(-1, num_rows, 1)
+        mask = torch.cat([mask.expand(num_heads, -1, -1), sink_scores], dim=2)[None]
     return functional.scaled_dot_product_attention(
-        queries[None], keys[None], values[None], mask, enable_gqa=True
+        queries[None], keys[None], values[None], mask, scale=1.0, enable_gqa=True
     )[0]
 
 
-class _Routed(NamedTuple):
-    """The tokens that chose one expert."""
+def _by_expert(
+    chosen: Tensor, weight: ops.Matrix[Tensor], bias: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """Yields the slots, the matrix and the bias of each chosen expert that `weight` has.
 
-    matrix: Tensor
-    rows: Tensor  # of the batch
-    slots: Tensor  # their rows between the two operations
-    weights: Tensor  # a column
-
-
-def _route(
-    op: ops.ExpertsGateUp[Tensor] | ops.ExpertsDown[Tensor], batch: Indices
-) -> Iterator[_Routed]:
-    matrices = op.weight.storage.chunk(op.weight.num_experts)
-    logits, order = op.router_logits[: batch.num_rows].sort(dim=1, descending=True, stable=True)
-    chosen = order[:, : op.top_k]
-    weights = (logits[:, : op.top_k] if op.renormalize else logits).softmax(1)
+    A token's choice i has the slot `token * top_k + i`.
+    """
     for expert in chosen.unique().tolist():
-        rows, places = torch.where(chosen == expert)
-        yield _Routed(matrices[expert], rows, rows * op.top_k + places, weights[rows, places, None])
+        if 0 <= expert < weight.num_experts:
+            rows = slice(expert * weight.rows_per_expert, (expert + 1) * weight.rows_per_expert)
+            (slots,) = torch.where(chosen.flatten() == expert)
+            yield slots, weight.storage[rows], None if bias is None else bias[rows]
+
+
+def _down(x: Tensor, chosen: Tensor, weight: ops.Matrix[Tensor], bias: Tensor | None) -> Tensor:
+    results = torch.zeros(chosen.numel(), weight.num_outputs)
+    for slots, matrix, own_bias in _by_expert(chosen, weight, bias):
+        results[slots] = functional.linear(x[slots], matrix, own_bias)
+    return results
+
+
+def _add_weighted(out: Tensor, results: Tensor, weights: Tensor) -> None:
+    out[: len(weights)] += (results.unflatten(0, weights.shape) * weights[:, :, None]).sum(1)
