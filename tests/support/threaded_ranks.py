@@ -25,6 +25,12 @@ class _Collectives:
         finally:
             self._turn.acquire()
 
+    def reduce_scatter(self, parts, out):
+        ranks = self.shard.ranks
+        everything = parts.new_empty(ranks * len(parts))
+        self.all_gather(parts, everything)
+        out.copy_(everything.view(ranks, ranks, -1)[:, self.shard.rank].sum(0))
+
 
 class Ranks:
     """One runs at a time, as Triton's interpreter needs, unless they wait in shared memory."""

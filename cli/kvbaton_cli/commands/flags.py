@@ -167,6 +167,9 @@ class WorkerFlags:
         Literal["none", "int8"],
         flag("quantization", "int8 halves 16-bit weights. Quantised checkpoints need no flag."),
     ] = "none"
+    enable_expert_parallel: Annotated[
+        bool, flag("enable-expert-parallel", "Give each rank whole experts.", switch=True)
+    ] = False
     speculative_tokens: Annotated[
         int,
         flag("speculative-tokens", "Draft tokens for each step, by n-gram lookup.", min=0, max=15),
@@ -218,6 +221,7 @@ class WorkerFlags:
             kernels=self.kernels,
             device=self.device,
             numerics=self.numerics,
+            enable_expert_parallel=self.enable_expert_parallel,
             gpu_memory_utilization=self.gpu_memory_utilization,
         )
 

@@ -1,11 +1,9 @@
 """Turns a model's graph into one rank's operations, by putting a tensor in each symbol's place.
 
-Nothing here knows a family. Of the operations, it knows only that ranks share the embedding in a
-way of its own.
+Nothing here knows a family. Of the operations, it knows only that ranks share the embedding and the
+experts in ways of their own.
 """
 
-import dataclasses
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +13,8 @@ from torch import Tensor
 from kvbaton.executor.sharding import ShardedActivation, Sharder
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.ops import Embedding, Matrix, Op, RmsNorm
-from kvbaton.models.graph import Graph, Parameter, activations_of, weight_of
+from kvbaton.models.buffers import assign_buffers
+from kvbaton.models.graph import Graph, Parameter, weight_of
 from kvbaton.models.symbols import Activation, Constant, KvCache, KvScales, Symbol, Weight
 
 
@@ -39,7 +38,7 @@ def bind(
     def bound(operand: object) -> Any:
         match operand:
             case Activation():
-                return buffers[operand].whole
+                return buffers[operand].read
             case Matrix() | RmsNorm() | Weight():
                 return loaded[operand]
             case Constant():
@@ -57,14 +56,16 @@ def bind(
             raise TypeError(f"{type(op).__name__} must write to an activation")
         out = buffers[op.out]
         if isinstance(op, Embedding):
-            ops += sharder.embedding(bound(op.table), op.out, out)
+            ops += sharder.embedding(bound(op.table), op.scale, op.out, out)
             continue
         fields = {name: bound(operand) for name, operand in vars(op).items()}
-        fields["out"] = out.own
+        fields["out"] = out.written
+        if graph.expert_parallel and "first_expert" in fields:
+            fields["first_expert"] = sharder.first_expert
         kind: type[Op[Any]] = type(op)
         ops.append(kind(**fields))
         if op not in written_again:
-            ops += out.all_gather
+            ops += out.exchange(ops[-1])
     return ops
 
 
@@ -90,20 +91,6 @@ def _load(parameter: Parameter, weights: WeightLoader) -> Matrix[Tensor] | RmsNo
 
 
 def _allocate(graph: Graph, sharder: Sharder) -> dict[Activation, ShardedActivation]:
-    """After an activation's last use, its buffers serve the next one that is just like it.
-
-    So all layers share one set of buffers.
-    """
-    last_user = {activation: op for op in graph.ops for activation in activations_of(op)}
-    buffers: dict[Activation, ShardedActivation] = {}
-    unused: dict[object, list[ShardedActivation]] = defaultdict(list)  # by the activations' fields
-    for op in graph.ops:
-        activations = dict.fromkeys(activations_of(op))
-        for activation in activations:
-            if activation not in buffers:
-                alike = unused[dataclasses.astuple(activation)]
-                buffers[activation] = alike.pop() if alike else sharder.allocate(activation)
-        for activation in activations:
-            if last_user[activation] is op:
-                unused[dataclasses.astuple(activation)].append(buffers[activation])
-    return buffers
+    first_users = assign_buffers(graph)
+    buffers = {first: sharder.allocate(first) for first in dict.fromkeys(first_users.values())}
+    return {activation: buffers[first] for activation, first in first_users.items()}

@@ -1,7 +1,8 @@
-"""The one collective that ranks need, on torch.distributed: gloo on a CPU, NCCL on a GPU."""
+"""The two collectives that ranks need, on torch.distributed: gloo on a CPU, NCCL on a GPU."""
 
 import os
 import socket
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Protocol
 
@@ -15,8 +16,9 @@ from kvbaton.models.shard import WHOLE, Shard
 
 # A rank may wait for another's download. Heartbeats and the stall timeout end a group far sooner.
 TIMEOUT = timedelta(hours=6)
-# torch 2.13 renames it.
+# torch 2.13 renames them.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_reduce_scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
 
 
 class Collectives(Protocol):
@@ -33,6 +35,12 @@ class Collectives(Protocol):
         It raises a WorkerError if a rank is lost.
         """
 
+    def reduce_scatter(self, parts: Tensor, out: Tensor) -> None:
+        """Fills `out` with the sum over all ranks of this rank's share of `parts`. Both are flat.
+
+        It raises a WorkerError if a rank is lost.
+        """
+
 
 class SingleRank:
     shard = WHOLE
@@ -41,6 +49,9 @@ class SingleRank:
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         out.copy_(own)
+
+    def reduce_scatter(self, parts: Tensor, out: Tensor) -> None:
+        out.copy_(parts)
 
 
 class Distributed:
@@ -74,8 +85,16 @@ class Distributed:
             raise SetupError(f"the ranks cannot connect to one another: {error}") from error
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
+        self._run(_all_gather, own, out)
+
+    def reduce_scatter(self, parts: Tensor, out: Tensor) -> None:
+        self._run(_reduce_scatter, parts, out)
+
+    def _run(
+        self, collective: Callable[[Tensor, Tensor], object], own: Tensor, out: Tensor
+    ) -> None:
         try:
-            _all_gather(out, own)
+            collective(out, own)
         except RuntimeError as error:
             raise WorkerError(f"rank {self.shard.rank} lost another rank: {error}") from error
 

@@ -84,6 +84,8 @@ def load_model(
     tensors = StoredTensors(weight_files)
     _check_quantization_is_declared(config, tensors)
     config = _settle_tied_head(config.for_context(plan.context), tensors)
+    if plan.expert_parallel:
+        config = config.with_expert_parallel()
     architecture, graph = config.architecture, config.graph
 
     kv_heads = collectives.shard.kv_heads(architecture)

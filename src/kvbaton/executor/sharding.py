@@ -1,6 +1,8 @@
-"""A rank's buffers for the graph's activations, and the all-gathers that join their columns."""
+"""A rank's buffers for the graph's activations, and the collectives that fill them."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,19 +10,21 @@ from torch import Tensor
 
 from kvbaton.executor.collectives import Collectives
 from kvbaton.executor.shared_exchange import share_exchange
-from kvbaton.kernels.exchange import GatherColumns, GatherEmbeddings
+from kvbaton.kernels.exchange import GatherColumns, GatherEmbeddings, ScatterResults
 from kvbaton.kernels.interface import Backend, BatchLimits
-from kvbaton.kernels.ops import Embedding, HostCall, Matrix, Op
+from kvbaton.kernels.ops import Embedding, ExpertsOp, HostCall, Matrix, Op
 from kvbaton.models.architecture import Architecture
-from kvbaton.models.symbols import Activation, Split
+from kvbaton.models.buffers import is_exchanged
+from kvbaton.models.symbols import Activation
 
 
 class ShardedActivation(NamedTuple):
-    """An activation on one rank. With nothing to gather, `own` and `whole` are one tensor."""
+    """An activation on one rank. With nothing to exchange, `written` and `read` are one tensor."""
 
-    own: Tensor  # what an operation writes
-    whole: Tensor  # what an operation reads
-    all_gather: list[Op[Tensor]]  # fills `whole` from every rank's `own`; may be empty
+    written: Tensor  # by an operation; usually this rank's columns
+    read: Tensor  # by an operation; usually all columns
+    # Given the writer, it returns the operations that fill `read` from every rank's `written`.
+    exchange: Callable[[Op[Tensor]], list[Op[Tensor]]] = lambda _: []
 
 
 class Sharder:
@@ -45,6 +49,7 @@ class Sharder:
         self._limits = limits
         self._operand_dtype = operand_dtype
         self._max_sent_bytes = 0  # by one rank in one all-gather
+        self.first_expert = self._shard.experts(architecture).start  # under expert parallelism
 
     def allocate(self, activation: Activation) -> ShardedActivation:
         max_rows = (
@@ -54,45 +59,47 @@ class Sharder:
         dtype = self._operand_dtype if activation.is_operand else torch.float32
         parts = [self._shard.part_of(run, self._architecture) for run in activation.columns]
         own = self._backend.zeros([max_rows, sum(map(len, parts))], dtype)
-        is_replicated = all(run.split is Split.NONE for run in activation.columns)
-        if self._shard.ranks == 1 or activation.stays_on_rank or is_replicated:
-            return ShardedActivation(own, own, [])
+        if not is_exchanged(activation, self._shard):
+            return ShardedActivation(own, own)
         whole = self._backend.zeros([max_rows, activation.width], dtype)
-        return ShardedActivation(own, whole, [self._gather_columns(activation, own, whole)])
+        if activation.is_scattered:
+            return ShardedActivation(whole, own, self._scatter_results(activation, whole, own))
+        gather = self._gather_columns(activation, own, whole)
+        return ShardedActivation(own, whole, lambda _: [gather])
 
     def embedding(
-        self, table: Matrix[Tensor], activation: Activation, hidden: ShardedActivation
+        self, table: Matrix[Tensor], scale: float, activation: Activation, hidden: ShardedActivation
     ) -> list[Op[Tensor]]:
         """Ranks share the table by tokens, so each looks up its own, and the results are added."""
         if self._shard.ranks == 1:
-            return [Embedding(table=table, out=hidden.whole)]
+            return [Embedding(table=table, scale=scale, out=hidden.read)]
         tokens = self._shard.even_part(self._architecture.vocab_size)
         (run,) = activation.columns
         columns = self._shard.part_of(run, self._architecture)
-        look_up = Embedding(table=table, first_token=tokens.start, out=hidden.whole)
-        if exchange := share_exchange(self._collectives, hidden.whole):
+        look_up = Embedding(table=table, scale=scale, first_token=tokens.start, out=hidden.read)
+        if exchange := share_exchange(self._collectives, hidden.read):
             gather = GatherEmbeddings(
-                own=hidden.own,
+                own=hidden.written,
                 first_column=columns.start,
                 exchange=exchange,
                 first_token=tokens.start,
                 end_token=tokens.stop,
                 vocab_size=self._architecture.vocab_size,
-                out=hidden.whole,
+                out=hidden.read,
             )
             return [look_up, gather]
-        self._max_sent_bytes = max(self._max_sent_bytes, hidden.whole.nbytes)
+        self._max_sent_bytes = max(self._max_sent_bytes, hidden.read.nbytes)
 
         def sum_over_ranks(num_rows: int) -> None:
             # All but one rank give zeros, and a sum of integers keeps every bit.
-            bits = hidden.whole[:num_rows].view(torch.int32)
+            bits = hidden.read[:num_rows].view(torch.int32)
             torch.sum(self._all_gather(bits, bits.shape[1]), 0, dtype=torch.int32, out=bits)
-            hidden.own[:num_rows] = hidden.whole[:num_rows, columns.start : columns.stop]
+            hidden.written[:num_rows] = hidden.read[:num_rows, columns.start : columns.stop]
 
         return [
             *self._broadcast_samples(),
             look_up,
-            HostCall(action=sum_over_ranks, out=hidden.whole),
+            HostCall(action=sum_over_ranks, out=hidden.read),
         ]
 
     def _gather_columns(self, activation: Activation, own: Tensor, whole: Tensor) -> Op[Tensor]:
@@ -117,6 +124,47 @@ class Sharder:
             torch.cat(pieces, dim=1, out=whole[:num_rows])
 
         return HostCall(action=gather, logits_only=activation.logits_only, out=whole)
+
+    def _scatter_results(
+        self, activation: Activation, whole: Tensor, own: Tensor
+    ) -> Callable[[Op[Tensor]], list[Op[Tensor]]]:
+        (run,) = activation.columns
+        parts = [each.part_of(run, self._architecture) for each in self._shard.everyone()]
+        exchange = share_exchange(self._collectives, whole)
+
+        def through_shared_memory(writer: Op[Tensor]) -> list[Op[Tensor]]:
+            assert exchange
+            names = [field.name for field in dataclasses.fields(ExpertsOp) if field.name != "out"]
+            routing = {name: getattr(writer, name) for name in names}
+            scatter = ScatterResults(
+                results=whole,
+                first_column=parts[self._shard.rank].start,
+                first_expert=self.first_expert,
+                end_expert=self._shard.experts(self._architecture).stop,
+                exchange=exchange,
+                out=own,
+                **routing,
+            )
+            return [scatter]
+
+        if exchange:
+            return through_shared_memory
+        widest = max(map(len, parts))
+        self._max_sent_bytes = max(self._max_sent_bytes, len(own) * widest * own.dtype.itemsize)
+
+        def scatter(num_tokens: int) -> None:
+            # All but one rank give zero bits, and a sum of integers keeps every bit. This is an
+            # all-gather backwards, so the two buffers change places.
+            num_rows = num_tokens * activation.rows_per_token
+            sent = self._receive_buffer[: len(parts) * num_rows * widest * own.dtype.itemsize]
+            received = self._send_buffer[: len(sent) // len(parts)]
+            by_rank = sent.view(own.dtype).view(len(parts), num_rows, widest)
+            for padded, part in zip(by_rank, parts, strict=True):
+                padded[:, : len(part)] = whole[:num_rows, part.start : part.stop]
+            self._collectives.reduce_scatter(sent.view(torch.int32), received.view(torch.int32))
+            own[:num_rows] = received.view(own.dtype).view(num_rows, widest)[:, : own.shape[1]]
+
+        return lambda _: [HostCall(action=scatter, out=own)]
 
     def _broadcast_samples(self) -> list[Op[Tensor]]:
         """Only the leader samples, and on a GPU a batch can hold placeholders for its samples."""

@@ -95,13 +95,17 @@ class WeightLoader:
     def new_matrix(self, declared: Matrix[Symbol]) -> Matrix[Tensor]:
         """Allocates zeros for this rank's share of a matrix."""
         weight = weight_of(declared)
-        rows_per_output = weight.num_rows // declared.num_outputs  # over experts, gate and up
+        num_rows = self.num_own_rows(weight)
+        has_whole_experts = weight.parts[0].outputs.owner is not None
+        num_experts = declared.num_experts
+        if has_whole_experts:
+            num_experts = num_rows // declared.rows_per_expert
         return self._backend.new_matrix(
-            self.num_own_rows(weight) // rows_per_output,
+            num_rows // num_experts // (2 if declared.gated else 1),
             declared.num_inputs,
             self.dtype,
             gated=declared.gated,
-            num_experts=declared.num_experts,
+            num_experts=num_experts,
             weight_format=self._choose_format(declared),
         )
 
@@ -160,6 +164,9 @@ class WeightLoader:
         (first_row,) = read([range(1)])
         self.hasher.add_common(first_row)
         share = self._share_of(part.outputs)
+        if not share.rows:
+            self._on_values(part.outputs.size * num_inputs)
+            return
         max_rows = _SLICE_VALUES // num_inputs
         if quantized or matrix.format:
             max_rows //= _CONVERSION_FACTOR

@@ -1,13 +1,13 @@
-"""The all-gathers of ranks that share a host. Only the C++ back end has these operations.
+"""The collectives of ranks that share a host. Only the C++ back end has these operations.
 
-They run inside the native step, so no Python comes between two layers. Elsewhere an all-gather is
+They run inside the native step, so no Python comes between two layers. Elsewhere a collective is
 a `HostCall`. Every rank must run the same operations on the same batches.
 """
 
 from dataclasses import dataclass
 from typing import Generic
 
-from kvbaton.kernels.ops import Op, T
+from kvbaton.kernels.ops import ExpertsOp, Op, T
 
 SIGNAL_FLOATS = 16  # a cache line
 
@@ -46,3 +46,15 @@ class GatherEmbeddings(Op[T]):
     first_token: int
     end_token: int
     vocab_size: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScatterResults(ExpertsOp[T]):
+    """Fills `out` with this rank's columns of the ExpertsResults of all ranks."""
+
+    results: T
+    first_column: int  # of `out` within `results`
+    exchange: SharedExchange[T]
+    # This rank has the experts from `first_expert` to before `end_expert`.
+    first_expert: int
+    end_expert: int

@@ -49,6 +49,7 @@ class ModelConfig:
     dtype: str  # of the stored weights that are not quantised
     quantization: Quantization | None = None  # None if no weight is quantised
     kv_scales_for: str | None = None  # as in Quantization; the weights need not be quantised
+    expert_parallel: bool = False  # not from config.json; see `with_expert_parallel`
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "ModelConfig":
@@ -82,7 +83,7 @@ class ModelConfig:
 
     @cached_property
     def graph(self) -> Graph:
-        graph = Graph(self.architecture)
+        graph = Graph(self.architecture, self.expert_parallel)
         self.family.forward(Builder(graph, self.rope))
         return graph
 
@@ -91,6 +92,10 @@ class ModelConfig:
         if wanted and wanted > self.context:
             raise SetupError(f"--max-model-len {wanted} exceeds the model's {self.context} tokens")
         return wanted or self.context
+
+    def with_expert_parallel(self) -> "ModelConfig":
+        """Returns the config of a worker whose ranks have whole experts. No bit changes."""
+        return replace(self, expert_parallel=True) if self.architecture.experts else self
 
     def for_context(self, context: int) -> "ModelConfig":
         """Returns the config of a worker whose sequences have at most `context` tokens."""

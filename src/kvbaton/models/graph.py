@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from kvbaton.kernels.ops import Attention, CacheOp, LatentAttention, Matrix, Op, RmsNorm
+from kvbaton.kernels.ops import Attention, CacheOp, ExpertsOp, LatentAttention, Matrix, Op, RmsNorm
 from kvbaton.kv_layout import KvLayout
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.symbols import Activation, Symbol, Weight
@@ -22,6 +22,7 @@ class Graph:
     """
 
     architecture: Architecture
+    expert_parallel: bool = False  # ranks have whole experts, instead of a part of each
     ops: list[Op[Symbol]] = field(default_factory=list)
     embedding_name: str = ""
     lm_head_name: str = ""  # tied embeddings may be stored under either name
@@ -61,7 +62,9 @@ class Graph:
                 continue
             for matrix in _parameters_of(op):
                 if isinstance(matrix, Matrix) and not weight_of(matrix).is_router:
-                    total += _uses_per_token(op) * matrix.rows_per_expert * matrix.num_inputs
+                    total += (
+                        _uses_per_token(op, matrix) * matrix.rows_per_expert * matrix.num_inputs
+                    )
         return total
 
     @property
@@ -117,6 +120,6 @@ def _num_values(parameter: Parameter) -> int:
     return num_rows * parameter.num_inputs if isinstance(parameter, Matrix) else num_rows
 
 
-def _uses_per_token(op: Op[Symbol]) -> int:
-    """An operation on experts has a row for each expert that a token chose."""
-    return max(activation.rows_per_token for activation in activations_of(op))
+def _uses_per_token(op: Op[Symbol], matrix: Matrix[Symbol]) -> int:
+    """A token uses the experts that it chose, but the matrices of all heads."""
+    return op.top_k if isinstance(op, ExpertsOp) else matrix.num_experts

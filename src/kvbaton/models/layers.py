@@ -1,7 +1,7 @@
 """The layers that a family's file is written with. Each adds operations to the model's graph."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kvbaton.kernels import ops
 from kvbaton.kernels.ops import Matrix, RmsNorm
@@ -175,29 +175,26 @@ class Builder:
 
         In the three names, `{}` stands for the expert's number.
         """
-        inner = Outputs(experts.intermediate_size, Split.EVENLY)
+        expert_parallel = self._graph.expert_parallel
+        routing: dict[str, Any] = {
+            "router_logits": router_logits,
+            "top_k": experts.top_k,
+            "renormalize": experts.renormalize,
+        }
+        inner = Outputs(experts.intermediate_size, Split.NONE if expert_parallel else Split.EVENLY)
         gated = Activation(columns=(inner,), is_operand=True, rows_per_token=experts.top_k)
-        self.add(
-            ops.ExpertsGateUp(
-                x=x.x,
-                norm=x.norm,
-                router_logits=router_logits,
-                weight=self._experts_matrix([gate, up], inner, x.x.width, experts),
-                top_k=experts.top_k,
-                renormalize=experts.renormalize,
-                out=gated,
-            )
+        gate_up_matrix = self._experts_matrix([gate, up], inner.size, x.x.width, experts)
+        down_matrix = self._experts_matrix([down], add_to.width, inner.size, experts)
+        self.add(ops.ExpertsGateUp(x=x.x, norm=x.norm, weight=gate_up_matrix, out=gated, **routing))
+        if not expert_parallel:
+            self.add(ops.ExpertsDown(x=gated, weight=down_matrix, out=add_to, **routing))
+            return
+        # The results travel unsummed, so that each token's are added in the order of its choices.
+        results = Activation(
+            columns=add_to.columns, is_scattered=True, rows_per_token=experts.top_k
         )
-        self.add(
-            ops.ExpertsDown(
-                x=gated,
-                router_logits=router_logits,
-                weight=self._experts_matrix([down], add_to.columns[0], inner.size, experts),
-                top_k=experts.top_k,
-                renormalize=experts.renormalize,
-                out=add_to,
-            )
-        )
+        self.add(ops.ExpertsResults(x=gated, weight=down_matrix, out=results, **routing))
+        self.add(ops.ExpertsSum(results=results, out=add_to, **routing))
 
     def lm_head(self, x: Normed, name: str) -> Activation:
         """Returns the logits. Tied embeddings serve as their matrix."""
@@ -244,14 +241,18 @@ class Builder:
         return Matrix(storage=storage, num_outputs=storage.num_rows, num_inputs=num_inputs)
 
     def _experts_matrix(
-        self, patterns: Sequence[str], outputs: Outputs, num_inputs: int, experts: Experts
+        self, patterns: Sequence[str], num_outputs: int, num_inputs: int, experts: Experts
     ) -> Matrix[Symbol]:
         """Two patterns make a gated matrix."""
-        numbers = range(experts.num_experts)
-        modules = [pattern.format(number) for number in numbers for pattern in patterns]
+        parts = []
+        for number in range(experts.num_experts):
+            outputs = Outputs(num_outputs, Split.EVENLY)
+            if self._graph.expert_parallel:
+                outputs = Outputs(num_outputs, Split.WITH_EXPERT, owner=number)
+            parts += [Stored(self._tensor_name(each.format(number)), outputs) for each in patterns]
         return Matrix(
-            storage=self._weight(modules, [outputs] * len(modules)),
-            num_outputs=outputs.size,
+            storage=Weight(tuple(parts)),
+            num_outputs=num_outputs,
             num_inputs=num_inputs,
             gated=len(patterns) == 2,
             num_experts=experts.num_experts,

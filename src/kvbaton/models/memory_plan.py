@@ -7,6 +7,7 @@ from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
 from kvbaton.errors import SetupError
 from kvbaton.models.architecture import Architecture
+from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
 from kvbaton.models.shard import WHOLE, Shard
@@ -45,6 +46,7 @@ class ModelOptions:
     device: str = "auto"
     numerics: str = "exact"
     gpu_memory_utilization: float = 0.9
+    enable_expert_parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class MemoryPlan:
     weights: str  # how matrices are kept: as `dtype`, as int8, or as in "nvfp4+bfloat16"
     costs: Costs
     max_running: int  # sequences that can hold blocks at once
+    expert_parallel: bool = False  # there are several ranks, and each has whole experts
 
 
 @dataclass(frozen=True)
@@ -114,9 +117,11 @@ def plan_memory(
     keeps within that, since other pods count on the rest of the node's free memory.
     `widened` says that the back end keeps all weights as float32.
     """
+    if options.enable_expert_parallel and ranks > 1:
+        config = config.with_expert_parallel()
     architecture, graph = config.architecture, config.graph
     context = config.max_len(options.max_model_len)
-    Shard(0, ranks).check(architecture)
+    Shard(0, ranks).check(architecture, expert_parallel=config.expert_parallel)
     dtype = _weights_dtype(config, options, gpu=gpu)
     kv_dtype = _kv_dtype(options, dtype)
     weights = _weights_name(config, options, dtype)
@@ -127,7 +132,7 @@ def plan_memory(
         config, "float32" if widened else dtype, is_packed=not widened, to_int8=weights == "int8"
     )
     block_bytes = BLOCK_TOKENS * graph.kv_layout.values_per_token * _KV_BYTES[kv_dtype]
-    activation_bytes = max_batch_tokens * _activation_bytes_per_token(architecture, ranks)
+    activation_bytes = max_batch_tokens * bytes_per_token(graph, Shard(ranks - 1, ranks), gpu=gpu)
     largest_rank = _RankMemory(
         weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
         running_bytes=activation_bytes + _overhead_bytes(architecture, options, context, gpu=gpu),
@@ -175,6 +180,7 @@ def plan_memory(
         weights=weights,
         costs=_costs(graph),
         max_running=options.max_num_seqs,
+        expert_parallel=config.expert_parallel,
     )
 
 
@@ -239,17 +245,6 @@ def _check_activation_dtype(
         )
     if wanted == "float16" and not (gpu or config.quantization):
         raise SetupError("--activation-dtype float16 needs a GPU, or a quantised checkpoint")
-
-
-def _activation_bytes_per_token(architecture: Architecture, ranks: int) -> int:
-    """Estimates the graph's buffers, together with the kernels' copies of their operands."""
-    size = 4 * (4 * architecture.hidden_size + 2 * architecture.intermediate_size)
-    experts = architecture.experts
-    if experts:
-        size += 10 * experts.top_k * max(architecture.hidden_size, experts.intermediate_size)
-    if ranks > 1:  # each rank's own columns, and the buffers of an all-gather
-        size = 2 * size + 4 * ranks * architecture.hidden_size
-    return size
 
 
 def _overhead_bytes(

@@ -33,9 +33,20 @@ class Shard:
                 return self.even_part(outputs.size)
             case Split.BY_QUERY_HEAD:
                 heads = self.query_heads(architecture)
+                head_size = outputs.size // architecture.num_attention_heads
             case Split.BY_KV_HEAD:
                 heads = self.kv_heads(architecture)
-        return range(heads.start * architecture.head_dim, heads.stop * architecture.head_dim)
+                head_size = outputs.size // architecture.num_key_value_heads
+            case Split.WITH_EXPERT:
+                return range(outputs.size if outputs.owner in self.experts(architecture) else 0)
+            case Split.WITH_QUERY_HEAD:
+                return range(outputs.size if outputs.owner in self.query_heads(architecture) else 0)
+        return range(heads.start * head_size, heads.stop * head_size)
+
+    def experts(self, architecture: Architecture) -> range:
+        """Returns those that this rank has under expert parallelism."""
+        num_experts = architecture.experts.num_experts if architecture.experts else 0
+        return _part(num_experts, self.rank, self.ranks)
 
     def even_part(self, total: int) -> range:
         """The parts are whole panels, unless there are too few of those to be even."""
@@ -57,7 +68,7 @@ class Shard:
         first = kv_heads.start * group
         return range(first + own.start, first + own.stop)
 
-    def check(self, architecture: Architecture) -> None:
+    def check(self, architecture: Architecture, *, expert_parallel: bool = False) -> None:
         """Raises a SetupError if some rank would be left with nothing to compute."""
         sizes = [
             architecture.num_attention_heads,
@@ -65,8 +76,8 @@ class Shard:
             architecture.intermediate_size,
             architecture.vocab_size,
         ]
-        if architecture.experts:
-            sizes.append(architecture.experts.intermediate_size)
+        if experts := architecture.experts:
+            sizes.append(experts.num_experts if expert_parallel else experts.intermediate_size)
         if self.ranks > min(sizes):
             raise SetupError(
                 f"this model can be shared among at most {min(sizes)} ranks, not {self.ranks}; "

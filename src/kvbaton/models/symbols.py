@@ -12,6 +12,9 @@ class Split(Enum):
     EVENLY = auto()
     BY_QUERY_HEAD = auto()
     BY_KV_HEAD = auto()
+    # With these two, one rank has the whole run: the one that has its `owner`.
+    WITH_EXPERT = auto()
+    WITH_QUERY_HEAD = auto()
 
 
 class Outputs(NamedTuple):
@@ -19,6 +22,7 @@ class Outputs(NamedTuple):
 
     size: int
     split: Split
+    owner: int | None = None  # the expert or the query head, if the run goes with one
 
 
 class Stored(NamedTuple):
@@ -65,6 +69,9 @@ class Activation:
 
     columns: tuple[Outputs, ...]
     stays_on_rank: bool = False  # there is no all-gather: the reader wants only its rank's columns
+    # The other way round: the writer gives all columns of some rows, and zero bits in the rest.
+    # After a reduce-scatter, the reader gets its rank's columns of all rows.
+    is_scattered: bool = False
     is_operand: bool = False  # only matrix multiplications read it, so it may have 16 bits
     rows_per_token: int = 1
     logits_only: bool = False  # it has a row for each of the batch's `logits_indices` instead
