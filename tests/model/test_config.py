@@ -12,6 +12,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import FAMILIES
+from tests.support.tiny_model import num_stored_values
 from tests.support.variants import LLAMA3, LONGROPE, QWEN_WINDOW, YARN
 
 REQUIRED = {
@@ -55,9 +56,11 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
     architecture, layers = config.architecture, model.model.layers
     assert config.family.class_name == type(model).__name__
     assert config.context == expected.max_position_embeddings
-    assert config.rope.rope_theta == expected.rope_parameters["rope_theta"]
+    rope = expected.rope_parameters.get(FULL, expected.rope_parameters)
+    assert config.rope.rope_theta == rope["rope_theta"]
+    assert config.rope.factor == rope.get("factor", 1)
     assert architecture.rms_norm_eps == expected.rms_norm_eps
-    assert config.graph.num_parameters == model.num_parameters()
+    assert config.graph.num_parameters == num_stored_values(model)
     window = getattr(expected, "sliding_window", None)
     assert architecture.windows == tuple(
         getattr(x.self_attn, "sliding_window", window) for x in layers
@@ -65,6 +68,9 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
     if architecture.experts:
         assert architecture.experts.top_k == expected.num_experts_per_tok
         assert architecture.experts.renormalize == getattr(expected, "norm_topk_prob", True)
+        assert architecture.experts.num_groups == getattr(expected, "n_group", 1)
+        assert architecture.experts.top_groups == getattr(expected, "topk_group", 1)
+        assert architecture.experts.scaling == getattr(expected, "routed_scaling_factor", 1)
         assert architecture.experts.layers == tuple(
             i for i, layer in enumerate(layers) if hasattr(layer.mlp, "experts")
         )

@@ -9,7 +9,7 @@ from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.families import FAMILIES
 from kvbaton.protocol.record import Sampling
 from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
-from tests.support.tiny_model import edit_json, load, save_model
+from tests.support.tiny_model import edit_json, load, num_stored_values, save_model
 from tests.support.variants import LLAMA3, QWEN3_MOE, VARIANTS, YARN
 
 
@@ -24,7 +24,7 @@ def test_both_back_ends_match_transformers(variant, tmp_path):
     prompt = torch.randint(301, (150,)).tolist()
     for backend in (CpuBackend(2), ReferenceBackend()):
         model = load(tmp_path, backend, kv_dtype="float32")
-        assert model.config.graph.num_parameters == oracle.num_parameters()
+        assert model.config.graph.num_parameters == num_stored_values(oracle)
         output = plain_run(ModelDevice(model), prompt, Sampling(max_tokens=20, logprobs=5))
         tokens = [token for token, _, _ in output]
         with torch.no_grad():

@@ -40,7 +40,7 @@ def save_fixed_model(folder, family="llama", **settings):
     config = names | _CONFIG | settings
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {}
-    for name, shape in _tensor_shapes(ModelConfig.read(Checkpoint(folder)).graph).items():
+    for name, shape in tensor_shapes(ModelConfig.read(Checkpoint(folder)).graph).items():
         values = fixed_values(name, *shape)
         values = (values * 32).floor() / 64 + 1 if "norm" in name else values / 4
         tensors[name] = values.to(getattr(torch, config["dtype"]))
@@ -49,12 +49,13 @@ def save_fixed_model(folder, family="llama", **settings):
     return folder
 
 
-def _tensor_shapes(graph):
+def tensor_shapes(graph):
     shapes = {}
     for parameter in graph.parameters:
-        row_shape = [parameter.num_inputs] if isinstance(parameter, Matrix) else []
         for part in weight_of(parameter).parts:
-            shapes[part.name] = (part.tensor_rows, *row_shape)
+            shapes[part.name] = (part.tensor_rows,)
+            if isinstance(parameter, Matrix):
+                shapes[part.name] += (part.tensor_columns(parameter.num_inputs),)
     return shapes
 
 

@@ -1,5 +1,6 @@
 """Small random checkpoints, saved by transformers."""
 
+import copy
 import json
 
 import torch
@@ -50,15 +51,32 @@ def save_model(folder, *, family="llama", seed=0, dtype=torch.bfloat16, shard_si
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **CONFIG | config))
+    config = copy.deepcopy(CONFIG | config)  # transformers writes into rope's settings
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
+    randomize_vectors(model)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    save_tokenizer(folder)
+    return folder
+
+
+def randomize_vectors(model):
+    """Their initial ones and zeros would hide a vector that is left out."""
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
         elif name.endswith("bias"):
             parameter.data.uniform_(-1, 1)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    save_tokenizer(folder)
-    return folder
+        elif name.endswith("sinks"):
+            parameter.data.uniform_(0, 6)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.uniform_(-0.3, 0.3)
+
+
+def num_stored_values(model):
+    """Counts the parameters of a model of transformers, and the buffers that its routers store."""
+    buffers = [each for name, each in model.named_buffers() if name.endswith("correction_bias")]
+    return model.num_parameters() + sum(each.numel() for each in buffers)
 
 
 def edit_json(path, **changes):

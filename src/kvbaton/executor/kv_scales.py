@@ -40,9 +40,10 @@ def load_kv_scales(tensors: StoredTensors, config: ModelConfig, kv_heads: range)
             f"--kv-dtype fp8 cannot use this checkpoint's KV scales, which its quantisation "
             f"config says are for {config.kv_scales_for}"
         )
-    symbols = [op.kv_scales for op in config.graph.attentions if isinstance(op.kv_scales, KvScales)]
+    symbols = [op.kv_scales for op in config.graph.cache_ops if isinstance(op.kv_scales, KvScales)]
     num_heads = config.architecture.num_key_value_heads
-    places = [(symbol.module, letter) for symbol in symbols for letter in "kv"]
+    letters = "kk" if config.architecture.latent else "kv"  # a latent is both key and value
+    places = [(symbol.module, letter) for symbol in symbols for letter in letters]
     scales = torch.ones(len(symbols), 2, num_heads)
     if config.kv_scales_for or any(_find(tensors, *place) for place in places):
         rows = [_read_scale(tensors, module, letter, num_heads) for module, letter in places]

@@ -81,7 +81,7 @@ def load_model(
     weight_files = checkpoint.weight_files()
     stamped_files = [*checkpoint.config_files(), *weight_files]
     files_stamp = stamp_of(stamped_files)  # before they are read, so that no change goes unseen
-    tensors = StoredTensors(weight_files)
+    tensors = StoredTensors(weight_files, interleaves_experts=config.family.interleaves_experts)
     _check_quantization_is_declared(config, tensors)
     config = _settle_tied_head(config.for_context(plan.context), tensors)
     if plan.expert_parallel:

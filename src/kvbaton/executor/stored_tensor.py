@@ -29,7 +29,7 @@ _WINDOW_BYTES = 8 << 20
 
 
 class StoredTensor(NamedTuple):
-    """A tensor in a file, or consecutive rows of one. Failing to read it raises a SetupError.
+    """A tensor in a file, or some rows of one. Failing to read it raises a SetupError.
 
     Each call maps only what it reads, since the pages of a file that stayed mapped would be a
     second copy of the weights.
@@ -40,15 +40,35 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: list[int]
     offset: int  # of its first byte in the file
+    # How many values lie from one row to the next, and from one of a row's values to the next.
+    # With None, all values follow one another.
+    strides: tuple[int, int] | None = None
 
     def section(self, rows: range) -> "StoredTensor":
-        offset = self.offset + rows.start * self._row_bytes
-        return self._replace(shape=[len(rows), *self.shape[1:]], offset=offset)
+        row_stride, value_stride = self._strides
+        is_dense = self.strides is None and rows.step == 1
+        return self._replace(
+            shape=[len(rows), *self.shape[1:]],
+            offset=self.offset + rows.start * row_stride * DTYPES[self.dtype].itemsize,
+            strides=None if is_dense else (row_stride * rows.step, value_stride),
+        )
+
+    def transposed(self) -> "StoredTensor":
+        row_stride, value_stride = self._strides
+        return self._replace(shape=self.shape[::-1], strides=(value_stride, row_stride))
 
     def whole(self) -> Tensor:
         """The result keeps its part of the file mapped. Writing to it does not change the file."""
+        if self.strides is None:
+            return self._map(math.prod(self.shape)).view(self.shape)
+        sizes = (self.shape[0], math.prod(self.shape[1:]))
+        last = sum((size - 1) * stride for size, stride in zip(sizes, self.strides, strict=True))
+        spread = self._map(last + 1).as_strided(sizes, self.strides)
+        return spread.clone(memory_format=torch.contiguous_format).view(self.shape)
+
+    def _map(self, num_values: int) -> Tensor:
         dtype = DTYPES[self.dtype]
-        num_bytes = math.prod(self.shape) * dtype.itemsize
+        num_bytes = num_values * dtype.itemsize
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
         try:
             with self.path.open("rb") as file:
@@ -63,7 +83,7 @@ class StoredTensor(NamedTuple):
         data = torch.frombuffer(mapping, dtype=torch.uint8, offset=lead)
         if self.offset % dtype.itemsize:  # the format does not require alignment
             data = data.clone()
-        return data.view(dtype).view(self.shape)
+        return data.view(dtype)
 
     def rows(self, rows: range) -> Tensor:
         return self.section(rows).whole()
@@ -75,6 +95,10 @@ class StoredTensor(NamedTuple):
         for rows in slices(range(num_rows), _WINDOW_BYTES // self._row_bytes):
             result[rows.start : rows.stop] = self.rows(rows)[:, columns.start : columns.stop]
         return result
+
+    @property
+    def _strides(self) -> tuple[int, int]:
+        return self.strides or (math.prod(self.shape[1:]), 1)
 
     @property
     def _row_bytes(self) -> int:

@@ -1,32 +1,34 @@
 """Finds a checkpoint's tensors under each of the names and layouts that transformers reads."""
 
 import logging
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from torch import Tensor
 
 from kvbaton.checkpoint.header import read_header
 from kvbaton.errors import SetupError
-from kvbaton.executor.stored_tensor import DTYPES, FLOATS, StoredTensor
+from kvbaton.executor.fused_experts import unfuse
+from kvbaton.executor.stored_tensor import FLOATS, StoredTensor
 from kvbaton.models.symbols import module_of
 
 log = logging.getLogger(__name__)
 
 _MIXTRAL_WORDS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-# One tensor can hold these matrices of all of a layer's experts.
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-# The endings of such a tensor's name if it is quantised, with our name for each expert's part.
-_FUSED_ENDINGS = {
-    "": "weight",
-    "_scale_inv": "weight_scale_inv",
-    "_blocks": "weight_blocks",
-    "_scales": "weight_scales",
+# What may come before the decoder's own modules, also in a multimodal wrapper.
+_PREFIX = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
+_VISION_MODULES = {
+    *("vision_tower", "vision_model"),
+    *("multi_modal_projector", "mm_projector", "connector", "image_newline"),
 }
+# Multi-token prediction (MTP) layers are numbered after the decoder's, and only they have this.
+_MTP_MARK = re.compile(r"(layers\.\d+\.)enorm\.weight")
 _DECODER_MODULES = {"embed_tokens", "layers", "norm", "lm_head"}
 _REDUNDANT = "rotary_emb"  # old checkpoints store rope's frequencies and tables
 
 # The sets below have the last words of tensors' names.
+_PARAMETER_KINDS = {"weight", "bias", "sinks", "e_score_correction_bias"}
 _PACKED_CODES = ("qweight", "weight_packed", "weight_blocks")
 # The weights mean something else without these.
 _QUANTIZATION_KINDS = {
@@ -49,17 +51,20 @@ _CALIBRATION_KINDS = {
 class StoredTensors:
     """The tensors in a checkpoint's files, asked for by the names that a graph uses.
 
-    A name may be stored without `model.`, in Mixtral's words or Llama's, or fused with those of
-    the other experts. It remembers what was read, so that it can tell what is left over.
+    A name may be stored without `model.` or under a wrapper's prefix, in Mixtral's words or
+    Llama's, or fused with those of the other experts. Vision towers and MTP layers are left out.
+    It remembers what was read, so that it can tell what is left over.
     """
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], *, interleaves_experts: bool = False) -> None:
         self._tensors: dict[str, StoredTensor] = {}
         self._read: set[str] = set()
         for path in files:
             for name, entry in read_header(path).items():
-                for key, part in _parts(StoredTensor(path, name, *entry)):
+                whole = StoredTensor(path, name, *entry)
+                for key, part in unfuse(_key(name), whole, interleaved=interleaves_experts):
                     self._add(key, part)
+        self._drop_other_models()
 
     def __contains__(self, name: str) -> bool:
         return _key(name) in self._tensors
@@ -140,6 +145,15 @@ class StoredTensors:
         self._read.add(_key(name))
         return tensor
 
+    def _drop_other_models(self) -> None:
+        marks = filter(None, map(_MTP_MARK.fullmatch, self._tensors))
+        mtp_layers = tuple(mark[1] for mark in marks)
+        self._tensors = {
+            key: tensor
+            for key, tensor in self._tensors.items()
+            if not key.startswith(mtp_layers) and key.partition(".")[0] not in _VISION_MODULES
+        }
+
     def _add(self, key: str, tensor: StoredTensor) -> None:
         earlier = self._tensors.get(key, tensor).name
         if earlier != tensor.name:
@@ -153,7 +167,7 @@ def _wrong_shape(name: str, tensor: StoredTensor, shape: list[int]) -> SetupErro
 
 def _key(name: str) -> str:
     """Returns the same key for every spelling of a name."""
-    words = name.removeprefix("model.").split(".")
+    words = _PREFIX.sub("", name).split(".")
     return ".".join(_MIXTRAL_WORDS.get(word, word) for word in words)
 
 
@@ -167,31 +181,4 @@ def _is_in_decoder(key: str) -> bool:
 
 def _is_parameter(key: str) -> bool:
     """Attention's own `bias` is a buffer: the causal mask."""
-    return key.endswith((".weight", ".bias")) and not key.endswith(".self_attn.bias")
-
-
-def _parts(whole: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    """Yields the tensor under its key, or each expert's part of a fused one under its own."""
-    key = _key(whole.name)
-    if module_of(key).endswith(".experts") and len(whole.shape) >= 3 and whole.dtype in DTYPES:
-        for fused in _FUSED:
-            for ending, kind in _FUSED_ENDINGS.items():
-                if _kind(key) == fused + ending:
-                    yield from _experts_parts(whole, module_of(key), fused, kind)
-                    return
-    yield key, whole
-
-
-def _experts_parts(
-    whole: StoredTensor, experts: str, fused: str, kind: str
-) -> Iterator[tuple[str, StoredTensor]]:
-    """Quantised gate and up rows stay one module, since a block of scales may span both."""
-    is_unquantized = kind == "weight" and whole.dtype in FLOATS
-    matrices = _FUSED[fused] if is_unquantized else (fused,)
-    num_experts, *shape = whole.shape
-    num_rows = shape[0] // len(matrices)
-    for expert in range(num_experts):
-        of_expert = whole.section(range(expert, expert + 1))._replace(shape=shape)
-        for index, matrix in enumerate(matrices):
-            rows = range(index * num_rows, (index + 1) * num_rows)
-            yield f"{experts}.{expert}.{matrix}.{kind}", of_expert.section(rows)
+    return _kind(key) in _PARAMETER_KINDS and not key.endswith(".self_attn.bias")

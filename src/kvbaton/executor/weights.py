@@ -79,7 +79,8 @@ class WeightLoader:
             self._on_values(size)
             own = self._share_of(part.outputs).rows
             pieces.append(values[own.start : own.stop])
-        return torch.cat(pieces).to(torch.float32)
+        vector = torch.cat(pieces).to(torch.float32)
+        return vector + weight.offset if weight.offset else vector
 
     def load_matrix(self, declared: Matrix[Symbol]) -> Matrix[Tensor]:
         if declared in self.packed_matrices:
@@ -120,17 +121,19 @@ class WeightLoader:
         parts = weight_of(declared).parts
         for part, quantized in zip(parts, self._open_parts(declared), strict=True):
             for rows in self._own_slices(part, quantized, matrix):
-                if isinstance(rows, Tensor):
-                    self._fill(matrix, num_filled, rows)
-                elif matrix.format:
+                if isinstance(rows, QuantizedRows) and matrix.format:
                     self._backend.fill_quantized(matrix, num_filled, _ordered(rows, matrix.format))
-                elif quantized:
-                    self._fill(matrix, num_filled, dequantize(rows, quantized.reader.format))
-                num_filled += len(rows if isinstance(rows, Tensor) else rows.codes)
+                    num_filled += len(rows.codes)
+                else:
+                    values = _as_values(rows, part, quantized)
+                    self._fill(matrix, num_filled, values)
+                    num_filled += len(values)
                 on_slice(num_filled / (matrix.num_experts * matrix.rows_per_expert))
 
     def _choose_format(self, declared: Matrix[Symbol]) -> WeightFormat | None:
         weight = weight_of(declared)
+        if weight.is_by_head:
+            return None
         if self._to_int8:
             return None if weight.is_router else INT8_BY_ROW
         parts = self._open_parts(declared)
@@ -158,13 +161,19 @@ class WeightLoader:
         def read(ranges: list[range]) -> Iterable[Rows]:
             if quantized:
                 return quantized.read(ranges)
-            return (self._read(part, rows, num_inputs) for rows in ranges)
+            return (self._read(part, rows, part.tensor_columns(num_inputs)) for rows in ranges)
 
         # Every rank hashes the first row, which shows a rank whose host has another checkpoint.
         (first_row,) = read([range(1)])
         self.hasher.add_common(first_row)
         share = self._share_of(part.outputs)
         if not share.rows:
+            self._on_values(part.outputs.size * num_inputs)
+            return
+        if part.transposed_rows:  # it is one head's, so it is small, and one rank has all of it
+            (values,) = read([range(part.transposed_rows)])
+            self.hasher.add_rows(part.name, part.rows_before, values)
+            yield values
             self._on_values(part.outputs.size * num_inputs)
             return
         max_rows = _SLICE_VALUES // num_inputs
@@ -207,6 +216,14 @@ def _share_of(shard: Shard, architecture: Architecture, outputs: Outputs) -> _Sh
     parts = [each.part_of(outputs, architecture) for each in shard.everyone()]
     own = parts[shard.rank]
     return _Share(own, is_first_holder=parts.index(own) == shard.rank)
+
+
+def _as_values(rows: Rows, part: Stored, quantized: QuantizedPart | None) -> Tensor:
+    """Turns rows of a tensor into rows of a matrix that is not quantised."""
+    if isinstance(rows, QuantizedRows):
+        assert quantized
+        rows = dequantize(rows, quantized.reader.format)
+    return rows.t().contiguous() if part.transposed_rows else rows
 
 
 def _ordered(rows: QuantizedRows[Tensor], weight_format: WeightFormat) -> QuantizedRows[Tensor]:

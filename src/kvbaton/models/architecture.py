@@ -1,23 +1,66 @@
 """The settings that decide a model's arithmetic, and how a family reads them from config.json."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from kvbaton.models.fields import Count, Settings, Size, field
+from kvbaton.models.rope import Rope
 
 Windows = tuple[int | None, ...]  # by layer: how many keys a token sees, or None for all
 
 
 class Experts(Struct, frozen=True):
-    """The second name of a field is the one under which the fingerprint hashes it."""
+    """The second name of a field is the one under which the fingerprint hashes it.
+
+    `ExpertsOp` defines the routing. It raises a ValueError if a token cannot choose `top_k`.
+    """
 
     num_experts: int = msgspec.field(name="count")
     top_k: int = msgspec.field(name="chosen")
     intermediate_size: int
     renormalize: bool
     layers: tuple[int, ...]  # the others have an ordinary MLP
+    sigmoid: bool = False
+    num_groups: int = 1
+    top_groups: int = 1
+    scaling: float = 1.0
+    shared_size: int = 0  # the intermediate size of the experts that every token uses, together
+
+    def __post_init__(self) -> None:
+        group_size, remainder = divmod(self.num_experts, self.num_groups)
+        if remainder or (self.num_groups > 1 and group_size < 2):
+            raise ValueError(
+                f"n_group must divide the {self.num_experts} experts into groups of at least two"
+            )
+        if self.top_groups > self.num_groups:
+            raise ValueError("topk_group exceeds n_group")
+        num_candidates = self.top_groups * group_size
+        if self.top_k > num_candidates:
+            raise ValueError(f"num_experts_per_tok exceeds the {num_candidates} experts on offer")
+
+
+class Latent(Struct, frozen=True, omit_defaults=True):
+    """The settings of multi-head latent attention (MLA)."""
+
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    rope_interleave: bool
+    q_lora_rank: Size | None = None  # with None, queries come straight from the residual stream
+    # The rest are not read from config.json under these names.
+    scale: float = 1.0  # of the scores
+    llama_4_scaling_beta: float = 0.0
+    positions_per_scale: int = 1
+    num_position_scales: int = 0  # as many as the context needs
+
+    def position_scales(self) -> tuple[float, ...]:
+        """Returns a further factor of the scores for each run of `positions_per_scale` queries."""
+        runs = range(self.num_position_scales)
+        return tuple(1 + self.llama_4_scaling_beta * math.log(1 + run) for run in runs)
 
 
 class FamilySettings(Struct, frozen=True, omit_defaults=True):
@@ -49,6 +92,7 @@ class Architecture(Struct, frozen=True):
     rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
     family_settings: FamilySettings | None = None
+    latent: Latent | None = None  # with it there is one KV head, and `head_dim` is what rope turns
 
 
 class ConfigReader:
@@ -57,11 +101,12 @@ class ConfigReader:
     Every method raises a ValueError that names the setting at fault.
     """
 
-    def __init__(self, settings: Settings, class_name: str, context: int) -> None:
+    def __init__(self, settings: Settings, class_name: str, rope: Rope, context: int) -> None:
         self._settings = settings
         self._class_name = class_name
-        self._context = context
-        self._num_layers = self.get("num_hidden_layers", Size)
+        self.rope = rope
+        self.context = context
+        self.num_layers: int = self.get("num_hidden_layers", Size)
 
     def get(self, name: str, kind: Any, default: Any = None) -> Any:
         return field(self._settings, name, kind, default)
@@ -74,6 +119,7 @@ class ConfigReader:
         output_bias: bool = False,
         experts: Experts | None = None,
         family_settings: type[FamilySettings] | None = None,
+        latent: Latent | None = None,
     ) -> Architecture:
         """Reads the sizes that all families have, and adds what this one has decided."""
         num_heads = self.get("num_attention_heads", Size)
@@ -81,13 +127,16 @@ class ConfigReader:
             "num_key_value_heads": num_heads,
             "head_dim": self.get("hidden_size", Size) // num_heads,
         }
-        decided = {
+        decided: Settings = {
             "windows": windows,
             "qkv_bias": qkv_bias,
             "output_bias": output_bias,
             "experts": experts,
             "family_settings": None,
+            "latent": latent,
         }
+        if latent:
+            decided |= {"num_key_value_heads": 1, "head_dim": latent.qk_rope_head_dim}
         architecture = msgspec.convert(implied | self._settings | decided, Architecture)
         if num_heads % architecture.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
@@ -97,6 +146,25 @@ class ConfigReader:
             own = msgspec.convert(self._settings, family_settings)
             return msgspec.structs.replace(architecture, family_settings=own)
         return architecture
+
+    def latent(self) -> Latent:
+        read = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        given = {name: self._settings.get(name) for name in (*read, "rope_interleave")}
+        latent = msgspec.convert(given, Latent)
+        if latent.qk_rope_head_dim % 2:
+            raise ValueError("qk_rope_head_dim must be even")
+        query_dim = latent.qk_nope_head_dim + latent.qk_rope_head_dim
+        return msgspec.structs.replace(latent, scale=self.rope.latent_scale / math.sqrt(query_dim))
+
+    def latent_architecture(self, latent: Latent, experts: Experts | None) -> Architecture:
+        bias = self.get("attention_bias", bool, False)
+        return self.architecture(
+            windows=self.no_windows(),
+            qkv_bias=bias,
+            output_bias=bias,
+            experts=experts,
+            latent=latent,
+        )
 
     def no_windows(self) -> Windows:
         """Refuses a sliding window, for a family that has none."""
@@ -109,7 +177,7 @@ class ConfigReader:
     ) -> Windows:
         """`sliding_window` applies from `first_layer` on, unless `layer_types` may overrule it."""
         window = self._sliding_window()
-        slides = [window is not None and layer >= first_layer for layer in range(self._num_layers)]
+        slides = [window is not None and layer >= first_layer for layer in range(self.num_layers)]
         if "layer_types" in self._settings:
             by_layer_types = self._slides_by_layer_types(window)
             if by_layer_types != slides and not follows_layer_types:
@@ -123,12 +191,10 @@ class ConfigReader:
         top_k = self.get("num_experts_per_tok", Size)
         dense_layers = self.get("mlp_only_layers", list[int], [])
         period = self.get("decoder_sparse_step", Size, 1)
-        candidates = range(period - 1, self._num_layers, period)
+        candidates = range(period - 1, self.num_layers, period)
         layers = tuple(layer for layer in candidates if layer not in dense_layers)
         if not num_experts or not layers:
             return None
-        if top_k > num_experts:
-            raise ValueError(f"num_experts_per_tok exceeds the {num_experts} experts")
         size = self.get("moe_intermediate_size", Size, self.get("intermediate_size", Size))
         return Experts(num_experts, top_k, size, self.get("norm_topk_prob", bool), layers)
 
@@ -140,11 +206,11 @@ class ConfigReader:
 
     def _effective(self, window: int | None) -> int | None:
         """A window as long as the context hides nothing."""
-        return window if window is not None and window < self._context else None
+        return window if window is not None and window < self.context else None
 
     def _slides_by_layer_types(self, window: int | None) -> list[bool]:
         kinds = self.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
-        if len(kinds) != self._num_layers:
+        if len(kinds) != self.num_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
         if "sliding_attention" in kinds and window is None:
             raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")

@@ -14,6 +14,7 @@ from kvbaton.models.layers import Builder
 from kvbaton.models.quantization import read_quantization
 from kvbaton.models.quantization.rules import Quantization
 from kvbaton.models.rope import Rope, read_rope
+from kvbaton.models.wrappers import text_settings
 
 # Settings that change the arithmetic, each with the only value that is implemented.
 _FIXED = {
@@ -27,7 +28,7 @@ _FIXED = {
     "per_layer_config": {},
 }
 # For these null means "none" or "derive it", which need not be the family's default.
-_NULLABLE = ("sliding_window", "num_key_value_heads")
+_NULLABLE = ("sliding_window", "num_key_value_heads", "q_lora_rank")
 # For these null is a mistake, which the family's default would hide.
 _SIZES = (
     "vocab_size",
@@ -56,8 +57,9 @@ class ModelConfig:
         """Raises a SetupError that names the file and the setting at fault."""
         stored = checkpoint.json("config.json", required=True)
         try:
+            stored = text_settings(stored)
             family = find_family(without_nulls(stored))
-            settings = _with_defaults(stored, family)
+            settings = family.normalize(_with_defaults(stored, family))
             refuse_other_values(settings, _FIXED | family.fixed)
             declared_context = field(settings, "max_position_embeddings", Size)
             rope = read_rope(settings, declared_context, family.rope_type_aliases)
@@ -65,7 +67,7 @@ class ModelConfig:
                 raise ValueError(f"partial_rotary_factor is not supported for {family.class_name}")
             context = rope.context(declared_context)
             dtype = _read_dtype(settings)
-            reader = ConfigReader(settings, family.class_name, context)
+            reader = ConfigReader(settings, family.class_name, rope, context)
             architecture = family.read_architecture(reader)
             rope.check(architecture.head_dim)
         except ValueError as error:

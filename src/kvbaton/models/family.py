@@ -20,8 +20,14 @@ class Family:
     defaults: Settings  # for what config.json leaves out; they are those of transformers
     read_architecture: Callable[[ConfigReader], Architecture]
     forward: Callable[[Builder], None]
+    other_model_types: tuple[str, ...] = ()  # under which the same models are published
+    # Rewrites settings that only this family spells so, or whose defaults depend on others.
+    normalize: Callable[[Settings], Settings] = lambda settings: settings
     # Settings that other families may change, each with the only value that this one allows.
     fixed: Settings = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # settings that other families read, and this one does not
     has_partial_rope: bool = False  # whether `partial_rotary_factor` may be less than 1
+    # In the tensors that fuse its experts, gate and up rows alternate, and a matrix that is not
+    # packed is transposed.
+    interleaves_experts: bool = False
     rope_type_aliases: dict[str, str] = field(default_factory=dict)  # from older names to today's

@@ -138,7 +138,9 @@ def plan_memory(
         running_bytes=activation_bytes + _overhead_bytes(architecture, options, context, gpu=gpu),
         block_bytes=_largest_share_of_block(architecture, ranks, block_bytes),
         scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
-        max_keys=max(min(each.window or context, context) for each in graph.attentions),
+        max_keys=max(min(each.window or context, context) for each in graph.attentions)
+        if graph.attentions
+        else context,
     )
 
     max_blocks = largest_rank.blocks_within(memory_bytes)

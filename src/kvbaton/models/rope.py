@@ -15,6 +15,7 @@ from kvbaton.protocol.fingerprint import digest
 log = logging.getLogger(__name__)
 
 _ORIGINAL = "original_max_position_embeddings"
+_PLACES = ("rope_parameters", "rope_scaling")  # the later one wins
 _COMMON = {"rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL}
 _SETTINGS = {
     "default": set(),
@@ -48,6 +49,16 @@ class Rope(Struct, frozen=True):
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
     uses_long_factor: bool = False  # not from config.json; see `for_context`
+
+    @classmethod
+    def plain(cls, theta: float) -> "Rope":
+        """Returns the rope that stretches nothing, and so has no use for an original context."""
+        return cls("default", theta, original_max_position_embeddings=1)
+
+    @property
+    def latent_scale(self) -> float:
+        """Returns the factor that YaRN gives to the whole of latent attention's scores."""
+        return (1 + 0.1 * self.mscale_all_dim * math.log(max(self.factor, 1.0))) ** 2
 
     @property
     def scale(self) -> float:
@@ -175,16 +186,30 @@ def read_rope(settings: Settings, declared_context: int, type_aliases: Mapping[s
     return rope
 
 
+def stated_rope(settings: Settings, *, default: Settings) -> tuple[Settings, Settings]:
+    """Returns what rope_parameters and rope_scaling say, or else `default`, and all the rest."""
+    stated: Settings = {}
+    for name in _PLACES:
+        stated |= _part(settings, name)
+    others = {name: value for name, value in settings.items() if name not in _PLACES}
+    return stated or dict(default), others
+
+
+def _part(settings: Settings, name: str) -> Settings:
+    part = without_nulls(field(settings, name, Settings, {}))
+    if "type" in part:
+        part.setdefault("rope_type", part.pop("type"))
+    return part
+
+
 def _gather(settings: Settings) -> Settings:
     """transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters."""
     given = {
         "rope_theta": settings.get("rope_theta", 10000.0),
         "partial_rotary_factor": settings.get("partial_rotary_factor", 1.0),
     }
-    for name in ("rope_parameters", "rope_scaling"):
-        part = without_nulls(field(settings, name, Settings, {}))
-        if "type" in part:
-            part.setdefault("rope_type", part.pop("type"))
+    for name in _PLACES:
+        part = _part(settings, name)
         if "rope_type" not in part and given.get("rope_type", "default") == "default":
             _refuse_factor_without_type(part)
         given |= part

@@ -78,6 +78,8 @@ class Shard:
         ]
         if experts := architecture.experts:
             sizes.append(experts.num_experts if expert_parallel else experts.intermediate_size)
+            if experts.shared_size:
+                sizes.append(experts.shared_size)
         if self.ranks > min(sizes):
             raise SetupError(
                 f"this model can be shared among at most {min(sizes)} ranks, not {self.ranks}; "

@@ -33,10 +33,16 @@ class Stored(NamedTuple):
     # A fused tensor, such as qkv_proj, has the rows of other parts too.
     rows_before: int = 0
     rows_after: int = 0
+    # If this is given, the part is the transpose of that many rows of the tensor.
+    transposed_rows: int | None = None
 
     @property
     def tensor_rows(self) -> int:
-        return self.rows_before + self.outputs.size + self.rows_after
+        return self.rows_before + (self.transposed_rows or self.outputs.size) + self.rows_after
+
+    def tensor_columns(self, num_inputs: int) -> int:
+        """`num_inputs` are those of the matrix that this is a part of."""
+        return self.outputs.size if self.transposed_rows else num_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +52,8 @@ class Weight:
     parts: tuple[Stored, ...]
     is_router: bool = False  # a router is tiny and decides much, so it is not converted to int8
     is_embedding: bool = False  # a table that is looked up cannot keep a checkpoint's format
+    is_by_head: bool = False  # a HeadLinear's matrix is never quantised in memory
+    offset: float = 0.0  # is added to a vector, in float32
 
     @property
     def num_rows(self) -> int:

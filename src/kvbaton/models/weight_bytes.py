@@ -52,7 +52,7 @@ class WeightBytes:
         return num_inputs * SCALE_BYTES[self._dtype]
 
     def _format_of(self, weight: Weight) -> WeightFormat | None:
-        if weight.is_router:
+        if weight.is_router or weight.is_by_head:
             return None
         if self._to_int8:
             return INT8_BY_ROW

@@ -53,7 +53,8 @@ _WRITERS = {
 LAYOUTS = tuple(_WRITERS)
 DENSE_LAYOUTS = tuple(name for name in LAYOUTS if name != "mxfp4")  # that one needs experts
 
-_MATRIX = re.compile(r"model\.layers\..*(_proj|\.w[123])\.weight")
+_MATRIX = re.compile(r"model\.layers\..*(_proj|_proj_with_mqa|\.w[123])\.weight")
+_FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _EMBEDDING = "model.embed_tokens"
 
 
@@ -76,6 +77,11 @@ def quantize(source_folder, out_folder, layout, **options):
     ignored = [] if options.lm_head else ["lm_head"]
     for name, tensor in source.items():
         module = name.removesuffix(".weight")
+        if _FUSED_EXPERTS.fullmatch(name):
+            is_transposed = config["model_type"] == "gpt_oss"
+            tensors, dequantized[name] = _quantize_fused(writer, name, tensor, is_transposed)
+            stored |= tensors
+            continue
         if _is_wanted(name, options) and writer.takes(module):
             tensors, dequantized[name] = writer.quantize(module, tensor)
             stored |= {f"{module}.{kind}": each for kind, each in tensors.items()}
@@ -122,6 +128,27 @@ def kv_scales_of(layer, num_kv_heads, strategy):
     """
     heads = torch.arange(num_kv_heads) if strategy == "head" else torch.zeros(num_kv_heads)
     return (torch.tensor([[15.0], [19.0]]) + layer % 8 + 2 * heads) / 64
+
+
+def _quantize_fused(writer, name, matrices, is_transposed):
+    """Each expert's matrix is quantised by itself. gpt-oss stores them as [input, output]."""
+    endings = {
+        "weight": "",
+        "weight_scale": "_scale_inv",
+        "weight_scale_inv": "_scale_inv",
+        "input_scale": "_activation_scale",
+        "blocks": "_blocks",
+        "scales": "_scales",
+    }
+    results = [writer.quantize(name, each) for each in (matrices.mT if is_transposed else matrices)]
+    tensors = {}
+    for kind in results[0][0]:
+        stacked = torch.stack([of_expert[kind] for of_expert, _ in results])
+        tensors[name + endings[kind]] = (
+            stacked[:, None, None] if kind == "weight_scale" else stacked
+        )
+    values = torch.stack([values for _, values in results])
+    return tensors, values.mT if is_transposed else values
 
 
 def _is_wanted(name, options):

@@ -56,10 +56,13 @@ def open_parts(
     for part in parts:
         sizes_by_module[module_of(part.name)].append(part.outputs.size)
 
+    readers: dict[str, Reader] = {}
     opened: list[QuantizedPart | None] = []
     for index, part in enumerate(parts):
         name = module_of(part.name)
         stored_name, sizes, first_row = name, sizes_by_module[name], part.rows_before
+        if weight_of(matrix).is_by_head:  # the matrix has only some of the module's rows
+            sizes = [part.tensor_rows]
         gate_up = f"{module_of(name)}.gate_up_proj"
         if matrix.gated and gate_up != name and tensors.codes_of(gate_up):  # as in fused experts
             is_up = index % 2 == 1
@@ -69,14 +72,17 @@ def open_parts(
         if codes is None:
             opened.append(None)
             continue
-        scheme = quantization.stored_scheme(name)
-        if scheme is None:
-            raise SetupError(
-                f"the tensor {codes.name} is quantised, but the checkpoint's quantisation config "
-                "does not say by which of its schemes"
-            )
-        module = QuantizedModule(tensors, stored_name, scheme, sizes, matrix.num_inputs)
-        opened.append(QuantizedPart(_READERS[scheme.layout](module), first_row))
+        if stored_name not in readers:
+            scheme = quantization.stored_scheme(name)
+            if scheme is None:
+                raise SetupError(
+                    f"the tensor {codes.name} is quantised, but the checkpoint's quantisation "
+                    "config does not say by which of its schemes"
+                )
+            num_columns = part.tensor_columns(matrix.num_inputs)
+            module = QuantizedModule(tensors, stored_name, scheme, sizes, num_columns)
+            readers[stored_name] = _READERS[scheme.layout](module)
+        opened.append(QuantizedPart(readers[stored_name], first_row))
     return opened
 
 

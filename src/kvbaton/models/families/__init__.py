@@ -11,12 +11,16 @@ FAMILIES: dict[str, Family] = {
     module.name: importlib.import_module(f"{__name__}.{module.name}").FAMILY
     for module in pkgutil.iter_modules(__path__)
 }
+_USUAL_TYPES = {
+    other: name for name, family in FAMILIES.items() for other in family.other_model_types
+}
 
 
 def find_family(settings: Settings) -> Family:
     """Goes by `model_type`, as transformers does, if `architectures` names a supported model."""
     class_names = field(settings, "architectures", list[str], [])
     model_type = field(settings, "model_type", str, "")
+    model_type = _USUAL_TYPES.get(model_type, model_type)
     # The first Llamas say LLaMAForCausalLM. A base model, such as LlamaModel, may have a head too.
     lowered = [re.sub("Model$", "ForCausalLM", name).lower() for name in class_names]
     matches = [family for family in FAMILIES.values() if family.class_name.lower() in lowered]

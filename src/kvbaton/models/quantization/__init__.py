@@ -1,11 +1,14 @@
 """Reads how a checkpoint is quantised, without torch. Each publisher has a file here."""
 
+import dataclasses
+
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.models.fields import Settings, without_nulls
 from kvbaton.models.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from kvbaton.models.quantization.fields import choice, section
 from kvbaton.models.quantization.rules import Quantization
+from kvbaton.models.wrappers import is_wrapper, text_settings
 
 _READERS = {
     "awq": awq.read,
@@ -38,16 +41,17 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization:
 
     Raises a SetupError that names the file and the setting at fault.
     """
+    is_wrapped = is_wrapper(checkpoint.json("config.json"))
     for file, key, implied_method in _PLACES:
         try:
-            content = without_nulls(checkpoint.json(file))
+            content = without_nulls(text_settings(checkpoint.json(file)))
             settings = section(content, key) if key else content
             if not settings or (key is None and checkpoint.has_only_plain_tensors()):
                 continue  # a side file may be left over from an earlier save
             method = _method(settings, implied_method)
             if method == "modelopt":
                 settings = modelopt.with_layers_of(settings, checkpoint.json(modelopt.SIDE_FILE))
-            return _READERS[method](settings)
+            return dataclasses.replace(_READERS[method](settings), is_wrapped=is_wrapped)
         except ValueError as error:
             place = f"{key} in {checkpoint.folder / file}" if key else checkpoint.folder / file
             raise SetupError(f"{place}: {error}") from error

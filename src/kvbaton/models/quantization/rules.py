@@ -1,11 +1,12 @@
 """Which of a checkpoint's modules have which scheme."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvbaton.models.quantization.scheme import Scheme
+from kvbaton.models.wrappers import wrapped_names
 
 FP8_KV = "FP8"
 
@@ -18,10 +19,6 @@ class Modules:
     patterns: tuple[re.Pattern[str], ...] = ()
 
     def __contains__(self, name: str) -> bool:
-        """transformers 5 has another name for Mixtral's experts, which a config may use."""
-        return self._has(name) or self._has(name.replace(".block_sparse_moe.", ".mlp."))
-
-    def _has(self, name: str) -> bool:
         return name in self.names or any(pattern.match(name) for pattern in self.patterns)
 
 
@@ -38,6 +35,7 @@ class Quantization:
     has_fp8_activations: bool = False  # the checkpoint was made for FP8 activations
     # The type of KV cache that the checkpoint says it has scales for: FP8_KV, or another's name.
     kv_scales_for: str | None = None
+    is_wrapped: bool = False  # the rules may name modules as a multimodal wrapper does
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -55,17 +53,24 @@ class Quantization:
 
     def planned_scheme(self, module: str) -> Scheme | None:
         """Returns None if the config leaves the module unquantised."""
-        return next((rule.scheme for rule in self.rules if module in rule.modules), None)
+        return next((rule.scheme for rule in self._rules_with(module)), None)
 
     def stored_scheme(self, module: str) -> Scheme | None:
         """Returns the scheme of a module with quantised tensors, even if the config ignores it.
 
         Returns None if the config has several schemes and does not say which is the module's.
         """
-        for rule in self.rules:
-            if rule.scheme and module in rule.modules:
+        for rule in self._rules_with(module):
+            if rule.scheme:
                 return rule.scheme
         return self.schemes[0] if len(self.schemes) == 1 else None
+
+    def _rules_with(self, module: str) -> Iterator[Rule]:
+        """transformers 5 has another name for Mixtral's experts, which a config may use."""
+        names = {module, module.replace(".block_sparse_moe.", ".mlp.")}
+        if self.is_wrapped:
+            names |= {wrapped for name in names for wrapped in wrapped_names(name)}
+        return (rule for rule in self.rules if any(name in rule.modules for name in names))
 
 
 def matching(expressions: Iterable[str]) -> Modules:

@@ -1,0 +1,110 @@
+"""Multi-head latent attention (MLA), which caches one short vector for each token."""
+
+from kvbaton.kernels import ops
+from kvbaton.kernels.ops import Matrix, RmsNorm
+from kvbaton.models.architecture import Latent
+from kvbaton.models.layers.basic import BasicLayers, Normed
+from kvbaton.models.symbols import (
+    Activation,
+    Constant,
+    KvCache,
+    KvScales,
+    Outputs,
+    Split,
+    Stored,
+    Symbol,
+    Weight,
+)
+
+# transformers and DeepSeek's own code give the norms of latents this, whatever rms_norm_eps is.
+_EPSILON = 1e-6
+
+
+class LatentAttentionLayers(BasicLayers):
+    def down_linear(self, x: Normed, name: str, *, size: int, bias: bool = False) -> Activation:
+        """Projects to a latent. Every rank computes all of it."""
+        return self._project(x, [name], Activation(columns=(Outputs(size, Split.NONE),)), bias)
+
+    def latent_norm(self, name: str, size: int) -> RmsNorm[Symbol]:
+        return RmsNorm(self._weight([name], [Outputs(size, Split.NONE)]), _EPSILON)
+
+    def query_linear(self, x: Normed, name: str) -> Activation:
+        """Projects to the heads' queries. The last values of each are those that rope rotates."""
+        columns = self._by_head(self._latent.qk_nope_head_dim + self._latent.qk_rope_head_dim)
+        return self._project(x, [name], Activation(columns=columns, stays_on_rank=True), False)
+
+    def latent_attention(
+        self,
+        queries: Activation,
+        latent: Activation,
+        cos_sin: Activation,
+        *,
+        norm: RmsNorm[Symbol],
+        up: str,
+        name: str = "self_attn",
+    ) -> Activation:
+        """Rotates, caches and attends, and returns the heads' values.
+
+        The module `up` would expand a latent to each head's key and value. Instead, its keys' half
+        is absorbed into the queries, and its values' half is applied after the attention.
+        """
+        sizes = self._latent
+        keys_up, values_up = self._up_matrices(up)
+        latents = self._by_head(sizes.kv_lora_rank)
+        absorbed = Activation(columns=latents, stays_on_rank=True, is_operand=True)
+        attended = Activation(columns=latents, stays_on_rank=True, is_operand=True)
+        heads = Activation(columns=self._by_head(sizes.v_head_dim), is_operand=True)
+        position_scales = sizes.position_scales()
+        self.add(ops.HeadLinear(x=queries, weight=keys_up, out=absorbed))
+        self.add(
+            ops.LatentAttention(
+                absorbed=absorbed,
+                queries=queries,
+                latent=latent,
+                norm=norm,
+                cos_sin=cos_sin,
+                kv_cache=KvCache(layer=len(self._graph.cache_ops)),
+                kv_scales=KvScales(module=f"{self._prefix}{name}"),
+                interleaved=sizes.rope_interleave,
+                scale=sizes.scale,
+                position_scales=Constant(position_scales) if position_scales else None,
+                positions_per_scale=sizes.positions_per_scale,
+                out=attended,
+            )
+        )
+        self.add(ops.HeadLinear(x=attended, weight=values_up, out=heads))
+        return heads
+
+    @property
+    def _latent(self) -> Latent:
+        if self.architecture.latent is None:
+            raise TypeError("read_architecture must pass `latent`")
+        return self.architecture.latent
+
+    def _by_head(self, head_size: int) -> tuple[Outputs]:
+        return (Outputs(self.architecture.num_attention_heads * head_size, Split.BY_QUERY_HEAD),)
+
+    def _up_matrices(self, module: str) -> tuple[Matrix[Symbol], Matrix[Symbol]]:
+        """For each head in turn, the module has the rows of its key and then those of its value."""
+        name = self._tensor_name(module)
+        num_heads = self.architecture.num_attention_heads
+        rank = self._latent.kv_lora_rank
+        key_dim, value_dim = self._latent.qk_nope_head_dim, self._latent.v_head_dim
+        keys, values = [], []
+        for head in range(num_heads):
+            before = head * (key_dim + value_dim)
+            after = (num_heads - 1 - head) * (key_dim + value_dim)
+            to_latent = Outputs(rank, Split.WITH_QUERY_HEAD, owner=head)
+            to_value = Outputs(value_dim, Split.WITH_QUERY_HEAD, owner=head)
+            keys.append(Stored(name, to_latent, before, value_dim + after, transposed_rows=key_dim))
+            values.append(Stored(name, to_value, before + key_dim, after))
+        return _of_heads(keys, num_inputs=key_dim), _of_heads(values, num_inputs=rank)
+
+
+def _of_heads(parts: list[Stored], *, num_inputs: int) -> Matrix[Symbol]:
+    return Matrix(
+        storage=Weight(tuple(parts), is_by_head=True),
+        num_outputs=parts[0].outputs.size,
+        num_inputs=num_inputs,
+        num_experts=len(parts),
+    )
