@@ -10,9 +10,9 @@ from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.ops import RmsNorm
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, seeds, thread_counts
+from tests.kernels.caching import run_cached
 from tests.kernels.running import assert_same_bits, run
 
-LAYERS, LAYER = 3, 1
 FP8 = torch.float8_e4m3fn
 
 
@@ -27,6 +27,13 @@ def cases(draw):
         "query_norm": RmsNorm(torch.rand(size) + 0.5, 1e-6),
         "key_norm": RmsNorm(torch.rand(size) + 0.5, 0.1),
     }
+    if draw(st.booleans()):
+        norms = {
+            "query_norm": RmsNorm(torch.rand(kv_heads * group * size) + 0.5, 1e-6),
+            "key_norm": RmsNorm(torch.rand(kv_heads * size) + 0.5, 0.1),
+            "norms_span_heads": True,
+        }
+    groups = draw(st.integers(1, 3))
     dtype = draw(st.one_of(dtypes, st.just(FP8)))
     return {
         "sequences": [torch.randn(length, width) for length in lengths],
@@ -34,48 +41,40 @@ def cases(draw):
         "dtype": dtype,
         "kv_scales": 10 ** torch.empty(2, kv_heads).uniform_(-2.5, 0) if dtype == FP8 else None,
         "pairs": draw(st.one_of(st.none(), st.integers(1, size // 2))),
-        "scale": draw(st.sampled_from([1.0, 0.9])),
+        "rope_scale": draw(st.sampled_from([1.0, 0.9])),
+        "scale": draw(st.sampled_from([None, 0.05])),
+        "sinks": 3 * torch.randn(kv_heads * group) if draw(st.booleans()) else None,
+        "cache_group": draw(st.integers(0, groups - 1)),
+        "num_cache_groups": groups,
         **(norms if draw(st.booleans()) else {}),
         "window": draw(st.one_of(st.none(), st.sampled_from([1, 2, 5, 16, 17, 70, 149]))),
     }
 
 
-def attend(backend, sequences, shape, dtype, random=None, scale=1.0, pairs=None, **options):
-    """All in one step; or, with `random`, in shuffled chunks over shuffled blocks."""
+def attend(
+    backend,
+    sequences,
+    shape,
+    dtype,
+    random=None,
+    rope_scale=1.0,
+    pairs=None,
+    norms_span_heads=False,
+    **options,
+):
     heads, kv_heads, size = shape
-    needed = [blocks_for(len(rows)) for rows in sequences]
-    order = list(range(sum(needed) + 1))
-    if random:
-        random.shuffle(order)
-    tables = [[order.pop() for _ in range(count)] for count in needed]
-    layout = (sum(needed) + 1, kv_heads, LAYERS, 2, BLOCK_TOKENS * size)
-    cache = torch.full(layout, math.nan, dtype=dtype)
     frequencies = 10000 ** -torch.linspace(0, 1, pairs or size // 2)
-    outputs = [torch.zeros(0, heads * size) for _ in sequences]
-    while todo := [i for i, rows in enumerate(sequences) if len(outputs[i]) < len(rows)]:
-        chosen = random.sample(todo, random.randint(1, len(todo))) if random else todo
-        spans = []
-        for i in chosen:
-            left = len(sequences[i]) - len(outputs[i])
-            length = min(left, random.choice([1, 1, 2, 16, 37])) if random else left
-            spans.append(Span(len(outputs[i]), length, tables[i]))
-        qkv = torch.cat(
-            [sequences[i][s.start :][: s.length] for i, s in zip(chosen, spans, strict=True)]
-        )
-        rotary, out = (
-            torch.zeros(len(qkv), 2 * len(frequencies)),
-            torch.zeros(len(qkv), heads * size),
-        )
-        table = ops.RotaryTable(frequencies=frequencies, scale=scale, out=rotary)
-        layer = cache[:, :, LAYER]
-        attention = ops.Attention(qkv=qkv, cos_sin=rotary, kv_cache=layer, out=out, **options)
-        run(backend, [table, attention], Batch([0] * len(qkv), spans, []))
-        for i, rows in zip(chosen, out.split([span.length for span in spans]), strict=True):
-            outputs[i] = torch.cat([outputs[i], rows])
-    cache = cache.float()
-    assert cache[order].isnan().all(), "wrote to a stranger's block"
-    assert cache[:, :, [0, 2]].isnan().all(), "wrote to another layer"
-    return torch.cat(outputs), cache[[block for table in tables for block in table], :, LAYER]
+
+    def make_ops(qkv, layer):
+        rotary = torch.zeros(len(qkv), 2 * len(frequencies))
+        before = [ops.RotaryTable(frequencies=frequencies, scale=rope_scale, out=rotary)]
+        operands = {"qkv": qkv, "cos_sin": rotary, "out": torch.zeros(len(qkv), heads * size)}
+        if norms_span_heads:
+            operands["head_squares"] = torch.zeros(len(qkv), 2 * heads)
+            before.append(ops.HeadSquares(qkv=qkv, head_dim=size, out=operands["head_squares"]))
+        return [*before, ops.Attention(kv_cache=layer, **operands, **options)]
+
+    return run_cached(backend, make_ops, sequences, (kv_heads, 2, size), dtype, random, options)
 
 
 @every_isa
@@ -173,3 +172,25 @@ def test_a_block_outside_the_pool_is_refused():
     )
     with pytest.raises(ValueError, match="block"):
         run(backend, [op], Batch([0], [Span(0, 1, [2])], []))
+
+
+@pytest.mark.parametrize("backend", [REFERENCE, cpu("portable")], ids=["torch", "cpu"])
+@pytest.mark.parametrize(("sink", "share"), [(0.0, 1 / 2), (200.0, 0), (-200.0, 1)])
+def test_a_sink_takes_its_share_of_the_softmax_and_has_no_value(backend, sink, share):
+    rows = torch.cat([torch.zeros(1, 16), torch.ones(1, 8)], dim=1)
+    out, _ = attend(backend, [rows], (1, 1, 8), torch.float32, sinks=torch.tensor([sink]))
+    torch.testing.assert_close(out, torch.full((1, 8), float(share)))
+
+
+def test_a_table_without_every_groups_blocks_is_refused():
+    attention = ops.Attention(
+        qkv=torch.zeros(1, 24),
+        cos_sin=torch.zeros(1, 8),
+        kv_cache=torch.zeros(4, 1, 2, BLOCK_TOKENS * 8),
+        cache_group=1,
+        num_cache_groups=2,
+        out=torch.zeros(1, 8),
+    )
+    run(cpu("portable"), [attention], Batch([0], [Span(16, 1, [0, 1, 2, 3])], []))
+    with pytest.raises(ValueError, match="batch"):
+        run(cpu("portable"), [attention], Batch([0], [Span(16, 1, [0, 1, 2])], []))

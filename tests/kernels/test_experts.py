@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.kernels import ops
+from kvbaton.kernels.cpu.backend import instruction_sets
 from kvbaton.kernels.ops import RmsNorm
-from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, seeds, thread_counts
+from tests.kernels.backends import REFERENCE, cpu, dtypes, every_isa, glus, seeds, thread_counts
 from tests.kernels.running import assert_same_bits, rows_batch, run
 
 
@@ -33,44 +34,122 @@ def mixtures(draw):
     case["router_logits"] *= draw(st.sampled_from([1, 100]))
     if draw(st.booleans()):
         case["router_logits"].round_()  # ties
+    if draw(st.booleans()):
+        case["glu"] = draw(glus)
+        case["biases"] = torch.randn(experts, 2 * inner), torch.randn(experts, width)
     return case | {"renormalize": draw(st.booleans())}
 
 
-def mix(backend, x, router_logits, gate_up, down, norm, in_place=True, **routing):
+@st.composite
+def scored_mixtures(draw):
+    """The routing of DeepSeek and its kin."""
+    torch.manual_seed(draw(seeds))
+    num_groups, group_size = draw(st.sampled_from([1, 2, 5])), draw(st.sampled_from([2, 3, 19]))
+    top_groups = draw(st.integers(1, num_groups))
+    top_k = draw(st.integers(1, min(8, top_groups * group_size)))
+    case = mixture(draw(st.sampled_from([1, 7, 25])), num_groups * group_size, 20, 9, top_k)
+    if draw(st.booleans()):
+        case["correction_bias"] = torch.randn(num_groups * group_size) / 2
+    return case | {
+        "sigmoid": draw(st.booleans()),
+        "renormalize": draw(st.booleans()),
+        "num_groups": num_groups,
+        "top_groups": top_groups,
+        "scaling": draw(st.sampled_from([1.0, 2.5])),
+    }
+
+
+any_mixtures = st.one_of(mixtures(), scored_mixtures())
+
+
+def packed(backend, weights, gated=False):
+    experts, rows, inputs = weights.shape
+    outputs = rows // 2 if gated else rows
+    matrix = backend.new_matrix(outputs, inputs, weights.dtype, gated=gated, num_experts=experts)
+    rows = weights.flatten(0, 1)
+    backend.fill(matrix, len(rows) // 3, rows[len(rows) // 3 :])
+    backend.fill(matrix, 0, rows[: len(rows) // 3 + 1])
+    return matrix
+
+
+def mix(
+    backend, x, gate_up, down, norm, in_place=True, glu=ops.SWIGLU, biases=None, ranks=0, **routing
+):
+    """With `ranks`, that many take turns, each with its own experts."""
     experts, width, inner = down.shape
-    first = backend.new_matrix(inner, width, down.dtype, gated=True, num_experts=experts)
-    second = backend.new_matrix(width, inner, down.dtype, num_experts=experts)
-    for matrix, rows in ((first, gate_up.flatten(0, 1)), (second, down.flatten(0, 1))):
-        backend.fill(matrix, len(rows) // 3, rows[len(rows) // 3 :])
-        backend.fill(matrix, 0, rows[: len(rows) // 3 + 1])
     out = torch.cat([x if in_place else x.flip(1), torch.full_like(x[:1], 7.0)])
     gated = torch.full((len(x) * routing["top_k"] + 1, inner), 7.0)
-    routing["router_logits"] = router_logits
-    halves = [
-        ops.ExpertsGateUp(x=out if in_place else x, norm=norm, weight=first, out=gated, **routing),
-        ops.ExpertsDown(x=gated, weight=second, out=out, **routing),
-    ]
-    run(backend, halves, rows_batch(len(x)))
+    summed = torch.zeros(len(gated) - 1, width, dtype=torch.int32)
+    for own in torch.arange(experts).tensor_split(ranks or 1):
+        first_bias, second_bias = [each[own].flatten() for each in biases] if biases else [None] * 2
+        share = {"first_expert": int(own[0]), **routing}
+        first = ops.ExpertsGateUp(
+            x=out if in_place else x,
+            norm=norm,
+            weight=packed(backend, gate_up[own], gated=True),
+            bias=first_bias,
+            glu=glu,
+            out=gated,
+            **share,
+        )
+        operands = {"x": gated, "weight": packed(backend, down[own]), "bias": second_bias}
+        results = torch.full(summed.shape, math.nan)
+        if ranks:
+            second = ops.ExpertsResults(out=results, **operands, **share)
+        else:
+            second = ops.ExpertsDown(out=out, **operands, **routing)
+        run(backend, [first, second], rows_batch(len(x)))
+        summed += results.view(torch.int32)
+    if ranks:
+        last = ops.ExpertsSum(results=summed.view(torch.float32), out=out, **routing)
+        run(backend, [last], rows_batch(len(x)))
     assert (gated[-1] == 7).all(), "wrote past the last slot"
     assert (out[-1] == 7).all(), "wrote past the last row"
     return out[:-1]
 
 
 @every_isa
-@given(mixtures(), st.booleans())
+@given(any_mixtures, st.booleans())
 def test_a_mixture_matches_the_reference(isa, case, in_place):
     got, expected = (mix(backend, **case, in_place=in_place) for backend in (cpu(isa), REFERENCE))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5 * expected.abs().max().item())
 
 
 @every_isa
-@given(mixtures(), thread_counts, st.randoms())
+@given(any_mixtures, thread_counts, st.randoms())
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, case, threads, random):
     whole = mix(cpu("portable"), **case)
     for size in {1, random.randint(1, len(whole)), len(whole)}:
         rows = random.sample(range(len(whole)), size)
         some = case | {"x": case["x"][rows], "router_logits": case["router_logits"][rows]}
         assert_same_bits(mix(cpu(isa, threads), **some), whole[rows])
+
+
+@pytest.mark.parametrize(
+    "backend", [REFERENCE, cpu(instruction_sets()[0], 2)], ids=["torch", "cpu"]
+)
+@given(any_mixtures, st.integers(1, 3))
+def test_ranks_with_whole_experts_change_no_bit(backend, case, ranks):
+    ranks = min(ranks, len(case["down"]))
+    assert_same_bits(mix(backend, **case, ranks=ranks), mix(backend, **case))
+
+
+@pytest.mark.parametrize("backend", [REFERENCE, cpu("portable")], ids=["torch", "cpu"])
+@pytest.mark.parametrize(
+    ("bias", "chosen"),
+    [
+        ([0, 0, 0, 0, 0, 0], [0, 1]),
+        ([0, 0, 1, 0, 1, 0], [2, 3]),
+        ([3, 0, 0, 0, 2, 2], [4, 5]),  # the best expert's group is not the best
+        ([-9, -9, -8, -8, -9, -9], [2, 3]),  # what is left out cannot beat a negative score
+    ],
+)
+def test_a_group_counts_by_its_best_two_and_ties_go_to_the_lower(backend, bias, chosen):
+    case = mixture(3, 6, 40, 24, top_k=2) | {"router_logits": torch.zeros(3, 6)}
+    others = [expert for expert in range(6) if expert not in chosen]
+    case["down"][others] = math.nan
+    bias = torch.tensor(bias, dtype=torch.float32)
+    assert mix(backend, **case, sigmoid=True, num_groups=3, correction_bias=bias).isfinite().all()
 
 
 @every_isa
@@ -97,7 +176,13 @@ def test_router_logits_that_are_not_finite_spoil_only_their_row(isa, bad):
 
 
 @pytest.mark.parametrize(
-    "change", [{"top_k": 0}, {"top_k": 4}, {"router_logits": torch.zeros(2, 4)}]
+    "change",
+    [
+        {"top_k": 0},
+        {"top_k": 4},
+        {"router_logits": torch.zeros(2, 4)},
+        {"num_groups": 2},
+    ],
 )
 def test_a_choice_outside_the_experts_is_refused(change):
     with pytest.raises(ValueError, match="experts"):

@@ -29,13 +29,17 @@ INLINE float sum_of(int count, const Term& term) {
   return partial[0];
 }
 
-// What brings the root mean square of x to one.
-INLINE float rms_scale(const float* x, int count, float epsilon) {
-  const float squares = sum_of(count, [&](int i) {
+INLINE float sum_of_squares(const float* x, int count) {
+  return sum_of(count, [&](int i) {
     const Vec v = load_some(x + i, count - i, 0);
     return v * v;
   });
-  return 1.0f / std::sqrt(squares / count + epsilon);
+}
+
+// What brings the root mean square of `count` values to one.
+INLINE float rms_scale(float squares, int count, float epsilon) { return 1.0f / std::sqrt(squares / count + epsilon); }
+INLINE float rms_scale(const float* x, int count, float epsilon) {
+  return rms_scale(sum_of_squares(x, count), count, epsilon);
 }
 
 // Passes over NaN.
@@ -77,6 +81,7 @@ INLINE Vec exp(Vec x) {
   return exp_up_to_88(high < x ? high : x);
 }
 
+INLINE Vec sigmoid(Vec x) { return splat(1.0f) / (splat(1.0f) + exp(-x)); }
 INLINE Vec silu(Vec x) { return x / (splat(1.0f) + exp(-x)); }
 
 // For x > 0: ln(m 2^e) = e ln(2) + 2 atanh((m - 1) / (m + 1)).

@@ -39,7 +39,7 @@ struct Matmul {
     float* to = packed + size_t(first) * row_floats;
     for (int r = 0; r < size; ++r) {
       const size_t row = rows ? rows[first + r] : first + r;
-      const float* x = op.x + row * op.matrix.inputs;
+      const float* x = op.x + row * op.x_width;
       if (op.matrix.format) with_input_form(op.matrix.dtype, [&]<class T>(T) { pack_quantized_row<T>(op, x, to, r, size); });
       else with_weight_dtype(op.matrix.dtype, [&]<class T>(T) { pack_row<T>(op, x, to + r * kStrideFloats<T>, size); });
     }
@@ -103,5 +103,23 @@ struct Matmul {
   Parts tiles, passes;
   const void* next;  // the weights likely to be needed after these
 };
+
+// Runs several multiplications as one: an expert or a head alone has too few tasks to keep every thread busy.
+inline void multiply_together(Context& context, std::vector<Matmul>& matmuls) {
+  for (size_t i = 0; i < matmuls.size(); ++i) {
+    // After the last one, fetching anything else would be a wasted read.
+    matmuls[i].next = matmuls[std::min(i + 1, matmuls.size() - 1)].op.matrix.data;
+  }
+  const auto run = [&](const auto& count, const auto& body) {
+    std::vector<int> firsts{0};
+    for (const Matmul& matmul : matmuls) firsts.push_back(firsts.back() + count(matmul));
+    context.threads.run(firsts.back(), [&](int task, int) {
+      const auto i = std::upper_bound(firsts.begin(), firsts.end(), task) - firsts.begin() - 1;
+      body(matmuls[i], task - firsts[i]);
+    });
+  };
+  run([](const Matmul& each) { return each.tiles.count; }, [](const Matmul& each, int tile) { each.pack(tile); });
+  run([](const Matmul& each) { return each.tasks(); }, [](const Matmul& each, int task) { each.multiply(task); });
+}
 
 }  // namespace kvbaton::ISA

@@ -1,7 +1,7 @@
 // What every matrix multiplication has in common: its operands, and the gate, bias or residual after it.
 #pragma once
 
-#include "functions.h"
+#include "glu.h"
 #include "panels.h"
 
 namespace kvbaton::ISA {
@@ -11,8 +11,10 @@ struct Operands {
   Matrix matrix;
   float* out;
   Norm norm = {};  // of x
-  const float* bias = nullptr;
-  bool accumulate = false;  // add to `out`
+  const float* bias = nullptr;  // a value for each row of the matrix
+  std::optional<Glu> glu = {};  // a gated matrix without one computes silu(gate) * up
+  bool accumulate = false;      // add to `out`
+  int x_width = matrix.inputs, out_width = matrix.outputs;  // from one row to the next
 };
 
 // One row of x, as the matrix sees it: normalised, and with zeros after its end.
@@ -44,16 +46,23 @@ class InputRow {
   Vec scale_;
 };
 
-INLINE void write_outputs(const Operands& op, int row, int panel, Vec low, Vec high) {
-  const auto write = [&](int column, Vec v) {
-    const int left = op.matrix.outputs - column;
-    float* to = op.out + size_t(row) * op.matrix.outputs + column;
-    if (op.bias) v += load_some(op.bias + column, left, 0);
-    store_some(to, left, op.accumulate ? v + load_some(to, left, 0) : v);
+inline void write_outputs(const Operands& op, int row, int panel, Vec low, Vec high) {
+  const int outputs = op.matrix.outputs;
+  const auto biased = [&](Vec v, int first_row, int column) {
+    return op.bias ? v + load_some(op.bias + first_row + column, outputs - column, 0) : v;
   };
-  if (op.matrix.gated) return write(panel * kLanes, silu(low) * high);
-  write(panel * kPanel, low);
-  write(panel * kPanel + kLanes, high);
+  const auto write = [&](int column, Vec v) {
+    float* to = op.out + size_t(row) * op.out_width + column;
+    store_some(to, outputs - column, op.accumulate ? v + load_some(to, outputs - column, 0) : v);
+  };
+  if (op.matrix.gated) {
+    const int column = panel * kLanes;
+    const Vec gate = biased(low, 0, column), up = biased(high, outputs, column);
+    return write(column, op.glu ? (*op.glu)(gate, up) : silu(gate) * up);
+  }
+  const int column = panel * kPanel;
+  write(column, biased(low, 0, column));
+  write(column + kLanes, biased(high, 0, column + kLanes));
 }
 
 // Weights to fetch from memory while a tile computes: `lines` cache lines for each stride of inputs.

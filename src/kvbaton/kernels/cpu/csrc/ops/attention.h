@@ -3,8 +3,7 @@
 // from the rounded cache, so a token's result does not depend on which step computed its keys.
 #pragma once
 
-#include "fields.h"
-#include "functions.h"
+#include "cache.h"
 
 namespace kvbaton::ISA {
 
@@ -14,36 +13,33 @@ constexpr int kLookahead = 4 * kBlockTokens;      // positions between a prefetc
 
 constexpr int vectors_at_once(int rows) { return 2 * rows <= kTileRows ? 4 : 2; }
 
-// One layer of the cache is [block][KV head][keys, values]. A block's keys are [dimension][token], so
-// that scores vectorise across keys, and its values are [token][dimension].
+// A block's keys are [dimension][token], so that scores vectorise across keys, and its values are [token][dimension].
 struct Attention {
   float* qkv;
   const float* cos_sin;
-  void* cache;
-  Dtype dtype;
-  size_t block_stride, head_stride;
+  CacheLayer cache;
   int heads, kv_heads, head_dim;
   int rotary_dim;  // a head's first values, which are rotated
   float* out;
   Norm query_norm, key_norm;
-  int window;  // the most keys that a token sees
-  const float *key_scales, *value_scales;  // by KV head; only an FP8 cache has them
+  Rows head_squares;  // without data, each head is normalised by itself
+  int window;         // the most keys that a token sees
+  float score_divisor;
+  const float* sinks;
 };
-
-// Returns what a loaded key or value must be multiplied by.
-inline float loaded_scale(const float* scales, int kv_head) { return scales ? scales[kv_head] * kE4M3Scale : 1; }
 
 // One KV head of one sequence in one layer. Positions count from `origin`, the start of a block.
 template <class T>
 struct Head {
   Head(const Attention& op, const Span& span, int kv_head, int origin = 0, int context = 0)
-      : blocks(span.blocks.data() + origin / kBlockTokens),
+      : blocks(op.cache.table(span, origin)),
+        groups(op.cache.groups),
         end(round_up(context, kBlockTokens)),
         dim(op.head_dim),
-        block_elements(op.block_stride),
-        base(static_cast<T*>(op.cache) + kv_head * op.head_stride) {}
+        block_elements(op.cache.block_stride),
+        base(static_cast<T*>(op.cache.data) + kv_head * op.cache.head_stride) {}
 
-  T* block(int position) const { return base + blocks[position / kBlockTokens] * block_elements; }
+  T* block(int position) const { return base + blocks[position / kBlockTokens * groups] * block_elements; }
   T* key(int position) const { return block(position) + position % kBlockTokens; }
   T* value(int position) const { return block(position) + (kBlockTokens + position % kBlockTokens) * dim; }
 
@@ -58,23 +54,40 @@ struct Head {
   }
 
   const int32_t* blocks;
+  int groups;
   int end;  // of the last block that is read
   int dim;
   size_t block_elements;
   T* base;
 };
 
+// Normalises `count` consecutive heads. `column` is 0 for queries, and 1 for keys.
+inline void normalize_heads(const Attention& op, const Norm& norm, int row, int column, float* x, int count) {
+  if (!norm.weights) return;
+  const int dim = op.head_dim;
+  if (op.head_squares.data) {
+    const float* squares = op.head_squares.data + size_t(row) * op.head_squares.width;
+    float total = 0;
+    for (int i = column; i < op.head_squares.width; i += 2) total += squares[i];
+    const float scale = rms_scale(total, op.head_squares.width / 2 * dim, norm.epsilon);
+    for (int d = 0; d < count * dim; ++d) x[d] = x[d] * scale * norm.weights[d];
+    return;
+  }
+  for (int head = 0; head < count; ++head, x += dim) {
+    const float scale = rms_scale(x, dim, norm.epsilon);
+    for (int d = 0; d < dim; ++d) x[d] = x[d] * scale * norm.weights[d];
+  }
+}
+
 template <class T>
 void rotate_and_store(const Attention& op, const Batch& batch, int row) {
   const int dim = op.head_dim, pairs = op.rotary_dim / 2, position = batch.position(row);
   const float *cos = op.cos_sin + size_t(row) * op.rotary_dim, *sin = cos + pairs;
   float* qkv = op.qkv + size_t(row) * (op.heads + 2 * op.kv_heads) * dim;
+  normalize_heads(op, op.query_norm, row, 0, qkv, op.heads);
+  normalize_heads(op, op.key_norm, row, 1, qkv + op.heads * dim, op.kv_heads);
   for (int head = 0; head < op.heads + op.kv_heads; ++head) {
     float* x = qkv + head * dim;
-    if (const Norm& norm = head < op.heads ? op.query_norm : op.key_norm; norm.weights) {
-      const float scale = rms_scale(x, dim, norm.epsilon);
-      for (int d = 0; d < dim; ++d) x[d] = x[d] * scale * norm.weights[d];
-    }
     for (int i = 0; i < pairs; ++i) {
       const float a = x[i], b = x[pairs + i];
       x[i] = a * cos[i] - b * sin[i];
@@ -88,8 +101,8 @@ void rotate_and_store(const Attention& op, const Batch& batch, int row) {
     if constexpr (std::is_same_v<T, E4M3>) {
       bool has_nan = false;
       for (int d = 0; d < dim; ++d) {
-        narrow(k[d] / op.key_scales[kv_head], key[d * kBlockTokens]);
-        narrow(v[d] / op.value_scales[kv_head], value[d]);
+        narrow(k[d] / op.cache.key_scales[kv_head], key[d * kBlockTokens]);
+        narrow(v[d] / op.cache.value_scales[kv_head], value[d]);
         has_nan |= std::isunordered(k[d], v[d]);
       }
       if (has_nan) key[0] = kE4M3Nan;  // only here does score_tile look for it
@@ -98,25 +111,6 @@ void rotate_and_store(const Attention& op, const Batch& batch, int row) {
         narrow(k[d], key[d * kBlockTokens]);
         narrow(v[d], value[d]);
       }
-    }
-  }
-}
-
-// Adds scalar(r) * vector(v) to each sum. The fewer of the two wait in registers.
-template <int Rows, int Vectors, class Scalar, class Vector>
-INLINE void add_products(Vec (&sums)[Rows][Vectors], const Scalar& scalar, const Vector& vector) {
-  Vec held[std::min(Rows, Vectors)];
-  if constexpr (Rows < Vectors) {
-    UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat(scalar(r));
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Vec passing = vector(v);
-      UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = tile_fma(held[r], passing, sums[r][v]);
-    }
-  } else {
-    UNROLL for (int v = 0; v < Vectors; ++v) held[v] = vector(v);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec passing = splat(scalar(r));
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = tile_fma(passing, held[v], sums[r][v]);
     }
   }
 }
@@ -191,16 +185,18 @@ void add_values(const Head<T>& head, const float* weights, size_t stride, int fr
   }
 }
 
-// Turns scores into unnormalised weights, and returns their sum. It may overwrite 15 floats after them.
-inline float exponentiate(float* scores, int count) {
+// Turns scores into unnormalised weights, and returns their sum with the sink's, if there is one.
+// It may overwrite 15 floats after them.
+inline float exponentiate(float* scores, int count, const float* sink) {
   const int padded = round_up(count, 16);
   std::fill(scores + count, scores + padded, -kInfinity);
-  const Vec most = splat(max_of(scores, padded));
-  return sum_of(padded, [&](int i) {
+  const Vec most = splat(std::max(max_of(scores, padded), sink ? *sink : -kInfinity));
+  const float total = sum_of(padded, [&](int i) {
     const Vec weights = exp_up_to_88(load(scores + i) - most);
     store(scores + i, weights);
     return weights;
   });
+  return sink ? total + exp_up_to_88(splat(*sink) - most)[0] : total;
 }
 
 // Consecutive queries of one span and KV head. Query i belongs to token i / group.
@@ -232,10 +228,11 @@ class Attender {
     score();
     float totals[kTaskQueries];
     for (int i = 0; i < task_.count; ++i) {
-      totals[i] = exponentiate(scores_ + i * stride_ + begin(i), end(i) - begin(i));
+      const float* sink = op_.sinks ? op_.sinks + query_head(i) : nullptr;
+      totals[i] = exponentiate(scores_ + i * stride_ + begin(i), end(i) - begin(i), sink);
     }
     weigh_values();
-    const float scale = loaded_scale(op_.value_scales, task_.kv_head);
+    const float scale = loaded_scale(op_.cache.value_scales, task_.kv_head);
     for (int i = 0; i < task_.count; ++i) {
       float* out = op_.out + offset(i, op_.heads);
       for (int d = 0; d < head_.dim; ++d) out[d] = sums_[i * head_.dim + d] / totals[i] * scale;
@@ -244,6 +241,7 @@ class Attender {
 
  private:
   int position(int i) const { return task_.span->start + (task_.first + i) / group_; }
+  int query_head(int i) const { return task_.kv_head * group_ + (task_.first + i) % group_; }
 
   // Query i sees the keys [begin(i), end(i)).
   int end(int i) const { return position(i) + 1 - origin_; }
@@ -251,7 +249,7 @@ class Attender {
 
   size_t offset(int i, int heads_per_row) const {
     const size_t row = task_.span->first_row + (task_.first + i) / group_;
-    return (row * heads_per_row + task_.kv_head * group_ + (task_.first + i) % group_) * head_.dim;
+    return (row * heads_per_row + query_head(i)) * head_.dim;
   }
 
   void prefetch_first_keys() const {
@@ -262,7 +260,7 @@ class Attender {
   }
 
   void pack_queries() {
-    const float scale = loaded_scale(op_.key_scales, task_.kv_head) / std::sqrt(static_cast<float>(head_.dim));
+    const float scale = loaded_scale(op_.cache.key_scales, task_.kv_head) / op_.score_divisor;
     for (int tile = 0; tile < tiles_.count; ++tile) {
       const int first = tiles_.first(tile), rows = tiles_.size(tile);
       for (int r = 0; r < rows; ++r) {
@@ -329,7 +327,7 @@ class Attender {
 };
 
 inline void attention(Context& context, const Attention& op, const Batch& batch) {
-  with_cache_dtype(op.dtype, [&]<class T>(T) {
+  with_cache_dtype(op.cache.dtype, [&]<class T>(T) {
     context.threads.run(batch.rows(), [&](int row, int) { rotate_and_store<T>(op, batch, row); });
 
     std::vector<Queries> tasks;
@@ -352,46 +350,36 @@ inline void attention(Context& context, const Attention& op, const Batch& batch)
 }
 
 inline Op lower_attention(const Fields& fields) {
-  const Tensor& cache = fields.tensor("kv_cache");
-  fields.require(cache.shape.size() == 4 && cache.shape[2] == 2 && cache.shape[3] % kBlockTokens == 0 &&
-                     cache.strides[3] == 1 && cache.strides[2] == cache.shape[3],
-                 "kv_cache is not [block, KV head, 2, tokens * head size]");
-  const size_t blocks = cache.shape[0];
-  const int kv_heads = static_cast<int>(cache.shape[1]);
-  const int head_dim = static_cast<int>(cache.shape[3]) / kBlockTokens;
+  const CacheLayer cache(fields, 2);
+  const int kv_heads = cache.heads, head_dim = cache.head_dim;
   const Rows out = fields.rows("out");
   fields.require(out.width % (kv_heads * head_dim) == 0, "out does not hold as many query heads for each KV head");
   const Rows qkv = fields.rows("qkv", out.width + 2 * kv_heads * head_dim);
   const Rows cos_sin = fields.rows("cos_sin");
   fields.require(cos_sin.width % 2 == 0 && cos_sin.width <= head_dim, "cos_sin does not fit a head");
-  const bool is_fp8 = cache.dtype == Dtype::kE4M3;
-  fields.require(fields.has("kv_scales") == is_fp8, "an FP8 cache needs kv_scales, and no other takes them");
-  const Rows kv_scales = is_fp8 ? fields.rows("kv_scales", kv_heads) : Rows{};
-  fields.require(!is_fp8 || kv_scales.count == 2, "kv_scales must have two rows");
+  const int heads = out.width / head_dim;
+  const bool norms_span_heads = fields.has("head_squares");
   const Attention op{
       .qkv = qkv.data,
       .cos_sin = cos_sin.data,
-      .cache = cache.data,
-      .dtype = cache.dtype,
-      .block_stride = cache.strides[0],
-      .head_stride = cache.strides[1],
-      .heads = out.width / head_dim,
+      .cache = cache,
+      .heads = heads,
       .kv_heads = kv_heads,
       .head_dim = head_dim,
       .rotary_dim = cos_sin.width,
       .out = out.data,
-      .query_norm = fields.norm("query_norm", head_dim),
-      .key_norm = fields.norm("key_norm", head_dim),
+      .query_norm = fields.norm("query_norm", norms_span_heads ? heads * head_dim : head_dim),
+      .key_norm = fields.norm("key_norm", norms_span_heads ? kv_heads * head_dim : head_dim),
+      .head_squares = norms_span_heads ? fields.rows("head_squares") : Rows{},
       .window = fields.has("window") ? fields.integer("window") : INT32_MAX,
-      .key_scales = kv_scales.data,
-      .value_scales = is_fp8 ? kv_scales.data + kv_heads : nullptr,
+      .score_divisor = fields.has("scale") ? float(1 / fields.number("scale")) : std::sqrt(float(head_dim)),
+      .sinks = fields.has("sinks") ? fields.vector("sinks", heads) : nullptr,
   };
   fields.require(op.window > 0, "the window is empty");
 
   const auto accepts = [=](const Batch& batch) {
-    const auto in_pool = [&](const Span& span) { return all_below(span.blocks, blocks); };
-    return qkv.hold(batch.rows()) && cos_sin.hold(batch.rows()) && out.hold(batch.rows()) &&
-           std::all_of(batch.spans.begin(), batch.spans.end(), in_pool);
+    return qkv.hold(batch.rows()) && cos_sin.hold(batch.rows()) && out.hold(batch.rows()) && cache.holds(batch) &&
+           (!norms_span_heads || op.head_squares.hold(batch.rows()));
   };
   return {accepts, [=](Context& context, const Batch& batch) { attention(context, op, batch); }};
 }

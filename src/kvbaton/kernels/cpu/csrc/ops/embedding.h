@@ -26,6 +26,7 @@ inline Op lower_embedding(const Fields& fields) {
   fields.require(!table.format, "the table has a format");
   const bool is_whole_table = !fields.has("first_token");
   const int first_token = is_whole_table ? 0 : fields.integer("first_token");
+  const float scale = fields.number("scale");
   const size_t token_limit = is_whole_table ? table.outputs : INT32_MAX;
 
   const auto accepts = [=](const Batch& batch) { return out.hold(batch.rows()) && all_below(batch.tokens, token_limit); };
@@ -36,6 +37,7 @@ inline Op lower_embedding(const Fields& fields) {
         float* to = out.data + size_t(row) * out.width;
         if (table_row >= 0 && table_row < table.outputs) unpack_row<T>(table, table_row, to);
         else std::fill_n(to, out.width, 0.0f);
+        for (int k = 0; k < out.width; ++k) to[k] *= scale;
       });
     });
   };

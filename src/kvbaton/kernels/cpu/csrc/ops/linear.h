@@ -19,6 +19,7 @@ inline Op lower_linear(const Fields& fields) {
       .out = out.data,
       .norm = fields.norm("norm", weight.inputs),
       .bias = fields.has("bias") ? fields.vector("bias", weight.outputs) : nullptr,
+      .glu = weight.gated ? read_glu(fields) : std::nullopt,
       .accumulate = fields.flag("accumulate"),
   };
 

@@ -1,0 +1,49 @@
+// Multiplies the slots of a mixture of experts by those experts that this rank has.
+#pragma once
+
+#include "matmul.h"
+#include "routing.h"
+
+namespace kvbaton::ISA {
+
+struct Experts {
+  Experts(const Fields& fields, const Router& router)
+      : weight(fields.matrix("weight")), first(fields.has("first_expert") ? fields.integer("first_expert") : 0),
+        bias(fields.has("bias") ? fields.vector("bias", weight.experts * weight.expert_rows()) : nullptr) {
+    fields.require(first >= 0 && first + weight.experts <= router.experts(), "router_logits lacks some of the experts");
+  }
+
+  bool has(int expert) const { return expert >= first && expert < first + weight.experts; }
+  size_t packed_floats(const Routing& routing) const { return routing.slots.size() * packed_row_floats(weight); }
+
+  // A slot's input is its row of `rows`, or without those the row of its own number. `op` needs no bias.
+  void multiply(Context& context, const Operands& op, const Routing& routing, const int* rows, float* packed) const {
+    std::vector<Matmul> matmuls;
+    for (int i = 0; i < weight.experts; ++i) {
+      const size_t slot = routing.first_slots[first + i];
+      const int count = routing.first_slots[first + i + 1] - slot;
+      if (count == 0) continue;
+      Operands own = op;
+      own.matrix = expert_of(weight, i);
+      own.out += slot * weight.outputs;
+      if (bias) own.bias = bias + size_t(i) * weight.expert_rows();
+      if (!rows) own.x += slot * weight.inputs;
+      matmuls.emplace_back(own, rows ? rows + slot : nullptr, count, packed + slot * packed_row_floats(weight));
+    }
+    multiply_together(context, matmuls);
+  }
+
+  // Returns the down projections' results by slot. They lie in the scratch space.
+  const float* multiply_down(Context& context, const float* x, const Routing& routing) const {
+    float* packed = context.scratch.floats(packed_floats(routing) + routing.slots.size() * weight.outputs);
+    float* results = packed + packed_floats(routing);
+    multiply(context, {.x = x, .matrix = weight, .out = results}, routing, nullptr, packed);
+    return results;
+  }
+
+  Matrix weight;
+  int first;  // the model's number for the matrix's first expert
+  const float* bias;
+};
+
+}  // namespace kvbaton::ISA
