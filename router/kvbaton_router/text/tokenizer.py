@@ -7,17 +7,11 @@ from typing import Any
 import tokenizers
 
 from kvbaton.checkpoint.added_tokens import TokenizerDescription
+from kvbaton.checkpoint.byte_level import BYTE_OF_CHARACTER
 from kvbaton.errors import SetupError
 
 _SLICE_CHARACTERS = 1 << 16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 up."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)) - set(printable))
-    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
 def _decoder_types(decoder: dict[str, Any] | None) -> set[str]:
@@ -46,7 +40,7 @@ class Tokenizer:
         # In an ordinary added token, a decoder may still read "▁" as a space.
         literal = {i: t for i, t in added.items() if t.special or "▁" not in t.content}
         self._bytes = {i: token.content.encode() for i, token in literal.items()}
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in decoders else None
+        self._alphabet = BYTE_OF_CHARACTER if "ByteLevel" in decoders else None
         self._byte_fallback = "ByteFallback" in decoders
         # SentencePiece spells a text's first word with a space too, which its decoder takes off.
         decoder = self._inner.decoder

@@ -27,19 +27,18 @@ class _Token(msgspec.Struct):
 
 @dataclass(frozen=True)
 class TokenizerDescription:
-    """The content of tokenizer.json. It is large, so read it once and do not keep it."""
+    """A tokenizer, as in tokenizer.json. It is large, so read it once and do not keep it."""
 
     path: Path
-    stored: dict[str, Any]  # as the file has it
+    stored: dict[str, Any]  # as the file has it, or as converted from tiktoken.model
     complete: dict[str, Any]  # with the other files' tokens in `added_tokens` too
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TokenizerDescription":
         """Raises SetupError."""
-        path = checkpoint.folder / "tokenizer.json"
-        stored = checkpoint.json(path.name, required=True)
+        stored = checkpoint.tokenizer_json()
         added_tokens = _all_added_tokens(checkpoint, stored)
-        return cls(path, stored, stored | {"added_tokens": added_tokens})
+        return cls(checkpoint.tokenizer_path(), stored, stored | {"added_tokens": added_tokens})
 
 
 def _all_added_tokens(checkpoint: Checkpoint, stored: dict[str, Any]) -> list[dict[str, Any]]:
@@ -50,14 +49,13 @@ def _all_added_tokens(checkpoint: Checkpoint, stored: dict[str, Any]) -> list[di
             vocab = {entry[0]: index for index, entry in enumerate(vocab)}
         next_id = max([len(vocab), *(entry["id"] + 1 for entry in added.values())])
     except (LookupError, TypeError) as error:
-        path = checkpoint.folder / "tokenizer.json"
-        raise SetupError(f"{path} is not a tokenizer: {error!r}") from error
-    vocab_size = checkpoint.json("config.json").get("vocab_size")
+        raise SetupError(f"{checkpoint.tokenizer_path()} is not a tokenizer: {error!r}") from error
+    vocab_size = checkpoint.vocab_size()
     for token in _other_tokens(checkpoint, set(added)):
         earlier = added.get(token.content, {})
         token_id = earlier.get("id", vocab.get(token.content))
         if token_id is None:
-            if isinstance(vocab_size, int) and next_id >= vocab_size:
+            if vocab_size is not None and next_id >= vocab_size:
                 continue  # the model has no embedding for it, so it stays ordinary text
             token_id = next_id  # whichever id its file states
             next_id += 1

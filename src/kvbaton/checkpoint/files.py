@@ -11,6 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from kvbaton.checkpoint import hub
+from kvbaton.checkpoint.tiktoken_file import TIKTOKEN_FILE, convert_tiktoken, is_kimi
 from kvbaton.errors import SetupError
 from kvbaton.protocol.fingerprint import digest
 from kvbaton.text_files import read_text
@@ -36,7 +37,7 @@ _SMALL_FILES = [
 # Some publishers describe their quantisation in one of these, and not in config.json.
 _QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 # A cache that an older release filled lacks these.
-_OPTIONAL_FILES = ["added_tokens.json", *_QUANTIZATION_FILES]
+_OPTIONAL_FILES = ["added_tokens.json", "chat_template.json", TIKTOKEN_FILE, *_QUANTIZATION_FILES]
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,50 @@ class Checkpoint:
             names |= self._tensors_in_single_file()
         return bool(names) and all(name.endswith(_PLAIN_ENDINGS) for name in names)
 
+    def text_setting(self, name: str) -> Any:
+        """A value of config.json, or None. In a multimodal wrapper, the text model's prevails."""
+        config = self.json("config.json")
+        text_config = config.get("text_config")
+        if isinstance(text_config, dict) and text_config.get(name) is not None:
+            return text_config[name]
+        return config.get(name)
+
+    def vocab_size(self) -> int | None:
+        """The number of the model's embeddings, if config.json states it."""
+        size = self.text_setting("vocab_size")
+        return size if isinstance(size, int) else None
+
+    def tokenizer_path(self) -> Path:
+        """Returns tokenizer.json, which may be absent, or tiktoken.model.
+
+        Kimi's own file prevails, since transformers converts it with another model's pattern.
+        """
+        usual, tiktoken = self.folder / "tokenizer.json", self.folder / TIKTOKEN_FILE
+        if not tiktoken.exists():
+            return usual
+        if not usual.exists():
+            return tiktoken
+        config = self.json("tokenizer_config.json")
+        model_type = self.json("config.json").get("model_type")
+        is_usable = is_kimi(config, model_type) and config.get("added_tokens_decoder")
+        return tiktoken if is_usable else usual
+
+    def tokenizer_json(self) -> dict[str, Any]:
+        """The content of tokenizer.json, or the same for a model that has tiktoken.model."""
+        path = self.tokenizer_path()
+        if not path.exists():
+            raise SetupError(
+                f"cannot read {path}: there is no such file, and no {TIKTOKEN_FILE}. For a model "
+                "with only tokenizer.model or tekken.json, transformers' save_pretrained writes it"
+            )
+        if path.name != TIKTOKEN_FILE:
+            return self.json(path.name, required=True)
+        config = self.json("tokenizer_config.json")
+        model_type = self.json("config.json").get("model_type")
+        return convert_tiktoken(path, config, model_type, self.vocab_size())
+
     def tokenizer_digest(self) -> str:
-        return json_digest(self.json("tokenizer.json", required=True))
+        return json_digest(self.tokenizer_json())
 
     def weight_files(self) -> list[Path]:
         """Chooses the files as transformers does, and downloads them if need be."""

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvbaton.checkpoint.files import Checkpoint, stamp_of
+from kvbaton.checkpoint.tiktoken_file import TIKTOKEN_FILE
 from kvbaton.grammar.compiler import Compiler
 
 
@@ -27,4 +28,4 @@ def preload_vocabulary(checkpoint: Checkpoint) -> None:
 
 
 def _stamp(checkpoint: Checkpoint) -> str:
-    return stamp_of(sorted(checkpoint.folder.glob("*.json")))
+    return stamp_of([*sorted(checkpoint.folder.glob("*.json")), checkpoint.folder / TIKTOKEN_FILE])
