@@ -143,3 +143,10 @@ def test_an_adapter_in_a_subfolder_is_left_alone_as_in_transformers(tmp_path):
 def test_a_side_file_that_describes_quantisation_is_fetched(hub, name):
     hub.files[name] = b'{"bits": 4}'
     assert Checkpoint.find(REPOSITORY).json(name) == {"bits": 4}
+
+
+def test_tiktokens_file_and_a_processors_template_are_fetched_but_no_code(hub):
+    wanted = {"tiktoken.model": b"YQ== 0", "chat_template.json": b"{}"}
+    hub.files |= wanted | {"tokenization_kimi.py": b"pass", "tekken.json": b"{}"}
+    folder = Checkpoint.find(REPOSITORY).folder
+    assert {path.name for path in folder.iterdir()} == {"config.json", *wanted}

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from kvbaton.checkpoint.added_tokens import TokenizerDescription
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
+from kvbaton.executor.vocabulary import load_vocabulary
 from kvbaton.grammar.compiler import Compiler
 from kvbaton.grammar.guides import Guide
 from kvbaton.protocol.messages import Token
@@ -89,7 +90,7 @@ SIDE_FILES = {
 @pytest.mark.parametrize("files", SIDE_FILES.values(), ids=SIDE_FILES)
 def test_added_tokens_are_those_of_transformers(tiny_copy, files):
     checkpoint = Checkpoint(tiny_copy)
-    digest = checkpoint.tokenizer_digest()
+    digest = load_vocabulary(checkpoint).digest
     for name, content in files.items():
         (tiny_copy / name).write_text(json.dumps(checkpoint.json(name) | content))
     oracle = PreTrainedTokenizerFast.from_pretrained(tiny_copy)
@@ -98,7 +99,7 @@ def test_added_tokens_are_those_of_transformers(tiny_copy, files):
     assert tokenizer.encode(text, add_special_tokens=True) == oracle.encode(text)
     assert tokenizer.special_ids == {i for i, t in oracle.added_tokens_decoder.items() if t.special}
     assert Compiler(checkpoint).tokenizer.vocab_size == len(oracle)
-    assert checkpoint.tokenizer_digest() == served(tiny_copy).tokenizer_digest == digest
+    assert load_vocabulary(checkpoint).digest == served(tiny_copy).tokenizer_digest == digest
 
 
 def test_a_token_that_the_model_has_no_embedding_for_stays_text(tiny_copy):

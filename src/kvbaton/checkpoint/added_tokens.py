@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.checkpoint.files import Checkpoint, json_digest
 from kvbaton.errors import SetupError
 
 # In the order in which transformers adds them.
@@ -39,6 +39,10 @@ class TokenizerDescription:
         stored = checkpoint.tokenizer_json()
         added_tokens = _all_added_tokens(checkpoint, stored)
         return cls(checkpoint.tokenizer_path(), stored, stored | {"added_tokens": added_tokens})
+
+    def digest(self) -> str:
+        """Returns the fingerprint's `tokenizer`."""
+        return json_digest(self.stored)
 
 
 def _all_added_tokens(checkpoint: Checkpoint, stored: dict[str, Any]) -> list[dict[str, Any]]:

@@ -140,9 +140,6 @@ class Checkpoint:
         model_type = self.json("config.json").get("model_type")
         return convert_tiktoken(path, config, model_type, self.vocab_size())
 
-    def tokenizer_digest(self) -> str:
-        return json_digest(self.tokenizer_json())
-
     def weight_files(self) -> list[Path]:
         """Chooses the files as transformers does, and downloads them if need be."""
         paths = self._fetch(self._named_weights() or self._usual_weights())

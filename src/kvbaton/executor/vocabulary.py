@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from kvbaton.checkpoint.added_tokens import TokenizerDescription
 from kvbaton.checkpoint.files import Checkpoint, stamp_of
 from kvbaton.checkpoint.tiktoken_file import TIKTOKEN_FILE
 from kvbaton.grammar.compiler import Compiler
@@ -18,7 +19,10 @@ _preloaded: dict[str, Vocabulary] = {}  # by the stamp of the files that it was 
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     """Reads the files, unless they are as `preload_vocabulary` found them. Raises SetupError."""
     preloaded = _preloaded.get(_stamp(checkpoint))
-    return preloaded or Vocabulary(checkpoint.tokenizer_digest(), Compiler(checkpoint))
+    if preloaded:
+        return preloaded
+    description = TokenizerDescription.read(checkpoint)
+    return Vocabulary(description.digest(), Compiler(checkpoint, description))
 
 
 def preload_vocabulary(checkpoint: Checkpoint) -> None:

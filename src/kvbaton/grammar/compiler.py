@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -12,6 +13,7 @@ from kvbaton.checkpoint.files import Checkpoint
 # The limits hold one mask to some tens of ms. Verbose errors would quote the output.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 STACK_BYTES = 16 << 20  # the compiler recurses along a schema's references and properties
+_HTML_TAG = re.compile(r"</?([a-z]+|h[1-6])>")
 
 
 def _without_metaspace_decoder(tokenizer_json: dict[str, Any]) -> dict[str, Any]:
@@ -25,6 +27,18 @@ def _without_metaspace_decoder(tokenizer_json: dict[str, Any]) -> dict[str, Any]
     pattern = {"String": parts["Metaspace"]["replacement"]}
     rewritten = [{"type": "Replace", "pattern": pattern, "content": " "}, {"type": "ByteFallback"}]
     return tokenizer_json | {"decoder": {"type": "Sequence", "decoders": rewritten}}
+
+
+def _with_html_tags_as_text(tokenizer_json: dict[str, Any]) -> dict[str, Any]:
+    """llguidance lets no text hold an added token in angle brackets, such as Gemma's `<table>`."""
+    vocab = tokenizer_json["model"]["vocab"]
+
+    def is_tag(token: dict[str, Any]) -> bool:
+        name = token["content"]
+        return not token.get("special") and name in vocab and bool(_HTML_TAG.fullmatch(name))
+
+    others = [token for token in tokenizer_json["added_tokens"] if not is_tag(token)]
+    return tokenizer_json | {"added_tokens": others}
 
 
 def needs_whole_tokenizer(description: TokenizerDescription) -> bool:
@@ -45,9 +59,15 @@ class Compiler:
     llguidance cannot use fails each grammar, and not the start-up.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, description: TokenizerDescription | None = None
+    ) -> None:
+        """A caller that has read the checkpoint's `description` already saves time by giving it."""
         self._why_unusable = ""
-        tokenizer_json = _without_metaspace_decoder(TokenizerDescription.read(checkpoint).complete)
+        description = description or TokenizerDescription.read(checkpoint)
+        tokenizer_json = _without_metaspace_decoder(description.complete)
+        if checkpoint.text_setting("model_type") in ("gemma3", "gemma3_text"):
+            tokenizer_json = _with_html_tags_as_text(tokenizer_json)
         # llguidance wants one EOS token, and if given none, it may take a letter. Any special one
         # will do, since each mask gets the record's own in its place.
         special = [each["id"] for each in tokenizer_json["added_tokens"] if each.get("special")]
