@@ -8,7 +8,7 @@ from typing import Any
 import pydantic
 
 from kvbaton.checkpoint.added_tokens import TokenizerDescription
-from kvbaton.checkpoint.files import Checkpoint, json_digest
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.checkpoint.identity import identify
 from kvbaton.errors import SetupError
 from kvbaton.grammar.compiler import needs_whole_tokenizer
@@ -62,7 +62,7 @@ class ServedModel:
             max_model_len=config.max_len(settings.max_model_len),
             vocab_size=config.architecture.vocab_size,
             tokenizer=tokenizer,
-            tokenizer_digest=json_digest(description.stored),
+            tokenizer_digest=description.digest(),
             identity=identify(checkpoint, names),
             grammar_needs=(Feature.WHOLE_TOKENIZER.value,) if whole_tokenizer else (),
             template=template,
@@ -81,13 +81,26 @@ def _tool_format(template: ChatTemplate | None, name: str) -> tool_formats.ToolF
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
     """A chat model's end of turn may be named in any one of three files."""
-    ids = [tokenizer.id_of(special_tokens(checkpoint).get("eos_token", ""))]
-    for name in ("config.json", "generation_config.json"):
-        value = checkpoint.json(name).get("eos_token_id")
-        ids += value if isinstance(value, list) else [value]
-        if not all(isinstance(each, int | None) for each in ids):
-            raise SetupError(f"eos_token_id in {checkpoint.folder / name} must be whole numbers")
+    in_config = checkpoint.json("config.json").get("eos_token_id")
+    if in_config is None:
+        in_config = checkpoint.text_setting("eos_token_id")
+    in_generation = checkpoint.json("generation_config.json").get("eos_token_id")
+    config_ids = _as_ids(in_config, checkpoint.folder / "config.json")
+    generation_ids = _as_ids(in_generation, checkpoint.folder / "generation_config.json")
+    if generation_ids:
+        # Saving a model again can write its class's default into config.json. MiniMax's is 2,
+        # which is an ordinary token.
+        config_ids &= set(tokenizer.added_ids.values())
+    named_id = tokenizer.id_of(special_tokens(checkpoint).get("eos_token", ""))
+    ids = [named_id, *config_ids, *generation_ids]
     return frozenset(each for each in ids if each is not None and 0 <= each < vocab_size)
+
+
+def _as_ids(value: Any, path: Path) -> set[int]:
+    ids = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, int | None) for each in ids):
+        raise SetupError(f"eos_token_id in {path} must be whole numbers")
+    return {each for each in ids if each is not None}
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -70,14 +70,17 @@ def _read_own(checkpoint: Checkpoint) -> tuple[str | None, str | None]:
     if path.exists():
         second = checkpoint.folder / TOOL_TEMPLATE
         return read_text(path), read_text(second) if second.exists() else None
-    text = checkpoint.json("tokenizer_config.json").get("chat_template")
+    name = "tokenizer_config.json"
+    if checkpoint.json(name).get("chat_template") is None:
+        name = "chat_template.json"  # a multimodal model's processor has it
+    text = checkpoint.json(name).get("chat_template")
     for_tools = None
     if isinstance(text, list) and all(isinstance(entry, dict) for entry in text):
         named = {str(entry.get("name")): entry.get("template") for entry in text}
         text = named.get("default")
         for_tools = named.get("tool_use")
     if not all(isinstance(each, str | None) for each in (text, for_tools)):
-        raise SetupError("chat_template in tokenizer_config.json must be a text")
+        raise SetupError(f"chat_template in {name} must be a text")
     return text, for_tools
 
 
