@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import string
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
+
+from benchmarks.quantizers import (
+    FP8_LAYOUTS,
+    MXFP4_LAYOUT,
+    to_fp8_blocks,
+    to_fp8_channels,
+    to_mxfp4_experts,
+)
 
 SHAPES: dict[str, dict[str, Any]] = {
     "Llama-3.1-8B": {
@@ -62,6 +71,80 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
 }
+_DEEPSEEK: dict[str, Any] = {
+    "model_type": "deepseek_v3",
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+# A few real-sized layers of large models, for `published_checkpoint`. With their own vocabulary,
+# the head would take as long as the layers.
+FEW_LAYERS: dict[str, dict[str, Any]] = {
+    "DeepSeek-V3-2-layers": _DEEPSEEK
+    | {
+        "vocab_size": 32768,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 128,
+        "q_lora_rank": 1536,
+        "n_routed_experts": 32,  # of 256, which take 11 GB in each layer
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": 2048,
+        "routed_scaling_factor": 2.5,
+        "max_position_embeddings": 163840,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 40.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 4096,
+        },
+    },
+    "Moonlight-16B-A3B-4-layers": _DEEPSEEK
+    | {
+        "vocab_size": 32768,
+        "hidden_size": 2048,
+        "intermediate_size": 11264,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": None,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "n_group": 1,
+        "topk_group": 1,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 1408,
+        "routed_scaling_factor": 2.446,
+        "max_position_embeddings": 8192,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e4},
+    },
+    "gpt-oss-20b-4-layers": {  # gpt-oss-120b has the same layers with 128 experts
+        "model_type": "gpt_oss",
+        "vocab_size": 32768,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "max_position_embeddings": 131072,
+    },
+}
 # For benchmarks in which only the requests matter.
 _TINY: dict[str, Any] = {
     "model_type": "llama",
@@ -72,38 +155,13 @@ _TINY: dict[str, Any] = {
     "num_attention_heads": 1,
     "max_position_embeddings": 8192,
 }
-_FP8_BLOCK = 128
-_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
-_FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
-# Each layout's `quantization_config`: DeepSeek's, and compressed-tensors' FP8_DYNAMIC.
-FP8_LAYOUTS: dict[str, dict[str, Any]] = {
-    "fp8-block": {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "fmt": "e4m3",
-        "weight_block_size": [_FP8_BLOCK, _FP8_BLOCK],
-    },
-    "fp8-channel": {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "ignore": ["lm_head", r"re:.*\.mlp\.gate$"],
-        "config_groups": {
-            "group_0": {
-                "targets": ["Linear"],
-                "weights": _FP8 | {"strategy": "channel", "dynamic": False},
-                "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
-            }
-        },
-    },
-}
 
 
 def checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) -> Path:
     """Made on `device`, unless `parent` has it already. `changes` are made to the shape."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    folder, shape = parent / name, (SHAPES | {"tiny": _TINY})[name] | changes
+    folder, shape = parent / name, (SHAPES | FEW_LAYERS | {"tiny": _TINY})[name] | changes
     if not (folder / "tokenizer.json").exists():
         torch.manual_seed(0)
         with torch.device(device):
@@ -117,8 +175,29 @@ def checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) ->
     return folder
 
 
+def published_checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) -> Path:
+    """Returns one of FEW_LAYERS in its publisher's format. `checkpoint` has its 16-bit source."""
+    source = checkpoint(name, parent, device, **changes)
+    if name.startswith("DeepSeek"):
+        return fp8_checkpoint(source, "fp8-block", device)
+    if name.startswith("gpt-oss"):
+        return _quantized(source, "mxfp4", MXFP4_LAYOUT, to_mxfp4_experts, device)
+    return source
+
+
 def fp8_checkpoint(source: Path, layout: str, device: str = "cuda") -> Path:
     """Quantises a checkpoint's projections into a folder beside it, unless that exists already."""
+    quantize = to_fp8_blocks if layout == "fp8-block" else to_fp8_channels
+    return _quantized(source, layout, FP8_LAYOUTS[layout], quantize, device)
+
+
+def _quantized(
+    source: Path,
+    layout: str,
+    quantization_config: dict[str, Any],
+    quantize: Callable[[dict[str, Tensor]], None],
+    device: str,
+) -> Path:
     folder = source.with_name(f"{source.name}-{layout}")
     if (folder / "config.json").exists():
         return folder
@@ -126,12 +205,7 @@ def fp8_checkpoint(source: Path, layout: str, device: str = "cuda") -> Path:
     weight_map: dict[str, str] = {}
     for path in sorted(source.glob("*.safetensors")):
         tensors = load_file(path, device)
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            weight = tensors[name].float()
-            if layout == "fp8-block":
-                tensors[name], tensors[f"{name}_scale_inv"] = _to_fp8_blocks(weight)
-            else:
-                tensors[name], tensors[f"{name}_scale"] = _to_fp8_channels(weight)
+        quantize(tensors)
         save_file(tensors, folder / path.name, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, path.name)
     index = {"metadata": {}, "weight_map": weight_map}
@@ -139,23 +213,9 @@ def fp8_checkpoint(source: Path, layout: str, device: str = "cuda") -> Path:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(source / name, folder / name)
     config = json.loads((source / "config.json").read_text())
-    config["quantization_config"] = FP8_LAYOUTS[layout]
+    config["quantization_config"] = quantization_config
     (folder / "config.json").write_text(json.dumps(config))
     return folder
-
-
-def _to_fp8_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns codes and scales. Both sides of the matrix must be whole blocks."""
-    blocks = weight.unflatten(1, (-1, _FP8_BLOCK)).unflatten(0, (-1, _FP8_BLOCK))
-    scales = blocks.abs().amax((1, 3)) / _FP8_MAX
-    codes = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn)
-    return codes.view(weight.shape), scales
-
-
-def _to_fp8_channels(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns codes and scales. compressed-tensors keeps scales in the model's own type."""
-    scales = (weight.abs().amax(1, keepdim=True) / _FP8_MAX).bfloat16()
-    return (weight / scales).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn), scales
 
 
 def _tokenizer(size: int) -> Tokenizer:
