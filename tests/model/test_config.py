@@ -5,14 +5,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import FAMILIES
-from tests.support.tiny_model import num_stored_values
+from tests.support.tiny_model import auto_model, num_stored_values
 from tests.support.variants import LLAMA3, LONGROPE, QWEN_WINDOW, YARN
 
 REQUIRED = {
@@ -52,7 +52,7 @@ def read(tmp_path):
 def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family, settings):
     config, expected = read(family, **settings), AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(expected)
+        model = auto_model().from_config(expected)
     architecture, layers = config.architecture, model.model.layers
     assert config.family.class_name == type(model).__name__
     assert config.context == expected.max_position_embeddings
@@ -78,7 +78,8 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sizes_that_are_left_out_are_those_of_transformers(tmp_path, family):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    # GLM-4.5's default sizes give a head of 42 values, half of which are no whole pairs.
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "head_dim": 64}))
     architecture = ModelConfig.read(Checkpoint(tmp_path)).architecture
     expected = AutoConfig.from_pretrained(tmp_path)
     assert [getattr(architecture, name) for name in REQUIRED] == [

@@ -1,4 +1,4 @@
-"""The config.json of each family's best-known models, at their real sizes and as they are published.
+"""The config.json of each family's best-known models, as published and at their real sizes.
 
 Settings that only concern training are left out, and so are those of vision towers.
 """

@@ -46,13 +46,21 @@ def save_tokenizer(folder, template=TEMPLATE, special=(), added=()):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def auto_model():
+    """Returns `AutoModelForCausalLM`, once it also knows Mistral Small 4's text model."""
+    from transformers import AutoModelForCausalLM, Mistral4Config, Mistral4ForCausalLM
+
+    AutoModelForCausalLM.register(Mistral4Config, Mistral4ForCausalLM, exist_ok=True)
+    return AutoModelForCausalLM
+
+
 def save_model(folder, *, family="llama", seed=0, dtype=torch.bfloat16, shard_size="1GB", **config):
     """`family` is a model_type, and `config` has transformers' settings for it."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(seed)
     config = copy.deepcopy(CONFIG | config)  # transformers writes into rope's settings
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
+    model = auto_model().from_config(AutoConfig.for_model(family, **config))
     randomize_vectors(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)

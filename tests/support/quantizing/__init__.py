@@ -140,7 +140,8 @@ def _quantize_fused(writer, name, matrices, is_transposed):
         "blocks": "_blocks",
         "scales": "_scales",
     }
-    results = [writer.quantize(name, each) for each in (matrices.mT if is_transposed else matrices)]
+    matrices = matrices.mT.contiguous() if is_transposed else matrices
+    results = [writer.quantize(name, each) for each in matrices]
     tensors = {}
     for kind in results[0][0]:
         stacked = torch.stack([of_expert[kind] for of_expert, _ in results])
