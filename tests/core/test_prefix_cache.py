@@ -67,8 +67,8 @@ def test_eviction_takes_the_end_of_the_least_recent_prefix():
     for name in (b"a", b"b"):
         blocks = pool.allocate(2)
         for index, block in enumerate(blocks):
-            cache.cache_block(block, name + bytes([index]), index)
+            cache.cache_block(0, block, name + bytes([index]))
         pool.release(blocks)
-    assert pool.allocate(4, cache.match([b"b\0"])) is None
+    assert pool.allocate(4, cache.find(0, [b"b\0"])) is None
     pool.allocate(1)
-    assert [len(cache.match([name + b"\0", name + b"\1"])) for name in (b"a", b"b")] == [1, 2]
+    assert [len(cache.find(0, [name + b"\0", name + b"\1"])) for name in (b"a", b"b")] == [1, 2]

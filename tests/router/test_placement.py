@@ -141,11 +141,7 @@ def test_every_router_learns_the_caches_and_forgets_what_has_left_them():
     world.finish()
     world.run_for(0.1)
     assert any(each.removed for each in world.seen(m.Cached))
-    keys = {
-        key
-        for worker in world.workers[1:]
-        for key in worker.engine.prefix_cache.prefix_keys.values()
-    }
+    keys = {key for worker in world.workers[1:] for key in worker.engine.prefix_cache.prefix_keys}
     assert [set(router.supervisor.fleet.prefixes.workers_by_key) for router in world.routers] == [
         keys
     ] * 2

@@ -3,12 +3,13 @@
 from collections import Counter
 
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.cache_groups import blocks_to_finish, with_lookahead
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.frames import Unreadable
-from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
+from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton_router.supervision.placement import Placement
 from tests.sim import invariants
-from tests.sim.devices import FATAL, REPETITIVE, ChecksumDevice, plain_prompt_logprobs, plain_run
+from tests.sim.devices import FATAL, REPETITIVE, plain_device, plain_prompt_logprobs, plain_run
 from tests.sim.faults import Faults
 from tests.sim.links import GARBLED, Network
 from tests.sim.liveness import Liveness
@@ -22,6 +23,8 @@ FLEETS = [
     ["mixed", "mixed"],
     ["mixed"],
 ]
+# Each cache group's window, for the models of every fourth story. The others have one full group.
+WINDOWS = [(None, 17), (None, 5, 5), (None, None, 16, 33), (5, 20), (17,), (17,)]
 COUNTERS = (
     "preemptions",
     "handoffs",
@@ -43,6 +46,8 @@ MESSAGES = {
 MOVED_BEFORE_LOGPROBS = "a prompt moved before it had all its logprobs"
 DECODED_ON_PREFILL = "a prefill worker kept a sequence to decode it"
 RARE_EVENTS = {
+    invariants.WINDOW_MOVED,
+    invariants.WINDOW_RECEIVED,
     DECODED_ON_PREFILL,
     MOVED_BEFORE_LOGPROBS,
     *COUNTERS,
@@ -59,6 +64,10 @@ RARE_EVENTS = {
     "a request passed a pair whose reads hang",
 }
 _SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S = 0.3, 3
+
+
+def has_windows(seed):
+    return seed % 4 == 3
 
 
 def run_seed(seed):
@@ -80,6 +89,11 @@ class Story:
         self.stems = [[choose.randrange(FATAL) for _ in range(100)] for _ in range(2)]
         self.two_models = choose.random() < 0.1
         self.has_released_workers = choose.random() < 0.1
+        self.windows = (None,)
+        if has_windows(seed):
+            self.windows = choose.choice(WINDOWS)
+            self.smallest_pool = choose.choice([4, 7, 7])
+            self.has_released_workers = len(self.windows) == 1 and choose.random() < 0.5
         self.faults = Faults(world, self.smallest_pool)
         for role in choose.choice(FLEETS):
             self.start_worker(role, choose.randrange(2) if self.two_models else 0)
@@ -95,7 +109,9 @@ class Story:
         if world.network:
             world.after(choose.uniform(0, span_s), self.submit_bulky)
         self.plan_faults(span_s + 0.5)
-        world.hang_reads = choose.random() < 0.06 and not self.has_released_workers
+        # With these, a probe of a breaker has to cut its source, and so stalls a request.
+        probes_stall = self.has_released_workers or None not in self.windows
+        world.hang_reads = choose.random() < 0.06 and not probes_stall
         world.run_for(span_s + 0.5)
         if world.hang_reads:
             self.outlive_hanging_reads()
@@ -154,7 +170,7 @@ class Story:
                 self.world.note("a crashing request was failed")
             return
         weights = int(seq.fingerprint.weights) if seq.fingerprint else 0
-        device = ChecksumDevice(blocks_for(record.max_len), weights)
+        device = plain_device(record, weights, self.windows)
         expected = plain_run(device, prompt, record.sampling)
         assert got == expected[: len(got)], "a stream changed"
         if any(seq in router.with_prompt_logprobs for router in self.world.routers):
@@ -183,10 +199,14 @@ class Story:
 
     def start_worker(self, role, weights):
         choose = self.random
+        num_spare_blocks = choose.choice([0, 0, 3, 20])
+        budget = choose.choice([3, 16, 17, 40, 200])
+        groups = with_lookahead(self.windows, budget)
         self.world.add_worker(
             role,
-            blocks=self.smallest_pool + choose.choice([0, 0, 3, 20]),
-            budget=choose.choice([3, 16, 17, 40, 200]),
+            blocks=blocks_to_finish(groups, self.smallest_pool * BLOCK_TOKENS) + num_spare_blocks,
+            budget=budget,
+            windows=self.windows,
             weights=weights,
             fatal_token=FATAL,
             overlap=choose.random() < 0.8,
@@ -212,6 +232,8 @@ class Story:
     def submit(self):
         choose, limit = self.random, min(self.smallest_pool * BLOCK_TOKENS, 100)
         length = choose.choice([1, 15, 16, 17, 32, 33, choose.randrange(1, limit - 1)])
+        if any(self.windows):  # most must outgrow their windows
+            length = choose.choice([length, choose.randrange(33, limit - 1)])
         prompt = choose.choice(self.stems)[:length]
         if choose.random() < 0.5:
             prompt[choose.randrange(length)] = FATAL if choose.random() < 0.03 else 0

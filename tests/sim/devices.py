@@ -35,16 +35,20 @@ class ChecksumGuides(dict):
 
 
 class ChecksumDevice:
-    """A model whose next token hashes every KV slot that it reads: one wrong slot changes it."""
+    """A model whose next token hashes every KV slot that it reads: one wrong slot changes it.
+
+    It has a cache group for each of `windows`, and reads only the slots that a window shows.
+    """
 
     is_async = False
     block_bytes = 1000
     vocab_size = VOCAB
 
-    def __init__(self, blocks, weights=0, fatal_token=None):
+    def __init__(self, blocks, weights=0, fatal_token=None, windows=(None,)):
         self.memory = [list(POISON) for _ in range(blocks)]
         self.guides = ChecksumGuides()
-        self.runner = Runner(self, self, self.guides)
+        self.runner = Runner(self, self, self.guides, num_cache_groups=len(windows))
+        self.windows = windows
         self.weights = weights
         self.fatal_token = fatal_token
 
@@ -52,17 +56,30 @@ class ChecksumDevice:
         logits, row = [], 0
         assert len(batch.tokens) == sum(span.length for span in batch.spans), "tokens are missing"
         for start, length, blocks in batch.spans:
-            slots = [slot for block in blocks[: blocks_for(start)] for slot in self.memory[block]]
-            del slots[start:]
-            for position, token in enumerate(batch.tokens[row : row + length], start):
-                if token == self.fatal_token:
-                    raise DeviceCrash
-                slots.append(hash((self.weights, token, position, *slots[-1:])))
-                self.memory[blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = slots[-1]
-                if row + position - start in batch.logits_indices:
-                    logits.append(hash(tuple(slots)))
+            tokens = batch.tokens[row : row + length]
+            if self.fatal_token in tokens:
+                raise DeviceCrash
+            groups = range(len(self.windows))
+            slots = [
+                self._write(each, blocks[each :: len(groups)], start, tokens) for each in groups
+            ]
+            for end in range(start + 1, start + length + 1):
+                if row + end - 1 - start in batch.logits_indices:
+                    seen = []
+                    for window, own in zip(self.windows, slots, strict=True):
+                        seen += own[max(0, end - (window or end)) : end]
+                    logits.append(hash(tuple(seen)))
             row += length
         return logits
+
+    def _write(self, group, blocks, start, tokens):
+        """Returns the group's slots from position 0 on. Those before its window may be garbage."""
+        slots = [slot for block in blocks[: blocks_for(start)] for slot in self.memory[block]]
+        del slots[start:]
+        for position, token in enumerate(tokens, start):
+            slots.append(hash((self.weights + 1000 * group, token, position, *slots[-1:])))
+            self.memory[blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = slots[-1]
+        return slots
 
     def sample(self, logits, all_params):
         samples = []
@@ -102,6 +119,7 @@ class ModelDevice:
         self.runner, self.guides = model.runner, model.guides
         self.cache = model.cache.fill_(math.nan)
         self.block_bytes = model.memory_plan.block_bytes
+        self.windows = model.config.graph.kv_layout.group_windows
         self.vocab_size = model.config.architecture.vocab_size
 
     def read(self, block):
@@ -114,9 +132,18 @@ class ModelDevice:
         self.cache[block] = math.nan
 
 
+def plain_device(record, weights=0, windows=(None,)):
+    """Has room for a `plain_run` of the record, which frees no block."""
+    return ChecksumDevice(blocks_for(record.max_len) * len(windows), weights, windows=windows)
+
+
+def plain_blocks(device, num_tokens):
+    return list(range(blocks_for(num_tokens) * device.runner.num_cache_groups))
+
+
 def plain_run(device, prompt, sampling):
     """One sequence alone, with no scheduler, chunks, cache or overlap: what all else must equal."""
-    blocks = list(range(blocks_for(len(prompt) + sampling.max_tokens)))
+    blocks = plain_blocks(device, len(prompt) + sampling.max_tokens)
     new = [NewSequence(0, list(prompt), len(prompt), sampling)]
     chunk = Chunk(0, 0, len(prompt), blocks, True)
     device.guides.open(0, sampling, [], int)
@@ -132,7 +159,7 @@ def plain_run(device, prompt, sampling):
 
 
 def plain_prompt_logprobs(device, prompt, sampling):
-    blocks, length = list(range(blocks_for(len(prompt)))), len(prompt) - 1
+    blocks, length = plain_blocks(device, len(prompt)), len(prompt) - 1
     new = NewSequence(0, list(prompt), len(prompt), replace(sampling, grammar=""))
     results = device.runner.step(Plan([], [new], [Chunk(0, 0, length, blocks, False, length)]))
     device.runner.step(Plan([0], [], []))

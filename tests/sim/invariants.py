@@ -3,7 +3,11 @@
 from collections import Counter
 
 from kvbaton.core.sequence import SequencePhase
+from kvbaton.protocol.cache_groups import peak_blocks
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
+
+WINDOW_MOVED = "a window left blocks behind"
+WINDOW_RECEIVED = "a destination got a window without the blocks before it"
 
 
 def check_worker(worker):
@@ -37,11 +41,18 @@ def check_worker(worker):
     if any(seq.isolated for step in scheduler.steps_in_flight for seq, _ in step):
         assert sum(map(len, scheduler.steps_in_flight)) == 1, "an isolated sequence shares a step"
 
+    for seq in engine.source.exports:
+        leased = worker.leased.get((seq.router_id, seq.epoch), set())
+        assert leased.issubset(seq.block_table), "a block was freed while a lease names it"
+    windows = worker.device.windows
+    if any(windows):
+        check_windows(worker, windows)
+
     written = set()
     for plan in worker.plans:
         for chunk in plan.chunks:
-            end = blocks_for(chunk.start + chunk.length)
-            written.update(chunk.blocks[chunk.start // BLOCK_TOKENS : end])
+            start, end = chunk.start // BLOCK_TOKENS, blocks_for(chunk.start + chunk.length)
+            written.update(chunk.blocks[start * len(windows) : end * len(windows)])
     assert all(owners[block] == 1 for block in written), "a step writes to a free or shared block"
     for read in worker.reads.values():
         reader = engine.destination.reading.get(read.id)
@@ -50,6 +61,21 @@ def check_worker(worker):
             kept = block in reader.block_table if reader else block in pool.quarantined
             assert kept, "a read can write to a block that is up for reuse"
             assert owners[block] == bool(reader), "a read writes to another sequence's block"
+
+
+def check_windows(worker, windows):
+    scheduler = worker.engine.scheduler
+    for seq, chunk in (each for step in scheduler.steps_in_flight for each in step):
+        for table, window in zip(seq.block_table.tables, windows, strict=True):
+            first = max(0, chunk.start + 1 - window) // BLOCK_TOKENS if window else 0
+            end = blocks_for(chunk.start + chunk.length)
+            named = chunk.blocks[table.number :: len(windows)][first:end]
+            assert named == table.between(first, end), "a block was freed while a step names it"
+    for seq in scheduler.queues.running:
+        peak = peak_blocks(seq.block_table.groups, seq.record.max_len)
+        assert len(list(seq.block_table)) <= peak, "a sequence holds more than was planned"
+        if any(table.first for table in seq.block_table.tables):
+            worker.world.note(WINDOW_RECEIVED if seq.is_incoming else WINDOW_MOVED)
 
 
 def watch_preemptions(engine):

@@ -43,7 +43,8 @@ def _is_behind_real_work(worker, seq):
     engine, age = worker.engine, seq.record.age
     if len(engine.scheduler.queues.running) >= engine.config.max_running:
         return True
-    if engine.pool.num_available <= blocks_for(len(seq.record.tokens)):
+    num_groups = len(engine.config.cache_groups)
+    if engine.pool.num_available < (blocks_for(len(seq.record.tokens)) + 1) * num_groups:
         return True
     step = engine.scheduler.steps_in_flight[0]
     for other, chunk in step:

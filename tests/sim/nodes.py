@@ -4,6 +4,8 @@ from collections import defaultdict, deque
 
 from kvbaton.core.engine import Engine, EngineConfig
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, longest_sequence, with_lookahead
+from kvbaton.protocol.features import FEATURES, Feature
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.record import BLOCK_TOKENS, Record, Sampling
@@ -71,9 +73,14 @@ class SimWorker(Node):
         self.fatal_grammar = config.pop("fatal_grammar", None)
         self.step_s = config.pop("step_s", quick_step_s)
         self._on_exit = config.pop("on_exit", None)  # it is given this worker
-        self.device = device or ChecksumDevice(blocks, weights, config.pop("fatal_token", None))
-        limits = (blocks, self.device.block_bytes, blocks * BLOCK_TOKENS, self.device.vocab_size)
-        config = EngineConfig(fingerprint(weights), *limits, **config)
+        fatal_token, windows = config.pop("fatal_token", None), config.pop("windows", (None,))
+        self.device = device or ChecksumDevice(blocks, weights, fatal_token, windows)
+        groups = with_lookahead(self.device.windows, budget)
+        if Feature.CACHE_GROUPS not in config.get("features", FEATURES):
+            groups = ONE_FULL_GROUP
+        max_len = longest_sequence(groups, blocks, config.pop("context", blocks * BLOCK_TOKENS))
+        limits = (blocks, self.device.block_bytes, max_len, self.device.vocab_size)
+        config = EngineConfig(fingerprint(weights), *limits, cache_groups=groups, **config)
         policy = DecodePolicy(budget, gap_s, mixed=role is Role.MIXED)
         self.engine = Engine(
             config, PrefillPolicy(budget, gap_s) if role is Role.PREFILL else policy
@@ -82,9 +89,11 @@ class SimWorker(Node):
         self.hello = m.Hello(
             name, role, "0", [0], 0, config.fingerprint, m.Endpoint(name, b"", 0, blocks),
             config.max_len, config.max_sequences, 30, config.features, config.max_running,
+            cache_groups=groups,
         )  # fmt: skip
         self.plans = deque()
         self.reads = {}  # that may still write
+        self.leased = defaultdict(set)  # blocks, by router and epoch, until the lease is revoked
         self.forgotten = set()
         self.compiling = set()
         self._free = set(range(blocks))
@@ -112,6 +121,7 @@ class SimWorker(Node):
             self.engine.on_congestion(router, link.congested)
         actions = self.engine.poll(self.clock)
         for router, messages in actions.messages.items():
+            self._note_leases(router, messages)
             self.links[router].to_router(messages)
         for each in actions.grammars_to_compile:
             self.compiling.add(each.seq_id)
@@ -138,6 +148,13 @@ class SimWorker(Node):
             self._free = free
         if self.engine.state is State.STOPPED:
             self.kill()
+
+    def _note_leases(self, router, messages):
+        for message in messages:
+            if isinstance(message, m.Lease):
+                self.leased[router, message.epoch].update(message.blocks)
+            elif isinstance(message, m.Revoked | m.Committed):
+                self.leased.pop((router, message.epoch), None)
 
     def _compiled(self, seq_id):
         self.compiling.remove(seq_id)

@@ -2,9 +2,8 @@
 
 import random
 
-from kvbaton.protocol.record import blocks_for
 from tests.sim import invariants
-from tests.sim.devices import VOCAB, ChecksumDevice, plain_run
+from tests.sim.devices import VOCAB, plain_device, plain_run
 from tests.sim.world import World
 
 
@@ -23,10 +22,10 @@ def prompt(length, seed=0):
     return random.Random(f"{length}-{seed}").choices(range(VOCAB - 1), k=length)
 
 
-def assert_exact(*sequences):
+def assert_exact(*sequences, windows=(None,)):
     for seq in sequences:
         record = seq.record
-        device = ChecksumDevice(blocks_for(record.max_len), int(seq.fingerprint.weights))
+        device = plain_device(record, int(seq.fingerprint.weights), windows)
         assert not seq.failure
         expected = plain_run(device, record.tokens[: record.prompt_len], record.sampling)
         assert invariants.output(seq) == expected

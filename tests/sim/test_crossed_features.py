@@ -31,7 +31,8 @@ class ShardedDevice:
         leader = self._models[0]
         self.guides, self.block_bytes = leader.guides, leader.memory_plan.block_bytes
         self.vocab_size = leader.config.architecture.vocab_size
-        self.runner = Runner(self, leader.backend, self.guides)
+        self.windows = leader.config.graph.kv_layout.group_windows
+        self.runner = Runner(self, leader.backend, self.guides, num_cache_groups=len(self.windows))
         self.poison(slice(None))
 
     def forward(self, batch):

@@ -5,7 +5,6 @@ Each role takes on the other's work as far as the other is the busier.
 
 from enum import Enum, auto
 
-from kvbaton.protocol.record import blocks_for
 from kvbaton.targets import Targets
 from kvbaton_router.supervision.prefixes import PrefixMatch
 from kvbaton_router.supervision.state import Sequence, Worker
@@ -97,5 +96,5 @@ def _can_keep(prefill: Worker, seq: Sequence) -> bool:
     if prefill.load >= prefill.hello.max_running // 2:
         return False
     expected_len = len(seq.record.tokens) + min(seq.num_tokens_left, _USUAL_OUTPUT_TOKENS)
-    num_blocks = prefill.status.kv_blocks_used + blocks_for(expected_len)
+    num_blocks = prefill.status.kv_blocks_used + prefill.blocks_needed(seq, expected_len)
     return num_blocks <= prefill.hello.endpoint.blocks // 2

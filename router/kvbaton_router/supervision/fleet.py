@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import Status
 from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.counters import Counters
@@ -29,16 +30,27 @@ class Fleet:
         self.limits: Counter[int] = Counter()  # how many ready workers have each `max_len`
         self._ready_prefill: list[Worker] = []
         self._ready_decode: list[Worker] = []
+        self._with_windows: dict[Worker, None] = {}  # a set that keeps its order
+        self._num_released: Counter[Fingerprint] = Counter()  # workers that know no cache groups
         self._draws = itertools.count()
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.hello.id] = worker
+        if worker.has_windows:
+            self._with_windows[worker] = None
+        if not worker.knows_cache_groups:
+            self._num_released[worker.hello.fingerprint] += 1
+        self._update_windows()
         if worker.ready:
             self._add_ready(worker)
 
     def remove(self, worker_id: str) -> Worker:
         """Forgets a worker. The caller must close its assignments."""
         worker = self.workers.pop(worker_id)
+        self._with_windows.pop(worker, None)
+        if not worker.knows_cache_groups:
+            self._num_released -= Counter([worker.hello.fingerprint])
+        self._update_windows()
         if worker.ready:
             self._remove_ready(worker)
         self.prefixes.update(worker, added=[], removed=list(worker.prefix_keys))
@@ -90,6 +102,11 @@ class Fleet:
         # they also replay in the simulator.
         fraction = (next(self._draws) * _GOLDEN_RATIO_FRACTION) % 1
         return workers[int(fraction * len(workers))]
+
+    def _update_windows(self) -> None:
+        self.prefixes.has_gaps = bool(self._with_windows)
+        for worker in self._with_windows:
+            worker.has_released_peer = worker.hello.fingerprint in self._num_released
 
     def _add_ready(self, worker: Worker) -> None:
         self._ready_in_role_of(worker).append(worker)

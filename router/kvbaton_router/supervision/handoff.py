@@ -17,6 +17,7 @@ to each other beyond NIXL's, and a destination's failure leaves the lease intact
 """
 
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.cache_groups import groups_of_sequence
 from kvbaton.protocol.features import Feature
 from kvbaton_router.supervision.assignments import Assignments
 from kvbaton_router.supervision.counters import Counters
@@ -104,8 +105,8 @@ class HandoffCoordinator:
         """Only a probe goes on. Its source is not cut until a read has closed the breaker."""
         if not transfer.probes_breaker or transfer.phase is TransferPhase.FAILED:
             self._find_new_destination(source, handoff)
-        elif handoff.phase is HandoffPhase.LEASING and not _reports_reads(transfer):
-            self._cut(source, handoff)  # only a whole handoff can show that such a worker reads
+        elif handoff.phase is HandoffPhase.LEASING and not _reports_early_reads(source, transfer):
+            self._cut(source, handoff)  # only a whole handoff can then show that reads work
 
     def _cut(self, source: Assignment, handoff: Handoff) -> None:
         handoff.move_to(HandoffPhase.AWAITING_CUT)
@@ -127,6 +128,10 @@ class HandoffCoordinator:
             self._breakers.on_probe(source.worker, worker, self._fleet.now)
         destination = self._assignments.open(worker, source.sequence, AssignmentPhase.RECEIVING)
         handoff.transfer = Transfer(destination, probes_breaker)
+        if source.can_hand_kv_to(worker):
+            destination.frees_blocks = source.frees_blocks
+        else:  # it is given no lease, and will recompute
+            handoff.transfer.move_to(TransferPhase.FAILED)
         self._outbox.report(Change.TRANSFER, destination)
         receive = m.Receive(
             destination.epoch,
@@ -134,9 +139,10 @@ class HandoffCoordinator:
             source=source.worker.hello.endpoint,
             fingerprint=source.worker.hello.fingerprint,
             needs_slot=source.worker.ready,
+            frees_blocks=destination.frees_blocks,
         )
         self._outbox.send(worker, receive)
-        if handoff.num_leased_tokens is not None:
+        if handoff.num_leased_tokens is not None and source.can_hand_kv_to(worker):
             lease_so_far = m.Lease(
                 destination.epoch,
                 blocks=list(handoff.leased_blocks),
@@ -166,7 +172,8 @@ class HandoffCoordinator:
             handoff.move_to(HandoffPhase.CUT)
         record = source.sequence.record
         record.computed_before = max(record.computed_before, lease.tokens)
-        if destination := handoff.destination:
+        destination = handoff.destination
+        if destination and source.can_hand_kv_to(destination.worker):
             passed_on = m.Lease(destination.epoch, lease.blocks, lease.tokens, lease.final)
             self._outbox.send(destination.worker, passed_on)
 
@@ -263,6 +270,16 @@ class HandoffCoordinator:
     def _recompute_on_destination(self, source: Assignment) -> None:
         self._assignments.cancel(source)
         self.resume_on_destination(source.sequence, Change.RECOMPUTE, commit=False)
+
+
+def _reports_early_reads(source: Assignment, transfer: Transfer) -> bool:
+    """A sequence that has only windows has nothing to be read before its cut."""
+    groups = groups_of_sequence(
+        source.worker.hello.cache_groups,
+        source.sequence.record.max_len,
+        frees_blocks=source.frees_blocks,
+    )
+    return _reports_reads(transfer) and any(group.keeps_all_blocks for group in groups)
 
 
 def _reports_reads(transfer: Transfer) -> bool:

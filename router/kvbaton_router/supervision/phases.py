@@ -79,7 +79,7 @@ TRANSFER_TRANSITIONS: dict[TransferPhase, set[TransferPhase]] = {
     TransferPhase.READING: {
         TransferPhase.CAUGHT_UP,  # Fetched comes
         TransferPhase.FETCHED,  # the final Fetched comes
-        TransferPhase.FAILED,  # FetchFailed comes
+        TransferPhase.FAILED,  # FetchFailed comes, or the destination cannot take such KV
     },
     TransferPhase.CAUGHT_UP: {
         TransferPhase.FETCHED,

@@ -141,7 +141,7 @@ class Placer:
             # In a drain any worker will do. The source decodes until the destination has a slot,
             # and if reads fail, the destination recomputes.
             return True
-        if worker.is_prefill or not worker.has_free_slot:
+        if worker.is_prefill or not worker.has_free_slot or not _takes_kv_of(seq, worker):
             return False
         if may_probe:
             return self._breakers.allows_probe(source, worker, self._fleet.now)
@@ -156,6 +156,7 @@ class Placer:
         is_avoided = not source.ready and (
             worker.status.leaving or self._breakers.is_open(source, worker)
         )
+        is_avoided = is_avoided or not _takes_kv_of(seq, worker)
         # What the worker has cached need not be read. Reads are cheap, so that only breaks a tie.
         share_to_read = match.num_uncached_tokens(worker) / len(seq.record.tokens)
         return worker.is_full_for(seq), is_avoided, worker.load + share_to_read
@@ -231,6 +232,10 @@ def _should_move(seq: Sequence, source: Worker) -> bool:
     if not source.ready:
         return True
     return source.is_prefill and not seq.decodes_on_prefill
+
+
+def _takes_kv_of(seq: Sequence, worker: Worker) -> bool:
+    return seq.assignment is None or seq.assignment.can_hand_kv_to(worker)
 
 
 def _is_good_for_decode(worker: Worker, seq: Sequence) -> bool:

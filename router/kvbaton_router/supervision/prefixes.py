@@ -20,7 +20,7 @@ class PrefixMatch:
     def __init__(self, num_tokens: int, keys: list[int], best_workers: list[Worker]) -> None:
         self.best_workers = best_workers  # some of those that have the most of it
         self._num_tokens = num_tokens
-        self._keys = keys  # of its prefixes that any worker has, shortest first
+        self._keys = keys  # of its prefixes, up to the longest that any worker has
 
     @property
     def num_cached_tokens(self) -> int:
@@ -28,8 +28,13 @@ class PrefixMatch:
         return len(self._keys) * PREFIX_KEY_TOKENS
 
     def num_uncached_tokens(self, worker: Worker) -> int:
-        # The keys that a worker has come first, so a binary search finds where they end.
-        num_keys = bisect_left(self._keys, True, key=lambda key: key not in worker.prefix_keys)
+        if worker.has_windows:
+            num_keys = len(self._keys)
+            while num_keys and self._keys[num_keys - 1] not in worker.prefix_keys:
+                num_keys -= 1
+        else:
+            # The keys that it has come first, so a binary search finds where they end.
+            num_keys = bisect_left(self._keys, True, key=lambda key: key not in worker.prefix_keys)
         return self._num_tokens - num_keys * PREFIX_KEY_TOKENS
 
 
@@ -38,6 +43,8 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self.workers_by_key: dict[int, dict[Worker, None]] = {}  # sets that keep their order
+        # Some worker has a window group, so it can have a prefix without the shorter ones.
+        self.has_gaps = False
 
     def update(self, worker: Worker, added: list[int], removed: list[int]) -> None:
         for key in worker.prefix_keys.intersection(removed):
@@ -55,11 +62,12 @@ class PrefixIndex:
         for key in reversed(keys):
             if len(best_workers) >= _ENOUGH_WORKERS:
                 break
-            best_workers |= dict.fromkeys(islice(self.workers_by_key[key], _ENOUGH_WORKERS))
+            workers = self.workers_by_key.get(key, ())
+            best_workers |= dict.fromkeys(islice(workers, _ENOUGH_WORKERS))
         return PrefixMatch(len(seq.record.tokens), keys, list(best_workers))
 
     def _cached_keys(self, seq: Sequence) -> list[int]:
-        """Hashes only as much of the prompt as some worker has, and once for all of its choices."""
+        """Hashes a prompt once for all of its choices, and without gaps only up to a miss."""
         record = seq.record
         hashes = seq.siblings[0].block_hashes
         num_reusable_tokens = record.prompt_len - record.unscored - 1
@@ -68,7 +76,9 @@ class PrefixIndex:
             num_blocks = (index + 1) * PREFIX_KEY_BLOCKS
             extend_hashes(hashes, record.tokens, record.cache_salt, num_blocks)
             key = prefix_key(hashes[num_blocks - 1])
-            if key not in self.workers_by_key:
+            if key not in self.workers_by_key and not self.has_gaps:
                 break
             keys.append(key)
+        while keys and keys[-1] not in self.workers_by_key:
+            keys.pop()
         return keys

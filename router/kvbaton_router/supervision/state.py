@@ -8,10 +8,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvbaton.protocol.cache_groups import groups_of_sequence, has_windows, peak_blocks
+from kvbaton.protocol.features import Feature
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.messages import ChunkReport, Hello, Status, Token
-from kvbaton.protocol.record import Record, blocks_for
+from kvbaton.protocol.record import BLOCK_TOKENS, Record
 from kvbaton.protocol.transitions import transition
 from kvbaton_router.supervision.phases import (
     ASSIGNMENT_TRANSITIONS,
@@ -40,6 +42,7 @@ class Worker:
     prefix_keys: set[int] = field(default_factory=set)  # of the prefixes in its cache
     has_served: bool = False  # it has sent this router a token
     next_search_at: float = 0.0  # until then, no destination is sought for its sequences
+    has_released_peer: bool = False  # a worker with its fingerprint knows no cache groups
 
     @property
     def ready(self) -> bool:
@@ -65,6 +68,28 @@ class Worker:
         """Whether it would queue one more sequence, and not refuse it."""
         return self.load < self.hello.max_sequences
 
+    @property
+    def has_windows(self) -> bool:
+        return has_windows(self.hello.cache_groups)
+
+    @property
+    def knows_cache_groups(self) -> bool:
+        return Feature.CACHE_GROUPS in self.hello.features
+
+    def frees_blocks_of(self, seq: "Sequence") -> bool:
+        """Gives `Run.frees_blocks`: true if that saves blocks, and bars no worker from its KV."""
+        groups = self.hello.cache_groups
+        if len(groups) > 1 or self.has_released_peer:
+            return False
+        return has_windows(groups_of_sequence(groups, seq.record.max_len, frees_blocks=True))
+
+    def blocks_needed(self, seq: "Sequence", num_tokens: int) -> int:
+        """Returns the most blocks that the sequence would hold there, up to that length."""
+        groups = groups_of_sequence(
+            self.hello.cache_groups, seq.record.max_len, frees_blocks=not self.has_released_peer
+        )
+        return peak_blocks(groups, num_tokens)
+
     def has_features(self, features: tuple[str, ...]) -> bool:
         return all(feature in self.hello.features for feature in features)
 
@@ -84,7 +109,8 @@ class Worker:
     def is_full_for(self, seq: "Sequence") -> bool:
         """Whether the sequence would have to wait there for blocks or for a slot."""
         num_free_blocks = self.hello.endpoint.blocks - self.status.kv_blocks_used
-        return num_free_blocks <= blocks_for(len(seq.record.tokens)) or not self.has_free_slot
+        num_needed = self.blocks_needed(seq, len(seq.record.tokens) + BLOCK_TOKENS)
+        return num_free_blocks < num_needed or not self.has_free_slot
 
 
 @dataclass(eq=False, slots=True)
@@ -96,11 +122,16 @@ class Assignment:
     sequence: "Sequence"
     phase: AssignmentPhase
     queued_tokens: int = 0  # that the worker must compute for its first token; 0 after that
+    frees_blocks: bool = False  # as in its Run or Receive
 
     # The Supervisor writes these, and Blame weighs them if the worker dies.
     isolated: bool = False  # it shares no step until its next token
     has_reported_start: bool = False  # the worker has sent Started, which a destination does not
     has_output: bool = False  # the worker has sent a token for it
+
+    def can_hand_kv_to(self, worker: Worker) -> bool:
+        """A worker of the first release needs every block, even those that no token reads."""
+        return worker.knows_cache_groups or not self.frees_blocks
 
     def move_to(self, phase: AssignmentPhase) -> None:
         self.phase = transition(ASSIGNMENT_TRANSITIONS, self.phase, phase)

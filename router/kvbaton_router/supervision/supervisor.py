@@ -400,5 +400,12 @@ class Supervisor:
         if start.export:
             self._handoffs.expect_after_prefill(seq)
         self._outbox.report(Change.PLACED, assignment)
-        run = m.Run(assignment.epoch, seq.record.snapshot(), start.export, assignment.isolated)
+        assignment.frees_blocks = start.worker.frees_blocks_of(seq)
+        run = m.Run(
+            assignment.epoch,
+            record=seq.record.snapshot(),
+            export=start.export,
+            alone=assignment.isolated,
+            frees_blocks=assignment.frees_blocks,
+        )
         self._outbox.send(start.worker, run)

@@ -16,7 +16,7 @@ class BlockPool:
     - quarantined: an abandoned read may still write to it, so it cannot be used until that ends.
 
     The pool never touches the KV itself. Whoever releases a block must know that no step in flight
-    writes to it.
+    reads or writes it.
     """
 
     def __init__(self, size: int, prefix_cache: PrefixCache) -> None:
@@ -39,7 +39,7 @@ class BlockPool:
     def allocate(self, num_new: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Takes a reference to each `cached` block and to `num_new` others, and returns them all.
 
-        `cached` must come straight from the prefix cache's `match`. If too few blocks are
+        `cached` must come straight from the prefix cache's `find`. If too few blocks are
         available, nothing changes and the result is None.
         """
         num_revived = len([block for block in cached if block in self.evictable])
@@ -51,18 +51,26 @@ class BlockPool:
         new = [self._allocate_one() for _ in range(num_new)]
         return [*cached, *new]
 
-    def release(self, block_table: Sequence[int]) -> None:
-        """Drops one reference to each block."""
+    def release(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
+        """Drops one reference to each block. `evict_first` says that a hit on them is unlikely."""
         # The last block is to be evicted first, since a prefix is useless without its start.
-        for block in reversed(block_table):
+        for block in reversed(blocks):
             self.ref_counts[block] -= 1
             if self.ref_counts[block]:
                 continue
             del self.ref_counts[block]
             if block in self._prefix_cache.block_hashes:
                 self.evictable[block] = None
+                self.evictable.move_to_end(block, last=not evict_first)
             elif block not in self.quarantined:
                 self.free.append(block)
+
+    def discard(self, block: int) -> None:
+        """Takes a block out of the prefix cache, unless it has references."""
+        if block in self.evictable:
+            del self.evictable[block]
+            self._prefix_cache.evict(block)
+            self.free.append(block)
 
     def quarantine(self, blocks: Sequence[int]) -> None:
         """Keeps blocks from being used again until `end_quarantine`. Call it before `release`."""

@@ -86,14 +86,14 @@ class TokenBudget:
         return self._policy.step_time_limit_s(has_decodes=False, delays_decode=False) is not None
 
     def divide(self, runnable: list[Sequence], *, delays_decode: bool) -> ScheduledChunks:
-        """Each sequence must have the blocks for all of its `num_tokens_to_compute`.
+        """Each sequence's block table must have been grown for its `num_tokens_to_compute`.
 
         `Policy.step_time_limit_s` explains `delays_decode`.
         """
         demand: dict[Sequence, int] = {}
         for seq in sorted(runnable, key=lambda seq: seq.place_in_line):
             num_tokens = seq.num_tokens_to_compute
-            if num_tokens:
+            if num_tokens and seq.max_chunk_len:
                 demand[seq] = num_tokens
         if not demand:
             return []
@@ -166,7 +166,7 @@ class TokenBudget:
 
     def _take_prefill(self, seq: Sequence, num_tokens: int, remaining: _Remaining) -> int:
         """Returns the length of a prefill's chunk, and charges it to the limits on prefill."""
-        length = min(num_tokens, remaining.tokens, remaining.prefill_tokens)
+        length = min(seq.max_chunk_len, remaining.tokens, remaining.prefill_tokens)
         if length > 1:
             length = self._take_time(seq.num_planned_tokens, length, remaining)
         if length > 1 and seq.record.unscored:  # every row gives prompt logprobs
@@ -192,7 +192,7 @@ class TokenBudget:
 
 def _make_chunk(seq: Sequence, length: int, *, samples: bool) -> Chunk:
     start = seq.num_planned_tokens
-    chunk = Chunk(seq.id, start, length, seq.block_table, samples)
+    chunk = Chunk(seq.id, start, length, seq.block_table.interleaved, samples)
     if seq.record.unscored:
         num_prompt_tokens_after = seq.record.prompt_len - 1 - start
         chunk.num_prompt_logprobs = max(0, min(length, num_prompt_tokens_after))

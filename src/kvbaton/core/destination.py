@@ -7,10 +7,11 @@ from enum import Enum, auto
 from kvbaton.core.actions import Outbox, Read
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.counters import Counters
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.scheduler import Scheduler
-from kvbaton.core.sequence import Sequence
+from kvbaton.core.sequence import Sequence, SequencePhase
+from kvbaton.protocol.cache_groups import num_leased_blocks
 from kvbaton.protocol.messages import Endpoint, Fetched, FetchFailed, Lease, Resume
-from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton.protocol.transitions import transition
 
 
@@ -35,7 +36,7 @@ IMPORT_TRANSITIONS: dict[ImportPhase, set[ImportPhase]] = {
     },
     ImportPhase.READING: {
         ImportPhase.FETCHED,  # it catches up with the final lease
-        ImportPhase.FAILED,  # a read fails, or passes its deadline
+        ImportPhase.FAILED,  # a read fails or passes its deadline, or the lease does not fit
         ImportPhase.RECOMPUTING,
     },
     ImportPhase.FETCHED: {
@@ -58,7 +59,9 @@ class Import:
     phase: ImportPhase = ImportPhase.AWAITING_LEASE
     leased_blocks: list[int] = field(default_factory=list)  # in the source's pool
     lease_is_final: bool = False
-    num_filled_blocks: int = 0  # at the block table's start, from the prefix cache or from reads
+    # Both count since the sequence's admission, and with the read in flight.
+    num_filled_blocks: int = 0  # the first leased ones, from the prefix cache or from reads
+    num_read_blocks: int = 0
     read: Read | None = None  # in flight; there is one at a time, and only while READING
     has_read: bool = False  # a read has succeeded, which shows that the transport works
     last_report: Fetched | None = None
@@ -85,6 +88,7 @@ class Destination:
         self,
         scheduler: Scheduler,
         pool: BlockPool,
+        prefix_cache: PrefixCache,
         outbox: Outbox,
         counters: Counters,
         block_bytes: int,
@@ -98,6 +102,7 @@ class Destination:
         self._read_ids = itertools.count()
         self._scheduler = scheduler
         self._pool = pool
+        self._prefix_cache = prefix_cache
         self._outbox = outbox
         self._counters = counters
         self._block_bytes = block_bytes
@@ -115,36 +120,44 @@ class Destination:
     def begin(self, seq: Sequence, source: Endpoint, *, same_fingerprint: bool) -> None:
         self.imports[seq] = Import(source)
         self._scheduler.pause(seq)
-        self._scheduler.reserve(seq, 0, may_preempt=False)
+        self._scheduler.reserve(seq, 0, is_cut=False)
         if not same_fingerprint:
             self._fail(seq)
 
     def on_lease(self, seq: Sequence, lease: Lease) -> None:
         incoming = self.imports.get(seq)
-        if incoming is None:
+        if incoming is None or incoming.lease_is_final:
             return
         if incoming.phase is ImportPhase.AWAITING_LEASE:
             incoming.move_to(ImportPhase.READING)
         incoming.leased_blocks += lease.blocks
         incoming.lease_is_final = lease.final
-        # Until the cut, the sequence loses no time by waiting to be admitted here.
-        self._scheduler.reserve(seq, lease.tokens, may_preempt=lease.final)
+        self._scheduler.reserve(seq, lease.tokens, is_cut=lease.final)
+        if lease.final and incoming.phase is ImportPhase.READING:
+            num_expected = num_leased_blocks(seq.block_table.groups, lease.tokens)
+            if len(incoming.leased_blocks) != num_expected:  # the source has other cache groups
+                if incoming.read:
+                    self._scheduler.evict(seq)
+                self._fail(seq)
 
     def on_resume(self, seq: Sequence, resume: Resume) -> None:
         incoming = self.imports.get(seq)
         if incoming is None:
             return
-        if incoming.read:  # no step may write to the blocks that it can still write to
+        is_committed = resume.commit and incoming.phase is ImportPhase.FETCHED
+        # Its hits in the full groups are of no use without windows. Admission will look for both.
+        has_windows = seq.phase is SequencePhase.RECEIVING and seq.block_table.window_tables
+        # No step may write to the blocks that a read can still write to.
+        if incoming.read or (has_windows and not is_committed):
             self._scheduler.evict(seq)
         del self.imports[seq]
         num_valid_tokens = seq.num_computed_tokens  # from this worker's own prefix cache
-        if resume.commit and incoming.phase is ImportPhase.FETCHED:
+        if is_committed:
             incoming.move_to(ImportPhase.COMMITTED)
             # The last token is always computed, since its logits are needed.
             num_read_tokens = min(seq.num_leased_tokens, len(resume.tokens) - 1)
             num_valid_tokens = max(num_valid_tokens, num_read_tokens)
-            num_read_blocks = incoming.num_filled_blocks - seq.num_computed_tokens // BLOCK_TOKENS
-            self._counters.kv_transfer_bytes += num_read_blocks * self._block_bytes
+            self._counters.kv_transfer_bytes += incoming.num_read_blocks * self._block_bytes
             self._counters.kv_transfers += 1
         else:
             incoming.move_to(ImportPhase.RECOMPUTING)
@@ -154,7 +167,8 @@ class Destination:
     # What the scheduler does
 
     def on_admitted(self, seq: Sequence) -> None:
-        self.imports[seq].num_filled_blocks = seq.num_computed_tokens // BLOCK_TOKENS
+        incoming = self.imports[seq]
+        incoming.num_filled_blocks = incoming.num_read_blocks = 0
 
     def on_evicting(self, seq: Sequence) -> None:
         """An import that is still READING starts over when its sequence is admitted again."""
@@ -180,10 +194,10 @@ class Destination:
             incoming = self.imports.get(seq)
             if incoming is None or incoming.phase is not ImportPhase.READING or incoming.read:
                 continue
-            if incoming.num_filled_blocks >= len(incoming.leased_blocks):
-                self._report_caught_up(seq, incoming)
-            else:
+            if incoming.num_filled_blocks < len(incoming.leased_blocks):
                 self._start_read(seq, incoming, now)
+            if incoming.num_filled_blocks == len(incoming.leased_blocks) and not incoming.read:
+                self._report_caught_up(seq, incoming)
 
     def on_read(self, read_id: int, ok: bool) -> None:
         """Call once for each read, when it has ended and will write no more."""
@@ -195,8 +209,6 @@ class Destination:
             return
         seq = self.reading.pop(read_id)
         incoming = self.imports[seq]
-        assert incoming.read
-        incoming.num_filled_blocks += len(incoming.read.local_blocks)
         incoming.read = None
         if ok:
             incoming.has_read = True
@@ -214,13 +226,22 @@ class Destination:
             self.hung_sources.add(self.abandoned_reads[read_id].source.name)
 
     def _start_read(self, seq: Sequence, incoming: Import, now: float) -> None:
+        """Passes over the blocks that the prefix cache has supplied, and reads the others."""
         start = incoming.num_filled_blocks
-        end = min(len(incoming.leased_blocks), len(seq.block_table))
-        end = min(end, start + self._max_read_blocks(incoming.source))
-        if end <= start:
-            return  # until the block table grows, or a read in flight ends or is overdue
-        remote_blocks = incoming.leased_blocks[start:end]
-        local_blocks = seq.block_table[start:end]
+        own = seq.block_table.lease(0, seq.num_leased_tokens, is_final=incoming.lease_is_final)
+        max_blocks = self._max_read_blocks(incoming.source)
+        remote_blocks: list[int] = []
+        local_blocks: list[int] = []
+        for remote, local in zip(incoming.leased_blocks[start:], own[start:], strict=False):
+            if local not in self._prefix_cache.block_hashes:
+                if len(local_blocks) >= max_blocks:
+                    break
+                remote_blocks.append(remote)
+                local_blocks.append(local)
+            incoming.num_filled_blocks += 1
+        if not local_blocks:
+            return  # any others wait until the table grows, or a read ends or is overdue
+        incoming.num_read_blocks += len(local_blocks)
         read = Read(next(self._read_ids), incoming.source, remote_blocks, local_blocks)
         incoming.read = read
         self.reading[read.id] = seq

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from kvbaton.core.actions import Actions, Outbox
+from kvbaton.core.block_table import BlockTable
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import Policy, TokenBudget
 from kvbaton.core.counters import Counters
@@ -20,6 +21,7 @@ from kvbaton.core.source import Source
 from kvbaton.core.step_time import Costs, StepTimeModel
 from kvbaton.core.usage import UsageMeter
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups, groups_of_sequence
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.frames import Unreadable
@@ -34,6 +36,7 @@ class EngineConfig:
     max_len: int  # of one sequence, prompt and output together
     vocab_size: int
     costs: Costs = field(default_factory=Costs)
+    cache_groups: CacheGroups = ONE_FULL_GROUP
     overlap: bool = True  # plan a step while the one before it runs
     speculative_tokens: int = 0  # the most draft tokens for one sequence in one step
     max_sequences: int = 4096  # running and waiting together
@@ -68,7 +71,7 @@ class Engine:
         self._seq_ids = itertools.count()
         self._outbox = Outbox()
 
-        self.prefix_cache = PrefixCache()
+        self.prefix_cache = PrefixCache(config.cache_groups)
         self.pool = BlockPool(config.blocks, self.prefix_cache)
         self._step_time = StepTimeModel(config.costs)
         budget = TokenBudget(policy, self._step_time, config.max_running, config.speculative_tokens)
@@ -80,6 +83,7 @@ class Engine:
         self.destination = Destination(
             self.scheduler,
             self.pool,
+            self.prefix_cache,
             self._outbox,
             self.counters,
             config.block_bytes,
@@ -270,6 +274,9 @@ class Engine:
     def _add(
         self, router_id: int, message: m.Run | m.Receive, phase: SequencePhase, *, isolated: bool
     ) -> Sequence:
+        groups = groups_of_sequence(
+            self.config.cache_groups, message.record.max_len, frees_blocks=message.frees_blocks
+        )
         seq = Sequence(
             id=next(self._seq_ids),
             router_id=router_id,
@@ -278,6 +285,7 @@ class Engine:
             phase=phase,
             pause_at_len=message.record.max_len,
             isolated=isolated,
+            block_table=BlockTable(groups),
         )
         self.sequences[router_id, seq.epoch] = seq
         self._routers.apply_congestion(seq)

@@ -20,8 +20,9 @@ class Chunk(Struct):
     id: int
     start: int
     length: int
-    # The sequence's own block table, since a copy would cost more as the context grows. Blocks may
-    # be appended to it while the step runs, but none is replaced.
+    # The block tables of all cache groups, interleaved as in a back end's Span. It is the
+    # sequence's own list, since a copy would cost more as the context grows. Blocks may be appended
+    # to it while the step runs, but none is replaced.
     blocks: list[int]
     samples: bool  # the chunk reaches the sequence's end, so the step samples the next token
     # This many of its first rows each give the logprobs of the next prompt token.

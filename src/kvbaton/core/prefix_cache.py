@@ -2,55 +2,107 @@
 
 from collections.abc import Sequence
 
+from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
 from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS, prefix_key
 
 
 class PrefixCache:
-    """An index from block hashes to the blocks that hold their KV.
+    """An index from block hashes to the blocks that hold their KV, for each cache group.
+
+    A prefix is a *hit* if a sequence can go on from its end. That takes all of its blocks in each
+    full group, but only the last window's blocks in a window group.
 
     It holds no reference to a block. The BlockPool decides how long a cached block lives, and calls
     `evict` before it uses one again.
     """
 
-    def __init__(self) -> None:
-        self.block_hashes: dict[int, bytes] = {}  # of every cached block
-        self.prefix_keys: dict[int, int] = {}  # by block, for those that routers are told about
-        self._blocks: dict[bytes, int] = {}  # by hash
+    def __init__(self, groups: CacheGroups = ONE_FULL_GROUP) -> None:
+        self.block_hashes: dict[int, tuple[int, bytes]] = {}  # with its group, of each cached block
+        # The keys that routers are told about, each with the blocks whose eviction withdraws it.
+        self.prefix_keys: dict[int, list[int]] = {}
+        self._groups = groups
+        self._blocks: list[dict[bytes, int]] = [{} for _ in groups]  # by group and hash
+        self._keys_by_block: dict[int, set[int]] = {}
         self._cache_events: dict[int, bool] = {}
 
-    def match(self, hashes: Sequence[bytes]) -> list[int]:
-        """Returns the blocks of the longest cached prefix. It takes no reference to them."""
+    def match(self, hashes: Sequence[bytes], groups: CacheGroups) -> int:
+        """Returns the length in blocks of the longest hit, for a sequence with these groups."""
+        num_blocks = self.match_full_groups(hashes, groups)
+        windows = [(n, group) for n, group in enumerate(groups) if not group.keeps_all_blocks]
+        index = num_blocks - 1
+        # Walk back from the end, and shorten the prefix to any block that its windows lack.
+        while needed := [n for n, group in windows if index >= group.first_live_block(num_blocks)]:
+            if any(hashes[index] not in self._blocks[number] for number in needed):
+                num_blocks = index
+            index -= 1
+        return num_blocks
+
+    def match_full_groups(self, hashes: Sequence[bytes], groups: CacheGroups) -> int:
+        """Returns what `match` would if no window were missing."""
+        num_blocks = len(hashes)
+        for number, group in enumerate(groups):
+            if group.keeps_all_blocks:
+                num_blocks = len(self.find(number, hashes[:num_blocks]))
+        return num_blocks
+
+    def find(self, group_number: int, hashes: Sequence[bytes]) -> list[int]:
+        """Returns a group's blocks up to the first hash that it lacks. It takes no references."""
+        by_hash = self._blocks[group_number]
         blocks = []
         for block_hash in hashes:
-            block = self._blocks.get(block_hash)
+            block = by_hash.get(block_hash)
             if block is None:
                 break
             blocks.append(block)
         return blocks
 
-    def cache_block(self, block: int, block_hash: bytes, index: int) -> None:
-        """Lets `match` find a block, which is at `index` in its sequence's block table.
+    def cache_block(self, group_number: int, block: int, block_hash: bytes) -> None:
+        """Lets `match` and `find` find a block.
 
         The block must be full, and its KV must have been computed here or committed by a handoff's
         source. Nothing may write to it again. If another block has the same hash, that one stays.
         """
-        if block_hash in self._blocks:
+        if block_hash not in self._blocks[group_number]:
+            self._blocks[group_number][block_hash] = block
+            self.block_hashes[block] = (group_number, block_hash)
+
+    def announce(self, hashes: Sequence[bytes], num_blocks: int) -> None:
+        """Tells routers of the prefix with that many blocks, if it has a key and looks like a hit.
+
+        Blocks are evicted in runs, so it watches only each group's last block and a window's first.
+        """
+        if num_blocks % PREFIX_KEY_BLOCKS:
             return
-        self._blocks[block_hash] = block
-        self.block_hashes[block] = block_hash
-        if (index + 1) % PREFIX_KEY_BLOCKS == 0:
-            key = prefix_key(block_hash)
-            self.prefix_keys[block] = key
-            self._cache_events[key] = True
+        last = num_blocks - 1
+        key = prefix_key(hashes[last])
+        if key in self.prefix_keys:
+            return
+        watched = []
+        for by_hash, group in zip(self._blocks, self._groups, strict=True):
+            first = last if group.keeps_all_blocks else group.first_live_block(num_blocks)
+            for index in {min(first, last), last}:
+                if hashes[index] not in by_hash:
+                    return
+                watched.append(by_hash[hashes[index]])
+        self.prefix_keys[key] = watched
+        self._cache_events[key] = True
+        for block in watched:
+            self._keys_by_block.setdefault(block, set()).add(key)
 
     def evict(self, block: int) -> None:
-        block_hash = self.block_hashes.pop(block)
-        del self._blocks[block_hash]
-        if block in self.prefix_keys:
-            key = self.prefix_keys.pop(block)
-            self._cache_events[key] = False
+        group_number, block_hash = self.block_hashes.pop(block)
+        del self._blocks[group_number][block_hash]
+        for key in list(self._keys_by_block.get(block, ())):
+            self._withdraw(key)
 
     def take_cache_events(self) -> dict[int, bool]:
         """Returns the prefix keys that changed since the last call, and whether each is cached."""
         events, self._cache_events = self._cache_events, {}
         return events
+
+    def _withdraw(self, key: int) -> None:
+        self._cache_events[key] = False
+        for block in self.prefix_keys.pop(key):
+            self._keys_by_block[block].remove(key)
+            if not self._keys_by_block[block]:
+                del self._keys_by_block[block]

@@ -15,6 +15,13 @@ def _place_in_line(seq: Sequence) -> Age:
     return seq.place_in_line
 
 
+def _prefill_demand(seq: Sequence) -> int:
+    """A window's blocks can limit a prefill to less than a step has room for."""
+    if not seq.block_table.window_tables:
+        return seq.num_tokens_to_compute
+    return min(seq.num_tokens_to_compute, seq.block_table.capacity - seq.num_computed_tokens)
+
+
 class Queues:
     """Keeps a worker's sequences in order, and says which is admitted next and which may preempt.
 
@@ -50,7 +57,7 @@ class Queues:
         For an incoming sequence, arrival is enough if one here waits for another worker in turn.
         Otherwise two workers could each be full of sequences that wait for room on the other.
         """
-        if not seq.may_preempt:
+        if seq.awaits_cut:
             return False
         if self.running and _arrival(self.running[0]) <= _arrival(seq):
             return False
@@ -81,14 +88,14 @@ class Queues:
 
     def _step_has_room_for(self, seq: Sequence) -> bool:
         """A prompt that was admitted before its turn would only hold blocks and miss cache hits."""
-        demands = (other.num_tokens_to_compute for other in self._running_before(seq))
+        demands = (_prefill_demand(other) for other in self._running_before(seq))
         num_prefill_tokens = sum(num_tokens for num_tokens in demands if num_tokens > 1)
         return num_prefill_tokens < self._max_batch_tokens
 
     def _awaits_shared_prefix(self, seq: Sequence) -> bool:
         """Whether another sequence is about to compute this one's first uncached block."""
         hashes = seq.reusable_hashes()
-        index = len(self._prefix_cache.match(hashes))
+        index = self._prefix_cache.match(hashes, seq.block_table.groups)
         if index == len(hashes):
             return False
         block_end = (index + 1) * BLOCK_TOKENS

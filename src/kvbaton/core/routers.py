@@ -57,7 +57,7 @@ class Routers:
                 router.last_status = status
                 self._outbox.send(router_id, status)
             if is_new and prefix_keys:
-                self._outbox.send(router_id, m.Cached(added=list(prefix_keys.values())))
+                self._outbox.send(router_id, m.Cached(added=list(prefix_keys)))
             elif cache_events and not is_new:
                 added = [key for key, is_cached in cache_events.items() if is_cached]
                 removed = list(cache_events.keys() - added)

@@ -6,6 +6,7 @@ from typing import Protocol
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import ScheduledChunks, TokenBudget
 from kvbaton.core.counters import Counters
+from kvbaton.core.kv_manager import KvCacheManager
 from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
 from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.queues import Queues
@@ -40,7 +41,7 @@ class Scheduler:
       first. A short prompt is thus often older than a long one that arrived before it.
     - Blocks are kept by arrival: a sequence is preempted only for one that arrived before it. So
       passing a prompt never costs it its KV, and the first arrival can always get its blocks.
-    - A sequence keeps its blocks while a step that has it is in flight, even if it has ended.
+    - A sequence keeps the blocks that a step in flight reads or writes, even if it has ended.
     - Steps end in the order of their plans: each plan from `schedule` needs one `complete_step`.
 
     A call that does not fit a sequence's phase is a programming error, and raises.
@@ -62,8 +63,7 @@ class Scheduler:
         self._isolated_step_in_flight = False  # no step may be planned behind it
         self._isolated_had_last_turn = False  # so the next step belongs to the other sequences
         self._last_step_was_too_long = False  # the last one planned, by the limit for a handoff
-        self._pool = pool
-        self._prefix_cache = prefix_cache
+        self._kv = KvCacheManager(pool, prefix_cache)
         self._budget = budget
         self._max_running = max_running
         self._counters = counters
@@ -104,10 +104,14 @@ class Scheduler:
     def unpause(self, seq: Sequence) -> None:
         seq.pause_at_len = seq.record.max_len
 
-    def reserve(self, seq: Sequence, num_tokens: int, *, may_preempt: bool) -> None:
-        """Asks that an incoming sequence get blocks for the KV of this many tokens."""
+    def reserve(self, seq: Sequence, num_tokens: int, *, is_cut: bool) -> None:
+        """Asks that an incoming sequence get blocks for the KV of this many tokens.
+
+        `is_cut` says that no more will come, and may be true in only one call.
+        """
         seq.num_leased_tokens = min(num_tokens, seq.record.max_len)
-        seq.may_preempt = may_preempt
+        seq.awaits_cut = not is_cut
+        self._place_windows(seq)
 
     def resume(self, seq: Sequence, progress: Resume, num_computed_tokens: int) -> None:
         """Brings an incoming sequence's record up to date, and lets steps compute it.
@@ -118,16 +122,27 @@ class Scheduler:
         seq.record.computed_before = progress.computed_before
         seq.record.unscored = progress.unscored
         seq.num_leased_tokens = 0
-        seq.may_preempt = True
+        seq.awaits_cut = False
         self.unpause(seq)
         if seq.phase is SequencePhase.RECEIVING:
             seq.move_to(SequencePhase.RUNNING)
             seq.num_planned_tokens = num_computed_tokens
+            if seq.block_table.window_tables:  # they may begin before the full groups' hits end
+                seq.num_computed_tokens = 0
             self._mark_computed(seq, num_computed_tokens)
         else:
             self.queues.remove(seq)
             seq.move_to(SequencePhase.WAITING)
             self.add(seq)
+
+    def _place_windows(self, seq: Sequence) -> None:
+        """An incoming sequence's windows get their positions once it has blocks and is cut."""
+        is_due = seq.phase is SequencePhase.RECEIVING and not seq.awaits_cut
+        if is_due and seq.block_table.window_tables:
+            self._kv.place_windows(seq, seq.num_leased_tokens)
+            num_full_blocks = seq.num_leased_tokens // BLOCK_TOKENS
+            seq.num_computed_tokens = min(seq.num_computed_tokens, num_full_blocks * BLOCK_TOKENS)
+            seq.num_planned_tokens = seq.num_computed_tokens
 
     # Planning a step
 
@@ -204,16 +219,15 @@ class Scheduler:
     def _extend_chunk(self, seq: Sequence, chunk: Chunk, draft_tokens: list[int]) -> None:
         """Adds the draft tokens for which there are blocks. They never preempt a sequence."""
         end = chunk.start + chunk.length
-        num_missing = blocks_for(end + len(draft_tokens)) - len(seq.block_table)
-        if num_missing > 0:
-            seq.block_table += self._pool.allocate(num_missing) or []
-        chunk.draft_tokens = draft_tokens[: len(seq.block_table) * BLOCK_TOKENS - end]
+        self._kv.grow(seq, end + len(draft_tokens))
+        chunk.draft_tokens = draft_tokens[: seq.block_table.capacity - end]
         chunk.length += len(chunk.draft_tokens)
         self._counters.drafted_tokens += len(chunk.draft_tokens)
 
     def _begin_step(self, scheduled: ScheduledChunks) -> Plan:
         new_sequences = []
         for seq, chunk in scheduled:
+            seq.block_table.interleave_up_to(chunk.start + chunk.length)
             seq.num_planned_tokens += chunk.num_known_tokens
             seq.num_steps_in_flight += 1
             if chunk.samples:
@@ -239,19 +253,10 @@ class Scheduler:
         """Gives running sequences the blocks that they need. Returns the first that got none."""
         for seq in self.queues.running:
             num_tokens = seq.num_planned_tokens + seq.num_tokens_to_compute
-            num_missing = blocks_for(max(num_tokens, seq.num_leased_tokens)) - len(seq.block_table)
-            if num_missing > 0 and not self._grow(seq, num_missing):
-                return seq
+            while not self._kv.grow(seq, max(num_tokens, seq.num_leased_tokens)):
+                if not self._preempt_for(seq):
+                    return seq
         return None
-
-    def _grow(self, seq: Sequence, num_blocks: int) -> bool:
-        blocks = self._pool.allocate(num_blocks)
-        while blocks is None:
-            if not self._preempt_for(seq):
-                return False
-            blocks = self._pool.allocate(num_blocks)
-        seq.block_table += blocks
-        return True
 
     def _preempt_for(self, seq: Sequence) -> bool:
         """Evicts the running sequence that arrived last, for `seq`, if that can be done yet."""
@@ -286,15 +291,14 @@ class Scheduler:
             return False
         num_tokens = max(len(seq.record.tokens), seq.num_leased_tokens)
         num_blocks = min(blocks_for(num_tokens) + 1, blocks_for(seq.record.max_len))
-        cached = self._prefix_cache.match(seq.reusable_hashes())
-        block_table = self._pool.allocate(num_blocks - len(cached), cached)
-        if block_table is None:
+        num_cached_tokens = self._kv.allocate(seq, num_blocks)
+        if num_cached_tokens is None:
             return False
         self.queues.remove(seq)
         seq.move_to(SequencePhase.RECEIVING if seq.is_incoming else SequencePhase.RUNNING)
         self.queues.add(seq)
-        seq.block_table = block_table
-        seq.num_computed_tokens = seq.num_planned_tokens = len(cached) * BLOCK_TOKENS
+        seq.num_computed_tokens = seq.num_planned_tokens = num_cached_tokens
+        self._place_windows(seq)
         self._counters.prefix_cache_hit_tokens += seq.num_computed_tokens
         self._listener.on_admitted(seq)
         return True
@@ -360,9 +364,10 @@ class Scheduler:
         return results
 
     def _mark_computed(self, seq: Sequence, num_tokens: int) -> None:
-        """Notes that this many tokens have valid KV, and caches the blocks that they fill."""
-        for index in range(seq.num_computed_tokens // BLOCK_TOKENS, num_tokens // BLOCK_TOKENS):
-            self._prefix_cache.cache_block(seq.block_table[index], seq.block_hash(index), index)
+        """Notes that this many tokens have valid KV, caches their blocks and moves the windows."""
+        if num_tokens // BLOCK_TOKENS > seq.num_computed_tokens // BLOCK_TOKENS:
+            self._kv.cache_blocks(seq, seq.num_computed_tokens, num_tokens)
+            self._kv.slide_windows(seq, num_tokens)
         seq.num_computed_tokens = num_tokens
 
     def _count_computed(self, seq: Sequence, start: int, end: int) -> None:
@@ -378,8 +383,7 @@ class Scheduler:
         self._listener.on_closed(seq)
 
     def _release_blocks(self, seq: Sequence) -> None:
-        self._pool.release(seq.block_table)
-        seq.block_table = []
+        self._kv.free(seq)
         seq.num_computed_tokens = seq.num_planned_tokens = 0
         if seq.known_to_runner:
             seq.known_to_runner = False

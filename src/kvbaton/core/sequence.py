@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kvbaton.core.block_table import BlockTable
 from kvbaton.core.drafts import Drafter
 from kvbaton.protocol.prefixes import extend_hashes
 from kvbaton.protocol.record import BLOCK_TOKENS, Age, Record
@@ -66,7 +67,9 @@ class Sequence:
     isolated: bool = False  # it may crash the worker, so it shares no step until its next token
     has_output: bool = False  # this worker has sampled a token for it
 
-    block_table: list[int] = field(default_factory=list)  # empty while it waits
+    block_table: BlockTable = field(default_factory=BlockTable)  # empty while it waits
+    # In blocks: the length of its cache hit, and of what it shares with an earlier sequence.
+    reuse_points: tuple[int, ...] = ()
     num_computed_tokens: int = 0  # whose KV an ended step wrote, or a handoff committed
     num_planned_tokens: int = 0  # the same, plus those that steps in flight compute
     num_steps_in_flight: int = 0
@@ -75,9 +78,9 @@ class Sequence:
 
     # On a handoff's destination, until Resume
     num_leased_tokens: int = 0  # the block table must have room for these
-    # Whether its admission may preempt others. That is false while the source still computes it.
-    # Once admitted, it grows at the cost of later arrivals, as any other does.
-    may_preempt: bool = True
+    # The source still computes it, so it loses no time by waiting, and its admission may preempt
+    # no other. Once admitted, it grows at the cost of later arrivals, as any other does.
+    awaits_cut: bool = False
 
     block_hashes: list[bytes] = field(default_factory=list)  # as many as were needed so far
     drafter: Drafter = field(default_factory=Drafter)
@@ -120,6 +123,20 @@ class Sequence:
         if num_tokens >= self.pause_at_len:
             return 0
         return num_tokens - self.num_planned_tokens
+
+    @property
+    def max_chunk_len(self) -> int:
+        """Returns how many of `num_tokens_to_compute` it has blocks for.
+
+        That is fewer only where a window has to move on first. If little room is left, it is 0, so
+        that the sequence waits for its step in flight and then gets a chunk of a useful size.
+        """
+        num_tokens = self.num_tokens_to_compute
+        room = self.block_table.capacity - self.num_planned_tokens
+        if room >= num_tokens:
+            return num_tokens
+        num_in_flight = self.num_planned_tokens - self.num_computed_tokens
+        return room if 2 * room >= num_in_flight else 0
 
     @property
     def is_first_decode_here(self) -> bool:

@@ -44,7 +44,7 @@ class Export:
     """The lease on one sequence's blocks."""
 
     phase: ExportPhase = ExportPhase.REQUESTED
-    num_leased_blocks: int = 0
+    num_leased_blocks: int = 0  # of each full group
     deadline: float = 0.0  # set at the cut, when the sequence begins to wait for others
 
     def move_to(self, phase: ExportPhase) -> None:
@@ -57,6 +57,7 @@ class Source:
     A lease tells a destination which blocks hold finished KV. It takes no reference to them: the
     sequence keeps its blocks as any other does, and if it loses them, the lease is revoked. That is
     always safe, since a destination uses nothing that it has read until the source commits.
+    A window frees blocks while its sequence runs, so it is leased only at the cut.
 
     Each export ends in at most one Committed or Revoked. An order that does not fit its phase has
     crossed a Revoked on the link, and is ignored.
@@ -133,8 +134,7 @@ class Source:
             self._send_lease(seq, export, num_full_blocks * BLOCK_TOKENS)
 
     def _send_lease(self, seq: Sequence, export: Export, num_tokens: int) -> None:
-        num_blocks = blocks_for(num_tokens)
-        new_blocks = seq.block_table[export.num_leased_blocks : num_blocks]
-        export.num_leased_blocks = num_blocks
         is_final = export.phase is ExportPhase.CUT
+        new_blocks = seq.block_table.lease(export.num_leased_blocks, num_tokens, is_final=is_final)
+        export.num_leased_blocks = blocks_for(num_tokens)
         self._outbox.reply(seq, Lease(seq.epoch, new_blocks, num_tokens, is_final))

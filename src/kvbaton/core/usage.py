@@ -86,12 +86,13 @@ class UsageMeter:
             if place < _MAX_PROMPTS_HASHED:
                 hashes = seq.reusable_hashes()
                 if not seq.block_table:
-                    start = BLOCK_TOKENS * self._num_reusable_blocks(hashes, hashes_ahead)
+                    start = BLOCK_TOKENS * self._num_reusable_blocks(seq, hashes_ahead)
                 hashes_ahead.update(hashes)
             work += self._step_time.chunk_work(start, len(seq.record.tokens) - start)
         return work
 
-    def _num_reusable_blocks(self, hashes: list[bytes], hashes_ahead: set[bytes]) -> int:
+    def _num_reusable_blocks(self, seq: Sequence, hashes_ahead: set[bytes]) -> int:
+        hashes = seq.reusable_hashes()
         # The shared hashes come first, so a binary search finds where they end.
         num_shared = bisect_left(hashes, True, key=lambda each: each not in hashes_ahead)
-        return max(num_shared, len(self._prefix_cache.match(hashes)))
+        return max(num_shared, self._prefix_cache.match(hashes, seq.block_table.groups))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvbaton.executor.sharding import ShardedActivation, Sharder
 from kvbaton.executor.weights import WeightLoader
-from kvbaton.kernels.ops import Embedding, Matrix, Op, RmsNorm
+from kvbaton.kernels.ops import CacheOp, Embedding, Matrix, Op, RmsNorm
 from kvbaton.models.buffers import assign_buffers
 from kvbaton.models.graph import Graph, Parameter, weight_of
 from kvbaton.models.symbols import Activation, Constant, KvCache, KvScales, Symbol, Weight
@@ -62,6 +62,9 @@ def bind(
         fields["out"] = out.written
         if graph.expert_parallel and "first_expert" in fields:
             fields["first_expert"] = sharder.first_expert
+        if isinstance(op, CacheOp) and isinstance(op.kv_cache, KvCache):
+            fields["cache_group"] = graph.kv_layout.place_of(op.kv_cache.layer).cache_group
+            fields["num_cache_groups"] = graph.kv_layout.num_cache_groups
         kind: type[Op[Any]] = type(op)
         ops.append(kind(**fields))
         if op not in written_again:

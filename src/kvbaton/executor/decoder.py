@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from kvbaton.kernels.interface import Backend, Batch
-from kvbaton.kernels.ops import Op
+from kvbaton.kernels.ops import CacheOp, Op
 
 
 class Decoder:
@@ -16,6 +16,8 @@ class Decoder:
 
     def __init__(self, ops: Sequence[Op[Tensor]], backend: Backend) -> None:
         self.ops = ops
+        cache_ops = [op for op in ops if isinstance(op, CacheOp)]
+        self.num_cache_groups = cache_ops[0].num_cache_groups if cache_ops else 1
         self.program = backend.lower(ops)
         self._logits = ops[-1].out
 

@@ -156,7 +156,7 @@ def load_model(
         backend=backend,
         decoder=decoder,
         guides=guides,
-        runner=Runner(decoder, backend, guides, broadcast),
+        runner=Runner(decoder, backend, guides, broadcast, decoder.num_cache_groups),
         cache=cache,
         kv_heads=kv_heads,
         fingerprint=fingerprint,

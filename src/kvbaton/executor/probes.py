@@ -65,13 +65,14 @@ _LONGER_TOKENS = (b"\xff<call>", b"\xff<end>", b"ab", b"abc", b'{"', b'":', b'",
 
 
 def probe_logits(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
-    """Covers the model's arithmetic, to the bit. Overwrites block 0 of the KV pool."""
+    """Covers the model's arithmetic, to the bit. Overwrites a block for each cache group."""
+    blocks = list(range(decoder.num_cache_groups))
     tokens = [int(uniform(0, 0, position) * vocab_size) for position in range(BLOCK_TOKENS)]
     for start in range(0, BLOCK_TOKENS, PROBE_TOKENS):
         chunk = tokens[start : start + PROBE_TOKENS]
-        decoder.forward(Batch(chunk, [Span(start, len(chunk), [0])], []))
+        decoder.forward(Batch(chunk, [Span(start, len(chunk), blocks)], []))
     # One block, repeated, stands for a long context.
-    far = Span(_FAR_BLOCKS * BLOCK_TOKENS - 1, 1, [0] * _FAR_BLOCKS)
+    far = Span(_FAR_BLOCKS * BLOCK_TOKENS - 1, 1, blocks * _FAR_BLOCKS)
     logits = decoder.forward(Batch(tokens[:1], [far], [0]))
     params = SampleParams(temperature=2.0, top_p=0.9, uniform=0.7, logprobs=0)
     (sample,) = backend.sample(logits, [params])

@@ -73,7 +73,9 @@ class Runner:
         backend: Backend,
         masks: Masks,
         broadcast: Broadcast = lambda _: None,
+        num_cache_groups: int = 1,
     ) -> None:
+        self.num_cache_groups = num_cache_groups
         self.sequences: dict[int, _SequenceState] = {}
         self._decoder = decoder
         self._backend = backend
@@ -122,7 +124,8 @@ class Runner:
         keys: list[int] = []
         for chunk in plan.chunks:
             seq = self.sequences[chunk.id]
-            seq.blocks += chunk.blocks[len(seq.blocks) : blocks_for(chunk.start + chunk.length)]
+            num_blocks = blocks_for(chunk.start + chunk.length) * self.num_cache_groups
+            seq.blocks += chunk.blocks[len(seq.blocks) : num_blocks]
             spans.append(Span(chunk.start, chunk.length, seq.blocks))
             keys.append(seq.key)
 

@@ -83,7 +83,7 @@ class ModelConfig:
 
     @cached_property
     def graph(self) -> Graph:
-        graph = Graph(self.architecture, self.expert_parallel)
+        graph = Graph(self.architecture, self.expert_parallel, self.family.class_name)
         self.family.forward(Builder(graph, self.rope))
         return graph
 

@@ -12,6 +12,10 @@ from kvbaton.models.symbols import Activation, Symbol, Weight
 # What an operation reads from the checkpoint. A bare Weight is a vector, such as a bias.
 Parameter = Matrix[Symbol] | RmsNorm[Symbol] | Weight
 
+# The first release ran these with a window in only some layers, and with all layers in each block.
+# Its workers read a block as one piece of memory, so such a model has to stay in one full group.
+_RELEASED_WITH_MIXED_LAYERS = ("MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
 
 @dataclass
 class Graph:
@@ -23,6 +27,7 @@ class Graph:
 
     architecture: Architecture
     expert_parallel: bool = False  # ranks have whole experts, instead of a part of each
+    class_name: str = ""  # the family's
     ops: list[Op[Symbol]] = field(default_factory=list)
     embedding_name: str = ""
     lm_head_name: str = ""  # tied embeddings may be stored under either name
@@ -86,10 +91,14 @@ class Graph:
                 head_dim=first.latent.width,
                 is_latent=True,
             )
+        windows = tuple(attention.window for attention in self.attentions)
+        if len(set(windows)) > 1 and self.class_name in _RELEASED_WITH_MIXED_LAYERS:
+            windows = ()
         return KvLayout(
             num_layers=len(self.cache_ops),
             num_kv_heads=self.architecture.num_key_value_heads,
             head_dim=self.architecture.head_dim,
+            windows=windows,
         )
 
 

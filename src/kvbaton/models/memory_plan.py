@@ -6,12 +6,22 @@ from dataclasses import dataclass
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
 from kvbaton.errors import SetupError
+from kvbaton.kernels.ops import Attention, CacheOp
+from kvbaton.kv_layout import KvLayout
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
 from kvbaton.models.shard import WHOLE, Shard
+from kvbaton.models.symbols import Activation, Symbol
 from kvbaton.models.weight_bytes import WeightBytes
+from kvbaton.protocol.cache_groups import (
+    ONE_FULL_GROUP,
+    CacheGroups,
+    blocks_to_finish,
+    longest_sequence,
+    with_lookahead,
+)
 from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
@@ -57,7 +67,7 @@ class MemoryPlan:
     kv_dtype: str
     weight_bytes: int
     blocks: int  # in the KV pool
-    block_bytes: int
+    block_bytes: int  # with one copy of each KV head, however many ranks hold it
     context: int  # --max-model-len, or else the model's own limit
     max_len: int  # of one sequence, by the context or the pool
     max_batch_tokens: int
@@ -65,6 +75,12 @@ class MemoryPlan:
     costs: Costs
     max_running: int  # sequences that can hold blocks at once
     expert_parallel: bool = False  # there are several ranks, and each has whole experts
+    cache_groups: CacheGroups = ONE_FULL_GROUP
+
+    @property
+    def pool_tokens(self) -> int:
+        """Counts the tokens that the pool has room for in all layers, as --kv-cache-tokens does."""
+        return _pool_tokens(self.cache_groups, self.blocks)
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,7 @@ class _RankMemory:
     block_bytes: int
     scratch_bytes_per_key: int  # attention's scratch space, over all threads
     max_keys: int  # that a query sees, by the context or a sliding window
+    cache_groups: CacheGroups
 
     def bytes_for(self, blocks: int) -> int:
         keys = min(self.max_keys, blocks * BLOCK_TOKENS)
@@ -95,7 +112,8 @@ class _RankMemory:
         other_bytes = total_bytes - self.weight_bytes - pool_bytes
         return (
             f"{_mib(total_bytes)} ({_mib(self.weight_bytes)} of weights, {_mib(pool_bytes)} for "
-            f"{blocks * BLOCK_TOKENS:,} tokens of KV and {_mib(other_bytes)} to run)"
+            f"{_pool_tokens(self.cache_groups, blocks):,} tokens of KV and "
+            f"{_mib(other_bytes)} to run)"
         )
 
 
@@ -131,19 +149,21 @@ def plan_memory(
     weight_bytes = WeightBytes(
         config, "float32" if widened else dtype, is_packed=not widened, to_int8=weights == "int8"
     )
-    block_bytes = BLOCK_TOKENS * graph.kv_layout.values_per_token * _KV_BYTES[kv_dtype]
+    block_bytes = graph.kv_layout.values_per_block * _KV_BYTES[kv_dtype]
+    cache_groups = with_lookahead(graph.kv_layout.group_windows, max_batch_tokens)
     activation_bytes = max_batch_tokens * bytes_per_token(graph, Shard(ranks - 1, ranks), gpu=gpu)
     largest_rank = _RankMemory(
         weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
         running_bytes=activation_bytes + _overhead_bytes(architecture, options, context, gpu=gpu),
-        block_bytes=_largest_share_of_block(architecture, ranks, block_bytes),
+        block_bytes=_largest_share_of_block(graph, ranks, block_bytes),
         scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
-        max_keys=max(min(each.window or context, context) for each in graph.attentions),
+        max_keys=max(_max_keys(op, context) for op in graph.cache_ops),
+        cache_groups=cache_groups,
     )
 
     max_blocks = largest_rank.blocks_within(memory_bytes)
     if options.kv_cache_tokens:
-        blocks = blocks_for(options.kv_cache_tokens)
+        blocks = blocks_for(options.kv_cache_tokens) * len(cache_groups)
     else:
         if gpu:
             blocks = min(max_blocks, _MAX_GPU_BLOCKS)
@@ -151,7 +171,7 @@ def plan_memory(
             blocks = _default_cpu_blocks(
                 largest_rank, max_blocks, requested_bytes, options, context
             )
-        blocks = max(blocks, blocks_for(min(context, _MIN_POOL_TOKENS)))
+        blocks = max(blocks, blocks_to_finish(cache_groups, min(context, _MIN_POOL_TOKENS)))
 
     needs = f"a {'rank' if ranks > 1 else 'worker'} needs {largest_rank.describe(blocks)}"
     if blocks > max_blocks:
@@ -175,12 +195,13 @@ def plan_memory(
         blocks=blocks,
         block_bytes=block_bytes,
         context=context,
-        max_len=min(context, blocks * BLOCK_TOKENS),
+        max_len=longest_sequence(cache_groups, blocks, context),
         max_batch_tokens=max_batch_tokens,
         weights=weights,
-        costs=_costs(graph),
+        costs=_costs(graph, context),
         max_running=options.max_num_seqs,
         expert_parallel=config.expert_parallel,
+        cache_groups=cache_groups,
     )
 
 
@@ -260,7 +281,10 @@ def _overhead_bytes(
     return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * architecture.vocab_size
 
 
-def _largest_share_of_block(architecture: Architecture, ranks: int, block_bytes: int) -> int:
+def _largest_share_of_block(graph: Graph, ranks: int, block_bytes: int) -> int:
+    if graph.kv_layout.is_latent:  # every rank holds a copy of the one head
+        return block_bytes
+    architecture = graph.architecture
     most_heads = max(len(each.kv_heads(architecture)) for each in Shard(0, ranks).everyone())
     return block_bytes * most_heads // architecture.num_key_value_heads
 
@@ -273,19 +297,41 @@ def _default_cpu_blocks(
     context: int,
 ) -> int:
     """A CPU's memory is shared with other programs, so the pool takes only a part of it."""
-    blocks = min(blocks_for(max(context, _DEFAULT_POOL_TOKENS)), max_blocks * 3 // 4)
+    groups = rank.cache_groups
+    usual_blocks = blocks_for(_DEFAULT_POOL_TOKENS) * len(groups)
+    blocks = min(max(blocks_to_finish(groups, context), usual_blocks), max_blocks * 3 // 4)
     if not requested_bytes:
         return blocks
     # A request is not a limit, so one that is too small still leaves a useful context.
-    useful_blocks = blocks_for(options.max_model_len or min(context, _DEFAULT_POOL_TOKENS))
+    useful_len = options.max_model_len or min(context, _DEFAULT_POOL_TOKENS)
+    useful_blocks = blocks_to_finish(groups, useful_len)
     return min(blocks, max(rank.blocks_within(requested_bytes), useful_blocks))
 
 
-def _costs(graph: Graph) -> Costs:
+def _pool_tokens(groups: CacheGroups, blocks: int) -> int:
+    return blocks // len(groups) * BLOCK_TOKENS
+
+
+def _max_keys(op: CacheOp[Symbol], context: int) -> int:
+    window = op.window if isinstance(op, Attention) else None
+    return min(window or context, context)
+
+
+def _multiplications_per_key(op: CacheOp[Symbol], layout: KvLayout, num_heads: int) -> int:
+    """Each query head multiplies by a key for its score, and then by a value for its result."""
+    assert isinstance(op.out, Activation)
+    return num_heads * layout.head_dim + op.out.width
+
+
+def _costs(graph: Graph, context: int) -> Costs:
     """Relates the cost of one key, and of a row of logits, to a token's pass through the layers."""
     architecture = graph.architecture
-    query_size = architecture.num_attention_heads * architecture.head_dim
-    per_key = 2 * len(graph.attentions) * query_size
+    per_key = 0.0
+    for op in graph.cache_ops:
+        # Attention matters in long sequences, where a layer with a window sees few of the keys.
+        share_seen = _max_keys(op, context) / context
+        num_heads = architecture.num_attention_heads
+        per_key += share_seen * _multiplications_per_key(op, graph.kv_layout, num_heads)
     per_logits_row = architecture.vocab_size * architecture.hidden_size
     per_token = graph.multiplications_per_token
     return Costs(per_key / per_token, per_logits_row / per_token)

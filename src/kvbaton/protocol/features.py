@@ -17,6 +17,8 @@ class Feature(StrEnum):
     READ_REPORTS = "read-reports"
     # A worker's grammars know the tokens of all tokenizer files, and Metaspace decoders.
     WHOLE_TOKENIZER = "whole-tokenizer"
+    # A worker states its cache groups, and understands `frees_blocks` in Run and Receive.
+    CACHE_GROUPS = "cache-groups"
 
 
 FEATURES: tuple[str, ...] = tuple(feature.value for feature in Feature)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.record import Count, Record, TokenId
@@ -68,6 +69,7 @@ class Hello(Struct, frozen=True):
     features: tuple[str, ...] = ()
     max_running: int = DEFAULT_MAX_RUNNING  # its slots: the sequences that can hold blocks at once
     model: ModelIdentity | None = None
+    cache_groups: CacheGroups = ONE_FULL_GROUP
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -92,7 +94,10 @@ class Heartbeat(Message):
 
 
 class Lease(About):
-    """More blocks that the source has finished writing. The router passes it to the destination."""
+    """More blocks that the source has finished writing. The router passes it to the destination.
+
+    With several cache groups, `BlockTable.lease` defines the order of the blocks.
+    """
 
     blocks: list[Count]  # in the source's pool; they follow those of the earlier leases
     tokens: Count  # whose KV is in this lease and the earlier ones together
@@ -108,6 +113,9 @@ class Run(About):
     record: Record
     export: bool = False  # lease blocks as they fill, and cut after one token
     alone: bool = False  # isolate the sequence until its next token: it may crash workers
+    # For a model whose only cache group is a window: free the blocks that the window has left. A
+    # worker of the first release then cannot take the sequence's KV. Other models ignore this.
+    frees_blocks: bool = False
 
 
 class Export(About):
@@ -133,6 +141,7 @@ class Receive(About):
     source: Endpoint
     fingerprint: Fingerprint  # the source's
     needs_slot: bool = False  # refuse it rather than let it wait: the source could go on with it
+    frees_blocks: bool = False  # as in the Run or Receive that the source got
 
 
 class Resume(About):

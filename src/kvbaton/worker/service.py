@@ -17,7 +17,6 @@ from kvbaton.executor.loading import Model
 from kvbaton.net.http import serving
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.messages import Hello
-from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton.replica.orders import Orders
 from kvbaton.worker.admin import Admin
 from kvbaton.worker.control import accepting_routers
@@ -164,6 +163,7 @@ def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
         max_len=model.memory_plan.max_len,
         vocab_size=model.config.architecture.vocab_size,
         costs=model.memory_plan.costs,
+        cache_groups=model.memory_plan.cache_groups,
         max_running=model.memory_plan.max_running,
         overlap=settings.overlap,
         speculative_tokens=settings.speculative_tokens,
@@ -188,6 +188,7 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         features=config.features,
         max_running=config.max_running,
         model=replace(identity, names=(*identity.names, *settings.served_model_names)),
+        cache_groups=config.cache_groups,
     )
 
 
@@ -196,6 +197,6 @@ def _describe(model: Model, num_ranks: int) -> str:
     ranks = f"{num_ranks} ranks, each with " if num_ranks > 1 else ""
     return (
         f"{ranks}{model.backend.description}, {plan.weights} weights, "
-        f"{plan.blocks * BLOCK_TOKENS:,} tokens of {plan.kv_dtype} KV, "
+        f"{plan.pool_tokens:,} tokens of {plan.kv_dtype} KV, "
         f"fingerprint {model.fingerprint.short}"
     )
