@@ -7,6 +7,7 @@ import pytest
 
 from kvbaton.core.destination import Destination
 from kvbaton.core.engine import Engine
+from kvbaton.core.kv_manager import KvCacheManager
 from kvbaton.core.queues import Queues
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
@@ -16,7 +17,7 @@ from kvbaton_router.supervision.blame import Blame
 from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.supervisor import Supervisor
-from tests.sim.chaos import RARE_EVENTS, run_seed
+from tests.sim.chaos import RARE_EVENTS, has_windows, run_seed
 from tests.support.planting import plant
 
 SEEDS = range(1500)
@@ -78,6 +79,33 @@ FAULTS_OF_LIVENESS = {
     ),
 }
 
+FAULTS_OF_WINDOWS = {
+    "a window that moves with the steps in flight": (
+        (
+            Scheduler._mark_computed,
+            "slide_windows(seq, num_tokens)",
+            "slide_windows(seq, seq.num_planned_tokens)",
+        ),
+        "a block was freed while a step names it",
+    ),
+    "a window leased before the cut": (
+        (Source._send_lease, "is_final=is_final", "is_final=True"),
+        "a block was freed while a lease names it",
+    ),
+    "a prefix hit without its window": (
+        (
+            KvCacheManager.allocate,
+            "self._prefix_cache.match(",
+            "self._prefix_cache.match_full_groups(",
+        ),
+        "a stream changed",
+    ),
+    "a recompute from hits whose window was never read": (
+        (Destination.on_resume, "(has_windows and not is_committed)", "False"),
+        "a stream changed|a block was freed while a step names it",
+    ),
+}
+
 
 def test_every_seed_passes_and_together_they_reach_every_rare_branch():
     reached = sum(map(run_seed, SEEDS), Counter())
@@ -101,4 +129,13 @@ def test_a_planted_hang_or_false_blame_is_found_for_its_own_reason(monkeypatch, 
     plant(monkeypatch, *change)
     with pytest.raises(AssertionError, match="--seed") as failure:
         list(map(run_seed, SEEDS))
+    assert re.search(reason, str(failure.value.__cause__))
+
+
+@pytest.mark.parametrize("fault", FAULTS_OF_WINDOWS)
+def test_a_planted_fault_of_window_groups_is_found_for_its_own_reason(monkeypatch, fault):
+    change, reason = FAULTS_OF_WINDOWS[fault]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match="--seed") as failure:
+        list(map(run_seed, filter(has_windows, SEEDS)))
     assert re.search(reason, str(failure.value.__cause__))
