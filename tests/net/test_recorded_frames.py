@@ -73,7 +73,9 @@ def test_every_message_and_field_is_in_a_recorded_frame():
         if kind in seen or not (isinstance(kind, type) and issubclass(kind, msgspec.Struct)):
             return {name for inner in typing.get_args(kind) for name in fields(inner, seen)}
         own = msgspec.structs.fields(kind)
-        return {name for each in own for name in (each.name, *fields(each.type, (*seen, kind)))}
+        return {
+            name for each in own for name in (each.encode_name, *fields(each.type, (*seen, kind)))
+        }
 
     kinds = {"Hello": m.Hello}
     for way in ("ToWorker", "ToRouter"):
@@ -97,3 +99,10 @@ def test_an_old_report_is_read_and_would_be_sent_with_all_its_fields():
     for line in (RECORDED / "reports.jsonl").read_text().splitlines():
         sent = msgspec.json.encode(msgspec.json.decode(line, type=Report))
         assert holds(msgspec.json.decode(sent), msgspec.json.decode(line))
+
+
+def test_cache_groups_add_no_byte_for_a_model_with_one_full_group():
+    for label, frame in FRAMES:
+        old = msgspec.msgpack.decode(frame[4:], type=KINDS[label.partition(".")[0]])
+        for name in (b"cache_groups", b"frees_blocks"):
+            assert (name in msgspec.msgpack.encode(old)) == (name in frame)

@@ -89,7 +89,7 @@ class SimWorker(Node):
         self.hello = m.Hello(
             name, role, "0", [0], 0, config.fingerprint, m.Endpoint(name, b"", 0, blocks),
             config.max_len, config.max_sequences, 30, config.features, config.max_running,
-            cache_groups=groups,
+            stated_groups=groups,
         )  # fmt: skip
         self.plans = deque()
         self.reads = {}  # that may still write

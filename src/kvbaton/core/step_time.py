@@ -12,7 +12,6 @@ from kvbaton.core.plan import Chunk
 MIN_PREFILL_CHUNK = 16  # tokens; a step with no chunk this long is timed as a decode step
 _UNMEASURED_WORK_BUDGET = 64  # until the first prefill has been timed
 _MIN_EFFICIENT_WORK = 64  # a smaller step spends much of its time on reading the weights
-_DECODE_ATTENTION_FACTOR = 4  # a decode's attention waits for memory, and a prefill's does not
 _MAX_SHARE_OF_GAP = 0.75  # of the inter-token latency target, for a step that prefill lengthens
 _MIN_PREFILL_SHARE = 0.25  # of the decodes' time
 _SMOOTHING = 0.25  # the latest step's weight in a moving average
@@ -25,6 +24,8 @@ class Costs:
 
     key: float = 0.0  # for one token to attend to one key
     logits: float = 0.0  # for one token's logits
+    # A key costs a decode this many times more than a prefill, if it has to wait for memory.
+    decode_factor: float = 4.0
 
 
 def prefill_work(start: int, length: int, key_cost: float) -> float:
@@ -46,7 +47,7 @@ class StepTimeModel:
     def chunk_work(self, start: int, length: int) -> float:
         """Returns the work of computing `length` tokens that follow `start` computed ones."""
         if length == 1:
-            return 1 + self._costs.logits + _DECODE_ATTENTION_FACTOR * self._costs.key * start
+            return 1 + self._costs.logits + self._costs.decode_factor * self._costs.key * start
         return prefill_work(start, length, self._costs.key)
 
     def max_chunk_len(self, start: int, work: float) -> int:

@@ -1,14 +1,13 @@
 """Fits a model and its KV pool into the memory at hand, before anything is loaded."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
 from kvbaton.errors import SetupError
 from kvbaton.kernels.ops import Attention, CacheOp
 from kvbaton.kv_layout import KvLayout
-from kvbaton.models.architecture import Architecture
 from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
@@ -91,7 +90,7 @@ class _RankMemory:
     running_bytes: int  # activations, logits and the process itself
     block_bytes: int
     scratch_bytes_per_key: int  # attention's scratch space, over all threads
-    max_keys: int  # that a query sees, by the context or a sliding window
+    max_keys: int  # that it is needed for: the context, a sliding window, or none for latents
     cache_groups: CacheGroups
 
     def bytes_for(self, blocks: int) -> int:
@@ -154,10 +153,10 @@ def plan_memory(
     activation_bytes = max_batch_tokens * bytes_per_token(graph, Shard(ranks - 1, ranks), gpu=gpu)
     largest_rank = _RankMemory(
         weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
-        running_bytes=activation_bytes + _overhead_bytes(architecture, options, context, gpu=gpu),
+        running_bytes=activation_bytes + _overhead_bytes(graph, options, context, gpu=gpu),
         block_bytes=_largest_share_of_block(graph, ranks, block_bytes),
         scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
-        max_keys=max(_max_keys(op, context) for op in graph.cache_ops),
+        max_keys=max((_max_keys(op, context) for op in graph.attentions), default=0),
         cache_groups=cache_groups,
     )
 
@@ -198,7 +197,7 @@ def plan_memory(
         max_len=longest_sequence(cache_groups, blocks, context),
         max_batch_tokens=max_batch_tokens,
         weights=weights,
-        costs=_costs(graph, context),
+        costs=_costs(graph, context, gpu=gpu),
         max_running=options.max_num_seqs,
         expert_parallel=config.expert_parallel,
         cache_groups=cache_groups,
@@ -268,17 +267,16 @@ def _check_activation_dtype(
         raise SetupError("--activation-dtype float16 needs a GPU, or a quantised checkpoint")
 
 
-def _overhead_bytes(
-    architecture: Architecture, options: ModelOptions, context: int, *, gpu: bool
-) -> int:
+def _overhead_bytes(graph: Graph, options: ModelOptions, context: int, *, gpu: bool) -> int:
+    vocab_size = graph.architecture.vocab_size
     logits_rows = max_logits_rows(options.max_num_seqs)
     if gpu:
         # Each row has its logits, an adjusted copy, counts and a list of keys. It also has a block
-        # table, and room in a batch for all of that table's blocks with their offsets.
-        row_bytes = 20 * architecture.vocab_size + 12 * blocks_for(context)
+        # table for each cache group, and room in a batch for all their blocks with their offsets.
+        row_bytes = 20 * vocab_size + 12 * blocks_for(context) * graph.kv_layout.num_cache_groups
         return _GPU_OVERHEAD_BYTES + logits_rows * row_bytes
     # The constant covers the default number of rows.
-    return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * architecture.vocab_size
+    return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * vocab_size
 
 
 def _largest_share_of_block(graph: Graph, ranks: int, block_bytes: int) -> int:
@@ -323,7 +321,7 @@ def _multiplications_per_key(op: CacheOp[Symbol], layout: KvLayout, num_heads: i
     return num_heads * layout.head_dim + op.out.width
 
 
-def _costs(graph: Graph, context: int) -> Costs:
+def _costs(graph: Graph, context: int, *, gpu: bool) -> Costs:
     """Relates the cost of one key, and of a row of logits, to a token's pass through the layers."""
     architecture = graph.architecture
     per_key = 0.0
@@ -334,7 +332,11 @@ def _costs(graph: Graph, context: int) -> Costs:
         per_key += share_seen * _multiplications_per_key(op, graph.kv_layout, num_heads)
     per_logits_row = architecture.vocab_size * architecture.hidden_size
     per_token = graph.multiplications_per_token
-    return Costs(per_key / per_token, per_logits_row / per_token)
+    costs = Costs(per_key / per_token, per_logits_row / per_token)
+    if graph.kv_layout.is_latent and not gpu:
+        # All heads share each latent, so a CPU's decode is bound by arithmetic, as its prefill is.
+        return replace(costs, decode_factor=1.0)
+    return costs
 
 
 def _mib(size_bytes: int) -> str:

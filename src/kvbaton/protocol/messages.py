@@ -11,7 +11,7 @@ pins. The router's `supervision/handoff.py` shows the order of a handoff's messa
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, field
 
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
 from kvbaton.protocol.fingerprint import Fingerprint
@@ -35,13 +35,19 @@ class Endpoint(Struct, frozen=True):
     heads: tuple[int, int] = (0, 1)  # the KV heads in each of its blocks: the first, and the end
     followers: tuple["Endpoint", ...] = ()  # the pools of the worker's other ranks
 
-    def pools_with(self, heads: range) -> Iterator[tuple["Endpoint", range]]:
-        """Yields the pools to read those KV heads from, each with its part. No head comes twice."""
+    def pools_with(self, heads: range, reader_rank: int = 0) -> Iterator[tuple["Endpoint", range]]:
+        """Yields the pools to read those KV heads from, each with its part. No head comes twice.
+
+        Several ranks may hold the same heads, and all hold a latent cache. The reader's rank then
+        chooses among the copies, so that a handoff does not go through one rank's network card.
+        """
+        copies_by_heads: dict[tuple[int, int], list[Endpoint]] = {}
         for pool in (self, *self.followers):
-            first, end = pool.heads
+            copies_by_heads.setdefault(pool.heads, []).append(pool)
+        for (first, end), copies in copies_by_heads.items():
             here = range(max(heads.start, first), min(heads.stop, end))
             if here:
-                yield pool, here
+                yield copies[reader_rank % len(copies)], here
                 heads = range(here.stop, heads.stop)
 
 
@@ -69,7 +75,12 @@ class Hello(Struct, frozen=True):
     features: tuple[str, ...] = ()
     max_running: int = DEFAULT_MAX_RUNNING  # its slots: the sequences that can hold blocks at once
     model: ModelIdentity | None = None
-    cache_groups: CacheGroups = ONE_FULL_GROUP
+    # It is left out for one full group, which is all that the first release has.
+    stated_groups: CacheGroups | UnsetType = field(default=UNSET, name="cache_groups")
+
+    @property
+    def cache_groups(self) -> CacheGroups:
+        return self.stated_groups or ONE_FULL_GROUP
 
 
 class Message(Struct, tag=True, omit_defaults=True):

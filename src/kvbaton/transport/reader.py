@@ -66,6 +66,7 @@ class Reader:
         on_end: Callable[[int, bool], object],
         on_crash: Callable[[BaseException], None],
         on_start: Callable[[], None] = lambda: None,
+        rank: int = 0,
     ) -> None:
         """Starts the thread, on which all three callbacks are called.
 
@@ -73,6 +74,7 @@ class Reader:
         write no more, which may be never. `on_crash` gets an exception that has ended the thread.
         """
         self._agent = agent
+        self._rank = rank  # the agent's, within its worker
         self._on_end = on_end
         self._on_crash = on_crash
         self._requests: queue.Queue[Read | _ForgetPeer] = queue.Queue()  # the KV pool bounds it
@@ -130,7 +132,7 @@ class Reader:
         self._drop_old_outages(now)
         outage = self._outages.pop(peer, None)
         started = _StartedRead(read)
-        for pool, heads in read.source.pools_with(self._agent.heads):
+        for pool, heads in read.source.pools_with(self._agent.heads, self._rank):
             handle = self._agent.start_read(pool, read.remote_blocks, read.local_blocks, heads)
             if handle is None:  # the parts that did start must still be waited for
                 started.outcomes.add(Outcome.FAILED)

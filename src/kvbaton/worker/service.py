@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from kvbaton import __version__
@@ -15,6 +16,7 @@ from kvbaton.core.engine import Engine, EngineConfig
 from kvbaton.errors import SetupError, WorkerError
 from kvbaton.executor.loading import Model
 from kvbaton.net.http import serving
+from kvbaton.protocol.cache_groups import has_windows
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.messages import Hello
 from kvbaton.replica.orders import Orders
@@ -188,7 +190,7 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         features=config.features,
         max_running=config.max_running,
         model=replace(identity, names=(*identity.names, *settings.served_model_names)),
-        cache_groups=config.cache_groups,
+        stated_groups=config.cache_groups if has_windows(config.cache_groups) else UNSET,
     )
 
 

@@ -100,7 +100,7 @@ class _FollowingRank:
             self._fail(error)
             return
         rank = loading.result()
-        model, agent = rank
+        model, agent = rank.model, rank.agent
 
         def on_read_end(read_id: int, ok: bool) -> None:
             traffic = messages.Traffic(dict(agent.peers), dict(agent.bytes_asked))

@@ -25,12 +25,13 @@ class Rank(NamedTuple):
 
     model: Model
     agent: Agent
+    number: int = 0  # the leader's is 0
 
     def start_reader(
         self, on_end: Callable[[int, bool], object], on_crash: Callable[[BaseException], None]
     ) -> Reader:
         """Hands the agent to a new `Reader`, whose thread calls both callbacks. Call it once."""
-        return Reader(self.agent, on_end, on_crash, on_start=self.model.backend.activate)
+        return Reader(self.agent, on_end, on_crash, self.model.backend.activate, self.number)
 
     def start_checking_weights(self, on_crash: Callable[[BaseException], None]) -> None:
         """If the weights are shared, a thread checks them now and then, and reports a bad page."""
@@ -57,7 +58,7 @@ def load_rank(
         try:
             model = load_for(task, store_listener, on_progress, broadcast)
             agent = _start_agent(task, model, on_unready)
-            future.set_result(Rank(model, agent))
+            future.set_result(Rank(model, agent, task.shard.rank))
         except Exception as error:
             future.set_exception(error)
             return
