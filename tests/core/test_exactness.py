@@ -5,6 +5,7 @@ import random
 import pytest
 
 from kvbaton.kernels.cpu.backend import instruction_sets
+from kvbaton.protocol.cache_groups import blocks_to_finish, with_lookahead
 from tests.sim import invariants
 from tests.sim.devices import ModelDevice, plain_run
 from tests.sim.world import World
@@ -82,25 +83,39 @@ def test_so_do_those_of_speculative_decoding(tiny, roles, blocks):
     assert 50 < world.total("accepted_draft_tokens") < world.total("drafted_tokens")
 
 
+@pytest.mark.parametrize("variant", ["gemma3", "mistral, window", "deepseek v3"])
+def test_so_do_those_of_drafts_in_every_kind_of_cache_group(tmp_path, variant):
+    folder = save_model(tmp_path, **VARIANTS[variant])
+    few_tokens = {"logit_bias": ((7, 30.0), (8, 30.0), (9, 30.0))}
+    world = check_against_a_plain_run(folder, ("prefill", "decode"), True, 9, 7, 1, 6, few_tokens)
+    assert 0 < world.total("accepted_draft_tokens") < world.total("drafted_tokens")
+    assert bool(world.rare_events[invariants.WINDOW_MOVED]) == (variant != "deepseek v3")
+
+
 def check_against_a_plain_run(
     folder, roles, overlap, blocks, budget, threads, drafts=0, sampling=(), **weights
 ):
     world, choose = World(), random.Random(budget)
     for role, isa in zip(roles, instruction_sets() * 2, strict=False):
         model = load(folder, threads=threads, kernels=isa, kv_cache_tokens=16 * blocks, **weights)
+        device = ModelDevice(model)
+        # Window groups need blocks of their own. A small pool still holds only one long sequence.
+        smallest = blocks_to_finish(with_lookahead(device.windows, budget), 16 * blocks)
         options = {
-            "blocks": blocks,
+            "blocks": model.memory_plan.blocks if blocks == 64 else smallest,
             "budget": budget,
             "overlap": overlap,
             "speculative_tokens": drafts,
         }
-        world.add_worker(role, device=ModelDevice(model), **options)
+        world.add_worker(role, device=device, **options)
     router = world.add_router()
     world.connect()
     stem = choose.choices(range(301), k=70)
     sequences = []
+    # With only windows a sequence hardly grows, so it takes more of them to fill a pool.
+    num_copies = 1 if None in device.windows else 2
     for _ in range(2):
-        for length, settings in zip((1, 16, 33, 70), SETTINGS, strict=True):
+        for length, settings in [*zip((1, 16, 33, 70), SETTINGS, strict=True)] * num_copies:
             sequences.append(
                 router.submit(
                     stem[:length], max_tokens=70, logprobs=3, **settings, **dict(sampling)

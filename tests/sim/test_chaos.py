@@ -22,7 +22,7 @@ from tests.support.planting import plant
 
 SEEDS = range(1500)
 FAULTS = {
-    "no commit check": (Destination.on_resume, "if resume.commit and ", "if "),
+    "no commit check": (Destination.on_resume, "= resume.commit and ", "= "),
     "no quarantine": (
         Destination._abandon_read,
         "self._pool.quarantine(read.local_blocks)",

@@ -59,6 +59,7 @@ def story(models, seed):
     def start(role):
         blocks, ranks = choose.choice([8, 32]), choose.randint(1, 3)
         device = ShardedDevice(folder, ranks, kv_cache_tokens=16 * blocks, **weights)
+        blocks *= len(device.windows)
         options = {"budget": choose.choice([16, 40]), "speculative_tokens": choose.choice([0, 5])}
         world.add_worker(role, device=device, blocks=blocks, on_exit=replace, **options)
 
@@ -104,4 +105,12 @@ def test_ranks_formats_schemas_drafts_placement_and_faults_change_no_bit(tiny, t
     models = [(each, {"quantization": q}) for each in (tiny, experts) for q in ("none", "int8")]
     models += [(each, {"kv_dtype": "fp8"}) for each in (fp8, awq)]
     reached = sum((story(models, seed) for seed in range(12)), Counter())
+    assert set(reached) == {*COUNTERS, "kv_transfer_bytes"}
+
+
+def test_nor_do_they_with_window_groups_or_a_latent_cache(tmp_path):
+    names = ("gemma3", "gpt-oss", "deepseek v3")
+    models = [(save_model(tmp_path / name, **VARIANTS[name]), {}) for name in names]
+    models.append((models[0][0], {"kv_dtype": "fp8"}))
+    reached = sum((story(models, seed) for seed in range(8)), Counter())
     assert set(reached) == {*COUNTERS, "kv_transfer_bytes"}

@@ -58,3 +58,14 @@ def test_a_read_is_polled_even_if_its_pause_is_over_before_it_begins(monkeypatch
     for number in range(20_000):
         reads.read(Read(number, Endpoint("peer", b"", 0, 1), [0], [0]))
         assert ended.get(timeout=10) == number
+
+
+def test_ranks_spread_their_reads_over_the_sources_copies_of_a_latent_cache():
+    followers = tuple(Endpoint(f"peer.{rank}", b"", 0, 1) for rank in (1, 2))
+    source, asked = Endpoint("peer", b"", 0, 1, followers=followers), queue.Queue()
+    agent = SimpleNamespace(
+        heads=range(1), start_read=lambda pool, *_: asked.put(pool.name), forget=lambda _: None
+    )
+    for rank, expected in enumerate(["peer", "peer.1", "peer.2", "peer"]):
+        reader.Reader(agent, lambda *_: None, print, rank=rank).read(Read(0, source, [0], [0]))
+        assert asked.get(timeout=10) == expected

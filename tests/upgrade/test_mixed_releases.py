@@ -13,6 +13,8 @@ from benchmarks.server import wait_for
 from tests.support import releases
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.pods import Pods
+from tests.support.tiny_model import save_model
+from tests.support.variants import VARIANTS
 
 AGES = ["old", "new"]
 UPGRADE_FLAGS = {"old": [], "new": ["--activation-dtype=float32"]}  # as docs/compatibility.md says
@@ -162,3 +164,33 @@ def test_streams_go_from_an_old_worker_to_a_new_one_and_back(pods, undisturbed, 
     assert_clean(router)
     for pod in (router, chain[-1]):
         pod.kill()
+
+
+def test_a_windowed_model_moves_every_block_while_an_old_worker_or_router_is_there(
+    release, tmp_path
+):
+    folder = save_model(tmp_path, **VARIANTS["mistral, window"])
+    block_bytes = 2 * 2 * 2 * 24 * 16 * 2
+    body = request(10 * 16, 40)
+    replies = []
+
+    def blocks_moved(router):
+        growth = Growth(router)
+        replies.append(router.client.complete(body | {"cache_salt": str(len(replies))}))
+        growth.assert_moved(1)
+        assert_same(replies[-1], replies[0])
+        num_blocks = growth["kv_transfer_bytes"] / block_bytes
+        assert_clean(router)
+        router.kill()
+        return num_blocks
+
+    with Pods(folder) as new, Pods(folder, token=new.token, **releases.programs_of(release)) as old:
+        prefill, decode, old_prefill, old_decode = (
+            pods.worker(role, *UPGRADE_FLAGS[age], step_s=0)
+            for age, pods in (("new", new), ("old", old))
+            for role in ("prefill", "decode")
+        )
+        assert blocks_moved(new.router([old_prefill, decode], within_s=120)) == 10
+        assert blocks_moved(new.router([prefill, old_decode], within_s=120)) == 10
+        assert blocks_moved(old.router([prefill, decode], within_s=120)) == 10
+        assert blocks_moved(new.router([prefill, decode], within_s=120)) == 2
