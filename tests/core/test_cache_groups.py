@@ -87,8 +87,12 @@ def test_each_layer_has_a_place_of_its_own_in_a_group_with_its_window(
 # What a sequence holds
 
 
-@pytest.mark.parametrize("max_batch_tokens", [512, 4096], ids=["cpu", "gpu"])
-def test_gemma_3_27b_holds_and_moves_under_a_quarter_of_its_kv_at_32000_tokens(max_batch_tokens):
+@pytest.mark.parametrize(
+    ("max_batch_tokens", "prefill_peak"), [(512, 2774), (4096, 2906)], ids=["cpu", "gpu"]
+)
+def test_gemma_3_27b_holds_and_moves_under_a_quarter_of_its_kv_at_32000_tokens(
+    max_batch_tokens, prefill_peak
+):
     layout = layout_of(every_sixth_full(62, 1024))
     windows = layout.group_windows
     options = {"blocks": 4000, "budget": max_batch_tokens, "context": 32768}
@@ -99,8 +103,8 @@ def test_gemma_3_27b_holds_and_moves_under_a_quarter_of_its_kv_at_32000_tokens(m
     assert_moved(world, 1)
 
     without_groups = 62 * 32_000 // B  # in blocks of one layer
-    for peak in peaks:
-        assert 2000 < peak <= without_groups / 4 / layout.layers_per_group
+    assert max(peaks) * layout.layers_per_group <= without_groups / 4
+    assert peaks == [prefill_peak, 2396]  # as in docs/scheduling.md
     assert peaks[0] == peak_blocks(world.workers[0].hello.cache_groups, 32_000)
     assert blocks_moved(world) == 2000 + 6 * (1024 // B + 1)
     assert world.total("steps") < 5 + 1.1 * 32_000 / min(max_batch_tokens, 1024)

@@ -16,7 +16,7 @@ def test_windows_are_freed_and_a_handoff_and_a_drain_move_only_their_live_blocks
     small = ("--kv-cache-tokens=400", "--max-batch-tokens=40")  # half of the sequence's length
     with Pods(save_model(tmp_path, **GEMMA3)) as pods:
         prefill = pods.worker("prefill", *small, step_s=0)
-        decode = pods.worker("decode", *small, "--decode-tp=2", step_s=0.1)
+        decode = pods.worker("decode", *small, "--decode-tp=2", step_s=0.2)
         plain = pods.worker("mixed", "--no-overlap", "--max-batch-tokens=1024", step_s=0)
         router = pods.router([plain])
         expected = router.client.complete(body | {"cache_salt": "other"})

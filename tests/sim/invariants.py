@@ -56,10 +56,10 @@ def check_worker(worker):
     assert all(owners[block] == 1 for block in written), "a step writes to a free or shared block"
     for read in worker.reads.values():
         reader = engine.destination.reading.get(read.id)
+        kept = set(reader.block_table) if reader else pool.quarantined
         for block in read.local_blocks:
             assert block not in written, "a read and a step write to one block"
-            kept = block in reader.block_table if reader else block in pool.quarantined
-            assert kept, "a read can write to a block that is up for reuse"
+            assert block in kept, "a read can write to a block that is up for reuse"
             assert owners[block] == bool(reader), "a read writes to another sequence's block"
 
 

@@ -42,6 +42,7 @@ class BlockTable:
         self.capacity = 0  # every group has blocks up to this many tokens
         # What steps are given, as in `Span.blocks`. It only grows, so it also has freed blocks.
         self.interleaved: list[int] = []
+        self._num_interleaved_tokens = 0  # that it has blocks for
 
     def __bool__(self) -> bool:
         return self.capacity > 0
@@ -57,9 +58,10 @@ class BlockTable:
 
     def interleave_up_to(self, num_tokens: int) -> None:
         """Extends `interleaved` for a step that computes up to that many tokens."""
-        start, end = len(self.interleaved) // len(self.tables), blocks_for(num_tokens)
-        if start >= end:
+        if num_tokens <= self._num_interleaved_tokens:
             return
+        start, end = self._num_interleaved_tokens // BLOCK_TOKENS, blocks_for(num_tokens)
+        self._num_interleaved_tokens = end * BLOCK_TOKENS
         columns = [
             [_UNREAD_BLOCK] * (table.first - start) + table.between(start, end)
             for table in self.tables

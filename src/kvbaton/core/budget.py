@@ -93,7 +93,8 @@ class TokenBudget:
         demand: dict[Sequence, int] = {}
         for seq in sorted(runnable, key=lambda seq: seq.place_in_line):
             num_tokens = seq.num_tokens_to_compute
-            if num_tokens and seq.max_chunk_len:
+            # Only a window that has to move on first leaves a sequence with no room.
+            if num_tokens and (not seq.block_table.window_tables or seq.max_chunk_len):
                 demand[seq] = num_tokens
         if not demand:
             return []
