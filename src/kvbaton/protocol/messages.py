@@ -11,8 +11,9 @@ pins. The router's `supervision/handoff.py` shows the order of a handoff's messa
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, field
 
+from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.record import Count, Record, TokenId
@@ -34,13 +35,19 @@ class Endpoint(Struct, frozen=True):
     heads: tuple[int, int] = (0, 1)  # the KV heads in each of its blocks: the first, and the end
     followers: tuple["Endpoint", ...] = ()  # the pools of the worker's other ranks
 
-    def pools_with(self, heads: range) -> Iterator[tuple["Endpoint", range]]:
-        """Yields the pools to read those KV heads from, each with its part. No head comes twice."""
+    def pools_with(self, heads: range, reader_rank: int = 0) -> Iterator[tuple["Endpoint", range]]:
+        """Yields the pools to read those KV heads from, each with its part. No head comes twice.
+
+        Several ranks may hold the same heads, and all hold a latent cache. The reader's rank then
+        chooses among the copies, so that a handoff does not go through one rank's network card.
+        """
+        copies_by_heads: dict[tuple[int, int], list[Endpoint]] = {}
         for pool in (self, *self.followers):
-            first, end = pool.heads
+            copies_by_heads.setdefault(pool.heads, []).append(pool)
+        for (first, end), copies in copies_by_heads.items():
             here = range(max(heads.start, first), min(heads.stop, end))
             if here:
-                yield pool, here
+                yield copies[reader_rank % len(copies)], here
                 heads = range(here.stop, heads.stop)
 
 
@@ -68,6 +75,12 @@ class Hello(Struct, frozen=True):
     features: tuple[str, ...] = ()
     max_running: int = DEFAULT_MAX_RUNNING  # its slots: the sequences that can hold blocks at once
     model: ModelIdentity | None = None
+    # It is left out for one full group, which is all that the first release has.
+    stated_groups: CacheGroups | UnsetType = field(default=UNSET, name="cache_groups")
+
+    @property
+    def cache_groups(self) -> CacheGroups:
+        return self.stated_groups or ONE_FULL_GROUP
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -92,7 +105,10 @@ class Heartbeat(Message):
 
 
 class Lease(About):
-    """More blocks that the source has finished writing. The router passes it to the destination."""
+    """More blocks that the source has finished writing. The router passes it to the destination.
+
+    With several cache groups, `BlockTable.lease` defines the order of the blocks.
+    """
 
     blocks: list[Count]  # in the source's pool; they follow those of the earlier leases
     tokens: Count  # whose KV is in this lease and the earlier ones together
@@ -108,6 +124,9 @@ class Run(About):
     record: Record
     export: bool = False  # lease blocks as they fill, and cut after one token
     alone: bool = False  # isolate the sequence until its next token: it may crash workers
+    # For a model whose only cache group is a window: free the blocks that the window has left. A
+    # worker of the first release then cannot take the sequence's KV. Other models ignore this.
+    frees_blocks: bool = False
 
 
 class Export(About):
@@ -133,6 +152,7 @@ class Receive(About):
     source: Endpoint
     fingerprint: Fingerprint  # the source's
     needs_slot: bool = False  # refuse it rather than let it wait: the source could go on with it
+    frees_blocks: bool = False  # as in the Run or Receive that the source got
 
 
 class Resume(About):
