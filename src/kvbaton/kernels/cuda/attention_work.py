@@ -1,10 +1,11 @@
-"""Cuts a batch's attention into items of work, each for one Triton program and KV head.
+"""Cuts a batch's attention into items of work, each for a Triton program for each KV head.
 
 A prompt's chunk is cut by queries, into tiles. A decode has one query, so a long one is cut by keys
 instead, into pieces whose results are merged afterwards, as in flash-decoding.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,8 +15,41 @@ from kvbaton.kernels.interface import Span
 # program and many give the same bits.
 SEGMENT_KEYS = 256
 MAX_PARTS = 4096  # segments' results that can wait in memory for their merge
-MAX_PIECES = 64  # that a batch's decodes are cut into; times the KV heads, enough to fill a GPU
+_MAX_PART_VALUES = 64 << 20  # in all of them together
+# A batch's decodes are cut into enough pieces to fill a GPU with programs.
+DECODE_PROGRAMS = 256
+MIN_PIECES = 64
+_MAX_SPANS = 256
 _NO_MERGE = -1
+
+
+class WorkLimits(NamedTuple):
+    """How finely an attention kernel wants its work cut. None of it changes a bit."""
+
+    tile_tokens: int  # the most that an item may have
+    max_pieces: int  # that a batch's decodes are cut into
+    max_parts: int
+
+    @classmethod
+    def of(cls, *, tile_tokens: int, programs_per_item: int, values_per_part: int) -> "WorkLimits":
+        return cls(
+            tile_tokens=tile_tokens,
+            max_pieces=max(MIN_PIECES, DECODE_PROGRAMS // programs_per_item),
+            max_parts=min(MAX_PARTS, _MAX_PART_VALUES // values_per_part),
+        )
+
+    @classmethod
+    def within(cls, all_limits: Sequence["WorkLimits"]) -> "WorkLimits":
+        """Returns limits that suit each of these kernels. With none, a span is one item."""
+        return cls(
+            tile_tokens=min((each.tile_tokens for each in all_limits), default=sys.maxsize),
+            max_pieces=min((each.max_pieces for each in all_limits), default=MIN_PIECES),
+            max_parts=min((each.max_parts for each in all_limits), default=MAX_PARTS),
+        )
+
+    def likely_max_items(self, num_rows: int) -> int:
+        """Sizes a kernel's grid. With more items than that, programs take several each."""
+        return num_rows // self.tile_tokens + min(num_rows, _MAX_SPANS) + self.max_pieces
 
 
 class Item(NamedTuple):
@@ -39,25 +73,25 @@ class Work(NamedTuple):
     merges: list[Merge]
 
 
-def divide(spans: Sequence[Span], table_offsets: Sequence[int], tile_tokens: int) -> Work:
-    """However long the contexts, decodes give at most MAX_PIECES items more than one each."""
+def divide(spans: Sequence[Span], table_offsets: Sequence[int], limits: WorkLimits) -> Work:
+    """However long the contexts, decodes give at most `max_pieces` items more than one each."""
     work = Work([], [])
     decode_keys = sum(span.start + 1 for span in spans if span.length == 1)
-    piece_keys = SEGMENT_KEYS * math.ceil(decode_keys / (MAX_PIECES * SEGMENT_KEYS))
+    piece_keys = SEGMENT_KEYS * math.ceil(decode_keys / (limits.max_pieces * SEGMENT_KEYS))
     row = 0
     num_parts = 0
     for (start, length, _), table in zip(spans, table_offsets, strict=True):
         end = start + length
         num_segments = math.ceil(end / SEGMENT_KEYS)
-        if length == 1 and end > piece_keys and num_parts + num_segments <= MAX_PARTS:
+        if length == 1 and end > piece_keys and num_parts + num_segments <= limits.max_parts:
             for first_key in range(0, end, piece_keys):
                 end_key = min(first_key + piece_keys, end)
                 work.items.append(Item(row, 1, start, table, first_key, end_key, num_parts))
             work.merges.append(Merge(row, start, num_parts))
             num_parts += num_segments
         else:
-            for position in range(start, end, tile_tokens):
-                count = min(tile_tokens, end - position)
+            for position in range(start, end, limits.tile_tokens):
+                count = min(limits.tile_tokens, end - position)
                 tile_row = row + position - start
                 item = Item(tile_row, count, position, table, 0, position + count, _NO_MERGE)
                 work.items.append(item)

@@ -135,12 +135,13 @@ class CudaProgram(Program):
 
     def _logits_at_every_size(self, limits: BatchLimits) -> list[Tensor]:
         """Decodes one token with every graph and every size of the head, and returns the bits."""
+        blocks = [0] * self._graphs.num_cache_groups
 
         def decode(min_rows: int, num_logits_rows: int) -> Tensor:
-            self._graphs.run(Batch([1], [Span(2, 1, [0])], [0] * num_logits_rows), min_rows)
+            self._graphs.run(Batch([1], [Span(2, 1, blocks)], [0] * num_logits_rows), min_rows)
             return self._logits[num_logits_rows - 1].view(torch.int32).clone()
 
-        self._graphs.run(Batch([1, 0], [Span(0, 2, [0])], []))
+        self._graphs.run(Batch([1, 0], [Span(0, 2, blocks)], []))
         by_graph = [decode(size, 1) for size in capture_sizes(limits.max_tokens)]
         by_head = [decode(size, size) for size in capture_sizes(limits.max_logits_rows)]
         return by_graph + by_head

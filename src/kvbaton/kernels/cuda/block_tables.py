@@ -13,7 +13,7 @@ _MIN_WIDTH = 32  # the start-up probe has a longer context than a small --max-mo
 
 class TableShape(NamedTuple):
     num_slots: int
-    width: int  # in blocks
+    width: int  # in blocks of each cache group
 
     @classmethod
     def for_limits(cls, limits: BatchLimits) -> "TableShape":
@@ -37,11 +37,16 @@ class TableUpdate(NamedTuple):
 
 
 class BlockTables:
-    """One row of blocks for each slot. The storage never moves, so CUDA graphs may point at it."""
+    """One row of blocks for each slot. The storage never moves, so CUDA graphs may point at it.
 
-    def __init__(self, shape: TableShape, place: torch.device) -> None:
+    In a row the cache groups' blocks are interleaved, as they are in a span.
+    """
+
+    def __init__(self, shape: TableShape, num_groups: int, place: torch.device) -> None:
         self.shape = shape
-        self.storage = torch.zeros(shape.num_slots * shape.width, dtype=torch.int32, device=place)
+        self._num_groups = num_groups
+        size = shape.num_slots * shape.width * num_groups
+        self.storage = torch.zeros(size, dtype=torch.int32, device=place)
         self._slots = Slots(shape.num_slots)
 
     def update_for(self, batch: Batch) -> TableUpdate:
@@ -49,9 +54,9 @@ class BlockTables:
         update = TableUpdate([], [], [])
         slots = self._slots.assign(batch.sequence_keys or [None] * len(batch.spans))
         for slot, (start, length, blocks) in zip(slots, batch.spans, strict=True):
-            offset = slot.index * self.shape.width
+            offset = slot.index * self.shape.width * self._num_groups
             update.table_offsets.append(offset)
-            num_blocks = blocks_for(start + length)
+            num_blocks = blocks_for(start + length) * self._num_groups
             if num_blocks > slot.num_sent:
                 update.new_block_offsets.extend(range(offset + slot.num_sent, offset + num_blocks))
                 update.new_blocks.extend(blocks[slot.num_sent : num_blocks])

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from kvbaton.kernels.cuda.attention_work import WorkLimits
 from kvbaton.kernels.cuda.batch import DeviceBatch, buffer_size, pack
 from kvbaton.kernels.cuda.block_tables import BlockTables, TableShape, TableUpdate
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.lowering import Lowered
 from kvbaton.kernels.interface import Batch, BatchLimits
-
-_NO_TILE_LIMIT = 1 << 30
 
 
 def capture_sizes(max_rows: int) -> list[int]:
@@ -43,28 +44,28 @@ class Graphs:
         self._device = device
         self._body = [op for op in ops if not op.logits_only]
         self._head = [op for op in ops if op.logits_only]
-        tile_limits = [op.tile_tokens for op in ops if op.tile_tokens]
-        self._tile_tokens = min(tile_limits, default=_NO_TILE_LIMIT)
+        self._work_limits = WorkLimits.within([op.work_limits for op in ops if op.work_limits])
+        self.num_cache_groups = max(op.num_cache_groups for op in ops)
         self._buffer = torch.zeros(0, dtype=torch.int32, device=device.place)
-        self._tables = BlockTables(TableShape(0, 0), device.place)
+        self._tables = BlockTables(TableShape(0, 0), self.num_cache_groups, device.place)
         self._graphs: dict[int, _Graph] = {}  # by number of rows, ascending
 
     def record(self, limits: BatchLimits) -> None:
         """After this, no batch within the limits moves the buffer or the block tables."""
-        self._grow_buffer(buffer_size(limits))
+        self._grow_buffer(buffer_size(limits, self._work_limits, self.num_cache_groups))
         self._grow_tables(TableShape.for_limits(limits))
         for num_rows in capture_sizes(limits.max_tokens):
-            only_padding = pack(Batch([], [], []), TableUpdate([], [], []), num_rows, tile_tokens=1)
+            only_padding = self._pack(Batch([], [], []), TableUpdate([], [], []), num_rows)
             self._device.upload(only_padding, self._buffer)
             self._device.synchronize()
-            batch = DeviceBatch.over(self._buffer, self._tables.storage, num_rows)
+            batch = self._on_device(num_rows)
             replay = self._device.record(partial(_launch_all, self._body, batch))
             self._graphs[num_rows] = _Graph(batch, replay)
 
     def run(self, batch: Batch, min_rows: int = 0) -> None:
         num_rows = self._padded(max(len(batch.tokens), min_rows))
         self._grow_tables(TableShape.for_batch(batch))
-        packed = pack(batch, self._tables.update_for(batch), num_rows, self._tile_tokens)
+        packed = self._pack(batch, self._tables.update_for(batch), num_rows)
         self._grow_buffer(len(packed))
         self._device.upload(packed, self._buffer)
         graph = self._graphs.get(num_rows)
@@ -72,10 +73,16 @@ class Graphs:
             on_device = graph.batch
             graph.replay()
         else:
-            on_device = DeviceBatch.over(self._buffer, self._tables.storage, num_rows)
+            on_device = self._on_device(num_rows)
             _launch_all(self._body, on_device)
         if batch.logits_indices:
             _launch_all(self._head, on_device._replace(num_rows=len(batch.logits_indices)))
+
+    def _pack(self, batch: Batch, update: TableUpdate, num_rows: int) -> NDArray[np.int32]:
+        return pack(batch, update, num_rows, self._work_limits, self.num_cache_groups)
+
+    def _on_device(self, num_rows: int) -> DeviceBatch:
+        return DeviceBatch.over(self._buffer, self._tables.storage, num_rows, self.num_cache_groups)
 
     def _padded(self, num_rows: int) -> int:
         sizes = list(self._graphs)
@@ -91,7 +98,7 @@ class Graphs:
         shape = self._tables.shape.widened_to(needed)
         if shape != self._tables.shape:
             self._graphs = {}  # they point into the old tables
-            self._tables = BlockTables(shape, self._device.place)
+            self._tables = BlockTables(shape, self.num_cache_groups, self._device.place)
 
 
 def _launch_all(ops: Sequence[Lowered], batch: DeviceBatch) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.errors import SetupError
+from kvbaton.kernels.cuda.attention_work import WorkLimits
 from kvbaton.kernels.cuda.batch import DeviceBatch
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.operand import Operand
@@ -23,7 +24,8 @@ class Lowered(NamedTuple):
     # is recorded into a CUDA graph.
     launch: Callable[[DeviceBatch], None]
     logits_only: bool = False  # it is given a batch whose `num_rows` counts the logits' rows
-    tile_tokens: int | None = None  # the most tokens that an item of attention's work may have
+    work_limits: WorkLimits | None = None  # of attention
+    num_cache_groups: int = 1  # whose blocks are interleaved in each block table
 
 
 class Workspace:
@@ -75,6 +77,9 @@ class Workspace:
             return dtype_name(x.dtype) == matrix.dtype
         is_converted = matrix.format.is_reordered or self.packing_of(matrix).fp8_activations
         return dtype_name(x.dtype) == matrix.dtype and not is_converted
+
+    def vector_on_device(self, vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else vector.to(self.device.place).contiguous()
 
     def norm_on_device(self, norm: RmsNorm[Tensor] | None) -> RmsNorm[Tensor] | None:
         if norm is None:

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.tiles import choose_tile
-from kvbaton.kernels.ops import Matrix
+from kvbaton.kernels.ops import SWIGLU, Glu, Matrix
 
 _ACTIVATE_BLOCK = 2048
 _BAND = tl.constexpr(16)  # tiles of rows that run together, so that they share weights in cache
@@ -53,10 +53,19 @@ def locate_tile(
 
 
 @triton.jit
-def swiglu(pairs: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def apply_glu(
+    pairs: tl.tensor, GLU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     """Gate and up columns alternate in `pairs`, so the result is half as wide."""
     gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS // 2, 2)))
-    return gate / (1.0 + tl.exp(-gate)) * up
+    if GLU.limit is not None:
+        gate = tl.minimum(gate, GLU.limit, tl.PropagateNan.ALL)
+        up = tl.minimum(up, GLU.limit, tl.PropagateNan.ALL)
+        up = tl.maximum(up, -GLU.limit, tl.PropagateNan.ALL)
+    if GLU.up_offset != 0:
+        up += GLU.up_offset
+    slope = GLU.alpha if GLU.cubic == 0 else gate * gate * GLU.cubic + GLU.alpha
+    return gate / (1.0 + tl.exp(-(gate * slope))) * up
 
 
 @triton.jit
@@ -65,7 +74,10 @@ def sum_tile(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`x_rows` points at the start of each row. `weights` is HEIGHT by WIDTH."""
+    """`x_rows` points at the start of each row. `weights` is HEIGHT by WIDTH.
+
+    Rows of float32 are rounded to the type of the weights.
+    """
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     k = tl.arange(0, DEPTH)
     a_at = x_rows[:, None] + k[None, :]
@@ -78,7 +90,7 @@ def sum_tile(
         else:
             a = tl.load(a_at, live[:, None] & (k[None, :] < WIDTH - done), 0.0)
             b = tl.load(b_at, k[:, None] < WIDTH - done, 0.0)
-        total = tl.dot(a, b, total)
+        total = tl.dot(a.to(b.dtype), b, total)
         a_at += DEPTH
         b_at += DEPTH
     return total
@@ -87,18 +99,19 @@ def sum_tile(
 @triton.jit
 def store_tile(
     total: tl.tensor, out_rows: tl.tensor, live: tl.tensor, bias: tl.tensor, column_tile: tl.tensor,
-    HEIGHT: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """GLU is None unless the matrix is gated."""
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     # With `+`, the compiler may start the sum from the other term, which changes the order.
     if bias is not None:
         total = tl.fma(total, 1.0, tl.load(bias + columns, columns < HEIGHT, 0.0)[None, :])
-    if GATED:
-        total = swiglu(total, ROWS, COLUMNS)
+    if GLU is not None:
+        total = apply_glu(total, GLU, ROWS, COLUMNS)
         columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     out_at = out_rows[:, None] + columns[None, :]
-    inside = live[:, None] & (columns[None, :] < HEIGHT // (1 + GATED))
+    inside = live[:, None] & (columns[None, :] < (HEIGHT if GLU is None else HEIGHT // 2))
     if ADD:
         total = tl.fma(total, 1.0, tl.load(out_at, inside, 0.0))
     tl.store(out_at, total.to(out_rows.dtype.element_ty), inside)
@@ -107,7 +120,7 @@ def store_tile(
 @triton.jit(do_not_specialize=["count"])
 def _multiply(
     x: tl.tensor, weights: tl.tensor, bias: tl.tensor, out: tl.tensor, count: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr,
     TMA: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -122,8 +135,8 @@ def _multiply(
     else:
         x_rows = x + rows * WIDTH
         total = sum_tile(x_rows, live, weights, column_tile, HEIGHT, WIDTH, ROWS, COLUMNS, DEPTH)
-    out_rows = out + rows * (HEIGHT // (1 + GATED))
-    store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GATED, ADD, ROWS, COLUMNS)
+    out_rows = out + rows * (HEIGHT if GLU is None else HEIGHT // 2)
+    store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS)
 
 
 def multiply(
@@ -134,6 +147,7 @@ def multiply(
     out: Tensor,
     num_rows: int,
     accumulate: bool,
+    glu: Glu = SWIGLU,
 ) -> None:
     height = matrix.rows_per_expert
     width = matrix.num_inputs
@@ -155,7 +169,7 @@ def multiply(
         count=num_rows,
         HEIGHT=height,
         WIDTH=width,
-        GATED=matrix.gated,
+        GLU=glu if matrix.gated else None,
         ADD=accumulate,
         TMA=uses_tma,
         **tile.options(),
@@ -164,12 +178,14 @@ def multiply(
 
 @triton.jit
 def _activate(
-    pairs: tl.tensor, out: tl.tensor, HEIGHT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-) -> None:
+    pairs: tl.tensor, out: tl.tensor, HEIGHT: tl.constexpr, GLU: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    values = swiglu(tl.load(pairs + row * HEIGHT + at, at < HEIGHT, 0.0).to(tl.float32), 1, BLOCK)
+    values = tl.load(pairs + row * HEIGHT + at, at < HEIGHT, 0.0).to(tl.float32)
+    values = apply_glu(values, GLU, 1, BLOCK)
     at = tl.program_id(1) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
     tl.store(out + row * (HEIGHT // 2) + at, values.to(out.dtype.element_ty), at < HEIGHT // 2)
 
@@ -182,6 +198,7 @@ def multiply_by_cublas(
     out: Tensor,
     num_rows: int,
     accumulate: bool,
+    glu: Glu = SWIGLU,
 ) -> None:
     """cuBLAS splits k as it sees fit, so a row's bits vary with the number of rows."""
     x = x[:num_rows]
@@ -191,7 +208,9 @@ def multiply_by_cublas(
         height = matrix.rows_per_expert
         grid = (num_rows, triton.cdiv(height, _ACTIVATE_BLOCK))
         pairs = x @ weights
-        device.launch(_activate, grid, pairs=pairs, out=out, HEIGHT=height, BLOCK=_ACTIVATE_BLOCK)
+        device.launch(
+            _activate, grid, pairs=pairs, out=out, HEIGHT=height, GLU=glu, BLOCK=_ACTIVATE_BLOCK
+        )
     elif accumulate:
         torch.addmm(out, x, weights, out_dtype=out.dtype, out=out)
     else:

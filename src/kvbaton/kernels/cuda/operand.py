@@ -33,10 +33,12 @@ def make_operand(
     repeats: int = 1,
     input_order: Tensor | None = None,
     experts: Tensor | None = None,
+    num_experts: int = 1,
 ) -> None:
     """Row i of `out` comes from row `row_indices[i]` of `x`, or else from its row `i // repeats`.
 
     `input_order` is [expert, input]. Row i takes the order of `experts[i]`, or else of expert 0.
+    It is skipped if that is not one of the `num_experts` on this rank.
     """
     device.launch(
         _make_operand,
@@ -49,6 +51,7 @@ def make_operand(
         out=out.values,
         out_scales=out.scales,
         REPEATS=repeats,
+        EXPERTS=0 if experts is None else num_experts,
         EPSILON=norm.epsilon if norm else 0.0,
         **row_options(x.shape[1]),
     )
@@ -58,15 +61,20 @@ def make_operand(
 def _make_operand(
     x: tl.tensor, row_indices: tl.tensor, input_order: tl.tensor, experts: tl.tensor,
     weight: tl.tensor, out: tl.tensor, out_scales: tl.tensor, REPEATS: tl.constexpr,
-    EPSILON: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    EXPERTS: tl.constexpr, EPSILON: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
+    expert = 0
+    if experts is not None:
+        expert = tl.load(experts + row)
+        if (expert < 0) | (expert >= EXPERTS):
+            return
     at = tl.arange(0, BLOCK)
     x_row = row // REPEATS if row_indices is None else tl.load(row_indices + row).to(tl.int64)
     x_at = at
     if input_order is not None:
-        expert = 0 if experts is None else tl.load(experts + row)
         x_at = tl.load(input_order + expert * WIDTH + at, at < WIDTH, 0)
     values = tl.load(x + x_row * WIDTH + x_at, at < WIDTH, 0.0).to(tl.float32)
     if weight is not None:

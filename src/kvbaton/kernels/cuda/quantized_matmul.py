@@ -18,7 +18,7 @@ from kvbaton.kernels.cuda.packing import PackedMatrix
 from kvbaton.kernels.cuda.quantized_tiles import choose_quantized_tile
 from kvbaton.kernels.cuda.tiles import Tile
 from kvbaton.kernels.cuda.widening import widen_codes
-from kvbaton.kernels.ops import Matrix
+from kvbaton.kernels.ops import SWIGLU, Glu, Matrix
 
 _TMA_ALIGNMENT = 16  # bytes, of each row
 
@@ -32,6 +32,7 @@ def multiply(
     out: Tensor,
     num_rows: int,
     accumulate: bool,
+    glu: Glu = SWIGLU,
 ) -> None:
     packing = packed.packing
     height = matrix.rows_per_expert
@@ -50,7 +51,7 @@ def multiply(
         out=out,
         count=num_rows,
         HEIGHT=height,
-        GATED=matrix.gated,
+        GLU=glu if matrix.gated else None,
         ADD=accumulate,
         TMA=uses_tma,
         **arguments,
@@ -75,7 +76,7 @@ def kernel_arguments(x: Operand, packed: PackedMatrix, tile: Tile) -> dict[str, 
 def _multiply(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, groups: tl.tensor, row_scales: tl.tensor,
     bias: tl.tensor, out: tl.tensor, count: tl.tensor,
-    PACKING: tl.constexpr, HEIGHT: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    PACKING: tl.constexpr, HEIGHT: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr,
     TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -87,8 +88,8 @@ def _multiply(
         x, x_scales, rows, live, row if TMA else None, codes, groups, row_scales,
         0, column_tile, PACKING, ROWS, COLUMNS, DEPTH, STAGES,
     )  # fmt: skip
-    out_rows = out + rows * (HEIGHT // (1 + GATED))
-    store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GATED, ADD, ROWS, COLUMNS)
+    out_rows = out + rows * (HEIGHT if GLU is None else HEIGHT // 2)
+    store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS)
 
 
 @triton.jit

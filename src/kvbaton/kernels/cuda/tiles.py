@@ -55,6 +55,11 @@ def largest_busy_tile(tiles: Sequence[Tile], device: Device, rows: int, columns:
     return fitting[-1]
 
 
+def padded_for_dot(size: int) -> int:
+    """Returns the least side of a tile that holds that many values, and that `tl.dot` takes."""
+    return max(16, int(triton.next_power_of_2(size)))
+
+
 def row_options(width: int) -> dict[str, int]:
     """Returns the launch options of a kernel in which each program has one row of that width.
 

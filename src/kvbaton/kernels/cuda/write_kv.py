@@ -1,5 +1,7 @@
 """One kernel that norms and rotates queries and keys, and writes keys and values to the cache."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,47 +9,51 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda.batch import DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
-from kvbaton.kernels.cuda.e4m3 import round_to_e4m3
+from kvbaton.kernels.cuda.kv_cache import PAGE, LayerCache, store_kv
 from kvbaton.kernels.ops import RmsNorm
-from kvbaton.protocol.record import BLOCK_TOKENS
 
-PAGE = tl.constexpr(BLOCK_TOKENS)  # in a kernel, BLOCK is the width of a tile
+
+class HeadNorms(NamedTuple):
+    """See Attention's `query_norm`, `key_norm` and `head_squares`."""
+
+    query: RmsNorm[Tensor] | None
+    key: RmsNorm[Tensor] | None
+    squares: Tensor | None
 
 
 def rotate_and_write_kv(
     device: Device,
     qkv: Tensor,
     cos_sin: Tensor,
-    query_norm: RmsNorm[Tensor] | None,
-    key_norm: RmsNorm[Tensor] | None,
+    norms: HeadNorms,
     queries: Tensor,
-    kv_cache: Tensor,
-    kv_scales: Tensor | None,
+    cache: LayerCache,
     batch: DeviceBatch,
 ) -> None:
-    """The rotated queries go to `queries`, which is [row, KV head, group, head size].
-
-    With `kv_scales`, the cache holds E4M3 codes as uint8.
-    """
+    """The rotated queries go to `queries`, which is [row, KV head, group, head size]."""
     _, num_kv_heads, group, head_dim = queries.shape
+    num_all_heads = 1 if norms.squares is None else norms.squares.shape[1] // 2
     device.launch(
         _write_kv,
         grid=(batch.num_rows * num_kv_heads,),
         qkv=qkv,
         cos_sin=cos_sin,
-        slot_mapping=batch.slot_mapping,
+        slot_mapping=batch.slot_mapping[cache.group],
         queries=queries,
-        kv_cache=kv_cache,
-        kv_scales=kv_scales,
-        q_weight=query_norm.weight if query_norm else None,
-        Q_EPSILON=query_norm.epsilon if query_norm else 0.0,
-        k_weight=key_norm.weight if key_norm else None,
-        K_EPSILON=key_norm.epsilon if key_norm else 0.0,
+        kv_cache=cache.storage,
+        kv_scales=cache.scales,
+        q_weight=norms.query.weight if norms.query else None,
+        Q_EPSILON=norms.query.epsilon if norms.query else 0.0,
+        k_weight=norms.key.weight if norms.key else None,
+        K_EPSILON=norms.key.epsilon if norms.key else 0.0,
+        head_squares=norms.squares,
+        ALL_HEADS=num_all_heads,
+        ALL_HEADS_BLOCK=triton.next_power_of_2(num_all_heads),
         KV_HEADS=num_kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
         ROTARY_DIM=cos_sin.shape[1],
-        HEAD_STRIDE=kv_cache.stride(1),
+        HEAD_STRIDE=cache.storage.stride(1),
         LARGEST=torch.finfo(queries.dtype).max,
         GROUP_BLOCK=triton.next_power_of_2(group),
         HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
@@ -59,7 +65,8 @@ def rotate_and_write_kv(
 def _write_kv(
     qkv: tl.tensor, cos_sin: tl.tensor, slot_mapping: tl.tensor, queries: tl.tensor,
     kv_cache: tl.tensor, kv_scales: tl.tensor, q_weight: tl.tensor, Q_EPSILON: tl.constexpr,
-    k_weight: tl.tensor, K_EPSILON: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    k_weight: tl.tensor, K_EPSILON: tl.constexpr, head_squares: tl.tensor, ALL_HEADS: tl.constexpr,
+    ALL_HEADS_BLOCK: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     LARGEST: tl.constexpr, GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -79,10 +86,16 @@ def _write_kv(
 
     member = tl.arange(0, GROUP_BLOCK)[:, None]
     heads = (kv_head * GROUP + member) * HEAD_DIM
+    q_squares, k_squares = None, None
+    if head_squares is not None:  # the norms span all heads, and each head has its own weights
+        q_squares = _mean_over_heads(head_squares, row, ALL_HEADS, ALL_HEADS_BLOCK)
+        k_squares = _mean_over_heads(head_squares + 1, row, ALL_HEADS, ALL_HEADS_BLOCK)
+        q_weight += (kv_head * GROUP + member % GROUP) * HEAD_DIM
+        k_weight += kv_head * HEAD_DIM
     rotated_queries = queries + row * GROUP * KV_HEADS * HEAD_DIM + heads
     _rotate(
         qkv_row + heads, rotated_queries, None, at, member < GROUP, cos, sin,
-        q_weight, Q_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
+        q_weight, q_squares, Q_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
     )  # fmt: skip
 
     # A weight of 0 does not hide a NaN value from earlier tokens, but a mask hides a NaN key.
@@ -96,19 +109,32 @@ def _write_kv(
     )
     _rotate(
         key + one_head, cached_key + one_head, key_scale, at, slot >= 0, cos, sin,
-        k_weight, K_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
+        k_weight, k_squares, K_EPSILON, HEAD_DIM, ROTARY_DIM // 2, HALF_BLOCK, LARGEST,
     )  # fmt: skip
     inside = (whole < HEAD_DIM) & (slot >= 0)
-    _store(cached_key + PAGE * HEAD_DIM + whole, value, inside, value_scale, LARGEST)
+    store_kv(cached_key + PAGE * HEAD_DIM + whole, value, inside, value_scale, LARGEST)
+
+
+@triton.jit
+def _mean_over_heads(
+    squares: tl.tensor, row: tl.tensor, ALL_HEADS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    head = tl.arange(0, BLOCK)
+    return (
+        tl.sum(tl.load(squares + 2 * (row * ALL_HEADS + head), head < ALL_HEADS, 0.0)) / ALL_HEADS
+    )
 
 
 @triton.jit
 def _rotate(
     heads: tl.tensor, out: tl.tensor, out_scale: tl.tensor, at: tl.tensor, live: tl.tensor,
-    cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, EPSILON: tl.constexpr,
+    cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, squares: tl.tensor, EPSILON: tl.constexpr,
     HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, HALF_BLOCK: tl.constexpr, LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`heads` and `out` are columns of pointers, one to each head."""
+    """`heads` and `out` are columns of pointers, one to each head.
+
+    If `squares` is given, the norm takes that for each head's sum of squares.
+    """
     inside = live & (at < PAIRS)
     a = tl.load(heads + at, inside, 0.0)
     b = tl.load(heads + PAIRS + at, inside, 0.0)
@@ -118,27 +144,16 @@ def _rotate(
         rest_inside = live & (rest_at < HEAD_DIM)
         rest = tl.load(heads + rest_at, rest_inside, 0.0)
     if weight is not None:
-        squares = tl.sum(a * a + b * b, 1, keep_dims=True)
-        if is_partial:
-            squares += tl.sum(rest * rest, 1, keep_dims=True)
+        if squares is None:
+            squares = tl.sum(a * a + b * b, 1, keep_dims=True)
+            if is_partial:
+                squares += tl.sum(rest * rest, 1, keep_dims=True)
         scale = tl.rsqrt(squares / HEAD_DIM + EPSILON)
         a = a * scale * tl.load(weight + at, at < PAIRS, 0.0)
         b = b * scale * tl.load(weight + PAIRS + at, at < PAIRS, 0.0)
         if is_partial:
             rest = rest * scale * tl.load(weight + rest_at, rest_at < HEAD_DIM, 0.0)
-    _store(out + at, a * cos - b * sin, inside, out_scale, LARGEST)
-    _store(out + PAIRS + at, b * cos + a * sin, inside, out_scale, LARGEST)
+    store_kv(out + at, a * cos - b * sin, inside, out_scale, LARGEST)
+    store_kv(out + PAIRS + at, b * cos + a * sin, inside, out_scale, LARGEST)
     if is_partial:
-        _store(out + rest_at, rest, rest_inside, out_scale, LARGEST)
-
-
-@triton.jit
-def _store(
-    out: tl.tensor, x: tl.tensor, inside: tl.tensor, scale: tl.tensor, LARGEST: tl.constexpr
-) -> None:
-    """With a `scale`, it stores the E4M3 codes of `x / scale`."""
-    if scale is None:
-        saturated = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))  # NaN stays
-        tl.store(out, saturated.to(out.dtype.element_ty), inside)
-    else:
-        tl.store(out, round_to_e4m3(tl.div_rn(x, scale)), inside)
+        store_kv(out + rest_at, rest, rest_inside, out_scale, LARGEST)

@@ -1,50 +1,85 @@
-"""Attention: one kernel rotates and writes KV, and then the paged kernels read the cache."""
+"""Attention of both kinds: one kernel rotates and writes KV, and then others read the cache."""
 
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.cuda import paged_attention
-from kvbaton.kernels.cuda.attention_work import MAX_PARTS
+from kvbaton.kernels.cuda import latent_attention, paged_attention
+from kvbaton.kernels.cuda.attention_work import WorkLimits
 from kvbaton.kernels.cuda.batch import DeviceBatch
+from kvbaton.kernels.cuda.kv_cache import LayerCache
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
-from kvbaton.kernels.cuda.write_kv import rotate_and_write_kv
-from kvbaton.kernels.ops import Attention
+from kvbaton.kernels.cuda.partial_softmax import Parts
+from kvbaton.kernels.cuda.write_kv import HeadNorms, rotate_and_write_kv
+from kvbaton.kernels.cuda.write_latents import rotate_and_write_latents
+from kvbaton.kernels.ops import Attention, LatentAttention, RmsNorm
 from kvbaton.kv_layout import head_dim_of
 
 
 @lower.register(Attention)
 def _lower(op: Attention[Tensor], workspace: Workspace) -> Lowered:
     device = workspace.device
-    kv_cache = op.kv_cache
-    num_kv_heads = kv_cache.shape[1]
-    head_dim = head_dim_of(kv_cache.shape)
-    if kv_cache.stride(0) != num_kv_heads * kv_cache.stride(1):
+    cache = LayerCache.of(op, device)
+    num_kv_heads = op.kv_cache.shape[1]
+    head_dim = head_dim_of(op.kv_cache.shape)
+    if op.kv_cache.stride(0) != num_kv_heads * op.kv_cache.stride(1):
         raise ValueError("the kernels need a block's KV heads to be evenly spaced over it")
     num_heads = op.out.shape[1] // head_dim
     group = num_heads // num_kv_heads  # the query heads of one KV head
     queries_shape = [len(op.qkv), num_kv_heads, group, head_dim]
-    queries_dtype = kv_cache.dtype
-    kv_scales = None
-    if (op.kv_scales is not None) != (kv_cache.dtype == torch.float8_e4m3fn):
-        raise ValueError("an FP8 cache needs scales, and no other cache can have them")
-    if op.kv_scales is not None:
-        queries_dtype = torch.float16  # to which keys and values are widened in the tile
-        kv_scales = op.kv_scales.to(device.place).contiguous()
-        kv_cache = kv_cache.view(torch.uint8)  # for Ampere, Triton has no E4M3 type
-    queries = workspace.scratch("queries", queries_shape, queries_dtype)
-    parts = paged_attention.Parts(
-        sums=workspace.scratch("part sums", [MAX_PARTS, num_heads, head_dim], torch.float32),
-        scales=workspace.scratch("part scales", [MAX_PARTS, num_heads, 2], torch.float32),
+    queries = workspace.scratch("queries", queries_shape, cache.dtype)
+    limits = paged_attention.work_limits(num_kv_heads, group, head_dim)
+    parts = _parts(workspace, limits, num_heads, head_dim)
+    norms = HeadNorms(
+        query=workspace.norm_on_device(op.query_norm),
+        key=workspace.norm_on_device(op.key_norm),
+        squares=op.head_squares,
     )
-    query_norm = workspace.norm_on_device(op.query_norm)
-    key_norm = workspace.norm_on_device(op.key_norm)
+    sinks = workspace.vector_on_device(op.sinks)
 
     def launch(batch: DeviceBatch) -> None:
-        rotate_and_write_kv(
-            device, op.qkv, op.cos_sin, query_norm, key_norm, queries, kv_cache, kv_scales, batch
-        )
+        rotate_and_write_kv(device, op.qkv, op.cos_sin, norms, queries, cache, batch)
         paged_attention.attend(
-            device, queries, kv_cache, kv_scales, parts, op.out, op.window, batch
+            device,
+            queries,
+            cache,
+            parts,
+            op.out,
+            batch,
+            window=op.window,
+            scale=op.scale,
+            sinks=sinks,
         )
 
-    return Lowered(launch, tile_tokens=paged_attention.tile_tokens(group))
+    return Lowered(launch, work_limits=limits, num_cache_groups=op.num_cache_groups)
+
+
+@lower.register(LatentAttention)
+def _lower_latent(op: LatentAttention[Tensor], workspace: Workspace) -> Lowered:
+    device = workspace.device
+    cache = LayerCache.of(op, device)
+    norm = RmsNorm(op.norm.weight.to(device.place), op.norm.epsilon)
+    latent_dim = len(norm.weight)
+    num_heads = op.absorbed.shape[1] // latent_dim
+    rotated_shape = [len(op.absorbed), num_heads, op.cos_sin.shape[1]]
+    queries = latent_attention.Queries(
+        absorbed=op.absorbed,
+        rotated=workspace.scratch("rotated queries", rotated_shape, cache.dtype),
+        scale=op.scale,
+        position_scales=workspace.vector_on_device(op.position_scales),
+        positions_per_scale=op.positions_per_scale,
+    )
+    limits = latent_attention.work_limits(device, num_heads, latent_dim)
+    parts = _parts(workspace, limits, num_heads, latent_dim)
+
+    def launch(batch: DeviceBatch) -> None:
+        rotate_and_write_latents(device, op, norm, queries.rotated, cache, batch)
+        latent_attention.attend(device, queries, cache, parts, op.out, batch)
+
+    return Lowered(launch, work_limits=limits, num_cache_groups=op.num_cache_groups)
+
+
+def _parts(workspace: Workspace, limits: WorkLimits, num_heads: int, size: int) -> Parts:
+    return Parts(
+        sums=workspace.scratch("part sums", [limits.max_parts, num_heads, size], torch.float32),
+        scales=workspace.scratch("part scales", [limits.max_parts, num_heads, 2], torch.float32),
+    )

@@ -39,6 +39,7 @@ def _lower(op: Embedding[Tensor], workspace: Workspace) -> Lowered:
             out=op.out,
             FIRST=op.first_token or 0,
             COUNT=table.num_outputs,
+            SCALE=op.scale,
             **operands,
         )
 
@@ -48,7 +49,7 @@ def _lower(op: Embedding[Tensor], workspace: Workspace) -> Lowered:
 @triton.jit
 def _embed(
     tokens: tl.tensor, sampled: tl.tensor, table: tl.tensor, out: tl.tensor,
-    FIRST: tl.constexpr, COUNT: tl.constexpr,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, SCALE: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
@@ -56,14 +57,14 @@ def _embed(
     at = tl.arange(0, BLOCK)
     token = resolve_placeholders(tl.load(tokens + row), sampled).to(tl.int64) - FIRST
     values = tl.load(table + token * WIDTH + at, (at < WIDTH) & (token >= 0) & (token < COUNT), 0.0)
-    tl.store(out + row * WIDTH + at, values.to(tl.float32), at < WIDTH)
+    tl.store(out + row * WIDTH + at, values.to(tl.float32) * SCALE, at < WIDTH)
 
 
 @triton.jit
 def _embed_quantized(
     tokens: tl.tensor, sampled: tl.tensor, codes: tl.tensor, row_scales: tl.tensor, out: tl.tensor,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, PACKING: tl.constexpr, STEPS_BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, SCALE: tl.constexpr, PACKING: tl.constexpr,
+    STEPS_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The table is packed for a matrix multiplication, since a tied head shares it."""
     pdl_wait(PDL)
@@ -77,4 +78,4 @@ def _embed_quantized(
     values = widen_codes(words, None, None, tl.float16, PACKING).to(tl.float32)
     values *= tl.load(row_scales + token, in_table, 0.0)
     at = steps * PACKING.step + tl.arange(0, PACKING.step)
-    tl.store(out + row * PACKING.num_inputs + at, values, at < PACKING.num_inputs)
+    tl.store(out + row * PACKING.num_inputs + at, values * SCALE, at < PACKING.num_inputs)

@@ -16,7 +16,7 @@ def _lower(op: Linear[Tensor], workspace: Workspace) -> Lowered:
     x_is_operand = workspace.is_operand(op.x, op.weight) and op.norm is None and not op.logits_only
     operand = Operand(op.x) if x_is_operand else workspace.operand_for(op.weight, len(op.x))
     norm = workspace.norm_on_device(op.norm)
-    bias = None if op.bias is None else op.bias.to(device.place)
+    bias = workspace.vector_on_device(op.bias)
     multiply = matmul.multiply if workspace.exact else matmul.multiply_by_cublas
 
     def launch(batch: DeviceBatch) -> None:
@@ -33,9 +33,11 @@ def _lower(op: Linear[Tensor], workspace: Workspace) -> Lowered:
             )
         if packed:
             quantized_matmul.multiply(
-                device, operand, op.weight, packed, bias, op.out, num_rows, op.accumulate
+                device, operand, op.weight, packed, bias, op.out, num_rows, op.accumulate, op.glu
             )
         else:
-            multiply(device, operand.values, op.weight, bias, op.out, num_rows, op.accumulate)
+            multiply(
+                device, operand.values, op.weight, bias, op.out, num_rows, op.accumulate, op.glu
+            )
 
     return Lowered(launch, logits_only=op.logits_only)
