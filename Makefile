@@ -71,4 +71,5 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps trl # the tests read only its chat templates
 	@touch $@ $(VENV)/.installed

@@ -11,6 +11,8 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: ""
   servedName: ""
+  toolCallParser: auto
+  reasoningParser: auto
   maxLen: 0
   activationDtype: auto
   kvDtype: auto

@@ -17,10 +17,11 @@ from kvbaton.protocol.features import Feature
 from kvbaton.protocol.messages import ModelIdentity
 from kvbaton_router.api_types.fields import SamplingFields
 from kvbaton_router.settings import RouterSettings
-from kvbaton_router.text import tool_formats
-from kvbaton_router.text.sections import END_THINK
+from kvbaton_router.text.reasoning import ReasoningFormat
 from kvbaton_router.text.template import ChatTemplate, special_tokens
 from kvbaton_router.text.tokenizer import Tokenizer
+from kvbaton_router.text.tool_formats.interface import ToolFormat
+from kvbaton_router.text.tool_formats.registry import choose_reasoning_format, choose_tool_format
 
 _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -39,8 +40,11 @@ class ServedModel:
     identity: ModelIdentity
     grammar_needs: tuple[str, ...]  # the features that a worker needs to follow a grammar
     template: ChatTemplate | None
-    tool_format: tool_formats.ToolFormat | None
-    thinks: bool  # its template knows reasoning, so a grammar must leave room for that
+    tool_format: ToolFormat | None  # None if it is not a known one
+    reasoning_format: ReasoningFormat
+    thinks: (
+        bool  # its template or a flag says that it reasons, so a grammar must leave room for that
+    )
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
     created: int = field(default_factory=lambda: int(time.time()))
@@ -55,6 +59,10 @@ class ServedModel:
         template = ChatTemplate.load(checkpoint, settings.chat_template)
         names = (settings.served_model_name, *settings.model_aliases)
         whole_tokenizer = needs_whole_tokenizer(description)
+        tool_format = choose_tool_format(template, tokenizer.added_ids, settings.tool_call_parser)
+        reasoning_format = choose_reasoning_format(template, tool_format, settings.reasoning_parser)
+        shows_reasoning = template is not None and reasoning_format.closing in template.text
+        stop_tokens = tool_format.stop_tokens if tool_format else ()
         return cls(
             name=settings.served_model_name,
             names=names,
@@ -66,22 +74,20 @@ class ServedModel:
             identity=identify(checkpoint, names),
             grammar_needs=(Feature.WHOLE_TOKENIZER.value,) if whole_tokenizer else (),
             template=template,
-            tool_format=_tool_format(template, settings.tool_call_parser),
-            thinks=template is not None and END_THINK in template.text,
-            eos_ids=_eos_ids(checkpoint, tokenizer, config.architecture.vocab_size),
+            tool_format=tool_format,
+            reasoning_format=reasoning_format,
+            thinks=shows_reasoning or settings.reasoning_parser != "auto",
+            eos_ids=_eos_ids(checkpoint, tokenizer, stop_tokens, config.architecture.vocab_size),
             sampling_defaults=_sampling_defaults(checkpoint),
         )
 
 
-def _tool_format(template: ChatTemplate | None, name: str) -> tool_formats.ToolFormat | None:
-    if template is None or not template.takes_tools:
-        return tool_formats.HERMES  # the prompt will spell it out
-    return tool_formats.BY_NAME.get(name) or tool_formats.detect(template.text)
-
-
-def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
-    """A chat model's end of turn may be named in any one of three files."""
-    ids = [tokenizer.id_of(special_tokens(checkpoint).get("eos_token", ""))]
+def _eos_ids(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, stop_tokens: tuple[str, ...], vocab_size: int
+) -> frozenset[int]:
+    """A chat model's end of turn may be named in any one of three files, or by its tool format."""
+    names = [special_tokens(checkpoint).get("eos_token", ""), *stop_tokens]
+    ids = list(map(tokenizer.id_of, names))
     for name in ("config.json", "generation_config.json"):
         value = checkpoint.json(name).get("eos_token_id")
         ids += value if isinstance(value, list) else [value]

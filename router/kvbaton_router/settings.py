@@ -35,6 +35,7 @@ class RouterSettings:
     api: socket.socket  # already bound, as is the next
     admin: socket.socket
     tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
     otlp_endpoint: str | None = None  # the whole URL for traces
     pod_uid: str | None = None
     placement: Placement = Placement.ADAPTIVE

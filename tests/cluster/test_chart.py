@@ -25,6 +25,14 @@ def test_two_renders_differ_at_most_in_the_generated_token():
     assert "Secret" not in {kind for kind, _ in render(own)}
 
 
+def test_the_parsers_reach_only_the_router():
+    objects = render({"model": {"toolCallParser": "glm47", "reasoningParser": "glm45"}})
+    (container,) = pod_of(objects, "router")["containers"]
+    assert {"name": "KVBATON_TOOL_CALL_PARSER", "value": "glm47"} in container["env"]
+    assert {"name": "KVBATON_REASONING_PARSER", "value": "glm45"} in container["env"]
+    assert "PARSER" not in str(pod_of(objects, "decode")) + str(render())
+
+
 def test_the_defaults_need_no_right_beyond_the_namespace():
     run("helm", "lint", "--strict", CHART)
     assert not [kind for kind, _ in render() if kind.startswith("Cluster")]

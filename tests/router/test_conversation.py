@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.routes.tokens import tokenize
 from kvbaton_router.api_types.tokens import TokenizeRequest
-from kvbaton_router.text.tool_formats import HERMES, LLAMA3, MISTRAL
+from kvbaton_router.text.tool_formats.json_calls import HERMES, LLAMA3, MISTRAL
 from tests.router.rig import CHAT, RESPONSES, spec_of
 from tests.support.templates import HELLO, TEMPLATE_STYLES, TOOLS, WEATHER, served, with_template
 

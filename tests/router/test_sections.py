@@ -2,17 +2,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvbaton_router.text.reader import ToolSignature
 from kvbaton_router.text.sections import ReplyLayout, Sections
-from kvbaton_router.text.tool_formats import HERMES, LLAMA3, MISTRAL
+from kvbaton_router.text.tool_formats.json_calls import HERMES, LLAMA3, MISTRAL
 
 F, G = '{"name": "f", "arguments": {"k":[1]}}', '{"name": "g", "arguments": {}}'
 BOTH = [("call", "f"), ("arguments", '{"k":[1]}'), ("call", "g"), ("arguments", "{}")]
+TOOLS = (ToolSignature("f"), ToolSignature("g"))
 UNKNOWN = '{"name": "h", "arguments": {}}'
 TRICKY = '{"s": "}\\"</tool_call>\\\\"}'
 
 
 def layout(tool_format=None, **fields):
-    defaults = {"thinking": "maybe", "tool_format": tool_format, "tool_names": frozenset("fg")}
+    defaults = {"thinking": "maybe", "tool_format": tool_format, "tools": TOOLS}
     return ReplyLayout(**defaults | fields)
 
 

@@ -16,7 +16,7 @@ from kvbaton_router.text.output import TextOutput
 from kvbaton_router.text.sections import ReplyLayout
 from kvbaton_router.text.template import ChatTemplate
 from kvbaton_router.text.tokenizer import Tokenizer
-from kvbaton_router.text.tool_formats import HERMES
+from kvbaton_router.text.tool_formats.json_calls import HERMES
 from tests.support.real_model import REAL_MODEL
 from tests.support.tiny_model import edit_json
 

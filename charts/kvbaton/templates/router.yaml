@@ -12,6 +12,13 @@ container:
   lifecycle:
     preStop: {exec: {command: [sleep, "{{ int .Values.drain.routerDelaySeconds }}"]}}
 {{ include "kvbaton.replica" . }}
+  {{- $model := .Values.model }}
+  {{- if and $model.toolCallParser (ne $model.toolCallParser "auto") }}
+  - {name: KVBATON_TOOL_CALL_PARSER, value: {{ quote $model.toolCallParser }}}
+  {{- end }}
+  {{- if and $model.reasoningParser (ne $model.reasoningParser "auto") }}
+  - {name: KVBATON_REASONING_PARSER, value: {{ quote $model.reasoningParser }}}
+  {{- end }}
   {{- with .Values.allowedOrigins }}
   - {name: KVBATON_ALLOWED_ORIGINS, value: {{ join "\n" . | quote }}}
   {{- end }}

@@ -1,6 +1,7 @@
 """The flags that several commands share. Each flag also reads KVBATON_<FLAG>."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,7 @@ from kvbaton_cli.commands.list_flags import MODEL_VARIABLE, read_first_value, re
 from kvbaton_cli.runtime import logs
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.supervision.placement import Placement
+from kvbaton_router.text.tool_formats.registry import REASONING_PARSERS, TOOL_PARSERS
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -27,6 +29,18 @@ def flag(name: str, description: str, *, switch: bool = False, **options: Any) -
 def client_flag(name: str, description: str, **options: Any) -> Any:
     """A client's flag, whose variable may hold the server's several values. It takes the first."""
     return flag(name, description, callback=read_first_value, **options)
+
+
+def _parser_flag(name: str, what_the_model_does: str, parsers: Iterable[str]) -> Any:
+    choices = ", ".join(parsers)
+
+    def check(value: str) -> str:
+        if value not in ("auto", *parsers):
+            raise typer.BadParameter(f"{value!r} is not one of auto, {choices}")
+        return value
+
+    description = f"How the model {what_the_model_does}: {choices}; auto goes by its template."
+    return flag(name, description, callback=check)
 
 
 def variable_of(flag_name: str) -> str:
@@ -232,8 +246,10 @@ class RouterFlags:
         str | None, flag("chat-template", "A Jinja template, or its file, in place of the model's.")
     ] = None
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json", "mistral"],
-        flag("tool-call-parser", "How the model writes tool calls; auto goes by its template."),
+        str, _parser_flag("tool-call-parser", "writes tool calls", TOOL_PARSERS)
+    ] = "auto"
+    reasoning_parser: Annotated[
+        str, _parser_flag("reasoning-parser", "marks its reasoning", REASONING_PARSERS)
     ] = "auto"
     api_key: Annotated[
         list[str] | None, flag("api-key", "The bearer tokens for the API.", callback=read_values)

@@ -37,6 +37,7 @@ def router_settings(
         model_aliases=aliases,
         chat_template=flags.chat_template,
         tool_call_parser=flags.tool_call_parser,
+        reasoning_parser=flags.reasoning_parser,
         max_model_len=common.max_model_len,
         workers=workers,
         cluster_tokens=cluster_token.required(),

@@ -2,11 +2,9 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 from kvbaton_router.text.template import ChatTemplate
-
-Turn = dict[str, Any]
+from kvbaton_router.text.tool_formats.interface import Turn, TurnStyle, as_given
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
 _FUNCTION = {"name": "look_up", "description": "Looks a key up", "parameters": _PARAMETERS}
@@ -17,6 +15,7 @@ _TOOLS = [{"type": "function", "function": _FUNCTION}]
 class Capabilities:
     """Each is false if the template refuses that shape, or leaves a part of it out."""
 
+    turn_style: TurnStyle = as_given  # all the others hold for turns in this style
     system: bool = True
     system_after_reply: bool = True  # a system turn, though the last turn is not the user's
     several_systems: bool = True  # at the start
@@ -35,17 +34,28 @@ class Capabilities:
 
 
 @functools.lru_cache(16)
-def capabilities_of(template: ChatTemplate, *, with_tools: bool) -> Capabilities:
-    """A template may take another path, or be another one, for a request with tools."""
+def capabilities_of(
+    template: ChatTemplate, styles: tuple[TurnStyle, ...], *, with_tools: bool
+) -> Capabilities:
+    """A template may take another path, or be another one, for a request with tools.
+
+    Of the `styles`, it gets the first in which it shows the most of calls and reasoning.
+    """
     variables = {"tools": _TOOLS} if with_tools else {}
 
-    def renders(*kinds: str) -> bool:
+    def renders_in(style: TurnStyle, *kinds: str) -> bool:
         turns, texts = _conversation(kinds)
         try:
-            prompt = template.render(turns, variables)
+            prompt = template.render(list(map(style, turns)), variables)
         except Exception:  # a template is a program
             return False
         return all(text in prompt for text in texts)
+
+    def shown_in(style: TurnStyle) -> list[bool]:
+        return [renders_in(style, "user", kind) for kind in ("call", "thought")]
+
+    turn_style = max(styles, key=shown_in)
+    renders = functools.partial(renders_in, turn_style)
 
     def assistant_may_follow(*opening: str) -> bool:
         return all(
@@ -54,8 +64,9 @@ def capabilities_of(template: ChatTemplate, *, with_tools: bool) -> Capabilities
         )
 
     if not renders("user", "assistant", "user"):
-        return Capabilities()  # the trials would tell nothing, so it gets what the client sends
+        return Capabilities(turn_style)  # trials would tell nothing, so nothing is reshaped
     return Capabilities(
+        turn_style=turn_style,
         system=renders("system", "user"),
         system_after_reply=renders("system", "user", "assistant"),
         several_systems=renders("system", "system", "user"),
@@ -95,6 +106,9 @@ def _conversation(kinds: tuple[str, ...]) -> tuple[list[Turn], list[str]]:
             turns.append({"role": "assistant", "content": "", "tool_calls": calls})
             for call in calls:
                 turns.append({"role": "tool", "content": new_text(), "tool_call_id": call["id"]})
+        elif kind == "thought":
+            reasoning = {"reasoning_content": new_text()}
+            turns.append({"role": "assistant", "content": new_text()} | reasoning)
         elif kind == "empty question":
             turns.append({"role": "user", "content": ""})
         elif kind == "empty reply":

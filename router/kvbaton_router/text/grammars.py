@@ -1,24 +1,18 @@
-"""Writes grammars in llguidance's Lark syntax. The reply that one allows parses as its layout."""
+"""The expressions and rules that grammars are made of, in llguidance's Lark syntax."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from kvbaton_router.text.sections import END_THINK, THINK, ReplyLayout
-from kvbaton_router.text.tool_formats import ToolFormat
-
 MAX_BYTES = 512 << 10  # of a whole grammar
+ANY_TEXT = "/(?s:.*)/"
 
 # Given unbounded whitespace, small models use up their token limit on it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Forcing would tokenise all the text that must follow at every step, however long it is.
-_OPTIONS = '%llguidance {"no_forcing": true}'
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
-_ANY = "/(?s:.*)/"
-_TEXT_BUT_NO_OBJECT = "/[ \\t\\r\\n]*([^{ \\t\\r\\n](?s:.*))?/"
 _JSON = "%json "
 # Each of these ends a line of the grammar. Within a literal, the quote would be escaped.
 _JSON_VALUE = re.compile(r'%json \{".*\}$', re.MULTILINE)
@@ -81,96 +75,70 @@ def choice(options: Sequence[str]) -> str:
     return regex("|".join(special.sub(lambda m: f"\\x{ord(m[0]):02x}", each) for each in options))
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-class GrammarWriter:
-    """Writes one grammar from expressions, such as `json_value`, `regex` and `choice` return.
+def lacking(*markers: str) -> str:
+    """A terminal's expression for the texts that have none of the markers."""
+    return " & ".join(f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})" for marker in markers)
 
-    A marker that is an added token is matched as that token, and any other as text.
+
+class GrammarTooLarge(Exception):
+    """The grammar would have more than MAX_BYTES."""
+
+
+class Rules:
+    """The named rules of one grammar. Each method returns an expression, and adds what that needs.
+
+    A marker that is an added token is matched as that token, and any other as text. The methods
+    raise GrammarTooLarge.
     """
 
-    def __init__(self, layout: ReplyLayout, added_tokens: Mapping[str, int]) -> None:
-        self._layout = layout
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+        self.lines: list[str] = []
         self._added = added_tokens
-        self._rules: list[str] = []
+        self._size = 0
 
-    def write(self, answer: str | None, functions: Mapping[str, str], *, must_call: bool) -> str:
-        """`answer` and each function's arguments are expressions. No answer means any text."""
-        tool_format = self._layout.tool_format
-        if tool_format is None:
-            return self._reply([], answer)
-        opening, rest = self._calls(tool_format, functions)
-        calls = f"{opening} {rest}"
-        if must_call:
-            return self._reply([calls])
-        if answer is not None:
-            return self._reply([calls], answer)
-        if tool_format.opening:
-            text = self._without(tool_format.opening)
-            return self._reply([text, f"{self._through(tool_format.opening)} {rest}"])
-        return self._reply([calls, _TEXT_BUT_NO_OBJECT])
+    def is_token(self, marker: str) -> bool:
+        return marker in self._added
 
-    def _reply(self, others: list[str], answer: str | None = None) -> str:
-        """The whole grammar: any reasoning, and then the answer or one of the `others`."""
-        thinking = self._layout.thinking
-        thought = self._thought()
-        start = f"({thought})? body" if thinking == "maybe" else f"{thought} body"
-        if self._layout.drops_first_space and thinking != "begun":
-            if answer is None or is_json_value(answer):
-                start = f'" "? {start}'
-            else:
-                # A regex may begin with a space of its own, which must not be the one dropped.
-                self._rules += [f"ANSWER: {answer}", f'UNSPACED: ANSWER & ~(" " {_ANY})']
-                after_thought = [f"{thought} body"] if thought else []
-                start = " | ".join([f'" " {start}', *after_thought, *others, "UNSPACED"])
-                answer = "ANSWER"
-        body = " | ".join(others if answer is None else [*others, answer])
-        return "\n".join([_OPTIONS, f"start: {start}", f"body: {body}", *self._rules])
+    def marker(self, marker: str) -> str:
+        """An empty marker gives an empty expression."""
+        if self.is_token(marker):
+            return f"<[{self._added[marker]}]>"
+        return literal(marker) if marker else ""
 
-    def _thought(self) -> str:
-        if self._layout.thinking == "never":
-            return ""
-        rest = f'{self._through(END_THINK)} "\\n\\n"'
-        return rest if self._layout.thinking == "begun" else f"{self._marker(THINK)} {rest}"
+    def without(self, *markers: str) -> str:
+        """Any text that lacks the markers, which ordinary tokens could spell too."""
+        return self.terminal(f"{ANY_TEXT} & {lacking(*markers)}")
 
-    def _calls(self, tool_format: ToolFormat, functions: Mapping[str, str]) -> tuple[str, str]:
-        """The opening of the first call, and all that follows it."""
-        # The lexemes are those of a JSON grammar, so the lexer can follow a call and an answer.
-        key = _literal(_literal(tool_format.arguments_key))
-        alternatives = []
-        for name, arguments in functions.items():
-            head = f"{_literal(_literal(name))} /, ?/ {key} /: ?/"
-            alternatives.append(self._rule(f"{head} {arguments}"))
-        call = self._rule(f'"{{" "\\"name\\"" /: ?/ ({" | ".join(alternatives)}) "}}"')
-        if not tool_format.opening:  # Llama's template takes one call in a turn
-            tag = self._added.get("<|python_tag|>")
-            return "" if tag is None else f"<[{tag}]>?", call
-        opening = self._marker(tool_format.opening)
-        if tool_format.closing:
-            one = f'"\\n" {call} "\\n" {self._marker(tool_format.closing)}'
-            others = f'("\\n" {opening} {one})*' if self._layout.parallel_calls else ""
-            return opening, f"{one} {others}"
-        others = f'(", " {call})*' if self._layout.parallel_calls else ""
-        return opening, f'" "? "[" {call} {others} "]"'
+    def through(self, marker: str, *others: str) -> str:
+        """Any text that lacks the `others`, up to and with the first `marker`."""
+        if others or self.is_token(marker):
+            return self.ending_in(self.without(marker, *others), marker)
+        return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
 
-    def _marker(self, marker: str) -> str:
-        return f"<[{self._added[marker]}]>" if marker in self._added else _literal(marker)
+    def ending_in(self, terminal: str, marker: str) -> str:
+        """The lexer never goes back, so a marker that is text must be part of the same terminal."""
+        if self.is_token(marker):
+            return f"{terminal} {self.marker(marker)}"
+        return self.terminal(f"{terminal} {literal(marker)}")
 
-    def _through(self, marker: str) -> str:
-        """Any text, up to and with the first `marker`."""
-        if marker in self._added:
-            return f"{self._without(marker)} {self._marker(marker)}"
-        return self._rule(f"{_ANY} {_literal(marker)}", "[lazy]")
+    def terminal(self, body: str) -> str:
+        """A terminal is one regex to the lexer. Its body may use `&` and `~`, but no rule."""
+        return self._add(f"TEXT{len(self.lines)}", "", body)
 
-    def _without(self, marker: str) -> str:
-        """Any text that lacks the marker, which ordinary tokens could spell too."""
-        name = f"TEXT{len(self._rules)}"
-        self._rules.append(f"{name}: {_ANY} & ~({_ANY} {_literal(marker)} {_ANY})")
-        return name
+    def rule(self, body: str, options: str = "") -> str:
+        """A `json_value` may stand only at the end of the body."""
+        return self._add(f"rule{len(self.lines)}", options, body)
 
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
+    def one_of(self, bodies: Iterable[str]) -> str:
+        return f"({' | '.join(self.rule(body) for body in bodies)})"
+
+    def _add(self, name: str, options: str, body: str) -> str:
+        self._size += len(body)
+        if self._size > MAX_BYTES:
+            raise GrammarTooLarge
+        self.lines.append(f"{name}{options}: {body}")
         return name

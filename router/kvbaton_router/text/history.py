@@ -5,33 +5,34 @@ from collections import defaultdict, deque
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
-from kvbaton_router.text.capabilities import Capabilities, Turn, capabilities_of
+from kvbaton_router.text.capabilities import Capabilities, capabilities_of
 from kvbaton_router.text.template import ChatTemplate
-from kvbaton_router.text.tool_formats import HERMES
+from kvbaton_router.text.tool_formats.interface import ToolFormat, Turn
+from kvbaton_router.text.tool_formats.json_calls import HERMES
 
 _TOOLS_NOTE = """You can call these functions:
 <tools>
 {tools}
 </tools>
 To call one, write:
-<tool_call>
-{{"name": <its name>, "arguments": <a JSON object>}}
-</tool_call>"""
+{example}"""
 
 
 def fit_to_template(
-    turns: list[Turn], tools: list[dict[str, Any]], template: ChatTemplate
+    turns: list[Turn], tools: list[dict[str, Any]], template: ChatTemplate, tool_format: ToolFormat
 ) -> list[Turn]:
     """A conversation that the template renders in full comes back as it is."""
-    can = capabilities_of(template, with_tools=bool(tools))
+    turns = tool_format.call_ids.for_template(turns)
+    can = capabilities_of(template, tool_format.turn_styles, with_tools=bool(tools))
     turns = _gather_systems(turns, can)
     describes_tools = bool(tools) and not template.takes_tools
-    if describes_tools or not can.calls:
+    if (describes_tools and tool_format == HERMES) or not can.calls:
         turns = _spell_out_calls(turns)
     turns = _with_user_first(turns, can)
     if describes_tools:
         # Within the first turn, since some templates refuse a system turn.
-        note = _TOOLS_NOTE.format(tools="\n".join(map(_dumps, tools)))
+        example = tool_format.example_call or HERMES.example_call
+        note = _TOOLS_NOTE.format(tools="\n".join(map(_dumps, tools)), example=example)
         turns = [turns[0] | {"content": f"{note}\n\n{turns[0]['content']}"}, *turns[1:]]
     if not can.repeated_roles:
         turns = _merge_repeats(turns)
@@ -43,7 +44,7 @@ def fit_to_template(
         turns = list(map(_with_objects_as_arguments, turns))
     if not can.user_after_result:
         turns = _with_replies_after_results(turns)
-    return [_not_empty(turn, can) for turn in turns]
+    return [can.turn_style(_not_empty(turn, can)) for turn in turns]
 
 
 def _merge(turns: list[Turn]) -> Turn:

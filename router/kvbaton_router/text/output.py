@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kvbaton.protocol.messages import Token
 from kvbaton.protocol.record import FinishReason, Sampling
-from kvbaton_router.text.sections import END_THINK, THINK, Delta, ReplyLayout, Sections
+from kvbaton_router.text.reader import Delta
+from kvbaton_router.text.sections import ReplyLayout, Sections
 from kvbaton_router.text.stops import StopStrings, hidden_tokens
 from kvbaton_router.text.tokenizer import Tokenizer
 
@@ -47,11 +48,9 @@ class TextOutput:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._offset = offset  # of the next token, in characters
 
-        tool_format = layout.tool_format
-        think_markers = [THINK, END_THINK] if layout.thinking != "never" else []
-        tool_markers = [tool_format.opening, tool_format.closing] if tool_format else []
-        shown = tuple(think_markers + tool_markers)
-        self._hidden = hidden_tokens(tokenizer, tuple(stops), shown)
+        think_markers = layout.reasoning_markers
+        tool_markers = layout.tool_format.markers if layout.tool_format else ()
+        self._hidden = hidden_tokens(tokenizer, tuple(stops), think_markers + tool_markers)
         everywhere = [stop for stop in stops if any(marker in stop for marker in think_markers)]
         everywhere += self._hidden.stops
         self._stops_everywhere = StopStrings(everywhere) if everywhere else None

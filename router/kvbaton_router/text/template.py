@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -114,6 +115,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             cause = f"line {error.lineno}: {error.message}"
             raise SetupError(f"the chat template is not valid Jinja, at {cause}") from error
+        self.variables = jinja2.meta.find_undeclared_variables(environment.parse(self.text))
         self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **tokens}
 
     @classmethod

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from kvbaton_router.api.errors import bad_request
+from kvbaton_router.api.errors import ApiError, bad_request
 from kvbaton_router.api.spec.tools import ToolDefinition, ToolUse, arguments_expression
 from kvbaton_router.api.spec.types import FieldNames, GrammarOrigin, SchemaUse
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text import grammars
-from kvbaton_router.text.sections import END_THINK, THINK, ReplyLayout
+from kvbaton_router.text.grammar_writer import GrammarWriter
+from kvbaton_router.text.sections import ReplyLayout
+from kvbaton_router.text.tool_formats.interface import UnenforceableTool
 
 _MAX_TOTAL_GRAMMAR_BYTES = 16 << 20  # over all choices, since each record holds the grammar
 
@@ -40,9 +42,7 @@ def constrain_text(answer: AnswerFormat | None) -> Constraints:
     """For a reply that continues a raw prompt, and so has no sections. Raises ApiError."""
     if answer is None:
         return Constraints(ReplyLayout())
-    grammar = grammars.GrammarWriter(ReplyLayout(), {}).write(
-        answer.expression, {}, must_call=False
-    )
+    grammar = GrammarWriter(ReplyLayout(), {}).write(answer.expression, {}, must_call=False)
     _check_size(grammar, answer.param)
     return Constraints(ReplyLayout(), grammar, GrammarOrigin(answer.param, tuple(answer.schemas())))
 
@@ -58,8 +58,10 @@ def constrain_turn(
     """For the assistant's turn after a rendered conversation. Raises ApiError."""
     tools = tool_use.callable_tools(names)
     prompt_end = prompt[-64:].rstrip()
+    reasoning = model.reasoning_format
     layout = ReplyLayout(
-        thinking="begun" if prompt_end.endswith(THINK) else "maybe",
+        thinking="begun" if prompt_end.endswith(reasoning.opening) else "maybe",
+        reasoning_format=reasoning,
         # Waiting for reasoning would carry a model that has none past such a stop string.
         blanks_before_thinking=model.thinks or not any(each.isspace() for each in stop),
         drops_first_space=model.tokenizer.drops_first_space,
@@ -71,13 +73,16 @@ def constrain_turn(
         layout = replace(
             layout,
             tool_format=model.tool_format,
-            tool_names=frozenset(tool.name for tool in tools),
+            tools=tuple(tool.signature() for tool in tools),
             parallel_calls=tool_use.parallel,
-            calls_after_text=answer is None,
+            first_call_number=model.tool_format.call_ids.next_number(tool_use.earlier_call_ids),
         )
+    if answer is not None and (tools or reasoning.has_channels):
+        layout = replace(layout, calls_after_text=False)
     if answer is None and not _calls_need_grammar(tools, tool_use):
         return Constraints(layout)
-    if layout.thinking == "maybe" and (prompt_end.endswith(END_THINK) or not model.thinks):
+    is_closed = prompt_end.endswith(reasoning.closing) and not reasoning.has_channels
+    if layout.thinking == "maybe" and (is_closed or not model.thinks):
         layout = replace(layout, thinking="never")
     return _with_grammar(layout, answer, tools, tool_use, model, names)
 
@@ -106,15 +111,24 @@ def _with_grammar(
         param = answer.param
         expression = answer.expression
         schemas += answer.schemas()
-    writer = grammars.GrammarWriter(layout, model.tokenizer.added_ids)
-    grammar = writer.write(expression, arguments, must_call=tool_use.must_call)
+    writer = GrammarWriter(layout, model.tokenizer.added_ids)
+    try:
+        grammar = writer.write(expression, arguments, must_call=tool_use.must_call)
+    except grammars.GrammarTooLarge:
+        raise _too_large(param) from None
+    except UnenforceableTool as error:
+        raise bad_request(names.tools, f"{names.tools} cannot be enforced: {error}") from None
     _check_size(grammar, param)
     return Constraints(layout, grammar, GrammarOrigin(param, tuple(schemas)), tool_use.must_call)
 
 
 def _check_size(grammar: str, param: str) -> None:
     if len(grammar.encode()) > grammars.MAX_BYTES:
-        raise bad_request(param, f"{param} is larger than {grammars.MAX_BYTES >> 10} KiB")
+        raise _too_large(param)
+
+
+def _too_large(param: str) -> ApiError:
+    return bad_request(param, f"{param} is larger than {grammars.MAX_BYTES >> 10} KiB")
 
 
 def check_total_size(

@@ -1,13 +1,11 @@
 """From turns and tools to the text of a prompt, through the model's chat template."""
 
-import hashlib
-
 from kvbaton_router.api.errors import bad_request, too_long
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.history import fit_to_template
-from kvbaton_router.text.template import MAX_CHARACTERS, PromptTooLong
-from kvbaton_router.text.tool_formats import SHORT_ID_LENGTH
+from kvbaton_router.text.template import MAX_CHARACTERS, ChatTemplate, PromptTooLong
+from kvbaton_router.text.tool_formats.json_calls import HERMES
 
 
 def render_conversation(
@@ -22,12 +20,12 @@ def render_conversation(
     if template is None:
         advice = "use /v1/completions, or start with --chat-template"
         raise bad_request(param, f"this model has no chat template; {advice}")
-    if model.tool_format and model.tool_format.short_ids:
-        turns = [_with_short_call_ids(turn) for turn in turns]
-    turns = fit_to_template(turns, tools, template)
+    tool_format = model.tool_format or HERMES
+    turns = fit_to_template(turns, tools, template, tool_format)
     if tools:
         variables = {"tools": tools} | variables
     try:
+        variables = tool_format.template_variables(_with_thinking(variables, template), template)
         text = template.render(turns, variables)
         text.encode()  # a template can write half of a surrogate pair
     except PromptTooLong:
@@ -38,16 +36,9 @@ def render_conversation(
     return text
 
 
-def _with_short_call_ids(turn: Json) -> Json:
-    turn = dict(turn)
-    if "tool_calls" in turn:
-        turn["tool_calls"] = [call | {"id": _short_id(call["id"])} for call in turn["tool_calls"]]
-    if "tool_call_id" in turn:
-        turn["tool_call_id"] = _short_id(turn["tool_call_id"])
-    return turn
-
-
-def _short_id(call_id: str) -> str:
-    if len(call_id) == SHORT_ID_LENGTH:
-        return call_id
-    return hashlib.sha256(call_id.encode()).hexdigest()[:SHORT_ID_LENGTH]
+def _with_thinking(variables: Json, template: ChatTemplate) -> Json:
+    """DeepSeek V3.1's and Kimi K2.5's templates have their own name for `enable_thinking`."""
+    has_own_name = "thinking" in template.variables and "enable_thinking" not in template.variables
+    if has_own_name and "enable_thinking" in variables:
+        return {"thinking": variables["enable_thinking"]} | variables
+    return variables

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api.spec.types import FieldNames
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.api_types.schema_places import refuse_buried_schema
 from kvbaton_router.text import grammars
+from kvbaton_router.text.reader import ToolSignature
 
 _OTHER_TYPES = ("null", "boolean", "integer", "number", "string", "array")
 # Beside these keywords, `properties` may not name every argument.
@@ -21,6 +24,9 @@ class ToolDefinition:
     parameters: Json | None = None  # a JSON schema
     strict: bool = False
 
+    def signature(self) -> ToolSignature:
+        return ToolSignature(self.name, msgspec.json.encode(self.parameters or {}))
+
 
 @dataclass(frozen=True, kw_only=True)
 class ToolUse:
@@ -30,6 +36,7 @@ class ToolUse:
     allowed: Sequence[str] | None = None  # the names that the reply may call; None for all
     must_call: bool = False
     parallel: bool = True  # the reply may make several calls
+    earlier_call_ids: Sequence[str] = ()  # in the conversation's order
     when_loose: str = ""  # as in SchemaUse
 
     def callable_tools(self, names: FieldNames) -> list[ToolDefinition]:

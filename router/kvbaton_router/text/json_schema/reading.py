@@ -46,7 +46,7 @@ _DRAFTS = {
     "unevaluatedProperties": (2019, 2020),
 }
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_KEYWORDS_BY_TYPE = {
+KEYWORDS_BY_TYPE = {
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     "string": ("minLength", "maxLength", "pattern", "format"),
     "array": (
@@ -70,7 +70,7 @@ _KEYWORDS_BY_TYPE = {
         *_DEPENDENCIES,
     ),
 }
-_TYPE_OF_KEYWORD = {word: name for name, words in _KEYWORDS_BY_TYPE.items() for word in words}
+_TYPE_OF_KEYWORD = {word: name for name, words in KEYWORDS_BY_TYPE.items() for word in words}
 # Beside one of these, what is left unevaluated depends on other subschemas.
 _IN_PLACE = frozenset(["$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains"])
 # A bound that is too large for llguidance is tightened to one of these.

@@ -83,6 +83,7 @@ def _tool_use(request: ChatRequest) -> ToolUse:
         allowed=allowed,
         must_call=must_call,
         parallel=request.parallel_tool_calls and choice.type != "function",
+        earlier_call_ids=[call.id for turn in request.messages for call in turn.tool_calls],
         when_loose=WHEN_NOT_STRICT,
     )
 

@@ -41,7 +41,7 @@ class ChatFormatter(ChoicesFormatter):
         self._num_calls[index] += 1
         call: Json = {"index": number} if self._options.stream else {}
         return call | {
-            "id": self._call_id(index, number),
+            "id": self._call_id(index, number, name, number),
             "type": "function",
             "function": {"name": name, "arguments": ""},
         }

@@ -11,7 +11,6 @@ from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
-from kvbaton_router.text.tool_formats import SHORT_ID_LENGTH
 
 encode = msgspec.json.Encoder().encode
 
@@ -40,14 +39,16 @@ class OpenAiFormatter(Formatter):
         own = entry(piece.token.token, piece.token.logprob)
         return msgspec.Raw(encode(own | {"top_logprobs": top}))
 
-    def _call_id(self, index: int, number: int) -> str:
-        """Follows from the seed and the prompt, so that a seeded request repeats in full."""
-        key = struct.pack("<2Q", index, number) + self._seed_and_prompt_digest
+    def _call_id(self, index: int, position: int, name: str, number: int) -> str:
+        """Follows from the seed and the prompt, so that a seeded request repeats in full.
+
+        `position` is the call's place in the dialect's list, and `number` that among the calls.
+        """
+        key = struct.pack("<2Q", index, position) + self._seed_and_prompt_digest
         digest = hashlib.sha256(key).hexdigest()
-        tool_format = self._spec.layout.tool_format
-        if tool_format and tool_format.short_ids:
-            return digest[:SHORT_ID_LENGTH]
-        return f"call_{digest[:24]}"
+        layout = self._spec.layout
+        assert layout.tool_format
+        return layout.tool_format.call_ids.new(digest, name, layout.first_call_number + number)
 
     @functools.cached_property
     def _seed_and_prompt_digest(self) -> bytes:

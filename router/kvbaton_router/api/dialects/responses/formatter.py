@@ -13,7 +13,7 @@ from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
-from kvbaton_router.text.sections import Delta
+from kvbaton_router.text.reader import Delta
 
 # Both are by the kind of section that an item holds.
 _ID_PREFIXES = {"content": "msg", "reasoning": "rs", "arguments": "fc"}
@@ -57,6 +57,7 @@ class ResponsesFormatter(OpenAiFormatter):
     def __init__(self, spec: GenerationSpec, model: ServedModel, progress: Progress) -> None:
         super().__init__(spec, model, progress)
         self._items: list[_Item] = []
+        self._num_calls = 0
         self._held_logprobs: list[msgspec.Raw] = []  # of tokens whose text has not come out yet
         self._events: list[bytes] = []
         self._sequence_number = 0
@@ -118,7 +119,8 @@ class ResponsesFormatter(OpenAiFormatter):
     def _add_delta(self, delta: Delta) -> None:
         kind, text = delta
         if kind == "call":
-            call_id = self._call_id(0, len(self._items))
+            call_id = self._call_id(0, len(self._items), text, self._num_calls)
+            self._num_calls += 1
             self._open_item("arguments", {"call_id": call_id, "name": text})
             return
         logprobs = self._held_logprobs
