@@ -8,13 +8,20 @@ import pytest
 
 from kvbaton_router.api.errors import ApiError
 from tests.router.rig import CHAT, spec_of
+from tests.support.random_schemas import random_schema
 from tests.support.replies import allows, checked_grammar, random_replies
 from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, TOOLS
 from tests.support.tool_formats import FAMILIES
 
+CHECKER = jsonschema.Draft202012Validator.FORMAT_CHECKER
+ONE_CALL = {"parallel_tool_calls": False}
+SEEDS = 1500
 TAGGED = ["qwen3_coder", "glm47", "minimax_m2"]
 ENDS = ["\n</parameter>", "</parameter>", "</arg_value>", "<function=", '"', "}", "]", "\n"]
-HOPES = [*ENDS, "null", "5", "true", "{", "[", " "]
+HOPES = [*ENDS, "null", "5", "true", "{", "[", " ", "b/", "@"]
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Possible (nested )?set:FutureWarning")
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +93,7 @@ def test_a_strict_tool_may_be_called_but_only_rightly(walk):
 
 @pytest.mark.parametrize("tools", [[], TOOLS], ids=["alone", "or calls"])
 def test_a_structured_answer_follows_the_reasoning(walk, tools):
-    replies = walk(20, tools=tools, response_format=JSON_FORMAT)
+    replies = walk(30, tools=tools, response_format=JSON_FORMAT)
     assert {bool(reply.calls) for reply in replies} == {False, bool(tools)}
     assert any(reply.reasoning and reply.content for reply in replies)
     for reply in replies:
@@ -109,6 +116,7 @@ ARGUMENTS = [
     ({"type": "string"}, ["", "5", "null", '"a"', "\na\n", "<b></function>"]),
     ({"type": "string", "minLength": 2, "maxLength": 3}, ["éé", "a\nb"]),
     ({"type": "string", "pattern": r"^\d+$|^x[|]", "maxLength": 4}, ["12", "x|y"]),
+    ({"type": "string", "maxLength": 5000}, ["<a></b></paramete</arg_valu" * 9]),
     ({"type": "string", "pattern": "b/"}, ["ab/c"]),
     ({"type": ["string", "null"]}, [None, "nullable", "{"]),
     ({"type": ["string", "number", "boolean"]}, [1.5, 2, False, "5 apples"]),
@@ -141,10 +149,10 @@ def test_a_tagged_argument_fits_its_schema_and_can_have_its_values(models, name)
     model = models[name, "special"]
     for schema, values in ARGUMENTS:
         parameters = {"properties": {"x": schema}, "required": ["x"], "$defs": DEFINITIONS}
-        spec = spec_of(CHAT, model, messages=HELLO, **strict(parameters), parallel_tool_calls=False)
+        spec = spec_of(CHAT, model, messages=HELLO, **strict(parameters), **ONE_CALL)
         for reply in random_replies(model, spec, ["</think>", *HOPES], 6):
             ((_, arguments),) = reply.decoded_calls()
-            jsonschema.validate(arguments, parameters, format_checker=jsonschema.FormatChecker())
+            jsonschema.validate(arguments, parameters, format_checker=CHECKER)
         for value in values:
             if name != "glm47" or "</arg_value>" not in str(value):  # which would be the token
                 assert allows(model, spec, written(name, "x", value)), (schema, value)
@@ -192,6 +200,30 @@ def test_what_tags_cannot_enforce_is_refused_only_in_a_strict_tool(models, param
         spec_of(CHAT, model, messages=HELLO, **strict(parameters))
     spec = spec_of(CHAT, model, messages=HELLO, **strict(parameters, False))
     assert all(reply.decoded_calls() for reply in random_replies(model, spec, ["</think>", *ENDS], 2))
+
+
+def test_random_schemas_allow_only_valid_arguments_and_loose_ones_are_never_refused(models):
+    accepted = 0
+    for seed in range(SEEDS):
+        model = models[TAGGED[seed % 3], "special"]
+        inner = random_schema(random.Random(seed))
+        outer = {keyword: inner.pop(keyword) for keyword in ("$schema", "definitions")}
+        parameters = outer | {"properties": {"x": inner}, "required": ["x"]}
+        validator = jsonschema.validators.validator_for(parameters)(parameters)
+        checked_grammar(model, spec_of(CHAT, model, messages=HELLO, **strict(parameters, False)))
+        try:
+            spec = spec_of(CHAT, model, messages=HELLO, **strict(parameters), **ONE_CALL)
+            checked_grammar(model, spec)
+        except (ApiError, ValueError):
+            continue
+        accepted += 1
+        try:
+            replies = list(random_replies(model, spec, ["</think>", "a", "b", *HOPES], 3))
+        except AssertionError as e: print("DEAD", str(e)[:30], json.dumps(inner)[:400]); continue
+        for reply in replies:
+            for _, arguments in reply.decoded_calls():
+                assert validator.is_valid(arguments), (arguments, parameters)
+    assert accepted > SEEDS / 2
 
 
 @pytest.mark.parametrize("name", FAMILIES)

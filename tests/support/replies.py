@@ -60,8 +60,11 @@ def checked_grammar(model, spec):
 
 def allows(model, spec, text):
     matcher = _compiler(model.folder).matcher(checked_grammar(model, spec))
-    token_ids = encode(model, text)
-    return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
+    for token_id in encode(model, text):  # only masks show where the lexer runs out of fuel
+        if not matcher.compute_bitmask()[token_id // 8] >> token_id % 8 & 1:
+            return False
+        matcher.consume_token(token_id)
+    return matcher.is_accepting()
 
 
 def random_replies(model, spec, hopes, count):
@@ -80,7 +83,7 @@ def random_replies(model, spec, hopes, count):
             assert not matcher.is_error(), (matcher.get_error(), model.tokenizer.decode(output))
             allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
             allowed = [each for each in allowed if each != compiler.tokenizer.eos_token]
-            if matcher.is_accepting() and (not allowed or chance.random() < 0.2):
+            if matcher.is_accepting() and (not allowed or (not wish and chance.random() < 0.3)):
                 break
             assert len(output) < 20_000, "the grammar finds no end"
             wish = wish or chance.choice([*wishes, []])

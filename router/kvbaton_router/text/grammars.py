@@ -79,11 +79,6 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def lacking(*markers: str) -> str:
-    """A terminal's expression for the texts that have none of the markers."""
-    return " & ".join(f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})" for marker in markers)
-
-
 class GrammarTooLarge(Exception):
     """The grammar would have more than MAX_BYTES."""
 
@@ -111,7 +106,9 @@ class Rules:
 
     def without(self, *markers: str) -> str:
         """Any text that lacks the markers, which ordinary tokens could spell too."""
-        return self.terminal(f"{ANY_TEXT} & {lacking(*markers)}")
+        # With a negation for each marker, the lexer would run out of fuel in mid-reply.
+        any_marker = literal(markers[0]) if len(markers) == 1 else choice(markers)
+        return self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {any_marker} {ANY_TEXT})")
 
     def through(self, marker: str, *others: str) -> str:
         """Any text that lacks the `others`, up to and with the first `marker`."""

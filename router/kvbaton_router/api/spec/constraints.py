@@ -111,6 +111,7 @@ def _with_grammar(
         param = answer.param
         expression = answer.expression
         schemas += answer.schemas()
+    _check_size("".join(arguments.values()), param)  # before any time goes into the schemas
     writer = GrammarWriter(layout, model.tokenizer.added_ids)
     try:
         grammar = writer.write(expression, arguments, must_call=tool_use.must_call)

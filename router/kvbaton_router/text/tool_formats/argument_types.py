@@ -1,7 +1,9 @@
 """What a tool's schema says about each argument, for formats that write them one by one."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -16,11 +18,13 @@ ALL_TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array"
 _SPELLINGS = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _SPELLINGS |= {"list": "array", "dict": "object"}
 _PYTHON_TYPES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
-# These constrain a value of any type. A `Case` also keeps the others, where it cannot resolve one.
-_GENERAL = ("not", "if", "$dynamicRef", "$recursiveRef", "type", "$ref", "allOf", "oneOf")
-_KEPT = {*_GENERAL[:4], *(word for words in KEYWORDS_BY_TYPE.values() for word in words)}
+_OF_ANY_TYPE = ("not", "if", "$dynamicRef", "$recursiveRef")
+_KEPT = {*_OF_ANY_TYPE, *(word for words in KEYWORDS_BY_TYPE.values() for word in words)}
+_UNRESOLVED = ("type", "$ref", "allOf", "anyOf", "oneOf")  # these mark a case that is too wide
 _OF_ARGUMENTS = ("properties", "required", "additionalProperties")
-_MAX_STEPS = 512  # in finding the cases of one schema
+_DISPUTED = "disputed"  # marks a case that validators read differently
+_WORK_PER_CHARACTER = 8  # of a schema; the unit is one comparison of two cases or values
+_MAX_WORK = 100_000
 _MAX_DEPTH = 32
 
 
@@ -28,6 +32,12 @@ def type_name(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return _PYTHON_TYPES[type(value)]
     return "integer" if isinstance(value, int) or value.is_integer() else "number"
+
+
+def _key(value: Any) -> Hashable:
+    """Equal only for values that are equal in JSON, where true is not 1."""
+    is_scalar = not isinstance(value, list | dict)
+    return type_name(value), value if is_scalar else json.dumps(value, sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -41,13 +51,15 @@ class Case:
     def has(self, value: Any) -> bool:
         """Whether the types and the values allow it, whatever the keywords say."""
         kind = type_name(value)
-        if self.values is None:
-            return kind in self.types
-        return any(each == value and type_name(each) == kind for each in self.values)
+        return kind in self.types if self.values is None else _key(value) in self._keys
+
+    @cached_property
+    def _keys(self) -> set[Hashable]:
+        return set(map(_key, self.values or ()))
 
     def keywords_for(self, kind: str) -> list[str]:
         own = KEYWORDS_BY_TYPE.get("number" if kind == "integer" else kind, ())
-        return [keyword for keyword in (*own, *_GENERAL) if keyword in self.keywords]
+        return [keyword for keyword in (*own, *_OF_ANY_TYPE, *_UNRESOLVED) if keyword in self.keywords]
 
     def and_also(self, other: "Case") -> "Case":
         keywords = self.keywords | other.keywords
@@ -84,9 +96,10 @@ class Parameters:
 
     def __init__(self, schema: Json) -> None:
         self._draft = {"$schema": schema["$schema"]} if "$schema" in schema else {}
+        self._work_left = min(_WORK_PER_CHARACTER * len(json.dumps(schema)), _MAX_WORK)
         self._targets: dict[str, Any] = {}
         self._number_references(schema)
-        self._steps = 0
+        self._known: dict[int, list[Case]] = {}  # by the id() of a subschema
         self._roots = [case for case in self.cases_of(schema).cases if "object" in case.types]
         self.named: Json = {}
         for root in self._roots:
@@ -112,7 +125,6 @@ class Parameters:
                 raise not_supported(keyword, "the arguments as a whole")
 
     def cases_of(self, schema: Any) -> ArgumentType:
-        self._steps = 0
         return ArgumentType(self._cases(schema, 0))
 
     def standalone(self, schema: Json) -> Json:
@@ -150,28 +162,61 @@ class Parameters:
     def _cases(self, schema: Any, depth: int) -> list[Case]:
         if not isinstance(schema, dict):
             return [] if schema is False else [Case()]
-        self._steps += 1
-        if self._steps > _MAX_STEPS or depth > _MAX_DEPTH:
-            return [Case(keywords={"$ref": True})]
+        if id(schema) not in self._known:
+            self._known[id(schema)] = [_unresolved("$ref")]  # for a cycle of references
+            if depth < _MAX_DEPTH:
+                self._known[id(schema)] = self._find_cases(schema, depth + 1)
+        return self._known[id(schema)]
+
+    def _find_cases(self, schema: Json, depth: int) -> list[Case]:
         cases = [_own_case(schema)]
-        for options in self._choices(schema, depth + 1):
-            self._steps += len(cases) * len(options)
-            if self._steps > _MAX_STEPS:
-                return [Case(keywords={"allOf": True})]
-            cases = [case.and_also(option) for case in cases for option in options]
+        if self._is_disputed(schema):
+            cases = [_marked(case, _DISPUTED) for case in cases]
+        for keyword, options in self._choices(schema, depth):
+            if cases == [Case()]:
+                cases = options
+            elif self._can_afford(len(cases) * len(options) + _num_values(cases, options)):
+                cases = [case.and_also(option) for case in cases for option in options]
+            else:
+                return [_unresolved(keyword)]
         return cases
 
-    def _choices(self, schema: Json, depth: int) -> Iterator[list[Case]]:
+    def _choices(self, schema: Json, depth: int) -> Iterator[tuple[str, list[Case]]]:
         """A value must fit one case from each of these lists."""
         if "$ref" in schema:
             target = self._targets.get(str(schema["$ref"]))
-            yield [Case(keywords={"$ref": True})] if target is None else self._cases(target, depth)
+            yield "$ref", [_unresolved("$ref")] if target is None else self._cases(target, depth)
         for member in _members(schema, "allOf"):
-            yield self._cases(member, depth)
+            yield "allOf", self._cases(member, depth)
         for keyword in ("anyOf", "oneOf"):
-            if members := _members(schema, keyword):
-                options = [case for member in members for case in self._cases(member, depth)]
-                yield _with_overlaps_marked(options) if keyword == "oneOf" else options
+            lists = [self._cases(member, depth) for member in _members(schema, keyword)]
+            if not self._can_afford(sum(map(len, lists))):
+                yield keyword, [_unresolved(keyword)]
+            elif lists:
+                options = [case for cases in lists for case in cases]
+                yield keyword, self._exclusive(options) if keyword == "oneOf" else options
+
+    def _exclusive(self, options: list[Case]) -> list[Case]:
+        """Where no two options share a value, `oneOf` means the same as `anyOf`."""
+        is_disputed = any(_DISPUTED in option.keywords for option in options)
+        if is_disputed or not self._can_afford(len(options) ** 2 + _num_values(options, options)):
+            return [_marked(option, "oneOf") for option in options]
+        marked = list(options)
+        for (i, one), (j, other) in combinations(enumerate(options), 2):
+            if one.and_also(other).types:
+                marked[i], marked[j] = _marked(one, "oneOf"), _marked(other, "oneOf")
+        return marked
+
+    def _can_afford(self, work: int) -> bool:
+        self._work_left -= work
+        return self._work_left >= 0
+
+    def _is_disputed(self, schema: Json) -> bool:
+        """Whether a validator of the declared draft may allow more than the cases do."""
+        draft = str(self._draft.get("$schema"))
+        if "const" in schema and "draft-04" in draft:
+            return True
+        return "$ref" in schema and len(schema) > 1 and "draft-0" in draft
 
 
 def not_supported(keyword: str, subject: str) -> Unenforceable:
@@ -208,13 +253,15 @@ def _own_case(schema: Json) -> Case:
     return case
 
 
-def _with_overlaps_marked(options: list[Case]) -> list[Case]:
-    """Where no two options share a value, `oneOf` means the same as `anyOf`."""
-    if len(options) > _MAX_STEPS:
-        return [Case(keywords={"oneOf": True})]
-    marked = list(options)
-    for (i, one), (j, other) in combinations(enumerate(options), 2):
-        if one.and_also(other).types:
-            marked[i] = replace(one, keywords=one.keywords | {"oneOf": True})
-            marked[j] = replace(other, keywords=other.keywords | {"oneOf": True})
-    return marked
+def _marked(case: Case, keyword: str) -> Case:
+    return replace(case, keywords=case.keywords | {keyword: True})
+
+
+def _unresolved(keyword: str) -> Case:
+    return _marked(Case(), keyword)
+
+
+def _num_values(ours: list[Case], theirs: list[Case]) -> int:
+    """How many listed values it takes to compare each of ours with each of theirs."""
+    num_ours, num_theirs = (sum(len(c.values or ()) for c in each) for each in (ours, theirs))
+    return num_ours * len(theirs) + num_theirs * len(ours)

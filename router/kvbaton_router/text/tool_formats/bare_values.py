@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from llguidance import regex_to_lark
 
-from kvbaton_router.text.grammars import ANY_TEXT, Rules, choice, json_value, lacking, literal
+from kvbaton_router.text.grammars import ANY_TEXT, Rules, choice, json_value, literal
 from kvbaton_router.text.json_schema.misreadings import in_rust_syntax
 from kvbaton_router.text.reader import BLANKS
 from kvbaton_router.text.tool_formats.argument_types import (
@@ -54,6 +54,7 @@ _FORMATS = {
 }
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _LONGEST_STRING = 1 << 30
+_LONGEST_LOOSE_MINIMUM = 1000  # llguidance cannot compile one of 100,000
 _PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\]|.", re.DOTALL)
 
 
@@ -94,18 +95,30 @@ def write_value(
     if "string" not in expected.types:
         return f"{rules.rule(json_value(parameters.standalone(schema), loose=loose))} {end}"
     texts, json_types = _texts_and_json_types(expected, loose=loose)
-    allowed = f"({' | '.join(texts)}) & {lacking(closing)}"
+    allowed = f"({' | '.join(texts)}) & {_lacking(closing)}"
     options = []
     if json_types:
         typed = {"allOf": [schema], "type": sorted(json_types)}
         options.append(f"{rules.rule(json_value(parameters.standalone(typed), loose=loose))} {end}")
         # The lexer never goes back, so the first character must tell JSON from a string.
         first = "".join(sorted({_FIRST_CHARACTERS[kind] for kind in json_types}))
-        allowed += f" & ~/[ \\t\\r\\n]*[{first}](?s:.*)/"
+        allowed += f" & /[ \\t\\r\\n]*([^ \\t\\r\\n{first}](?s:.*))?/"
     text = rules.terminal(allowed)
     if padding:
         text = rules.terminal(f"{text} {literal(padding)}")
     return rules.one_of([rules.ending_in(text, closing), *options])
+
+
+def _lacking(tag: str) -> str:
+    """A regex for the texts without the tag, whose only `<` is its first character.
+
+    It has no negation, since llguidance runs out of fuel on one beside a `maxLength` of thousands.
+    """
+    *middle, last = tag[1:]
+    after_bracket = f"([^<{last}][^<]*)?"
+    for char in reversed(middle):
+        after_bracket = f"([^<{char}][^<]*|{char}{after_bracket})?"
+    return _regex(f"[^<]*(<{after_bracket})*")
 
 
 def _texts_and_json_types(expected: ArgumentType, *, loose: bool) -> tuple[list[str], set[str]]:
@@ -140,6 +153,8 @@ def _write_string(case: Case, *, loose: bool) -> str:
     shortest = case.keywords.get("minLength", 0)
     longest = case.keywords.get("maxLength", _LONGEST_STRING)
     has_lengths = _is_count(shortest) and _is_count(longest) and shortest <= longest
+    if loose and has_lengths:
+        shortest = min(shortest, _LONGEST_LOOSE_MINIMUM)
     if has_lengths and (shortest or longest < _LONGEST_STRING):
         most = int(longest) if longest < _LONGEST_STRING else ""
         constraints.append(f"/(?s:.){{{int(shortest)},{most}}}/")
