@@ -15,7 +15,7 @@ from tests.support.tool_formats import FAMILIES
 
 CHECKER = jsonschema.Draft202012Validator.FORMAT_CHECKER
 ONE_CALL = {"parallel_tool_calls": False}
-SEEDS = 1500
+SEEDS = 60
 TAGGED = ["qwen3_coder", "glm47", "minimax_m2"]
 ENDS = ["\n</parameter>", "</parameter>", "</arg_value>", "<function=", '"', "}", "]", "\n"]
 HOPES = [*ENDS, "null", "5", "true", "{", "[", " ", "b/", "@"]

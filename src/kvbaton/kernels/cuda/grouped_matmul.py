@@ -69,7 +69,7 @@ def multiply_tasks(
         GLU=experts.glu,
         TASKS_PER_ROW=tasks_per_row,
         MAX_ROWS=max_rows,
-        TURNS=num_shares,
+        TAKES_TURNS=num_shares > 1,
         BLOCK=triton.next_power_of_2(matrix.num_experts),
         **operands,
         **tile.options(),
@@ -80,13 +80,14 @@ def multiply_tasks(
 def _multiply(
     x: tl.tensor, weights: tl.tensor, bias: tl.tensor, out: tl.tensor, tasks: tl.tensor,
     counts: tl.tensor, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    GLU: tl.constexpr, TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr, TURNS: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    PDL: tl.constexpr,
+    GLU: tl.constexpr, TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr,
+    TAKES_TURNS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
-    for turn in tl.range(TURNS, disable_licm=True):
-        expert, first = _locate_tasks(counts, turn, EXPERTS, BLOCK, ROWS)
+    tiles = _count_tiles(counts, EXPERTS, BLOCK, ROWS)
+    for turn in tl.range(_count_turns(tiles) if TAKES_TURNS else 1, disable_licm=True):
+        expert, first = _locate_tasks(tiles, turn, ROWS)
         if expert < EXPERTS:
             task, live = _load_tasks(tasks, counts, expert, first, MAX_ROWS, ROWS)
             x_rows = x + task // TASKS_PER_ROW * WIDTH
@@ -101,13 +102,14 @@ def _multiply_quantized(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, groups: tl.tensor, row_scales: tl.tensor,
     bias: tl.tensor, out: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
     PACKING: tl.constexpr, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, GLU: tl.constexpr,
-    TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr, TURNS: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
-    PDL: tl.constexpr,
+    TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr, TAKES_TURNS: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
-    for turn in tl.range(TURNS, disable_licm=True):
-        expert, first = _locate_tasks(counts, turn, EXPERTS, BLOCK, ROWS)
+    tiles = _count_tiles(counts, EXPERTS, BLOCK, ROWS)
+    for turn in tl.range(_count_turns(tiles) if TAKES_TURNS else 1, disable_licm=True):
+        expert, first = _locate_tasks(tiles, turn, ROWS)
         if expert < EXPERTS:
             task, live = _load_tasks(tasks, counts, expert, first, MAX_ROWS, ROWS)
             total = sum_quantized_tile(
@@ -118,17 +120,28 @@ def _multiply_quantized(
 
 
 @triton.jit
+def _count_tiles(
+    counts: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Returns how many tiles of rows each expert's tasks take."""
+    ids = tl.arange(0, BLOCK)
+    return (tl.load(counts + ids, ids < EXPERTS, 0) + ROWS - 1) // ROWS
+
+
+@triton.jit
+def _count_turns(tiles: tl.tensor) -> tl.tensor:
+    return tl.cdiv(tl.sum(tiles) - tl.program_id(1), tl.num_programs(1))
+
+
+@triton.jit
 def _locate_tasks(
-    counts: tl.tensor, turn: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    tiles: tl.tensor, turn: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Returns this program's expert, and where in that expert's list its tasks begin.
 
     A program that has no tasks in this turn gets an expert beyond the last.
     """
     tile = turn * tl.num_programs(1) + tl.program_id(1)
-    ids = tl.arange(0, BLOCK)
-    tiles = (tl.load(counts + ids, ids < EXPERTS, 0) + ROWS - 1) // ROWS
     before = tl.cumsum(tiles, 0) <= tile
     return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
 
