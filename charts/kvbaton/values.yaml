@@ -85,6 +85,7 @@ securityContext:
 # For prefill and decode alike. Flags that change the fingerprint belong here.
 workers:
   args: []
+  expertParallel: false
   disruptionBudget: {enabled: true, maxUnavailable: 1}
 
 router:

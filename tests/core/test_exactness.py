@@ -8,7 +8,9 @@ from kvbaton.kernels.cpu.backend import instruction_sets
 from kvbaton.protocol.cache_groups import blocks_to_finish, with_lookahead
 from tests.sim import invariants
 from tests.sim.devices import ModelDevice, plain_run
+from tests.sim.scenes import assert_moved
 from tests.sim.world import World
+from tests.support.published import PUBLISHED, save_published
 from tests.support.tiny_model import load, save_model
 from tests.support.variants import OF_OTHER_FAMILIES, VARIANTS
 
@@ -90,6 +92,48 @@ def test_so_do_those_of_drafts_in_every_kind_of_cache_group(tmp_path, variant):
     world = check_against_a_plain_run(folder, ("prefill", "decode"), True, 9, 7, 1, 6, few_tokens)
     assert 0 < world.total("accepted_draft_tokens") < world.total("drafted_tokens")
     assert bool(world.rare_events[invariants.WINDOW_MOVED]) == (variant != "deepseek v3")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_so_do_those_of_published_formats_through_every_kind_of_move(tmp_path, name):
+    folder, _ = save_published(tmp_path, name)
+    check_against_a_plain_run(folder, ("mixed",), True, 9, 33, 2)
+
+    world = World()
+    router = world.add_router()
+
+    def add_worker(role):
+        model = load(folder)
+        blocks = model.memory_plan.blocks
+        worker = world.add_worker(role, device=ModelDevice(model), blocks=blocks, budget=7)
+        world.connect()
+        return worker
+
+    def generate(num_tokens):
+        world.run_until(lambda: all(len(seq.output) >= num_tokens for seq in sequences))
+
+    prefill, first = add_worker("prefill"), add_worker("decode")
+    prompts = [random.Random(length).choices(range(2, 301), k=length) for length in (20, 50)]
+    sequences = [
+        router.submit(prompt, max_tokens=70, logprobs=3, **settings)
+        for prompt, settings in zip(prompts, SETTINGS[2:], strict=True)
+    ]
+    generate(10)
+    assert_moved(world, 2)
+    second = add_worker("decode")
+    prefill.drain()
+    first.drain()
+    world.run_until(lambda: not first.alive)
+    generate(40)
+    assert_moved(world, 4)
+    second.kill()
+    add_worker("mixed")
+    world.finish()
+    assert (world.total("migrations"), world.total("failovers")) == (2, 2)
+
+    reference = ModelDevice(load(folder))
+    for prompt, seq in zip(prompts, sequences, strict=True):
+        assert invariants.output(seq) == plain_run(reference, prompt, seq.record.sampling)
 
 
 def check_against_a_plain_run(

@@ -14,7 +14,7 @@ from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.kernels.exchange import SIGNAL_FLOATS, GatherColumns, SharedExchange
 from kvbaton.kernels.interface import Batch, Span
-from kvbaton.kernels.ops import HostCall
+from kvbaton.kernels.ops import ExpertsGateUp, HostCall
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
@@ -22,6 +22,7 @@ from kvbaton.models.shard import Shard
 from kvbaton.protocol.messages import Endpoint
 from kvbaton.shared_memory import SharedMemory
 from tests.kernels.running import assert_same_bits, rows_batch
+from tests.support.published import PUBLISHED, save_published
 from tests.support.real_model import REAL_MODEL
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import load, save_model
@@ -74,6 +75,37 @@ def test_so_they_are_with_quantised_checkpoints_and_fp8_kv(quantized, layout, mo
     assert_ranks_change_no_bit(folder, (2, 3), lambda: CpuBackend(2, narrow=True), kv_dtype="fp8")
 
 
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_so_they_are_in_each_published_format_with_slices_of_experts_or_whole_ones(name, tmp_path):
+    folder, _ = save_published(tmp_path, name)
+    new_backend = functools.partial(CpuBackend, 1, narrow=True)
+    assert_ranks_change_no_bit(folder, (2, 3), new_backend)
+    assert_ranks_change_no_bit(folder, (2, 3), new_backend, enable_expert_parallel=True)
+
+
+@pytest.mark.parametrize("share_memory", [False, True], ids=["collectives", "shared memory"])
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3 moe", "deepseek v3", "gpt-oss"])
+def test_with_expert_parallelism_each_rank_has_some_experts_whole(variant, share_memory, tmp_path):
+    save_model(tmp_path, **VARIANTS[variant])
+    options = {"enable_expert_parallel": True, "share_memory": share_memory}
+    assert_ranks_change_no_bit(tmp_path, (2, 3), **options)
+    models = [model for model, _ in run(tmp_path, 3, lambda: CpuBackend(1), **options)]
+    experts = models[0].config.architecture.experts
+    matrices = [
+        next(op.weight for op in model.decoder.ops if isinstance(op, ExpertsGateUp))
+        for model in models
+    ]
+    assert {matrix.num_outputs for matrix in matrices} == {experts.intermediate_size}
+    assert sum(matrix.num_experts for matrix in matrices) == experts.num_experts
+    assert bool(host_calls(models[0])) != share_memory
+
+
+def test_expert_parallelism_needs_an_expert_for_each_rank(tmp_path):
+    config = ModelConfig.read(Checkpoint(save_model(tmp_path, **VARIANTS["mixtral"])))
+    with pytest.raises(SetupError, match="at most 4 ranks, not 5"):
+        plan_memory(config, ModelOptions(enable_expert_parallel=True), 1 << 40, ranks=5)
+
+
 def test_so_they_are_with_bfloat16_activations(tiny):
     assert_ranks_change_no_bit(tiny, (2, 3), lambda: CpuBackend(1, narrow=True))
 
@@ -82,7 +114,7 @@ def host_calls(model):
     return [op for op in model.decoder.ops if isinstance(op, HostCall)]
 
 
-@pytest.mark.parametrize("variant", ["float16, tied", "qwen2, yarn", "qwen3 moe"])
+@pytest.mark.parametrize("variant", ["float16, tied", "qwen3 moe", "gemma3", "minimax m2"])
 def test_so_they_are_through_shared_memory_with_no_python_in_the_step(variant, tmp_path):
     save_model(tmp_path, **VARIANTS[variant])
     new_backend = functools.partial(CpuBackend, 2, narrow=True)

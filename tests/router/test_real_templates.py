@@ -178,7 +178,11 @@ def assert_every_reply_can_be_sent_back(model):
         {"content": None, "tool_calls": calls('{"city": "Oslo')},
     ]
     choice = {"properties": {"unit": {"enum": [1, 2], "default": 1}}}
-    tools = [*TOOLS, {"function": {"name": "now"}}, {"function": {"name": "f", "parameters": choice}}]
+    tools = [
+        *TOOLS,
+        {"function": {"name": "now"}},
+        {"function": {"name": "f", "parameters": choice}},
+    ]
     for reply in replies:
         made = reply.get("tool_calls", [])
         results = [

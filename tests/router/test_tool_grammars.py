@@ -199,7 +199,9 @@ def test_what_tags_cannot_enforce_is_refused_only_in_a_strict_tool(models, param
     with pytest.raises(ApiError, match=f"in the parameters of 'f', .*({cause})"):
         spec_of(CHAT, model, messages=HELLO, **strict(parameters))
     spec = spec_of(CHAT, model, messages=HELLO, **strict(parameters, False))
-    assert all(reply.decoded_calls() for reply in random_replies(model, spec, ["</think>", *ENDS], 2))
+    assert all(
+        reply.decoded_calls() for reply in random_replies(model, spec, ["</think>", *ENDS], 2)
+    )
 
 
 def test_random_schemas_allow_only_valid_arguments_and_loose_ones_are_never_refused(models):
@@ -219,7 +221,9 @@ def test_random_schemas_allow_only_valid_arguments_and_loose_ones_are_never_refu
         accepted += 1
         try:
             replies = list(random_replies(model, spec, ["</think>", "a", "b", *HOPES], 3))
-        except AssertionError as e: print("DEAD", str(e)[:30], json.dumps(inner)[:400]); continue
+        except AssertionError as e:
+            print("DEAD", str(e)[:30], json.dumps(inner)[:400])
+            continue
         for reply in replies:
             for _, arguments in reply.decoded_calls():
                 assert validator.is_valid(arguments), (arguments, parameters)

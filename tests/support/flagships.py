@@ -405,3 +405,17 @@ def save_flagship_config(folder, name, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def save_empty_tensors(path, tensors):
+    """Writes the names and shapes as bfloat16, in a sparse file that takes no room on the disk."""
+    header, size = {}, 0
+    for name, tensor in tensors.items():
+        end = size + 2 * tensor.numel()
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [size, end]}
+        size = end
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + size)
+    return path

@@ -98,5 +98,6 @@ def load(model, backend=None, collectives=None, threads=1, **options):
     options = ModelOptions(**{"kv_cache_tokens": 1024} | options)
     narrow = rounds_activations(config, options)
     backend = backend or load_cpu_backend(options.kernels, threads, narrow=narrow)
-    plan = plan_memory(config, options, 1 << 40, gpu=backend.is_async)
+    ranks = collectives.shard.ranks if collectives else 1
+    plan = plan_memory(config, options, 1 << 40, gpu=backend.is_async, ranks=ranks)
     return load_model(checkpoint, config, plan, backend, collectives=collectives)

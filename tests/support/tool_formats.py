@@ -123,7 +123,11 @@ FAMILIES = {
         _template(_each_call(_GLM_CALL), prompt="<think>"),
         (
             *THINK,
-            *(f"<{end}{tag}>" for tag in ("tool_call", "arg_key", "arg_value") for end in ("", "/")),
+            *(
+                f"<{end}{tag}>"
+                for tag in ("tool_call", "arg_key", "arg_value")
+                for end in ("", "/")
+            ),
         ),
         "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>",
         thought="%s</think>",

@@ -8,7 +8,9 @@
 sharedMemory: 2Gi
 {{- end }}
 labels: {kvbaton.io/worker: "true"}
-args: {{ concat (list .role (printf "--host=%s" $.Values.listenAddress) "--port=8010" "--admin-port=8011" (printf "--%s-tp=%d" .role (int (get $.Values .role).ranks))) ($.Values.workers.args | default list) | toJson }}
+{{- $shared := $.Values.workers.args | default list }}
+{{- if $.Values.workers.expertParallel }}{{ $shared = prepend $shared "--enable-expert-parallel" }}{{ end }}
+args: {{ concat (list .role (printf "--host=%s" $.Values.listenAddress) "--port=8010" "--admin-port=8011" (printf "--%s-tp=%d" .role (int (get $.Values .role).ranks))) $shared | toJson }}
 container:
   ports:
     - {name: control, containerPort: 8010}

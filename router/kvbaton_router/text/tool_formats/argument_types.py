@@ -59,7 +59,9 @@ class Case:
 
     def keywords_for(self, kind: str) -> list[str]:
         own = KEYWORDS_BY_TYPE.get("number" if kind == "integer" else kind, ())
-        return [keyword for keyword in (*own, *_OF_ANY_TYPE, *_UNRESOLVED) if keyword in self.keywords]
+        return [
+            keyword for keyword in (*own, *_OF_ANY_TYPE, *_UNRESOLVED) if keyword in self.keywords
+        ]
 
     def and_also(self, other: "Case") -> "Case":
         keywords = self.keywords | other.keywords
