@@ -18,13 +18,14 @@ import torch
 
 from benchmarks.random_models import FP8_LAYOUTS, SHAPES, checkpoint, fp8_checkpoint
 from benchmarks.server import Server
+from benchmarks.step_costs import head_flops, kv_values_read, token_flops, weight_bytes_read
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
 from kvbaton.models.memory_plan import MemoryPlan, ModelOptions, plan_memory
-from kvbaton.protocol.record import BLOCK_TOKENS, Sampling, blocks_for
+from kvbaton.protocol.record import Sampling, blocks_for
 from kvbaton_cli.tools.bench.load import Load
 from kvbaton_cli.tools.bench.workloads import FIXED, batch
 
@@ -49,25 +50,14 @@ class Case(NamedTuple):
             return f"{name}, penalty"
         return f"{name}, top-p" if self.temperature else name
 
-    def bytes_moved(self, graph: Graph, plan: MemoryPlan) -> int:
-        """The embedding table must be 16 bits wide. Quantised experts must be 8 bits wide."""
-        sizes = graph.architecture
-        unread = 0 if sizes.tie_word_embeddings else 2 * sizes.vocab_size * sizes.hidden_size
-        experts = sizes.experts
-        if experts:  # as if tokens chose them evenly
-            idle = (1 - experts.top_k / experts.num_experts) ** (self.sequences * self.tokens)
-            weight_bytes = 2 if plan.weights == plan.dtype else 1
-            each = 3 * experts.intermediate_size * sizes.hidden_size * weight_bytes
-            unread += round(idle * experts.num_experts * len(experts.layers) * each)
-        kv = self.sequences * (self.context + self.tokens) * plan.block_bytes // BLOCK_TOKENS
-        return plan.weight_bytes - unread + kv
+    def bytes_moved(self, config: ModelConfig, plan: MemoryPlan) -> float:
+        kv_values = self.sequences * kv_values_read(config.graph, self.context + self.tokens)
+        kv_bytes = kv_values * (1 if plan.kv_dtype == "fp8" else 2)
+        return weight_bytes_read(config, self.sequences * self.tokens) + kv_bytes
 
     def operations(self, graph: Graph) -> float:
-        sizes = graph.architecture
-        table = sizes.vocab_size * sizes.hidden_size
-        heads = sizes.num_hidden_layers * sizes.num_attention_heads * sizes.head_dim
-        per_token = graph.multiplications_per_token + 2 * heads * (self.context + self.tokens / 2)
-        return 2 * self.sequences * (self.tokens * per_token + table)
+        per_token = token_flops(graph, self.context + self.tokens / 2)
+        return self.sequences * (self.tokens * per_token + head_flops(graph))
 
 
 CASES = [
@@ -124,7 +114,7 @@ def step_s(model: Model, case: Case) -> float:
     """With the host's work and the sampler, each step started before the last has ended."""
     steps = _STEPS if case.tokens == 1 else 4
     length, ids = case.context + case.tokens, range(case.sequences)
-    size = blocks_for(length + steps)
+    size = blocks_for(length + steps) * model.runner.num_cache_groups
     pool = random.sample(range(model.memory_plan.blocks), size * case.sequences)
     tables = [pool[i * size : (i + 1) * size] for i in ids]
     sampling = Sampling(
@@ -173,7 +163,7 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
     from transformers import AutoModelForCausalLM
 
     models = [load(folder), load(folder, exact=False)]
-    graph, plan = models[0].config.graph, models[0].memory_plan
+    config, plan = models[0].config, models[0].memory_plan
     times = median_step_times(models)
     del models
     _free_memory()
@@ -184,8 +174,8 @@ def compare_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
         of_peer = "" if uses_sampler else f"{transformers_step_s(peer, case) / exact_s:.2f}"
         print(
             f"{case!s:28}{1e3 * exact_s:7.2f}{case.sequences * case.tokens / exact_s:10,.0f}"
-            f"{case.bytes_moved(graph, plan) / exact_s / bandwidth:11.0%}"
-            f"{case.operations(graph) / exact_s / arithmetic:12.0%}"
+            f"{case.bytes_moved(config, plan) / exact_s / bandwidth:11.0%}"
+            f"{case.operations(config.graph) / exact_s / arithmetic:12.0%}"
             f"{fast_s / exact_s:9.2f}{of_peer:>17}",
             flush=True,
         )
@@ -200,7 +190,7 @@ def compare_fp8_steps(source: Path, layout: str, bandwidth: float) -> None:
     print(f"{'':28}step ms  tokens/s  bandwidth  of 16-bit KV  of weight-only  of bfloat16")
     times = median_step_times([model, *others])
     for case, (own_s, wide_kv_s, weight_only_s, bfloat16_s) in times.items():
-        num_bytes = case.bytes_moved(model.config.graph, model.memory_plan)
+        num_bytes = case.bytes_moved(model.config, model.memory_plan)
         print(
             f"{case!s:28}{1e3 * own_s:7.2f}{case.sequences * case.tokens / own_s:10,.0f}"
             f"{num_bytes / own_s / bandwidth:11.0%}{wide_kv_s / own_s:14.2f}"

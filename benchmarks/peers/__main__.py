@@ -57,7 +57,7 @@ def main() -> None:
         precision=given.precision,
     )
     workloads: dict[str, Callable[[Load], Result]] = FIXED | {"goodput": search}
-    graph = ModelConfig.read(Checkpoint.find(given.model)).graph
+    config = ModelConfig.read(Checkpoint.find(given.model))
     figures: dict[tuple[str, str], list[float]] = defaultdict(list)
     with contextlib.ExitStack() as stack:
         systems = [
@@ -67,7 +67,7 @@ def main() -> None:
         for _ in range(given.rounds):
             bytes_per_s, flops = measure_machine()
             print(f"{bytes_per_s / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s", flush=True)
-            for name, limit in limits(graph, bytes_per_s, flops).items():
+            for name, limit in limits(config, bytes_per_s, flops).items():
                 figures[_LIMIT, name].append(limit)
             for name, system in ((name, each) for name in given.workloads for each in systems):
                 try:

@@ -5,8 +5,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from benchmarks.step_costs import head_flops, kv_values_read, token_flops, weight_bytes_read
 from kvbaton import host
-from kvbaton.models.graph import Graph
+from kvbaton.models.config import ModelConfig
 
 
 def measure_machine() -> tuple[float, float]:
@@ -20,16 +21,14 @@ def measure_machine() -> tuple[float, float]:
     return bytes_per_s, flops
 
 
-def limits(graph: Graph, bytes_per_s: float, flops: float) -> dict[str, float]:
-    """For 16-bit weights, in each workload's own unit."""
-    sizes = graph.architecture
-    row = 2 * graph.multiplications_per_token
-    logits = 2 * sizes.vocab_size * sizes.hidden_size
-    key = 4 * sizes.num_hidden_layers * sizes.num_attention_heads * sizes.head_dim
-    batch = flops / (2 * (row + 128 * key) + logits)  # each output token has one of the prompt too
+def limits(config: ModelConfig, bytes_per_s: float, flops: float) -> dict[str, float]:
+    """For the checkpoint's own format and 16-bit KV, in each workload's own unit."""
+    graph = config.graph
+    # Each output token of a batch has one of the prompt too.
+    batch = flops / (2 * token_flops(graph, 128) + head_flops(graph))
     return {
-        "single": bytes_per_s / (row + logits + 2 * 192 * graph.kv_layout.values_per_token),
-        "prefill": flops / (row + 512 * key),
+        "single": bytes_per_s / (weight_bytes_read(config, 1) + 2 * kv_values_read(graph, 192)),
+        "prefill": flops / token_flops(graph, 512),
         "batch": batch,
         "sampled": batch,
     }

@@ -33,7 +33,7 @@ def run_cached(backend, make_ops, sequences, shape, dtype, random, options):
             start = len(outputs[i])
             left = len(sequences[i]) - start
             length = min(left, random.choice([1, 1, 2, 16, 37])) if random else left
-            spans.append(Span(start, length, _interleaved(tables[i], stranger, start, options)))
+            spans.append(Span(start, length, span_blocks(tables[i], stranger, start, options)))
             inputs.append(sequences[i][start : start + length])
         rows = torch.cat(inputs)
         operations = make_ops(rows, cache[:, :, LAYER])
@@ -48,7 +48,7 @@ def run_cached(backend, make_ops, sequences, shape, dtype, random, options):
     return torch.stack([row for rows in outputs for row in rows]), cache[used, :, LAYER]
 
 
-def _interleaved(table, stranger, start, options):
+def span_blocks(table, stranger, start, options):
     """The other groups' blocks are a stranger's, and so are those that the window has left."""
     window = options.get("window") or math.inf
     num_freed = max(0, start + 1 - window) // BLOCK_TOKENS

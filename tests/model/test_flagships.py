@@ -56,8 +56,8 @@ def test_the_tensors_are_those_that_transformers_saves(name, tmp_path):
 
 
 def fp8_blocks(num_outputs, num_inputs):
-    """In memory, each row has its own copy of its blocks' float32 scales."""
-    return num_outputs * (num_inputs + 4 * num_inputs // 128)
+    """In memory, each row has its own copy of its blocks' float32 scales, and one scale more."""
+    return num_outputs * (num_inputs + 4 * num_inputs // 128 + 4)
 
 
 def deepseek_v3_rank_bytes():
@@ -77,7 +77,7 @@ def deepseek_v3_rank_bytes():
 def gpt_oss_120b_rank_bytes():
     hidden = 2880
     attention = 2 * ((64 + 2 * 8) * 64 * (hidden + 1) + hidden * (64 * 64 + 1) + 64)
-    experts = 128 * 3 * hidden * (hidden // 2 + hidden // 32 + 2)  # codes, scales and a bias
+    experts = 128 * 3 * hidden * (hidden // 2 + hidden // 32 + 4 + 2)  # codes, scales and a bias
     shared_out = 36 * (attention + experts) + 2 * 2 * 201088 * hidden
     return shared_out // 8 + 36 * 2 * (2 * hidden + 128 * (hidden + 1)) + 2 * hidden
 
@@ -96,8 +96,8 @@ def test_eight_ranks_hold_the_bytes_that_were_worked_out(name, expected, expert_
     assert sum(shares) / 8 == pytest.approx(expected, rel=1e-4)
 
 
-# The parameters in billions, as the publisher counts them without MTP layers and vision towers;
-# the bytes of a weight, with its scales; a rank's bytes of KV for a token; and a card that suffices.
+# For each: billions of parameters, without MTP layers and vision towers; a weight's bytes, with its
+# scales; a rank's bytes of KV for a token; and a card that suffices.
 PLANS = {
     "DeepSeek-V3": (671, 1.03, 61 * 576 * 2, H200),
     "Kimi-K2": (1026, 1.03, 61 * 576 * 2, 160 * GIB),
@@ -131,7 +131,5 @@ def test_the_plan_for_eight_ranks_fills_a_card(name, tmp_path):
 
 
 def test_deepseek_v3_is_too_large_for_eight_cards_of_80_gb(tmp_path):
-    with pytest.raises(
-        SetupError, match=r"not enough GPU memory: a rank needs .* 83,\d+ MiB of we"
-    ):
+    with pytest.raises(SetupError, match=f"{deepseek_v3_rank_bytes() >> 20:,} MiB of weights"):
         plan_memory(read(tmp_path, "DeepSeek-V3"), ModelOptions(), H100, gpu=True, ranks=8)

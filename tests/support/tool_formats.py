@@ -1,4 +1,4 @@
-"""For each later tool format: a small template with its family's habits, and how the model writes."""
+"""For each tool format but the JSON ones: a small template like its family's, and a call."""
 
 from dataclasses import dataclass, replace
 

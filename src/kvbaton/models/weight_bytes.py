@@ -7,7 +7,7 @@ from kvbaton.kernels.ops import Matrix
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import weight_of
 from kvbaton.models.shard import Shard
-from kvbaton.models.symbols import Outputs, Split, Weight, module_of
+from kvbaton.models.symbols import Outputs, Split, Symbol, Weight, module_of
 
 
 class WeightBytes:
@@ -23,11 +23,10 @@ class WeightBytes:
         self._to_int8 = to_int8
         self._bytes_per_output: Counter[Outputs] = Counter()  # over all runs that are alike
         for parameter in config.graph.parameters:
-            weight = weight_of(parameter)
             row_bytes = SCALE_BYTES[dtype]
             if isinstance(parameter, Matrix):
-                row_bytes = self._row_bytes(self._format_of(weight), parameter.num_inputs)
-            for part in weight.parts:
+                row_bytes = self.row_bytes(parameter)
+            for part in weight_of(parameter).parts:
                 self._bytes_per_output[part.outputs] += row_bytes
         self._add_untied_head()
 
@@ -36,6 +35,19 @@ class WeightBytes:
             len(shard.part_of(outputs, self._config.architecture)) * num_bytes
             for outputs, num_bytes in self._bytes_per_output.items()
         )
+
+    def row_bytes(self, matrix: Matrix[Symbol]) -> int:
+        return self._row_bytes(self.format_of(weight_of(matrix)), matrix.num_inputs)
+
+    def format_of(self, weight: Weight) -> WeightFormat | None:
+        if weight.is_router or weight.is_by_head:
+            return None
+        if self._to_int8:
+            return INT8_BY_ROW
+        if weight.is_embedding:
+            return None
+        formats = {self._planned_format(part.name) for part in weight.parts}
+        return formats.pop() if len(formats) == 1 else None  # parts that differ are dequantised
 
     def _add_untied_head(self) -> None:
         """A quantised head is a matrix of its own, even if config.json ties it."""
@@ -50,16 +62,6 @@ class WeightBytes:
         if weight_format and self._is_packed:
             return weight_format.row_bytes(num_inputs)
         return num_inputs * SCALE_BYTES[self._dtype]
-
-    def _format_of(self, weight: Weight) -> WeightFormat | None:
-        if weight.is_router or weight.is_by_head:
-            return None
-        if self._to_int8:
-            return INT8_BY_ROW
-        if weight.is_embedding:
-            return None
-        formats = {self._planned_format(part.name) for part in weight.parts}
-        return formats.pop() if len(formats) == 1 else None  # parts that differ are dequantised
 
     def _planned_format(self, tensor_name: str) -> WeightFormat | None:
         quantization = self._config.quantization

@@ -11,7 +11,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import torch
 import triton
@@ -33,9 +33,13 @@ from kvbaton.kernels.cuda.quantized_tiles import usable_tiles
 from kvbaton.kernels.formats import INT8_BY_ROW
 from kvbaton.kernels.interface import Batch, BatchLimits, SampleParams, Span
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.shard import WHOLE
+from kvbaton.models.graph import weight_of
+from kvbaton.models.memory_plan import ModelOptions, uses_fp8_activations
+from kvbaton.models.shard import Shard
+from kvbaton.models.weight_bytes import WeightBytes
 from tests.kernels.cuda.quantized import BF16, SCHEMES
 from tests.kernels.running import rows_batch, run
+from tests.support.flagships import FLAGSHIPS, save_flagship_config
 from tests.support.tiny_model import CONFIG
 from tests.support.variants import VARIANTS
 
@@ -62,7 +66,9 @@ F32 = torch.float32
 class Compiler(Device):
     name, place = "compiler", torch.device("meta")
 
-    def __init__(self, architecture):
+    def __init__(self, architecture, only=None):
+        """`only` names the kernels to compile. By default those are all that are launched."""
+        self.only = only
         self.architecture, (self.processors, self.shared_bytes) = architecture, CARDS[architecture]
         self.compiled = {}
         target = GPUTarget("cuda", architecture, 32)
@@ -75,11 +81,14 @@ class Compiler(Device):
         )
 
     def launch(self, kernel, grid, **arguments):
+        name = f"{kernel.module}.{kernel.__name__}".removeprefix("kvbaton.kernels.cuda.")
+
         def compile_only(**arguments):
             compiled = kernel.warmup(grid=grid, **arguments)
-            self.compiled[compiled.hash] = f"{kernel.module}.{kernel.__name__}", compiled
+            self.compiled[compiled.hash] = name, compiled
 
-        super().launch({grid: compile_only}, grid, **arguments)
+        if self.only is None or name in self.only:
+            super().launch({grid: compile_only}, grid, **arguments)
 
     def activate(self, *_):
         pass
@@ -88,40 +97,68 @@ class Compiler(Device):
 
 
 class NoWeights(WeightLoader):
-    def _read(self, part, rows, *row_shape):
-        return torch.empty(len(rows), *row_shape, device="meta")
+    """It takes each matrix's format from config.json, as the memory plan does."""
+
+    def __init__(self, config, backend, shard):
+        super().__init__(None, backend, config.architecture, shard, dtype=BF16)
+        self._planned = WeightBytes(config, "bfloat16", is_packed=True, to_int8=False)
+
+    def load_vector(self, weight):
+        return torch.empty(self.num_own_rows(weight), device="meta")
+
+    def load_matrix(self, declared):
+        return self.new_matrix(declared)
+
+    def _choose_format(self, declared):
+        return self._planned.format_of(weight_of(declared))
 
 
-def compile_model(device, settings, row_counts):
+class LastRank(SingleRank):
+    def __init__(self, ranks):
+        self.shard = Shard(ranks - 1, ranks)
+
+    def all_gather(self, own, out):
+        pass
+
+    reduce_scatter = all_gather
+
+
+def compile_model(device, model, row_counts, ranks=1, expert_parallel=False, kv_dtype="float16"):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings | {"num_hidden_layers": 1}))
-        config = ModelConfig.read(Checkpoint(Path(folder)))
-    backend, shape = CudaBackend(device), config.architecture
-    real_layout = dataclasses.replace(config.graph.kv_layout, num_layers=32)
-    pool = backend.zeros([9, *real_layout.block_shape(shape.num_key_value_heads)], torch.float16)
-    weights = NoWeights(None, backend, shape, WHOLE, dtype=torch.bfloat16)
-    weights.hasher = Mock()
-    sharder = Sharder(backend, SingleRank(), shape, BatchLimits(4096, 256, 4096), torch.bfloat16)
-    decoder = Decoder(bind(config.graph, weights, sharder, pool), backend)
+        config = ModelConfig.read(Checkpoint(save_config(Path(folder), model)))
+    config = config.with_expert_parallel() if expert_parallel else config
+    fp8_activations = uses_fp8_activations(config, ModelOptions())
+    backend, shape = CudaBackend(device, fp8_activations=fp8_activations), config.architecture
+    collectives = LastRank(ranks)
+    kv_heads = len(collectives.shard.kv_heads(shape))
+    real_layout = dataclasses.replace(config.graph.kv_layout, num_layers=32, windows=())
+    pool = backend.zeros([9, *real_layout.block_shape(kv_heads)], getattr(torch, kv_dtype))
+    scales = [op.kv_scales for op in config.graph.cache_ops if kv_dtype != "float16"]
+    weights = NoWeights(config, backend, collectives.shard)
+    sharder = Sharder(backend, collectives, shape, BatchLimits(4096, 256, 4096), BF16)
+    bound = bind(
+        config.graph, weights, sharder, pool, dict.fromkeys(scales, torch.ones(2, kv_heads))
+    )
+    decoder = Decoder(bound, backend)
     for rows in row_counts:
-        batch = Batch([0] * rows, [Span(0, rows, [0] * rows)], [0] * min(rows, 256))
-        logits = decoder.forward(batch)
+        blocks = [0] * rows * decoder.num_cache_groups
+        logits = decoder.forward(Batch([0] * rows, [Span(0, rows, blocks)], [0] * min(rows, 256)))
     backend.queue_sample(logits, [SampleParams(temperature=1, output=[0], bias=[(0, 0.0)])])
-    gated = backend.new_matrix(
-        shape.intermediate_size, shape.hidden_size, torch.bfloat16, gated=True
-    )
-    x, out = (
-        backend.zeros([1, n], torch.bfloat16) for n in (shape.hidden_size, shape.intermediate_size)
-    )
+    gated = backend.new_matrix(shape.intermediate_size, shape.hidden_size, BF16, gated=True)
+    x, out = (backend.zeros([1, n], BF16) for n in (shape.hidden_size, shape.intermediate_size))
     multiply_by_cublas(device, x, gated, None, out, 1, False)
 
 
-def settings_of(model):
-    """It may also be a variant, which has small shapes."""
+def save_config(folder, model):
+    """A flagship keeps a layer of each kind. `model` may also be a variant, with small shapes."""
+    if model in FLAGSHIPS:
+        return save_flagship_config(folder, model, num_hidden_layers=6)
     if model in MODELS:
-        return MODELS[model]
-    settings = {name: value for name, value in VARIANTS[model].items() if name != "dtype"}
-    return CONFIG | settings | {"model_type": settings["family"]}
+        settings = MODELS[model] | {"num_hidden_layers": 1}
+    else:
+        settings = CONFIG | VARIANTS[model] | {"model_type": VARIANTS[model]["family"]}
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
 
 
 def compile_quantized(device, everything):
@@ -181,13 +218,15 @@ def instructions_of(kernel):
     return sorted(found | set(re.findall(r"kWidth = \d+", kernel.asm["ttgir"])))
 
 
-def main(architecture, model, *row_counts):
-    device = Compiler(int(architecture))
+def main(architecture, model, options_json):
+    """The options are arguments of `compile_model`, and the Compiler's `only`."""
+    options = json.loads(options_json)
+    device = Compiler(int(architecture), options.pop("only", None))
     tiles_of = {}
     if model in ("quantized", "every-quantized"):
         tiles_of = compile_quantized(device, everything=model == "every-quantized")
     else:
-        compile_model(device, settings_of(model), map(int, row_counts))
+        compile_model(device, model, **options)
     for key, (name, kernel) in device.compiled.items():
         facts = {
             "shared_bytes": kernel.metadata.shared,

@@ -1,6 +1,4 @@
-import itertools
 import math
-import random
 
 import pytest
 import torch
@@ -10,13 +8,13 @@ from kvbaton.kernels.cuda import attention_work
 from kvbaton.kernels.interface import Batch, Span
 from kvbaton.kernels.ops import RmsNorm
 from kvbaton.kernels.reference.backend import ReferenceBackend
-from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
+from kvbaton.protocol.record import blocks_for
 from tests.kernels.cuda.devices import INTERPRETED, new_backend, on
+from tests.kernels.cuda.paging import at_once, in_pieces, run_steps
 from tests.kernels.running import assert_same_bits, run
 
 pytestmark = pytest.mark.triton
 
-LAYERS, LAYER = 3, 1
 BF16, F16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 S = attention_work.SEGMENT_KEYS
 CASES = {
@@ -27,57 +25,50 @@ CASES = {
     "partial rope": {"shape": (1, 3, 128), "dtype": F16, "pairs": 48},
     "partial rope, head norms": {"shape": (1, 2, 22), "dtype": BF16, "pairs": 2, "norms": True},
     "long window": {"shape": (1, 2, 64), "dtype": F16, "window": S + 5},
+    "sinks, a scale, a window in a second group": {
+        "shape": (1, 3, 64),
+        "dtype": F16,
+        "sinks": torch.tensor([5.0, 0.5, -math.inf]),
+        "scale": 0.1,
+        "window": 70,
+        "cache_group": 1,
+        "num_cache_groups": 2,
+    },
+    "norms over heads": {"shape": (2, 3, 24), "dtype": F16, "pairs": 6, "norms": "over heads"},
 }
 
 
-def attend(
-    backend, sequences, steps, shape, dtype, norms=False, window=None, pairs=None, kv_scales=None
-):
-    """Each step maps some of the sequences to the lengths of their next chunks.
+def attend(backend, sequences, steps, shape, dtype, norms=False, pairs=None, **options):
+    """With `kv_scales` the cache is FP8, and `dtype` is only the result's type.
 
-    With `kv_scales` the cache is FP8, and `dtype` is only the result's type.
+    `norms` are those of single heads, or are "over heads".
     """
     kv_heads, group, size = shape
     pairs = pairs or size // 2
-    needed = [blocks_for(len(rows)) for rows in sequences]
-    order = random.Random(len(steps)).sample(range(sum(needed) + 1), sum(needed) + 1)
-    tables = [[order.pop() for _ in range(count)] for count in needed]
-    layout = (sum(needed) + 1, kv_heads, LAYERS, 2, BLOCK_TOKENS * size)
-    cache = on(backend, torch.full(layout, math.nan), dtype if kv_scales is None else E4M3)
-    most = max(sum(step.values()) for step in steps)
-    qkv, rotary = (
-        backend.zeros([most, n], torch.float32) for n in (sequences[0].shape[1], 2 * pairs)
-    )
-    out = backend.zeros([most, kv_heads * group * size], backend.operand_dtype(dtype))
-    weights = torch.linspace(0.5, 1.5, size)
-    options = {"window": window, "kv_scales": kv_scales}
-    if norms:
-        options |= {
-            "query_norm": RmsNorm(weights, 1e-6),
-            "key_norm": RmsNorm(weights.flip(0), 1e-6),
-        }
-    frequencies = 10000 ** -torch.linspace(0, 1, pairs)
-    table = ops.RotaryTable(frequencies=frequencies, scale=1.1, out=rotary)
-    attention = ops.Attention(
-        qkv=qkv, cos_sin=rotary, kv_cache=cache[:, :, LAYER], out=out, **options
-    )
-    program = backend.lower([table, attention])
-    done, outputs = [0] * len(sequences), [[] for _ in sequences]
-    for step in steps:
-        rows = torch.cat([sequences[i][done[i] : done[i] + n] for i, n in step.items()])
-        qkv[: len(rows)] = rows
-        out.fill_(math.nan)
-        spans = [Span(done[i], n, tables[i]) for i, n in step.items()]
-        program.run(Batch([0] * len(rows), spans, [], sequence_keys=list(step)))
-        for i, chunk in zip(step, out[: len(rows)].split(list(step.values())), strict=True):
-            outputs[i].append(chunk.to("cpu", torch.float32, copy=True))
-            done[i] += len(chunk)
-    assert done == [len(rows) for rows in sequences]
-    cache = cache.cpu()
-    assert cache[order].isnan().all(), "wrote to a stranger's block"
-    assert cache[:, :, [0, 2]].isnan().all(), "wrote to another layer"
-    held = cache[[block for table in tables for block in table], :, LAYER]
-    return torch.cat([chunk for chunks in outputs for chunk in chunks]), held
+
+    def make_ops(max_rows, layer):
+        def zeros(width, dtype=torch.float32):
+            return backend.zeros([max_rows, width], dtype)
+
+        qkv, out = zeros(sequences[0].shape[1]), zeros(kv_heads * group * size, operand)
+        frequencies = 10000 ** -torch.linspace(0, 1, pairs)
+        table = ops.RotaryTable(frequencies=frequencies, scale=1.1, out=zeros(2 * pairs))
+        before, normed = [table], {}
+        if norms:
+            num_queries, num_keys = (1, 1) if norms is True else (kv_heads * group, kv_heads)
+            normed["query_norm"] = RmsNorm(torch.linspace(0.5, 1.5, num_queries * size), 1e-6)
+            normed["key_norm"] = RmsNorm(torch.linspace(1.5, 0.5, num_keys * size), 1e-6)
+        if norms == "over heads":
+            normed["head_squares"] = zeros(2 * kv_heads * group)
+            before.append(ops.HeadSquares(qkv=qkv, head_dim=size, out=normed["head_squares"]))
+        attention = ops.Attention(
+            qkv=qkv, cos_sin=table.out, kv_cache=layer, out=out, **normed, **options
+        )
+        return [*before, attention], lambda rows: qkv[: len(rows)].copy_(rows)
+
+    operand = backend.operand_dtype(dtype)
+    cache_dtype = dtype if options.get("kv_scales") is None else E4M3
+    return run_steps(backend, make_ops, sequences, steps, (kv_heads, 2, size), cache_dtype, options)
 
 
 def sequences_for(shape, lengths):
@@ -86,27 +77,10 @@ def sequences_for(shape, lengths):
     return [torch.randn(length, (group + 2) * kv_heads * size) for length in lengths]
 
 
-def at_once(sequences):
-    return [{i: len(rows) for i, rows in enumerate(sequences)}]
-
-
-def in_pieces(sequences, seed):
-    """Decodes stand at the segments' edges and at each sequence's end."""
-    rng, cuts = random.Random(seed), []
-    for length in map(len, sequences):
-        edges = {0, S - 1, S, S + 1, 2 * S, 2 * S + 1, length - 1, *rng.choices(range(length), k=2)}
-        edges = sorted({edge for edge in edges if edge < length} | {length})
-        cuts.append([b - a for a, b in itertools.pairwise(edges)])
-    steps = []
-    while left := [i for i, chunks in enumerate(cuts) if chunks]:
-        steps.append({i: cuts[i].pop(0) for i in rng.sample(left, rng.randint(1, len(left)))})
-    return steps
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_attention_matches_the_reference_and_has_the_same_bits_in_any_pieces(name):
     case, backend = CASES[name], new_backend()
-    longest = 2 * S + 9 if name == "long window" else S + 90
+    longest = {"long window": 2 * S + 9, "norms over heads": 20}.get(name, S + 90)
     sequences = sequences_for(
         case["shape"], [longest, 17, 1] if INTERPRETED else [1700, 900, 17, 1]
     )
@@ -122,10 +96,11 @@ def test_attention_matches_the_reference_and_has_the_same_bits_in_any_pieces(nam
 
 
 def test_a_decode_has_the_same_bits_however_its_keys_are_shared_out(monkeypatch):
-    case, backend = {"shape": (1, 1, 16), "dtype": F16}, new_backend()
+    case, backend = {"shape": (1, 1, 16), "dtype": F16, "sinks": torch.tensor([6.0])}, new_backend()
     sequences = sequences_for(case["shape"], [2 * S + 3, S + 1])
     expected, _ = attend(backend, sequences, at_once(sequences), **case)
-    for limit in [("MAX_PIECES", 2), ("MAX_PIECES", 1), ("MAX_PARTS", 3)]:
+    monkeypatch.setattr(attention_work, "DECODE_PROGRAMS", 1)
+    for limit in [("MIN_PIECES", 2), ("MIN_PIECES", 1), ("MAX_PARTS", 3)]:
         with monkeypatch.context() as patch:
             patch.setattr(attention_work, *limit)
             got, _ = attend(backend, sequences, [{0: 2 * S + 2, 1: S}, {0: 1, 1: 1}], **case)

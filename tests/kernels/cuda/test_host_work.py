@@ -90,7 +90,8 @@ def work_at(context, sampling, draft_tokens):
 )
 def test_a_decode_step_takes_the_same_work_at_any_context(sampling, draft_tokens, monkeypatch):
     # As in a batch of 64. With fewer, long decodes are cut into more pieces, up to this limit.
-    monkeypatch.setattr(attention_work, "MAX_PIECES", SEQUENCES)
+    monkeypatch.setattr(attention_work, "DECODE_PROGRAMS", SEQUENCES)
+    monkeypatch.setattr(attention_work, "MIN_PIECES", SEQUENCES)
     short, short_peak_bytes = work_at(SHORT, sampling, draft_tokens)
     long, long_peak_bytes = work_at(LONG, sampling, draft_tokens)
     assert long == short

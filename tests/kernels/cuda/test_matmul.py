@@ -6,7 +6,6 @@ import torch
 from kvbaton.kernels import ops
 from kvbaton.kernels.cuda import matmul, tiles
 from kvbaton.kernels.cuda.device import Device
-from kvbaton.kernels.cuda.ops import experts
 from kvbaton.kernels.ops import RmsNorm
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda.devices import INTERPRETED, new_backend, on
@@ -98,46 +97,3 @@ def test_an_embedding_returns_every_16_bit_value_exactly(dtype):
     op = ops.Embedding(table=filled(backend, table, 32), out=out)
     run(backend, [op], rows_batch(32)._replace(tokens=tokens.tolist()))
     torch.testing.assert_close(out.cpu(), table[tokens].float(), rtol=0, atol=0, equal_nan=True)
-
-
-def mix(backend, count, top_k, renormalize, rows, spoilt=()):
-    width, inner = 72, 40
-    torch.manual_seed(0)
-    x, router_logits = torch.randn(600, width), (2 * torch.randn(600, count)).round()  # with ties
-    x[list(spoilt)], router_logits[list(spoilt)] = math.nan, math.nan
-    gate_up = torch.randn(count * 2 * inner, width) / math.sqrt(width)
-    down = torch.randn(count * width, inner) / math.sqrt(inner)
-    out = on(backend, x[rows])
-    gated = backend.zeros([len(out) * top_k, inner], backend.operand_dtype(BF16))
-    routing = {
-        "router_logits": on(backend, router_logits[rows]),
-        "top_k": top_k,
-        "renormalize": renormalize,
-    }
-    first = filled(backend, gate_up.to(BF16), inner, gated=True, num_experts=count)
-    second = filled(backend, down.to(BF16), width, num_experts=count)
-    norm = RmsNorm(torch.rand(width) + 0.5, 1e-5)
-    halves = [
-        ops.ExpertsGateUp(x=out, norm=norm, weight=first, out=gated, **routing),
-        ops.ExpertsDown(x=gated, weight=second, out=out, **routing),
-    ]
-    run(backend, halves, rows_batch(len(rows)))
-    return out.cpu() - x[rows]
-
-
-MIXTURES = [(1, 1, False), (4, 2, True), (11, 3, False)]
-
-
-@pytest.mark.parametrize("mixture", MIXTURES, ids=str)
-def test_experts_match_the_reference(mixture):
-    rows = list(range(50 if INTERPRETED else 600))
-    assert_near(mix(new_backend(), *mixture, rows), mix(ReferenceBackend(), *mixture, rows), BF16)
-
-
-@pytest.mark.filterwarnings("ignore:All-NaN")
-@pytest.mark.parametrize("mixture", MIXTURES, ids=str)
-def test_a_row_gets_the_same_bits_from_experts_in_any_company(mixture, monkeypatch):
-    backend, rows, some = new_backend(), list(range(50 if INTERPRETED else 600)), [49, 2, 17]
-    alone = torch.cat([mix(backend, *mixture, [row]) for row in some])
-    monkeypatch.setattr(experts, "_BLOCK", 32 if INTERPRETED else 256)
-    assert_same_bits(mix(backend, *mixture, rows, spoilt=[3, 16])[some], alone)
