@@ -1,9 +1,13 @@
-"""Checkpoints in the shapes of well-known models, with random weights: nothing to download."""
+"""Checkpoints in the shapes of well-known models, with random weights: nothing to download.
+
+`python -m benchmarks.random_models FOLDER` writes those of FEW_LAYERS, which take 21 GB.
+"""
 
 import itertools
 import json
 import shutil
 import string
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -229,3 +233,8 @@ def _tokenizer(size: int) -> Tokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["</s>"])
     return tokenizer
+
+
+if __name__ == "__main__":
+    for each in FEW_LAYERS:
+        print(published_checkpoint(each, Path(sys.argv[1]), "cpu"))

@@ -35,6 +35,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the folder of install.sh")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--peer-model", help="the 16-bit original, if peers cannot run --model")
     parser.add_argument("--systems", nargs="+", default=_SYSTEMS, help="each with its flags")
     parser.add_argument("--workloads", nargs="+", choices=[*FIXED, "goodput"], default=list(FIXED))
     parser.add_argument("--rounds", type=int, default=3)
@@ -61,8 +62,7 @@ def main() -> None:
     figures: dict[tuple[str, str], list[float]] = defaultdict(list)
     with contextlib.ExitStack() as stack:
         systems = [
-            stack.enter_context(contextlib.closing(System(name, given.model, given.peers)))
-            for name in given.systems
+            stack.enter_context(contextlib.closing(_start(name, given))) for name in given.systems
         ]
         for _ in range(given.rounds):
             bytes_per_s, flops = measure_machine()
@@ -77,6 +77,12 @@ def main() -> None:
                 except SetupError as error:
                     print(f"  {name}, {system.name}: {error}", flush=True)
     _report(figures, [*given.systems, _LIMIT], given.workloads)
+
+
+def _start(name: str, given: argparse.Namespace) -> System:
+    is_peer = not name.startswith("kvbaton")
+    model = given.peer_model if is_peer and given.peer_model else given.model
+    return System(name, model, given.peers)
 
 
 def _report(

@@ -97,7 +97,7 @@ def test_a_short_prompts_step_is_not_filled_up_with_a_long_one():
     assert steps[0] == [20]
 
 
-@catches(StepTimeModel.prefill_only_work_budget, "max(_MIN_EFFICIENT_WORK,", "max(0,")
+@catches(StepTimeModel.prefill_only_work_budget, "max(efficient_work,", "max(0,")
 def test_a_slow_worker_keeps_its_chunks_large_enough_to_be_efficient():
     world, router, steps = timed_scene(0, 0.1, budget=512)
     router.submit(prompt(256), max_tokens=1)

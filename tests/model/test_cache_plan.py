@@ -92,3 +92,14 @@ def test_a_latent_costs_every_head_a_score_and_a_sum(plan):
 
     assert decode_work_per_key(on_cpu) == pytest.approx(on_cpu.key)
     assert decode_work_per_key(on_gpu) == pytest.approx(4 * on_gpu.key)
+
+
+@pytest.mark.parametrize(
+    ("name", "num_tokens"), [("gemma-3-27b", 64), ("gpt-oss-20b", 105), ("Moonlight-16B-A3B", 350)]
+)
+def test_a_slow_worker_takes_enough_prompt_tokens_to_pay_for_reading_all_experts(
+    plan, name, num_tokens
+):
+    step_time = StepTimeModel(plan(name).costs)
+    step_time.work_unit_s = 1.0
+    assert step_time.prefill_only_work_budget(0.25) == pytest.approx(num_tokens, rel=0.05)

@@ -26,6 +26,9 @@ class Costs:
     logits: float = 0.0  # for one token's logits
     # A key costs a decode this many times more than a prefill, if it has to wait for memory.
     decode_factor: float = 4.0
+    # A step with many tokens reads this many times the bytes of a dense 16-bit model with the same
+    # work for a token. It reads all experts, of which each token uses only a few.
+    weights_factor: float = 1.0
 
 
 def prefill_work(start: int, length: int, key_cost: float) -> float:
@@ -81,7 +84,8 @@ class StepTimeModel:
         """
         if not self.work_unit_s:
             return _UNMEASURED_WORK_BUDGET
-        return max(_MIN_EFFICIENT_WORK, time_limit_s / self.work_unit_s)
+        efficient_work = _MIN_EFFICIENT_WORK * self._costs.weights_factor
+        return max(efficient_work, time_limit_s / self.work_unit_s)
 
     def observe_step(self, chunks: list[Chunk], took_s: float) -> None:
         if not chunks:

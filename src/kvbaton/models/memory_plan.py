@@ -197,7 +197,7 @@ def plan_memory(
         max_len=longest_sequence(cache_groups, blocks, context),
         max_batch_tokens=max_batch_tokens,
         weights=weights,
-        costs=_costs(graph, context, gpu=gpu),
+        costs=_costs(graph, context, weight_bytes.of(WHOLE), gpu=gpu),
         max_running=options.max_num_seqs,
         expert_parallel=config.expert_parallel,
         cache_groups=cache_groups,
@@ -321,7 +321,7 @@ def _multiplications_per_key(op: CacheOp[Symbol], layout: KvLayout, num_heads: i
     return num_heads * layout.head_dim + op.out.width
 
 
-def _costs(graph: Graph, context: int, *, gpu: bool) -> Costs:
+def _costs(graph: Graph, context: int, weight_bytes: int, *, gpu: bool) -> Costs:
     """Relates the cost of one key, and of a row of logits, to a token's pass through the layers."""
     architecture = graph.architecture
     per_key = 0.0
@@ -333,6 +333,9 @@ def _costs(graph: Graph, context: int, *, gpu: bool) -> Costs:
     per_logits_row = architecture.vocab_size * architecture.hidden_size
     per_token = graph.multiplications_per_token
     costs = Costs(per_key / per_token, per_logits_row / per_token)
+    if architecture.experts:
+        dense_bytes = 2 * (per_token + 2 * per_logits_row)  # with the embeddings and the head
+        costs = replace(costs, weights_factor=max(1.0, weight_bytes / dense_bytes))
     if graph.kv_layout.is_latent and not gpu:
         # All heads share each latent, so a CPU's decode is bound by arithmetic, as its prefill is.
         return replace(costs, decode_factor=1.0)

@@ -17,6 +17,8 @@ from tests.kernels.cuda.devices import HostDevice
 
 pytestmark = pytest.mark.triton
 
+WORK_LIMITS = attention_work.WorkLimits(tile_tokens=16, max_pieces=64, max_parts=4096)
+
 
 class Spy(HostDevice):
     """Each launch notes what the batch that it was recorded with holds at that moment."""
@@ -24,7 +26,10 @@ class Spy(HostDevice):
     def __init__(self):
         super().__init__()
         self.seen = []
-        self.ops = [Lowered(self._note, tile_tokens=16), Lowered(self._note, logits_only=True)]
+        self.ops = [
+            Lowered(self._note, work_limits=WORK_LIMITS),
+            Lowered(self._note, logits_only=True),
+        ]
 
     def _note(self, batch):
         def look():
@@ -52,7 +57,7 @@ def test_padding_leaves_no_trace_of_a_larger_batch():
     assert body.header[:3] == [5, 2, 0]
     assert body.tokens == [1, -1, 3, 4, 5, 0, 0, 0]
     assert body.positions == [31, 15, 16, 17, 18, 0, 0, 0]
-    assert body.slot_mapping == [47, 63, 112, 113, 114, -1, -1, -1]
+    assert body.slot_mapping == [[47, 63, 112, 113, 114, -1, -1, -1]]
     assert head.logits_indices[:2] == [0, 4]
 
 
@@ -78,7 +83,7 @@ def test_work_covers_each_token_and_key_once_and_fits_the_buffer(seed):
     rng, max_len = random.Random(seed), 10 ** (3 + seed % 3)
     lengths = rng.choices([1, 1, 1, 2, 40], k=rng.choice([1, 3, 100]))
     spans = [Span(rng.randrange(max_len - n), n, range(blocks_for(max_len))) for n in lengths]
-    items, merges = attention_work.divide(spans, [0] * len(spans), 16)
+    items, merges = attention_work.divide(spans, [0] * len(spans), WORK_LIMITS)
     covered = torch.zeros(sum(lengths), dtype=torch.long)
     for item in items:
         assert item.first_key % attention_work.SEGMENT_KEYS == 0
@@ -90,9 +95,9 @@ def test_work_covers_each_token_and_key_once_and_fits_the_buffer(seed):
         m.part + i for m in merges for i in range(m.position // attention_work.SEGMENT_KEYS + 1)
     ]
     assert len(set(parts)) == len(parts)
-    assert max(parts, default=0) < attention_work.MAX_PARTS
+    assert max(parts, default=0) < WORK_LIMITS.max_parts
     batch = Batch([0] * len(covered), spans, [])
     limits = BatchLimits(len(covered), len(spans), max_len)
-    update = BlockTables(TableShape.for_limits(limits), HostDevice.place).update_for(batch)
-    packed = pack(batch, update, len(covered), 1)
-    assert len(packed) <= buffer_size(limits)
+    update = BlockTables(TableShape.for_limits(limits), 1, HostDevice.place).update_for(batch)
+    packed = pack(batch, update, len(covered), WORK_LIMITS._replace(tile_tokens=1), 1)
+    assert len(packed) <= buffer_size(limits, WORK_LIMITS, 1)
