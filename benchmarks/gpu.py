@@ -16,7 +16,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.random_models import FP8_LAYOUTS, SHAPES, checkpoint, fp8_checkpoint
+from benchmarks.quantizers import FP8_LAYOUTS
+from benchmarks.random_models import (
+    GPU_FLAGSHIPS,
+    SHAPES,
+    checkpoint,
+    fp8_checkpoint,
+    published_checkpoint,
+)
 from benchmarks.server import Server
 from benchmarks.step_costs import head_flops, kv_values_read, token_flops, weight_bytes_read
 from kvbaton.checkpoint.files import Checkpoint
@@ -199,6 +206,20 @@ def compare_fp8_steps(source: Path, layout: str, bandwidth: float) -> None:
         )
 
 
+def measure_flagship_steps(folder: Path, bandwidth: float, arithmetic: float) -> None:
+    """The checkpoint is in its published format. It has FP8 activations if its weights are FP8."""
+    model = load(folder, fp8_activations=True)
+    print(f"{folder.name}, {model.backend.description}")
+    print(f"{'':28}step ms  tokens/s  bandwidth  arithmetic")
+    for case, (took_s,) in median_step_times([model]).items():
+        print(
+            f"{case!s:28}{1e3 * took_s:7.2f}{case.sequences * case.tokens / took_s:10,.0f}"
+            f"{case.bytes_moved(model.config, model.memory_plan) / took_s / bandwidth:11.0%}"
+            f"{case.operations(model.config.graph) / took_s / arithmetic:12.0%}",
+            flush=True,
+        )
+
+
 def measure_served(folder: Path) -> None:
     with Server(folder, "--device=cuda", "--mixed=1") as server:
         load = Load(server.client)
@@ -218,11 +239,18 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="for the random checkpoints, 29 GB")
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--fp8", choices=FP8_LAYOUTS, help="the layout; it needs 16 GB more")
+    parser.add_argument("--flagships", action="store_true", help="DeepSeek V3 and gpt-oss instead")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in a worker
     bandwidth, arithmetic = limits()
     card = torch.cuda.get_device_name()
     print(f"{card}: {bandwidth / 1e12:.2f} TB/s, {arithmetic / 1e12:.0f} TFLOP/s in bfloat16\n")
+    if arguments.flagships:
+        for name in GPU_FLAGSHIPS:
+            folder = published_checkpoint(name, arguments.folder)
+            measure_flagship_steps(folder, bandwidth, arithmetic)
+            _free_memory()
+        return 0
     for name in arguments.models:
         folder = checkpoint(name, arguments.folder)
         if arguments.fp8:

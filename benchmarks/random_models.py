@@ -149,6 +149,7 @@ FEW_LAYERS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131072,
     },
 }
+GPU_FLAGSHIPS = ["DeepSeek-V3-2-layers", "gpt-oss-20b-4-layers"]  # those in the GPU check
 # For benchmarks in which only the requests matter.
 _TINY: dict[str, Any] = {
     "model_type": "llama",

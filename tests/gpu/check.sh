@@ -1,6 +1,7 @@
 #!/bin/bash
 # Tests and benchmarks the GPU path from a plain source tree, with no download and no C++ extension.
-# `check.sh quantized` does so for quantised weights and FP8 KV, and plain `check.sh` for the rest.
+# `check.sh quantized` does so for quantised weights and FP8 KV, `check.sh flagships` for layers of
+# DeepSeek V3 and gpt-oss, and plain `check.sh` for the rest.
 set -uo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
@@ -24,9 +25,12 @@ if [ "${1:-}" = quantized ]; then
     OMP_NUM_THREADS=2 gpu_tests -n 4 tests/gpu/test_quantized.py || failed=1
     wait $! || failed=1
     gpu_tests tests/gpu/test_handoff.py -k quantized || failed=1
+elif [ "${1:-}" = flagships ]; then
+    gpu_tests tests/gpu -k flagship || failed=1
+    "$python" -m benchmarks.gpu "$RANDOM_MODELS" --flagships || failed=1
 else
     kernel_tests -k "not (quantized or fp8)" &
-    gpu_tests tests/gpu tests/cli/test_doctor.py -k "not quantized" || failed=1
+    gpu_tests tests/gpu tests/cli/test_doctor.py -k "not (quantized or flagship)" || failed=1
     wait $! || failed=1
     "$python" -m benchmarks.gpu "$RANDOM_MODELS" || failed=1
 fi

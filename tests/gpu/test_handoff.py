@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.random_models import fp8_checkpoint
+from benchmarks.random_models import GPU_FLAGSHIPS, fp8_checkpoint, published_checkpoint
 from benchmarks.server import Server, wait_for
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 
@@ -16,10 +16,14 @@ pytestmark = pytest.mark.gpu
 FLAGS = ("--device=auto", "--gpu-memory-utilization=0.5")
 
 
-@pytest.fixture(scope="module", params=["16-bit", "quantized"])
+@pytest.fixture(
+    scope="module", params=["16-bit", "quantized", *(f"flagship {n}" for n in GPU_FLAGSHIPS)]
+)
 def serve(request, shaped):
     if request.param == "16-bit":
         return partial(Server, shaped("Qwen3-0.6B"), *FLAGS)
+    if name := request.param.partition("flagship ")[2]:
+        return partial(Server, published_checkpoint(name, shaped(name).parent), *FLAGS)
     folder = fp8_checkpoint(shaped("Qwen3-0.6B"), "fp8-block")
     return partial(Server, folder, *FLAGS, "--kv-dtype=fp8")
 

@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 
-from benchmarks.random_models import FP8_LAYOUTS, checkpoint, fp8_checkpoint
+from benchmarks.quantizers import FP8_LAYOUTS
+from benchmarks.random_models import checkpoint, fp8_checkpoint
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
 from tests.gpu import test_shapes
-from tests.gpu.test_shapes import POOL_BLOCKS, PROMPT, logits_of
+from tests.gpu.test_shapes import POOL_BLOCKS, PROMPT, logits_of, median_error
 from tests.support.quantizing import quantize
 from tests.support.tiny_model import load
 
@@ -52,8 +53,7 @@ def test_a_format_is_accurate_and_no_scheduling_changes_a_bit(
     tokens, logits_indices = PROMPT[:300], list(range(0, 300, 7))
     got = logits_of(model, tokens, logits_indices).cpu()
     expected = logits_of(reference, tokens, logits_indices)
-    # The median leaves out the few tokens that a rounding sends to another expert.
-    error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).median().item()
+    error = median_error(got, expected)
     print(f"{shape} as {model.memory_plan.weights}, {model.memory_plan.kv_dtype} KV: {error=:.4f}")
     assert error < (0.2 if layout in FP8_LAYOUTS else 0.05)
 

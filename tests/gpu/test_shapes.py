@@ -23,6 +23,7 @@ from tests.support.tiny_model import load
 pytestmark = pytest.mark.gpu
 
 POOL_BLOCKS = 512
+SCHEDULES = [(4096, POOL_BLOCKS), (200, POOL_BLOCKS), (61, 20)]  # budgets, and blocks in each group
 PROMPT = random.Random(0).choices(range(30000), k=3000)
 
 
@@ -42,6 +43,11 @@ def logits_of(model, tokens, logits_indices, decoder=None):
         Batch(tokens, [Span(0, len(tokens), range(POOL_BLOCKS))], logits_indices)
     )
     return logits.clone()
+
+
+def median_error(logits, expected):
+    """The median leaves out the few tokens that a rounding sends to another expert."""
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median().item()
 
 
 def test_logits_are_nearer_to_float32_than_those_of_transformers_in_bfloat16(folder, model):
@@ -116,11 +122,11 @@ def test_state_on_the_device_gives_the_bits_of_state_sent_in_every_step(
         assert invariants.output(seq) == plain_run(device, prompt, seq.record.sampling)
 
 
-@pytest.mark.parametrize(("budget", "blocks"), [(4096, POOL_BLOCKS), (200, POOL_BLOCKS), (61, 20)])
+@pytest.mark.parametrize(("budget", "blocks"), SCHEDULES)
 def test_no_way_of_scheduling_changes_a_bit_or_compiles(model, budget, blocks, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
     world, device = World(), ModelDevice(model)
-    world.add_worker("mixed", device=device, blocks=blocks, budget=budget)
+    world.add_worker("mixed", device=device, blocks=blocks * len(device.windows), budget=budget)
     router = world.add_router()
     world.connect()
     settings = [{}, {"temperature": 1.0, "top_p": 0.9, "top_k": 500, "repetition_penalty": 1.2}]

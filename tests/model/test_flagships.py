@@ -1,7 +1,11 @@
 """The best-known model of each family at its real dimensions, with no weights."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
+import yaml
 from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -133,3 +137,22 @@ def test_the_plan_for_eight_ranks_fills_a_card(name, tmp_path):
 def test_deepseek_v3_is_too_large_for_eight_cards_of_80_gb(tmp_path):
     with pytest.raises(SetupError, match=f"{deepseek_v3_rank_bytes() >> 20:,} MiB of weights"):
         plan_memory(read(tmp_path, "DeepSeek-V3"), ModelOptions(), H100, gpu=True, ranks=8)
+
+
+@pytest.mark.parametrize(
+    ("example", "name"), [("deepseek-v3-fp8", "DeepSeek-V3"), ("gpt-oss-120b", "gpt-oss-120b")]
+)
+def test_the_charts_examples_state_the_plans_figures(example, name, tmp_path):
+    text = (Path(__file__).parents[2] / f"charts/kvbaton/examples/{example}.yaml").read_text()
+    values, config = yaml.safe_load(text), read(tmp_path, name)
+    ranks = values["decode"]["ranks"]
+    card = int(0.9 * int(re.search(r"([\d,]+) MiB", text)[1].replace(",", ""))) << 20
+    options = ModelOptions(enable_expert_parallel=values["workers"]["expertParallel"])
+    plan = plan_memory(config, options, card, gpu=True, ranks=ranks)
+
+    weights = WeightBytes(config.with_expert_parallel(), "bfloat16", is_packed=True, to_int8=False)
+    weight_bytes = weights.of(Shard(0, ranks))
+    kv_bytes = plan.blocks * plan.block_bytes / (1 if config.architecture.latent else ranks)
+    expected = [weight_bytes, card - weight_bytes - kv_bytes, kv_bytes]
+    assert re.findall(r"  ([\d.]+) GiB", text) == [f"{each / GIB:.1f}" for each in expected]
+    assert f" {plan.pool_tokens:,} tokens" in text

@@ -1,4 +1,4 @@
-"""In each later format, whatever a grammar allows parses as what the client asked for."""
+"""In each format of FAMILIES, whatever a grammar allows parses as what the client asked for."""
 
 import json
 import random
@@ -219,12 +219,7 @@ def test_random_schemas_allow_only_valid_arguments_and_loose_ones_are_never_refu
         except (ApiError, ValueError):
             continue
         accepted += 1
-        try:
-            replies = list(random_replies(model, spec, ["</think>", "a", "b", *HOPES], 3))
-        except AssertionError as e:
-            print("DEAD", str(e)[:30], json.dumps(inner)[:400])
-            continue
-        for reply in replies:
+        for reply in random_replies(model, spec, ["</think>", "a", "b", *HOPES], 3):
             for _, arguments in reply.decoded_calls():
                 assert validator.is_valid(arguments), (arguments, parameters)
     assert accepted > SEEDS / 2
