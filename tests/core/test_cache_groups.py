@@ -1,6 +1,7 @@
 """Window groups through the real scheduler and router: what is held, moved and found again."""
 
 import pytest
+from msgspec.structs import replace
 
 from kvbaton.core import kv_manager
 from kvbaton.core.kv_manager import KvCacheManager
@@ -141,9 +142,10 @@ def test_routers_count_the_blocks_that_a_sequence_needs_in_all_groups():
     worker = router.supervisor.fleet.workers["mixed-0"]
     first = router.submit(prompt(10 * B), max_tokens=10 * B)
     world.run_until(lambda: first.output)
+    assert worker.status.kv_blocks_used == 11 + 2 * 3
+    assert worker.blocks_needed(first, 11 * B) == 11 + 2 * 4  # a handoff looks ahead by one block
     for length in (10 * B, 13 * B, 14 * B, 20 * B):
         seq = router.submit(prompt(length, 1), max_tokens=2)
-        assert worker.status.kv_blocks_used == 11 + 2 * 3
         assert worker.is_full_for(seq) == (length > 12 * B)
 
 
@@ -255,6 +257,20 @@ def test_a_sequence_that_has_freed_blocks_drains_to_a_released_worker_by_recompu
     assert not [each for worker, each in world.trace if worker is old and isinstance(each, m.Lease)]
 
 
+def test_a_drain_prefers_a_worker_that_can_take_the_kv_even_if_that_one_is_leaving():
+    world, router = scene("mixed", windows=ONLY_WINDOW)
+    seq = router.submit(prompt(8 * B), max_tokens=4 * B)
+    world.run_until(lambda: seq.output)
+    world.add_worker("mixed", windows=ONLY_WINDOW, **RELEASED)
+    world.add_worker("mixed", windows=ONLY_WINDOW)
+    world.connect()
+    newer = router.supervisor.fleet.workers["mixed-2"]
+    newer.status = replace(newer.status, leaving=True, running=3)
+    world.workers[0].drain()
+    world.finish()
+    assert_moved(world, 1)
+
+
 # The prefix cache
 
 
@@ -284,6 +300,18 @@ def hits_of_a_system_prompt():
 @catches(KvCacheManager.allocate, "(num_hits, num_shared)", "(num_hits,)")
 def test_a_system_prompt_whose_window_was_evicted_is_computed_once_more_and_then_kept():
     assert hits_of_a_system_prompt() == [0, 0, *[10 * B] * 4]
+
+
+@catches(KvCacheManager.cache_blocks, " and not seq.record.unscored", "")
+def test_prompt_logprobs_leave_a_system_prompts_window_in_the_cache():
+    world, router = scene("mixed", windows=HYBRID, blocks=90, budget=B)
+    for seed in range(20):
+        complete(world, router, prompt(2 * B, seed), HYBRID)
+    system = prompt(10 * B)
+    complete(world, router, system, HYBRID)
+    router.submit(system + prompt(12 * B), max_tokens=1, prompt_logprobs=True)
+    world.finish()
+    assert complete(world, router, system + prompt(B, 1), HYBRID).cached_tokens == 10 * B
 
 
 @pytest.mark.parametrize("is_faulty", [False, True], ids=["sound", "faulty"])

@@ -118,12 +118,13 @@ def native_loop(name, model):
 
 
 def test_a_plain_conversation_is_that_of_apply_chat_template(real):
-    _, model = real
+    name, model = real
     turns = [{"role": "system", "content": "Be brief."}, *HELLO]
     turns += [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Rain?"}]
     assert prompt(model, turns) == oracle(model, turns)
     for thinks in (False, True):
-        expected = oracle(model, turns, enable_thinking=thinks, thinking=thinks)
+        effort = {"reasoning_effort": "high"} if thinks and name == "mistral" else {}
+        expected = oracle(model, turns, enable_thinking=thinks, thinking=thinks, **effort)
         assert prompt(model, turns, enable_thinking=thinks) == expected
     high = {"reasoning_effort": "high"}
     expected = oracle(model, turns, **high, enable_thinking=True, thinking=True)
@@ -217,7 +218,10 @@ def test_a_model_distilled_from_r1_keeps_the_hermes_format(tiny, stem):
     assert '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>' in text
 
 
-def test_an_effort_that_the_template_refuses_gets_its_message(tiny):
+def test_mistral_gets_one_of_its_two_efforts_unless_the_templates_own_variable_is_set(tiny):
     model = served(tiny, chat_template=TRL / "mistral_medium_3_5.jinja")
+    for asked, given in (("none", "none"), ("low", "high"), ("medium", "high")):
+        expected = oracle(model, HELLO, reasoning_effort=given)
+        assert prompt(model, HELLO, reasoning_effort=asked) == expected
     with pytest.raises(ApiError, match="reasoning_effort must be"):
-        prompt(model, HELLO, reasoning_effort="low")
+        prompt(model, HELLO, chat_template_kwargs={"reasoning_effort": "low"})

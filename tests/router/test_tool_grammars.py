@@ -238,3 +238,10 @@ def test_definitions_that_many_arguments_share_cannot_grow_without_bound(models)
     fields = strict({"properties": properties, "$defs": {"large": large}})
     with pytest.raises(ApiError, match="larger than 512 KiB"):
         spec_of(CHAT, models["glm47", "special"], messages=HELLO, **fields)
+
+
+def test_gpt_oss_must_answer_if_it_may_not_call(models):
+    model, family = models["openai", "special"], FAMILIES["openai"]
+    spec = spec_of(CHAT, model, messages=HELLO, tools=TOOLS, tool_choice="none")
+    assert allows(model, spec, family.thought % "Hm" + family.before_answer + "Dry")
+    assert not allows(model, spec, family.thought % "Hm" + family.call)

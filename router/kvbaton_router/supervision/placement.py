@@ -149,17 +149,17 @@ class Placer:
 
     def _destination_rank(
         self, seq: Sequence, match: PrefixMatch, source: Worker, worker: Worker
-    ) -> tuple[bool, bool, float]:
+    ) -> tuple[bool, bool, bool, float]:
         """The lowest is the best."""
         # Only a drain avoids workers that are leaving. During a rollout most of them are, and they
         # must share the new work.
         is_avoided = not source.ready and (
             worker.status.leaving or self._breakers.is_open(source, worker)
         )
-        is_avoided = is_avoided or not _takes_kv_of(seq, worker)
+        recomputes = not _takes_kv_of(seq, worker)
         # What the worker has cached need not be read. Reads are cheap, so that only breaks a tie.
         share_to_read = match.num_uncached_tokens(worker) / len(seq.record.tokens)
-        return worker.is_full_for(seq), is_avoided, worker.load + share_to_read
+        return recomputes, worker.is_full_for(seq), is_avoided, worker.load + share_to_read
 
     # Both
 

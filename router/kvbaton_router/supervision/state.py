@@ -84,11 +84,16 @@ class Worker:
         return has_windows(groups_of_sequence(groups, seq.record.max_len, frees_blocks=True))
 
     def blocks_needed(self, seq: "Sequence", num_tokens: int) -> int:
-        """Returns the most blocks that the sequence would hold there, up to that length."""
+        """Returns the most blocks that the sequence would hold there, up to that length.
+
+        One that runs elsewhere would come by a handoff, with the windows that it has there.
+        """
+        source = seq.assignment
+        frees_blocks = source.frees_blocks if source else not self.has_released_peer
         groups = groups_of_sequence(
-            self.hello.cache_groups, seq.record.max_len, frees_blocks=not self.has_released_peer
+            self.hello.cache_groups, seq.record.max_len, frees_blocks=frees_blocks
         )
-        return peak_blocks(groups, num_tokens)
+        return peak_blocks(groups, num_tokens, looks_ahead=source is None)
 
     def has_features(self, features: tuple[str, ...]) -> bool:
         return all(feature in self.hello.features for feature in features)

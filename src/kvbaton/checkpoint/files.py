@@ -23,6 +23,7 @@ _SINGLE = "model.safetensors"
 _ADAPTER = "adapter_config.json"
 _PLAIN_ENDINGS = (".weight", ".bias", ".inv_freq", ".gate_up_proj", ".down_proj")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+MISTRAL_PARAMS = "params.json"  # the model's settings in Mistral's own format
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -37,7 +38,13 @@ _SMALL_FILES = [
 # Some publishers describe their quantisation in one of these, and not in config.json.
 _QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 # A cache that an older release filled lacks these.
-_OPTIONAL_FILES = ["added_tokens.json", "chat_template.json", TIKTOKEN_FILE, *_QUANTIZATION_FILES]
+_OPTIONAL_FILES = [
+    "added_tokens.json",
+    "chat_template.json",
+    MISTRAL_PARAMS,
+    TIKTOKEN_FILE,
+    *_QUANTIZATION_FILES,
+]
 
 
 @dataclass(frozen=True)

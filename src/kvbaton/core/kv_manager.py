@@ -13,7 +13,8 @@ class KvCacheManager:
 
     A full group gets blocks for all of a sequence's tokens at once. A window group gets a bounded
     number, from the first that is still read. As steps end, it frees blocks behind and takes as
-    many ahead, so a prefill needs no more blocks than it was admitted with.
+    many ahead, so a prefill holds no more blocks than it was admitted with. A hit that another
+    sequence also holds stays in use, though, so its replacement has to come from the pool.
 
     Only `allocate` and `grow` can lack blocks. They then change nothing, and never preempt.
     """
@@ -65,7 +66,7 @@ class KvCacheManager:
             for table in block_table.tables:
                 if index >= table.first:
                     block = table.blocks[index - table.first]
-                    if block_table.window_tables:
+                    if block_table.window_tables and not seq.record.unscored:
                         self._drop_unused_copy(table, block_hash)
                     self._prefix_cache.cache_block(table.number, block, block_hash)
             self._prefix_cache.announce(seq.block_hashes, index + 1)

@@ -29,13 +29,15 @@ class PrefixCache:
         """Returns the length in blocks of the longest hit, for a sequence with these groups."""
         num_blocks = self.match_full_groups(hashes, groups)
         windows = [(n, group) for n, group in enumerate(groups) if not group.keeps_all_blocks]
-        index = num_blocks - 1
-        # Walk back from the end, and shorten the prefix to any block that its windows lack.
-        while needed := [n for n, group in windows if index >= group.first_live_block(num_blocks)]:
-            if any(hashes[index] not in self._blocks[number] for number in needed):
-                num_blocks = index
-            index -= 1
-        return num_blocks
+        while True:
+            # No hit can end between a block that a window lacks and the present end.
+            first_gap = num_blocks
+            for number, group in windows:
+                first = group.first_live_block(num_blocks)
+                first_gap = min(first_gap, first + len(self.find(number, hashes[first:num_blocks])))
+            if first_gap == num_blocks:
+                return num_blocks
+            num_blocks = first_gap
 
     def match_full_groups(self, hashes: Sequence[bytes], groups: CacheGroups) -> int:
         """Returns what `match` would if no window were missing."""

@@ -59,6 +59,7 @@ class ModelConfig:
         try:
             stored = text_settings(stored)
             family = find_family(without_nulls(stored))
+            stored |= {name: checkpoint.json(name) for name in family.other_files}
             settings = family.normalize(_with_defaults(stored, family))
             refuse_other_values(settings, _FIXED | family.fixed)
             declared_context = field(settings, "max_position_embeddings", Size)

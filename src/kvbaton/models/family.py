@@ -21,6 +21,8 @@ class Family:
     read_architecture: Callable[[ConfigReader], Architecture]
     forward: Callable[[Builder], None]
     other_model_types: tuple[str, ...] = ()  # under which the same models are published
+    # JSON files beside config.json. Each is read as one setting with the file's name.
+    other_files: tuple[str, ...] = ()
     # Rewrites settings that only this family spells so, or whose defaults depend on others.
     normalize: Callable[[Settings], Settings] = lambda settings: settings
     # Settings that other families may change, each with the only value that this one allows.

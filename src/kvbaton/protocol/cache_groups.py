@@ -65,9 +65,13 @@ def groups_of_sequence(groups: CacheGroups, max_len: int, *, frees_blocks: bool)
     return tuple(group if group.window and group.window < max_len else FULL for group in groups)
 
 
-def peak_blocks(groups: CacheGroups, num_tokens: int) -> int:
-    """Returns the most blocks that a sequence holds on its way to this many tokens."""
-    return sum(group.num_held_blocks(blocks_for(num_tokens)) for group in groups)
+def peak_blocks(groups: CacheGroups, num_tokens: int, *, looks_ahead: bool = True) -> int:
+    """Returns the most blocks that a sequence holds on its way to this many tokens.
+
+    Only a prefill `looks_ahead`.
+    """
+    num_blocks = blocks_for(num_tokens)
+    return sum(group.num_held_blocks(num_blocks, looks_ahead=looks_ahead) for group in groups)
 
 
 def blocks_to_finish(groups: CacheGroups, max_len: int) -> int:

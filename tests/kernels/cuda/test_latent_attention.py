@@ -16,7 +16,7 @@ pytestmark = pytest.mark.triton
 
 BF16, F16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 UNROTATED = 3  # of each query's values
-# For each: a card, the lengths in the interpreter, and the heads with their latent and rotated sizes.
+# For each: a card, the lengths in the interpreter, and the heads with their two sizes.
 CASES = {
     "two segments": (90, [SEGMENT_KEYS + 3, 1], {"shape": (1, 16, 8)}),
     "odd sizes, position scales, a second group": (

@@ -79,7 +79,9 @@ def constrain_turn(
         )
     if answer is not None and (tools or reasoning.has_channels):
         layout = replace(layout, calls_after_text=False)
-    if answer is None and not _calls_need_grammar(tools, tool_use):
+    # A call in a channel cannot be left in the text, so the model must be kept from making one.
+    forbids_calls = reasoning.has_channels and bool(tool_use.tools) and not tools
+    if answer is None and not (forbids_calls or _calls_need_grammar(tools, tool_use)):
         return Constraints(layout)
     is_closed = prompt_end.endswith(reasoning.closing) and not reasoning.has_channels
     if layout.thinking == "maybe" and (is_closed or not model.thinks):

@@ -1,13 +1,17 @@
 """`[TOOL_CALLS]weather[ARGS]{}`, as Mistral's models write calls since Small 3.2."""
 
+from typing import Any
+
 from kvbaton_router.text.grammars import Rules
 from kvbaton_router.text.reader import Reading, ReplyReader
+from kvbaton_router.text.template import ChatTemplate
 from kvbaton_router.text.tool_formats.call_ids import ShortIds
 from kvbaton_router.text.tool_formats.interface import Functions, Turn, as_given, repeated
 from kvbaton_router.text.tool_formats.named_calls import NamedCalls, read_name, write_name
 
 ARGUMENTS = "[ARGS]"
 _CALL_ID = "[CALL_ID]"  # Small 3.2 may write an id of its own after the name
+_EFFORTS = ["none", "high"]
 
 
 def _with_thinking_part(turn: Turn) -> Turn:
@@ -42,6 +46,13 @@ class MistralArgs(NamedCalls):
             for name, arguments in functions.items()
         )
         return repeated(call, f"{self.write_opening(rules)} {call}", parallel=parallel)
+
+    def template_variables(self, given: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
+        """Small 4's template takes only two efforts, and does not read `enable_thinking`."""
+        has_other_effort = given.get("reasoning_effort") not in _EFFORTS
+        if has_other_effort and "enable_thinking" in given and str(_EFFORTS) in template.text:
+            return given | {"reasoning_effort": "high" if given["enable_thinking"] else "none"}
+        return given
 
 
 MISTRAL_ARGS = MistralArgs()

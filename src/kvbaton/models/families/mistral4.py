@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 
+from kvbaton.checkpoint.files import MISTRAL_PARAMS
 from kvbaton.models.architecture import Architecture, ConfigReader
 from kvbaton.models.families import deepseek_v3
 from kvbaton.models.family import Family
@@ -21,6 +22,15 @@ _DEFAULT_ROPE = {
     "mscale_all_dim": 1.0,
     _BETA: 0.1,
 }
+
+
+class _Yarn(msgspec.Struct, frozen=True):
+    # Mistral trains without YaRN's factor on the scores, and config.json has no way to say so.
+    apply_scale: bool = True
+
+
+class _Params(msgspec.Struct):
+    yarn: _Yarn = _Yarn()
 
 
 def normalize(settings: Settings) -> Settings:
@@ -47,6 +57,9 @@ def read_architecture(config: ConfigReader) -> Architecture:
         positions_per_scale=period,
         num_position_scales=num_periods,
     )
+    if not config.get(MISTRAL_PARAMS, _Params).yarn.apply_scale:
+        query_dim = latent.qk_nope_head_dim + latent.qk_rope_head_dim
+        latent = msgspec.structs.replace(latent, scale=1 / math.sqrt(query_dim))
     return config.latent_architecture(latent, deepseek_v3.read_experts(config, sigmoid=False))
 
 
@@ -71,6 +84,7 @@ FAMILY = Family(
         "routed_scaling_factor": 1.0,
     },
     fixed={"scoring_func": "softmax"},
+    other_files=(MISTRAL_PARAMS,),
     normalize=normalize,
     read_architecture=read_architecture,
     forward=deepseek_v3.forward,
