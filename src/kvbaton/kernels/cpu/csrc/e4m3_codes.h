@@ -24,7 +24,26 @@ INLINE Vec widen_e4m3(const uint8_t* unit, int input, int half) {
   const __m256i chosen = half ? _mm512_maskz_extracti64x4_epi64(15, all, 1) : _mm512_maskz_extracti64x4_epi64(15, all, 0);
   return _mm512_maskz_cvtph_ps(0xffff, chosen);
 }
+
+// Returns inputs 2 * pair and 2 * pair + 1 as bfloat16 pairs: what widen_e4m3 gives, times Gain.
+// A normal code needs only another exponent bias. What a subnormal one needs instead is in a table.
+template <int Gain>
+INLINE Vec widen_e4m3_pairs(const uint8_t* unit, int pair, int half) {
+  constexpr auto as_bfloat16 = [](float x) { return uint16_t(std::bit_cast<uint32_t>(x * kE4M3Widened * Gain) >> 16); };
+  constexpr uint16_t kBias = as_bfloat16(0x1p-7f);
+  constexpr auto entry = [=](int code) { return uint16_t(as_bfloat16(code * 0x1p-9f) - (code << 4)); };
+  constexpr Shorts kOfSubnormals = {entry(0), entry(1), entry(2), entry(3), entry(4), entry(5), entry(6), entry(7)};
+
+  const auto* bytes = reinterpret_cast<const __m256i*>(unit + pair * sizeof(Vec)) + half;
+  const __m512i codes = _mm512_maskz_cvtepi8_epi16(-1, _mm256_loadu_si256(bytes));
+  const __mmask32 is_subnormal = _mm512_testn_epi16_mask(codes, _mm512_set1_epi16(0x78));
+  const __m512i added = _mm512_mask_permutexvar_epi16(_mm512_set1_epi16(kBias), is_subnormal, codes, (__m512i)kOfSubnormals);
+  return (Vec)(((Shorts)codes << 4 & 0x87f0) + (Shorts)added);
+}
 #else
+template <int Gain>
+Vec widen_e4m3_pairs(const uint8_t* unit, int pair, int half);  // only named, by templates that are never used here
+
 // Straight to float32, since AVX2 converts float16 more slowly than memory delivers the codes. A row has
 // 32 bits. A subnormal code gives a subnormal float, which costs time on Intel's processors, but is rare.
 constexpr float kE4M3Widened = 0x1p-120f;

@@ -29,10 +29,7 @@ struct Matmul {
       : op(op), rows(rows), packed(packed), row_floats(packed_row_floats(op.matrix)), panels(panel_count(op.matrix)),
         group(panels_in_group(op.matrix, count)), groups(group > 1 ? panels / group : 0), tiles(count, kTileRows),
         passes(tiles.count, tiles_in_pass(op.matrix)),
-        next(static_cast<const char*>(op.matrix.data) + matrix_bytes(op.matrix)) {
-    // FP8 widens to floats, and for few rows it would not pay to narrow those again.
-    if (op.matrix.format && op.matrix.has_pairs() && group > 1) this->op.matrix.dtype = Dtype::kEmulatedPairs;
-  }
+        next(static_cast<const char*>(op.matrix.data) + matrix_bytes(op.matrix)) {}
 
   void pack(int tile) const {
     const int first = tiles.first(tile), size = tiles.size(tile);
@@ -70,7 +67,9 @@ struct Matmul {
       constexpr int kRows = decltype(count)::value, kPanels = panels_at_once(kRows);
       if (op.matrix.format) {
         with_encoding(op.matrix.format->encoding, [&](auto e) {
-          multiply_directly<e, kRows, kPanels>(op, packed, first_panel, groups);
+          with_input_form(op.matrix.dtype, [&]<class T>(T) {
+            if constexpr (kHasDirectKernel<e, T>) multiply_directly<e, T, kRows, kPanels>(op, packed, first_panel, groups);
+          });
         });
       } else {
         with_weight_dtype(op.matrix.dtype, [&]<class T>(T) {

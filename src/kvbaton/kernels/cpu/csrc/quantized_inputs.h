@@ -32,10 +32,10 @@ INLINE void with_input_form(Dtype dtype, const Body& body) {
   else body(float{});
 }
 
-// Pairs have room to be emulated, as they are for few rows.
 inline int quantized_row_words(const Matrix& m) {
   const QuantizedLayout layout(m);
-  return m.dtype == Dtype::kInt16 ? layout.inputs / 2 + 2 * layout.blocks() : layout.inputs;
+  if (m.dtype == Dtype::kInt16) return layout.inputs / 2 + 2 * layout.blocks();
+  return m.dtype == Dtype::kPairs ? layout.inputs / 2 : layout.inputs;
 }
 
 template <class Word>

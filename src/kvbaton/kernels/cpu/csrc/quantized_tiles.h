@@ -14,9 +14,9 @@ constexpr int kStagedRows = 144;  // the most rows that share a stage
 // A stage's floats are larger by this, so that none is subnormal. Each block's sum is divided by it again.
 constexpr float kStageGain = 8;
 
-// The form of activations for which an encoding has a kernel for few rows.
-template <Encoding E>
-using DirectForm = std::conditional_t<E == Encoding::kE4M3, float, IntegerPair>;
+// Whether an encoding has a kernel for few rows with this form of activations.
+template <Encoding E, class T>
+constexpr bool kHasDirectKernel = (E == Encoding::kE4M3) != std::is_same_v<T, IntegerPair>;
 
 inline bool has_direct_kernel(const Matrix& m) { return m.dtype == Dtype::kInt16 || m.format->encoding == Encoding::kE4M3; }
 
@@ -40,16 +40,20 @@ inline void write_scaled(const Operands& op, const QuantizedLayout& layout, int 
 }
 
 // Adds the products of one unit in each panel. `x` points at the unit's inputs in the first row.
-template <Encoding E, int Rows, int Width>
+template <Encoding E, class T, int Rows, int Width>
 INLINE void accumulate_unit(const float* x, const uint8_t* unit, size_t apart, Vec (&sums)[Rows][Width]) {
-  using T = DirectForm<E>;
   const auto add = [&](int word, int v, Vec weights) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       sums[r][v] = add_product<T>(splat(x[r * kStrideWords<T> + word]), weights, sums[r][v]);
     }
   };
   UNROLL for (int p = 0; p < Width / 2; ++p) prefetch_stream(unit + p * apart, kUnitBytes);
-  if constexpr (E == Encoding::kE4M3) {
+  if constexpr (std::is_same_v<T, Pair>) {
+    UNROLL for (int pair = 0; pair < kUnitInputs<E> / 2; ++pair) {
+      load_again(unit);
+      UNROLL for (int v = 0; v < Width; ++v) add(pair, v, widen_e4m3_pairs<1>(unit + v / 2 * apart, pair, v % 2));
+    }
+  } else if constexpr (E == Encoding::kE4M3) {
     UNROLL for (int even = 0; even < kUnitInputs<E>; even += 2) {
       load_again(unit);
       UNROLL for (int v = 0; v < Width; ++v) {
@@ -69,9 +73,8 @@ INLINE void accumulate_unit(const float* x, const uint8_t* unit, size_t apart, V
 }
 
 // Multiplies all rows of one small tile by `panel`, and by those that follow it `spacing` apart.
-template <Encoding E, int Rows, int Panels>
+template <Encoding E, class T, int Rows, int Panels>
 __attribute__((noinline)) void multiply_directly(const Operands& op, const float* x, int panel, int spacing) {
-  using T = DirectForm<E>;
   constexpr int kUnits = kStride / kUnitInputs<E>;  // in a stride
   const QuantizedLayout layout(op.matrix);
   const size_t apart = spacing * layout.panel_bytes;
@@ -83,7 +86,7 @@ __attribute__((noinline)) void multiply_directly(const Operands& op, const float
     const uint8_t* unit = block.codes;
     for (int k = 0; k < block.inputs; k += kStride, x += Rows * kStrideWords<T>) {
       _Pragma("GCC unroll 1") for (int u = 0; u < kUnits; ++u, unit += kUnitBytes) {
-        accumulate_unit<E>(x + u * kStrideWords<T> / kUnits, unit, apart, sums);
+        accumulate_unit<E, T>(x + u * kStrideWords<T> / kUnits, unit, apart, sums);
       }
     }
     if constexpr (std::is_same_v<T, IntegerPair>) {
@@ -147,7 +150,9 @@ struct Stage {
         to[2 * pair + 1][half] = odd;
       }
     };
-    if constexpr (E == Encoding::kE4M3) {
+    if constexpr (E == Encoding::kE4M3 && std::is_same_v<T, Pair>) {
+      UNROLL for (int i = 0; i < 4; ++i) to[i / 2][i % 2] = widen_e4m3_pairs<int(kStageGain)>(unit, i / 2, i % 2);
+    } else if constexpr (E == Encoding::kE4M3) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const auto widened = [&](int input) { return widen_e4m3(unit, input, half) * kStageGain; };
         const Vec inputs[] = {widened(0), widened(1), widened(2), widened(3)};
