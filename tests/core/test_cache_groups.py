@@ -308,10 +308,11 @@ def test_prompt_logprobs_leave_a_system_prompts_window_in_the_cache():
     for seed in range(20):
         complete(world, router, prompt(2 * B, seed), HYBRID)
     system = prompt(10 * B)
-    complete(world, router, system, HYBRID)
-    router.submit(system + prompt(12 * B), max_tokens=1, prompt_logprobs=True)
+    for seed in range(3):
+        complete(world, router, system + prompt(12 * B, seed), HYBRID)
+    router.submit(system + prompt(12 * B, 9), max_tokens=1, prompt_logprobs=True)
     world.finish()
-    assert complete(world, router, system + prompt(B, 1), HYBRID).cached_tokens == 10 * B
+    assert complete(world, router, system + prompt(B, 8), HYBRID).cached_tokens == 10 * B
 
 
 @pytest.mark.parametrize("is_faulty", [False, True], ids=["sound", "faulty"])

@@ -1,5 +1,6 @@
 """Where requests go, with real engines on virtual time."""
 
+import msgspec
 import pytest
 
 from kvbaton.protocol import messages as m
@@ -95,6 +96,16 @@ def test_a_busy_decode_worker_still_gets_the_turn_that_it_has_cached():
         False,
         True,
     )
+
+
+def test_a_busy_decode_worker_gets_every_stream_if_it_wants_the_whole_batch():
+    world, router, _ = beside_a_slow_stream()
+    decode = router.supervisor.fleet.workers["decode-1"]
+    decode.hello = msgspec.structs.replace(decode.hello, wants_whole_batch=True)
+    seq = router.submit(prompt(100, 1), max_tokens=5)
+    world.finish()
+    assert not seq.decodes_on_prefill
+    assert_moved(world, 2)
 
 
 def test_prefill_keeps_no_stream_that_would_leave_prompts_no_room():

@@ -45,6 +45,7 @@ class AdaptiveRoles:
         decode_has_more_cached = on_decode + _SHORT_PREFILL_TOKENS < on_prefill
         spares_decode = (
             self._is_busier(decode, prefill)
+            and not decode.hello.wants_whole_batch
             and not decode_has_more_cached
             and _can_keep(prefill, seq)
         )

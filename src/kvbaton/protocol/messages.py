@@ -77,6 +77,8 @@ class Hello(Struct, frozen=True):
     model: ModelIdentity | None = None
     # It is left out for one full group, which is all that the first release has.
     stated_groups: CacheGroups | UnsetType = field(default=UNSET, name="cache_groups")
+    # Its siblings lend it their cores, and part of its batch would read most of the weights again.
+    wants_whole_batch: bool | UnsetType = UNSET
 
     @property
     def cache_groups(self) -> CacheGroups:

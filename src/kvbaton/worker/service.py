@@ -176,6 +176,8 @@ def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
 
 def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Group) -> Hello:
     identity = group.model.identity
+    borrows_cores = settings.core_board is not None and not group.model.backend.is_async
+    has_experts = group.model.config.architecture.experts is not None
     return Hello(
         id=group.endpoint.name,
         role=role,
@@ -191,6 +193,7 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         max_running=config.max_running,
         model=replace(identity, names=(*identity.names, *settings.served_model_names)),
         stated_groups=config.cache_groups if has_windows(config.cache_groups) else UNSET,
+        wants_whole_batch=True if borrows_cores and has_experts else UNSET,
     )
 
 

@@ -114,7 +114,7 @@ def _lacking(tag: str) -> str:
 
     It has no negation, since llguidance runs out of fuel on one beside a `maxLength` of thousands.
     """
-    *middle, last = tag[1:]
+    middle, last = tag[1:-1], tag[-1]
     after_bracket = f"([^<{last}][^<]*)?"
     for char in reversed(middle):
         after_bracket = f"([^<{char}][^<]*|{char}{after_bracket})?"
