@@ -85,6 +85,18 @@ def capabilities_of(
     )
 
 
+@functools.lru_cache(16)
+def needs_parameters(template: ChatTemplate) -> bool:
+    """Whether the template fails on a tool that has no `parameters`, as Qwen3-Coder's may."""
+    turns, _ = _conversation(("user",))
+    function = {key: value for key, value in _FUNCTION.items() if key != "parameters"}
+    try:
+        template.render(turns, {"tools": [{"type": "function", "function": function}]})
+    except Exception:  # a template is a program
+        return True
+    return False
+
+
 def _conversation(kinds: tuple[str, ...]) -> tuple[list[Turn], list[str]]:
     """The turns, and the texts in them that a prompt must show. Calls come with their results."""
     turns: list[Turn] = []

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
-from kvbaton_router.text.capabilities import Capabilities, capabilities_of
+from kvbaton_router.text.capabilities import Capabilities, capabilities_of, needs_parameters
 from kvbaton_router.text.template import ChatTemplate
 from kvbaton_router.text.tool_formats.interface import ToolFormat, Turn
 from kvbaton_router.text.tool_formats.json_calls import HERMES
@@ -45,6 +45,17 @@ def fit_to_template(
     if not can.user_after_result:
         turns = _with_replies_after_results(turns)
     return [can.turn_style(_not_empty(turn, can)) for turn in turns]
+
+
+def fit_tools(tools: list[dict[str, Any]], template: ChatTemplate) -> list[dict[str, Any]]:
+    """Tools that the template renders come back as they are."""
+    if not needs_parameters(template):
+        return tools
+    fitted = []
+    for tool in tools:
+        parameters = tool["function"].get("parameters") or {"type": "object", "properties": {}}
+        fitted.append(tool | {"function": tool["function"] | {"parameters": parameters}})
+    return fitted
 
 
 def _merge(turns: list[Turn]) -> Turn:

@@ -3,7 +3,7 @@
 from kvbaton_router.api.errors import bad_request, too_long
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
-from kvbaton_router.text.history import fit_to_template
+from kvbaton_router.text.history import fit_to_template, fit_tools
 from kvbaton_router.text.template import MAX_CHARACTERS, ChatTemplate, PromptTooLong
 from kvbaton_router.text.tool_formats.json_calls import HERMES
 
@@ -23,7 +23,7 @@ def render_conversation(
     tool_format = model.tool_format or HERMES
     turns = fit_to_template(turns, tools, template, tool_format)
     if tools:
-        variables = {"tools": tools} | variables
+        variables = {"tools": fit_tools(tools, template)} | variables
     try:
         variables = tool_format.template_variables(_with_thinking(variables, template), template)
         text = template.render(turns, variables)
