@@ -29,10 +29,15 @@ from tests.support.tiny_model import load, save_model
 from tests.support.variants import VARIANTS
 
 TOKENS = [(7 * i) % 301 for i in range(50)]
-BATCHES = [
-    Batch(TOKENS[:40], [Span(0, 40, [1, 2, 3])], []),
-    Batch(TOKENS[40:], [Span(40, 1, [1, 2, 3]), Span(0, 9, [4])], [0, 9]),
-]
+
+
+def batches(num_groups):
+    """They use the blocks from 1 to `4 * num_groups`."""
+    first, second = range(1, 1 + 3 * num_groups), range(1 + 3 * num_groups, 1 + 4 * num_groups)
+    return [
+        Batch(TOKENS[:40], [Span(0, 40, list(first))], []),
+        Batch(TOKENS[40:], [Span(40, 1, list(first)), Span(0, 9, list(second))], [0, 9]),
+    ]
 
 
 def run(folder, ranks, new_backend, *, share_memory=False, **options):
@@ -40,7 +45,8 @@ def run(folder, ranks, new_backend, *, share_memory=False, **options):
 
     def work(collectives):
         model = load(folder, new_backend(), collectives, **options)
-        return model, [model.decoder.forward(batch).clone() for batch in BATCHES][-1]
+        steps = batches(model.decoder.num_cache_groups)
+        return model, [model.decoder.forward(batch).clone() for batch in steps][-1]
 
     return Ranks(ranks, share_memory=share_memory).run(work)
 
@@ -51,7 +57,8 @@ def assert_ranks_change_no_bit(folder, counts, new_backend=lambda: CpuBackend(1)
         for model, logits in run(folder, ranks, new_backend, **options):
             assert_same_bits(logits, expected)
             heads = slice(model.kv_heads.start, model.kv_heads.stop)
-            assert_same_bits(model.cache[1:5], whole.cache[1:5, heads])
+            used = slice(1, 1 + 4 * model.decoder.num_cache_groups)
+            assert_same_bits(model.cache[used], whole.cache[used, heads])
             assert model.fingerprint == whole.fingerprint
 
 

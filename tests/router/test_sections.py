@@ -14,7 +14,8 @@ TRICKY = '{"s": "}\\"</tool_call>\\\\"}'
 
 
 def layout(tool_format=None, **fields):
-    defaults = {"thinking": "maybe", "tool_format": tool_format, "tools": TOOLS}
+    name = tool_format and tool_format.name
+    defaults = {"thinking": "maybe", "tool_format_name": name, "tools": TOOLS}
     return ReplyLayout(**defaults | fields)
 
 

@@ -34,9 +34,12 @@ def output(pieces, stops=(), tool_format=None, **sampling):
     sampling = Sampling(**{"max_tokens": len(pieces)} | sampling)
     tokens = [Token(0, i, i) for i in range(len(pieces))]
     taken = list(
-        TextOutput(Script(pieces), sampling, stops, ReplyLayout(tool_format=tool_format)).take(
-            deque(tokens)
-        )
+        TextOutput(
+            Script(pieces),
+            sampling,
+            stops,
+            ReplyLayout(tool_format_name=tool_format and tool_format.name),
+        ).take(deque(tokens))
     )
     return [piece.text for piece in taken], taken[-1].finish_reason
 

@@ -23,7 +23,10 @@ OSLO = [("call", "weather"), ("arguments", '{"city": "Oslo"}')]
 def layout(name, city=None, **fields):
     schema = {"properties": {"city": {"type": "string"} if city is None else city}}
     tools = (ToolSignature("weather", json.dumps(schema).encode()),)
-    formats = {"tool_format": FORMATS[name], "reasoning_format": FORMATS[name].reasoning_format}
+    formats = {
+        "tool_format_name": FORMATS[name].name,
+        "reasoning_format": FORMATS[name].reasoning_format,
+    }
     return ReplyLayout(**{"thinking": "maybe", "tools": tools} | formats | fields)
 
 

@@ -7,6 +7,7 @@ from kvbaton_router.text.reader import BLANKS, Delta, Reading, ReplyReader, Tool
 from kvbaton_router.text.reasoning import THINK_TAGS, ReasoningFormat
 from kvbaton_router.text.tool_formats import harmony
 from kvbaton_router.text.tool_formats.interface import ToolFormat
+from kvbaton_router.text.tool_formats.registry import FORMATS_BY_NAME
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,17 @@ class ReplyLayout:
 
     thinking: Literal["never", "maybe", "begun"] = "never"  # "begun" if the prompt has opened it
     reasoning_format: ReasoningFormat = THINK_TAGS
-    tool_format: ToolFormat | None = None  # None if the reply has no calls
+    tool_format_name: str | None = None  # None if the reply has no calls
     tools: tuple[ToolSignature, ...] = ()
     parallel_calls: bool = True  # if false, calls after the first are dropped
     first_call_number: int = 0  # for a format whose ids count the calls of a conversation
     calls_after_text: bool = True  # false for a structured answer, whose text may spell a marker
     blanks_before_thinking: bool = True  # reasoning may open after blanks
     drops_first_space: bool = False  # the reply starts a text, for a decoder that drops it there
+
+    @property
+    def tool_format(self) -> ToolFormat | None:
+        return FORMATS_BY_NAME[self.tool_format_name] if self.tool_format_name else None
 
     @property
     def reasoning_markers(self) -> tuple[str, ...]:

@@ -36,6 +36,11 @@ CASES = {
     },
     "norms over heads": {"shape": (2, 3, 24), "dtype": F16, "pairs": 6, "norms": "over heads"},
 }
+# The interpreter is slow, so it crosses a segment's edge only with some of the head sizes.
+INTERPRETED_LENGTHS = {
+    "long window": 2 * S + 9,
+    **dict.fromkeys(["odd sizes, head norms", "partial rope", "norms over heads"], 70),
+}
 
 
 def attend(backend, sequences, steps, shape, dtype, norms=False, pairs=None, **options):
@@ -80,7 +85,7 @@ def sequences_for(shape, lengths):
 @pytest.mark.parametrize("name", CASES)
 def test_attention_matches_the_reference_and_has_the_same_bits_in_any_pieces(name):
     case, backend = CASES[name], new_backend()
-    longest = {"long window": 2 * S + 9, "norms over heads": 20}.get(name, S + 90)
+    longest = INTERPRETED_LENGTHS.get(name, S + 90)
     sequences = sequences_for(
         case["shape"], [longest, 17, 1] if INTERPRETED else [1700, 900, 17, 1]
     )

@@ -72,7 +72,7 @@ def constrain_turn(
             raise bad_request(names.tools, cause, "unsupported_parameter")
         layout = replace(
             layout,
-            tool_format=model.tool_format,
+            tool_format_name=model.tool_format.name,
             tools=tuple(tool.signature() for tool in tools),
             parallel_calls=tool_use.parallel,
             first_call_number=model.tool_format.call_ids.next_number(tool_use.earlier_call_ids),

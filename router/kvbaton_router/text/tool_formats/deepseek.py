@@ -53,6 +53,7 @@ class _DeepSeek(NamedCalls):
 class DeepSeekV3(_DeepSeek):
     """V3 and R1 write `function`, the separator, the name, and the arguments in a code fence."""
 
+    name = "deepseek_v3"
     example_call = (
         f"{_CALLS}{_CALL}function{_SEPARATOR}<its name>\n"
         f"{_FENCE}json\n<its arguments as a JSON object>\n{_FENCE}{_END_CALL}{_END_CALLS}"
@@ -85,6 +86,7 @@ class DeepSeekV3(_DeepSeek):
 class DeepSeekV31(_DeepSeek):
     """V3.1 writes the name, the separator and the arguments."""
 
+    name = "deepseek_v31"
     example_call = (
         f"{_CALLS}{_CALL}<its name>{_SEPARATOR}<its arguments as a JSON object>"
         f"{_END_CALL}{_END_CALLS}"

@@ -7,6 +7,7 @@ from kvbaton_router.text.tool_formats.tagged import Tagged
 
 
 class Glm(Tagged):
+    name = "glm45"
     opening = "<tool_call>"
     closing = "</tool_call>"
     key_opening = "<arg_key>"

@@ -175,6 +175,7 @@ def _with_default_as_text(schema: Any) -> Any:
 class Harmony(ToolFormat):
     """A call is one message, whose header is its `lead`. The reply ends with it."""
 
+    name = "openai"
     opening = _CHANNEL
     markers = MARKERS
     stop_tokens = (_CALL, _RETURN)

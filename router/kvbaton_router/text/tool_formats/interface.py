@@ -37,6 +37,8 @@ class ToolFormat(ABC):
     Whatever `write_calls` allows, `read_calls` must parse as calls that fit their schemas.
     """
 
+    # A generation spec is plain data, and so holds only this.
+    name: ClassVar[str]
     # What the calls begin with. With none, they are the whole reply.
     opening: ClassVar[str]
     # All markers, since the parser must see those that are special tokens.

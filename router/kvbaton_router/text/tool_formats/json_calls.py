@@ -142,6 +142,7 @@ def _skip(text: str, position: int) -> int:
 class Hermes(JsonCalls):
     """`<tool_call>{"name": "f", "arguments": {}}</tool_call>`"""
 
+    name = "hermes"
     opening = "<tool_call>"
     closing = "</tool_call>"
     markers = (opening, closing)
@@ -155,6 +156,7 @@ class Hermes(JsonCalls):
 class Llama3(JsonCalls):
     """`{"name": "f", "parameters": {}}` as the whole reply."""
 
+    name = "llama3_json"
     opening = ""
     markers = ()
     arguments_key = "parameters"
@@ -170,6 +172,7 @@ class Llama3(JsonCalls):
 class MistralList(JsonCalls):
     """`[TOOL_CALLS][{"name": "f", "arguments": {}}]`, up to Mistral Nemo."""
 
+    name = "mistral"
     opening = "[TOOL_CALLS]"
     markers = (opening,)
     call_ids = ShortIds()

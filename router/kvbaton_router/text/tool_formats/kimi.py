@@ -63,6 +63,7 @@ def _number_after(call_id: str, number: int) -> int:
 
 
 class Kimi(NamedCalls):
+    name = "kimi_k2"
     opening = "<|tool_calls_section_begin|>"
     closing = "<|tool_calls_section_end|>"
     call_closing = "<|tool_call_end|>"

@@ -11,6 +11,7 @@ from kvbaton_router.text.tool_formats.tagged import Tagged
 
 
 class MiniMax(Tagged):
+    name = "minimax_m2"
     opening = "<minimax:tool_call>"
     closing = "</minimax:tool_call>"
     call_opening = '<invoke name="'

@@ -25,6 +25,7 @@ def _with_thinking_part(turn: Turn) -> Turn:
 
 
 class MistralArgs(NamedCalls):
+    name = "mistral_args"
     opening = "[TOOL_CALLS]"
     markers = (opening, _CALL_ID, ARGUMENTS)
     call_ids = ShortIds()

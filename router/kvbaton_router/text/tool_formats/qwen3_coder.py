@@ -14,6 +14,7 @@ from kvbaton_router.text.tool_formats.tagged import Tagged
 
 
 class Qwen3Coder(Tagged):
+    name = "qwen3_coder"
     opening = "<tool_call>"
     closing = "</tool_call>"
     call_opening = "<function="

@@ -35,6 +35,7 @@ TOOL_PARSERS: dict[str, ToolFormat] = {
     "qwen3_coder": QWEN3_CODER,
     "qwen3_xml": QWEN3_CODER,
 }
+FORMATS_BY_NAME = {each.name: each for each in (*TOOL_PARSERS.values(), MISTRAL_ARGS)}
 REASONING_PARSERS: dict[str, ReasoningFormat] = {
     "deepseek_r1": THINK_TAGS,
     "deepseek_v3": THINK_TAGS,

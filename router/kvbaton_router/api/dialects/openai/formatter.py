@@ -11,6 +11,7 @@ from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
+from kvbaton_router.text.tool_formats.call_ids import CallIds
 
 encode = msgspec.json.Encoder().encode
 
@@ -47,8 +48,8 @@ class OpenAiFormatter(Formatter):
         key = struct.pack("<2Q", index, position) + self._seed_and_prompt_digest
         digest = hashlib.sha256(key).hexdigest()
         layout = self._spec.layout
-        assert layout.tool_format
-        return layout.tool_format.call_ids.new(digest, name, layout.first_call_number + number)
+        call_ids = layout.tool_format.call_ids if layout.tool_format else CallIds()
+        return call_ids.new(digest, name, layout.first_call_number + number)
 
     @functools.cached_property
     def _seed_and_prompt_digest(self) -> bytes:
