@@ -97,8 +97,9 @@ def test_a_router_whose_clock_is_ahead_keeps_its_place_in_line(pods):
     for seed, router in enumerate([true, ahead, true, true]):
         in_order.append(Stream(router, request(12 * B, 7 * B, seed)))
         wait_for(lambda: admitted() == len(in_order))
-        # Deadlines follow the speed of prefill, so both routers must know it before the rest come.
+        # A deadline includes an estimate of the prefill's time, which moves by some milliseconds.
         wait_for(lambda: in_order[0].tokens >= 5)
+        time.sleep(0.25)
     starts = [stream.result().choices[0].times[0] for stream in in_order]
     assert starts == sorted(starts)
     assert 59 < ahead.admin.metrics()["router_clock_skew_seconds"] < 61
