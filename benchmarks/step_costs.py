@@ -1,9 +1,8 @@
 """The bytes that a step must read and the arithmetic that it must do, whatever the kernels are."""
 
-from kvbaton.kernels.ops import Attention, CacheOp, ExpertsOp, Matrix
+from kvbaton.kernels.ops import ExpertsOp, Matrix
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.graph import Graph
-from kvbaton.models.symbols import Activation, Symbol
+from kvbaton.models.graph import Graph, num_keys_seen
 from kvbaton.models.weight_bytes import WeightBytes
 
 
@@ -25,23 +24,16 @@ def weight_bytes_read(config: ModelConfig, num_tokens: int) -> float:
 def kv_values_read(graph: Graph, length: int) -> float:
     """Counts those of one sequence."""
     per_key = graph.kv_layout.values_per_token / graph.kv_layout.num_layers
-    return per_key * sum(_keys_seen(op, length) for op in graph.cache_ops)
+    return per_key * sum(num_keys_seen(op, length) for op in graph.cache_ops)
 
 
 def token_flops(graph: Graph, position: float) -> float:
     """Counts a token's pass through the layers, without the head."""
     total = float(graph.multiplications_per_token)
     for op in graph.cache_ops:
-        assert isinstance(op.out, Activation)
-        per_key = graph.architecture.num_attention_heads * graph.kv_layout.head_dim + op.out.width
-        total += per_key * _keys_seen(op, position)
+        total += graph.multiplications_per_key(op) * num_keys_seen(op, position)
     return 2 * total
 
 
 def head_flops(graph: Graph) -> float:
     return 2 * graph.architecture.vocab_size * graph.architecture.hidden_size
-
-
-def _keys_seen(op: CacheOp[Symbol], length: float) -> float:
-    window = op.window if isinstance(op, Attention) else None
-    return min(window or length, length)

@@ -66,6 +66,7 @@ class KvCacheManager:
             for table in block_table.tables:
                 if index >= table.first:
                     block = table.blocks[index - table.first]
+                    # Prompt logprobs compute cached blocks again, and should leave them cached.
                     if block_table.window_tables and not seq.record.unscored:
                         self._drop_unused_copy(table, block_hash)
                     self._prefix_cache.cache_block(table.number, block, block_hash)

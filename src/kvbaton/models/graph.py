@@ -72,6 +72,11 @@ class Graph:
                     )
         return total
 
+    def multiplications_per_key(self, op: CacheOp[Symbol]) -> int:
+        """Each query head multiplies by a key for its score, and by a value for its result."""
+        assert isinstance(op.out, Activation)
+        return self.architecture.num_attention_heads * self.kv_layout.head_dim + op.out.width
+
     @property
     def attentions(self) -> list[Attention[Symbol]]:
         return [op for op in self.ops if isinstance(op, Attention)]
@@ -111,6 +116,12 @@ def weight_of(parameter: Parameter) -> Weight:
     if not isinstance(symbol, Weight):
         raise TypeError(f"a matrix or a norm must come from the checkpoint, unlike {symbol}")
     return symbol
+
+
+def num_keys_seen(op: CacheOp[Symbol], length: float) -> float:
+    """Counts the keys that this layer reads for the last token of a sequence of that length."""
+    window = op.window if isinstance(op, Attention) else None
+    return min(window or length, length)
 
 
 def activations_of(op: Op[Symbol]) -> list[Activation]:

@@ -6,13 +6,10 @@ from dataclasses import dataclass, replace
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
 from kvbaton.errors import SetupError
-from kvbaton.kernels.ops import Attention, CacheOp
-from kvbaton.kv_layout import KvLayout
 from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.graph import Graph
+from kvbaton.models.graph import Graph, num_keys_seen
 from kvbaton.models.shard import WHOLE, Shard
-from kvbaton.models.symbols import Activation, Symbol
 from kvbaton.models.weight_bytes import WeightBytes
 from kvbaton.protocol.cache_groups import (
     ONE_FULL_GROUP,
@@ -156,7 +153,7 @@ def plan_memory(
         running_bytes=activation_bytes + _overhead_bytes(graph, options, context, gpu=gpu),
         block_bytes=_largest_share_of_block(graph, ranks, block_bytes),
         scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
-        max_keys=max((_max_keys(op, context) for op in graph.attentions), default=0),
+        max_keys=int(max((num_keys_seen(op, context) for op in graph.attentions), default=0)),
         cache_groups=cache_groups,
     )
 
@@ -187,17 +184,18 @@ def plan_memory(
             needs,
             _mib(requested_bytes),
         )
+    total_weight_bytes = weight_bytes.of(WHOLE)
     return MemoryPlan(
         dtype=dtype,
         kv_dtype=kv_dtype,
-        weight_bytes=weight_bytes.of(WHOLE),
+        weight_bytes=total_weight_bytes,
         blocks=blocks,
         block_bytes=block_bytes,
         context=context,
         max_len=longest_sequence(cache_groups, blocks, context),
         max_batch_tokens=max_batch_tokens,
         weights=weights,
-        costs=_costs(graph, context, weight_bytes.of(WHOLE), gpu=gpu),
+        costs=_costs(graph, context, total_weight_bytes, gpu=gpu),
         max_running=options.max_num_seqs,
         expert_parallel=config.expert_parallel,
         cache_groups=cache_groups,
@@ -310,26 +308,14 @@ def _pool_tokens(groups: CacheGroups, blocks: int) -> int:
     return blocks // len(groups) * BLOCK_TOKENS
 
 
-def _max_keys(op: CacheOp[Symbol], context: int) -> int:
-    window = op.window if isinstance(op, Attention) else None
-    return min(window or context, context)
-
-
-def _multiplications_per_key(op: CacheOp[Symbol], layout: KvLayout, num_heads: int) -> int:
-    """Each query head multiplies by a key for its score, and then by a value for its result."""
-    assert isinstance(op.out, Activation)
-    return num_heads * layout.head_dim + op.out.width
-
-
 def _costs(graph: Graph, context: int, weight_bytes: int, *, gpu: bool) -> Costs:
     """Relates the cost of one key, and of a row of logits, to a token's pass through the layers."""
     architecture = graph.architecture
     per_key = 0.0
     for op in graph.cache_ops:
         # Attention matters in long sequences, where a layer with a window sees few of the keys.
-        share_seen = _max_keys(op, context) / context
-        num_heads = architecture.num_attention_heads
-        per_key += share_seen * _multiplications_per_key(op, graph.kv_layout, num_heads)
+        share_seen = num_keys_seen(op, context) / context
+        per_key += share_seen * graph.multiplications_per_key(op)
     per_logits_row = architecture.vocab_size * architecture.hidden_size
     per_token = graph.multiplications_per_token
     costs = Costs(per_key / per_token, per_logits_row / per_token)

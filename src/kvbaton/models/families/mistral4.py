@@ -25,7 +25,7 @@ _DEFAULT_ROPE = {
 
 
 class _Yarn(msgspec.Struct, frozen=True):
-    # Mistral trains without YaRN's factor on the scores, and config.json has no way to say so.
+    # Whether YaRN's factor multiplies the attention scores. config.json has no such setting.
     apply_scale: bool = True
 
 
