@@ -49,6 +49,7 @@ class Dispatcher:
         worker_check: WorkerCheck,
         clock: FleetClock,
         on_actions: Callable[[Actions], None],
+        read_adapter: Callable[[m.FetchAdapter], m.AdapterPiece],
     ) -> None:
         self.supervisor = supervisor
         # By worker id. A worker is here from its Hello on, and in the fleet from its first Status.
@@ -56,6 +57,7 @@ class Dispatcher:
         self._worker_check = worker_check
         self._clock = clock
         self._on_actions = on_actions
+        self._read_adapter = read_adapter
         self._backlog = Backlog(supervisor)
         self._readers: dict[Sequence, asyncio.Event] = {}
         self._loop = asyncio.get_running_loop()
@@ -160,6 +162,8 @@ class Dispatcher:
     def _on_message(self, hello: m.Hello, message: m.ToRouter | Unreadable) -> None:
         if isinstance(message, m.Heartbeat):
             self._on_heartbeat(hello, message)
+        elif isinstance(message, m.FetchAdapter):
+            self.connections[hello.id].link.send([self._read_adapter(message)])
         elif hello.id in self.supervisor.fleet.workers:
             if isinstance(message, Unreadable) and self._may_log("unreadable"):
                 log.warning("a message from %s cannot be read: %r", hello.id, message.reason)

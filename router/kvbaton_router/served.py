@@ -1,4 +1,4 @@
-"""What the router knows of the model that it serves. It loads no weights."""
+"""What the router knows of a model that it serves. It loads no weights."""
 
 import time
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.protocol.features import Feature
 from kvbaton.protocol.messages import ModelIdentity
 from kvbaton_router.api_types.fields import SamplingFields
-from kvbaton_router.settings import RouterSettings
+from kvbaton_router.settings import ModelSettings
 from kvbaton_router.text.reasoning import ReasoningFormat
 from kvbaton_router.text.template import ChatTemplate, special_tokens
 from kvbaton_router.text.tokenizer import Tokenizer
@@ -33,6 +33,7 @@ class ServedModel:
     name: str  # the one that replies carry
     names: tuple[str, ...]  # all that requests may use
     folder: Path
+    config: ModelConfig
     max_model_len: int  # of a prompt and its output together
     vocab_size: int
     tokenizer: Tokenizer
@@ -48,7 +49,7 @@ class ServedModel:
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def load(cls, settings: RouterSettings) -> "ServedModel":
+    def load(cls, settings: ModelSettings) -> "ServedModel":
         """Downloads the model's small files if need be. Raises SetupError."""
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         config = ModelConfig.read(checkpoint)
@@ -65,6 +66,7 @@ class ServedModel:
             name=settings.served_model_name,
             names=names,
             folder=checkpoint.folder.absolute(),
+            config=config,
             max_model_len=config.max_len(settings.max_model_len),
             vocab_size=config.architecture.vocab_size,
             tokenizer=tokenizer,

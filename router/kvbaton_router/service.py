@@ -5,24 +5,34 @@ import contextlib
 import gc
 import logging
 import sys
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
+from prometheus_client import CollectorRegistry
+
+from kvbaton.errors import SetupError
 from kvbaton.net.http import serving
 from kvbaton.net.http_limits import Limits
 from kvbaton.protocol.lifecycle import State
+from kvbaton.replica.metrics import ByModel
 from kvbaton.replica.orders import Orders
+from kvbaton_router.adapters.library import AdapterLibrary
 from kvbaton_router.api.admin import AdminApi
 from kvbaton_router.api.admission import Admission
-from kvbaton_router.api.gauges import router_metrics
+from kvbaton_router.api.catalog import Catalog
+from kvbaton_router.api.gauges import pool_metrics, router_metrics
 from kvbaton_router.api.public import PublicApi
 from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatcher import Dispatcher
+from kvbaton_router.pool import ModelPool
 from kvbaton_router.served import ServedModel
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.supervision.clock import FleetClock
 from kvbaton_router.supervision.supervisor import Supervisor
+from kvbaton_router.telemetry.activity import Activity
 from kvbaton_router.telemetry.observer import Observer
 from kvbaton_router.telemetry.timeline import ObservedRequest
+from kvbaton_router.tenants.directory import Tenants
 from kvbaton_router.text.checker import GrammarChecker
 from kvbaton_router.worker_check import WorkerCheck
 
@@ -38,24 +48,39 @@ async def run_router(settings: RouterSettings) -> None:
     and SIGINT begin a drain.
     """
     orders = Orders(settings.cluster_tokens, settings.pod_uid)
-    model = ServedModel.load(settings)
-    supervisor = Supervisor(settings.placement, settings.worker_timeout_s, settings.targets)
-    clock = FleetClock()
-    admission = Admission(supervisor, clock, settings)
-    metrics = router_metrics(supervisor, clock, admission, orders, settings.targets)
-    worker_check = WorkerCheck(model.tokenizer_digest, model.identity)
+    tenants = Tenants(settings.api_key or [], settings.tenants_file)
+    models = _load_models(settings)
+    adapters = AdapterLibrary(models, settings.lora_modules, settings.adapters_file)
+    await adapters.update()
     api_limits = Limits(keep_alive_s=settings.keep_alive_s)
     admin_limits = Limits(keep_alive_s=min(settings.keep_alive_s, Limits.keep_alive_s))
 
-    async with (
-        contextlib.aclosing(GrammarChecker(model.folder)) as checker,
-        _trace_exporter(settings) as export_trace,
-    ):
-        observer = Observer(metrics.registry, settings.targets, export_trace)
-        dispatcher = Dispatcher(supervisor, worker_check, clock, observer.on_actions)
-        discovery = Discovery(settings.workers, settings.cluster_tokens, dispatcher)
-        admin = AdminApi(dispatcher, admission, settings, orders, metrics, observer)
-        public = PublicApi(model, dispatcher, admission, checker, settings, observer)
+    async with contextlib.AsyncExitStack() as stack:
+        export_trace = await stack.enter_async_context(_trace_exporter(settings))
+        # With several models, a request that ends before its own is known counts under "".
+        labels = [model.name for model in models] + ([""] if len(models) > 1 else [])
+        registries = {label: CollectorRegistry() for label in labels}
+        activity = Activity()
+        observers = {
+            label: Observer(registry, settings.targets, export_trace, activity)
+            for label, registry in registries.items()
+        }
+        pools = [_new_pool(model, settings, observers[model.name], adapters) for model in models]
+        for pool in pools:
+            stack.push_async_callback(pool.checker.aclose)
+            registries[pool.model.name].register(pool_metrics(pool))
+
+        def add_tenants() -> None:
+            for pool in pools:
+                pool.observer.add_tenants(tenants.names())
+
+        add_tenants()
+        admission = Admission(pools, settings)
+        metrics = router_metrics(admission, orders, settings.targets, tenants, adapters)
+        metrics.registry.register(ByModel(registries))
+        observer = observers[labels[-1]]
+        admin = AdminApi(pools, admission, settings, orders, metrics, observer)
+        public = PublicApi(Catalog(pools, adapters), tenants, admission, settings, observer)
         settings.on_app(public.app)
         sys.setswitchinterval(0.001)  # a thread with a large request must not hold up streams
         gc.freeze()  # keeps full collections, which pause every stream, short
@@ -64,18 +89,48 @@ async def run_router(settings: RouterSettings) -> None:
             serving(public.app, settings.api, api_limits),
             asyncio.TaskGroup() as tasks,
         ):
-            background = [tasks.create_task(dispatcher.run()), tasks.create_task(discovery.run())]
+            jobs = [tenants.follow(add_tenants), adapters.follow()]
+            for pool, model in zip(pools, settings.models, strict=True):
+                discovery = Discovery(model.workers, settings.cluster_tokens, pool.dispatcher)
+                jobs += [pool.dispatcher.run(), discovery.run()]
+            background = [tasks.create_task(job) for job in jobs]
             await _until(lambda: orders.drain.is_set() or admission.state is State.READY)
             if not orders.drain.is_set():
                 settings.on_ready()
             await orders.drain.wait()
-            await _drain(admission, dispatcher, orders, settings.drain_timeout_s)
+            await _drain(admission, pools, orders, settings.drain_timeout_s)
             for task in background:
                 task.cancel()
 
 
+def _load_models(settings: RouterSettings) -> list[ServedModel]:
+    models = [ServedModel.load(each) for each in settings.models]
+    names = Counter(name for model in models for name in set(model.names))
+    for name, count in names.items():
+        if count > 1:
+            raise SetupError(f"two models are named {name!r}; give each its --served-model-name")
+    return models
+
+
+def _new_pool(
+    model: ServedModel, settings: RouterSettings, observer: Observer, adapters: AdapterLibrary
+) -> ModelPool:
+    supervisor = Supervisor(settings.placement, settings.worker_timeout_s, settings.targets)
+    clock = FleetClock()
+    worker_check = WorkerCheck(model.tokenizer_digest, model.identity)
+    read_adapter = adapters.copies[model.name].answer
+    return ModelPool(
+        model=model,
+        supervisor=supervisor,
+        clock=clock,
+        dispatcher=Dispatcher(supervisor, worker_check, clock, observer.on_actions, read_adapter),
+        checker=GrammarChecker(model.folder),
+        observer=observer,
+    )
+
+
 async def _drain(
-    admission: Admission, dispatcher: Dispatcher, orders: Orders, timeout_s: float
+    admission: Admission, pools: list[ModelPool], orders: Orders, timeout_s: float
 ) -> None:
     """Takes no more requests and waits for the open ones. Those that outlast the wait fail."""
     admission.drain()
@@ -86,7 +141,10 @@ async def _drain(
     if admission.open_requests:
         cause = "ordered to stop" if orders.stop.is_set() else "--drain-timeout passed"
         log.warning("%s with %d requests open", cause, admission.open_requests)
-        dispatcher.fail_all("router_stopped", "the router stopped before this request ended")
+        for pool in pools:
+            pool.dispatcher.fail_all(
+                "router_stopped", "the router stopped before this request ended"
+            )
 
 
 @contextlib.asynccontextmanager
@@ -99,7 +157,7 @@ async def _trace_exporter(
         return
     from kvbaton_router.telemetry.tracing import Tracing  # slow to import
 
-    tracing = Tracing(settings.otlp_endpoint, settings.served_model_name)
+    tracing = Tracing(settings.otlp_endpoint, settings.models[0].served_model_name)
     try:
         yield tracing.export
     finally:

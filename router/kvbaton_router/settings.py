@@ -4,29 +4,56 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
+from msgspec import Meta, Struct
 from starlette.types import ASGIApp
 
 from kvbaton.net.auth import Tokens
 from kvbaton.targets import Targets
 from kvbaton_router.supervision.placement import Placement
 
+# Of a tenant or an adapter. It goes into logs and labels, so it has no control characters.
+Name = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}\Z")]
 Address = tuple[str, int]
 # Where to find workers: a host, which may resolve to many, or a function that is polled for them.
 WorkerName = Address | Callable[[], Awaitable[set[Address]]]
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """One model, and where its workers are."""
+
+    model: str
+    revision: str | None = None
+    served_model_name: str  # the one that replies carry
+    model_aliases: Sequence[str] = ()  # other names that requests may use
+    chat_template: str | Path | None = None  # a template, or its file
+    max_model_len: int | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
+    workers: Sequence[WorkerName] = ()
+
+
+class AdapterSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """One adapter of --lora-modules or --adapters. The fields are those of vLLM's JSON form."""
+
+    name: Name
+    path: Annotated[
+        str, Meta(pattern=r"^[^\x00\ud800-\udfff]{1,4096}\Z")
+    ]  # a folder, or a name on the hub
+    base_model_name: str | None = None  # needed only if the adapter's own config cannot tell
+    revision: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RouterSettings:
     """Most fields are flags of `kvbaton router`, whose help explains them."""
 
-    model: str
-    revision: str | None
-    served_model_name: str  # the one that replies carry
-    model_aliases: Sequence[str] = ()  # other names that requests may use
-    chat_template: str | Path | None  # a template, or its file
-    max_model_len: int | None
-    workers: Sequence[WorkerName]
+    models: Sequence[ModelSettings]  # the first serves a request that names none
+    lora_modules: Sequence[AdapterSettings] = ()
+    adapters_file: Path | None = None
+    tenants_file: Path | None = None
     cluster_tokens: Tokens
     api_key: list[str] | None  # a request needs any one of them
     allowed_origins: Sequence[str] = ()
@@ -34,8 +61,6 @@ class RouterSettings:
     keep_alive_s: float = 3620.0
     api: socket.socket  # already bound, as is the next
     admin: socket.socket
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
     otlp_endpoint: str | None = None  # the whole URL for traces
     pod_uid: str | None = None
     placement: Placement = Placement.ADAPTIVE

@@ -27,6 +27,6 @@ def test_a_shared_copy_counts_once(tiny, monkeypatch, flags, num_ranks, num_copi
     weight_bytes = 2 * config.graph.num_parameters
     roles = ["prefill", "decode", "mixed"]
     worker = WorkerFlags(**{"device": "cpu"} | flags)
-    granted = num_ranks * memory_per_rank(config, roles, worker, CommonFlags())
+    granted = num_ranks * memory_per_rank([config], roles, worker, CommonFlags())[0]
     beside_weights = granted - len(roles) * weight_bytes
     assert HOST_BYTES - num_ranks < beside_weights + num_copies * weight_bytes <= HOST_BYTES

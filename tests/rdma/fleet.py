@@ -109,7 +109,7 @@ class Router:
         self._stop = asyncio.Event()
         self.supervisor = Supervisor(Placement.SPLIT, PATIENCE_S, Targets())
         check = WorkerCheck(FINGERPRINT.tokenizer, IDENTITY)
-        self.dispatcher = Dispatcher(self.supervisor, check, FleetClock(), lambda _: None)
+        self.dispatcher = Dispatcher(self.supervisor, check, FleetClock(), lambda _: None, None)
         discovery = Discovery(
             [("127.0.0.1", w.port) for w in workers], lambda: [TOKEN], self.dispatcher
         )

@@ -6,15 +6,21 @@ from types import SimpleNamespace
 from unittest import mock
 
 from kvbaton.protocol.messages import Token
+from kvbaton_router.adapters.library import AdapterLibrary
 from kvbaton_router.api.admission import Ticket
 from kvbaton_router.api.body.parsing import parse
+from kvbaton_router.api.catalog import Catalog
 from kvbaton_router.api.dialects.chat.dialect import ChatDialect
 from kvbaton_router.api.dialects.completions.dialect import CompletionsDialect
 from kvbaton_router.api.dialects.registry import DIALECTS
 from kvbaton_router.api.dialects.responses.dialect import ResponsesDialect
 from kvbaton_router.api.public import PublicApi
 from kvbaton_router.api.spec.context import RequestContext
+from kvbaton_router.pool import ModelPool
+from kvbaton_router.supervision.clock import FleetClock
 from kvbaton_router.supervision.state import Failure, Sequence
+from kvbaton_router.tenants.directory import Tenants
+from kvbaton_router.tenants.limits import Allowance
 
 CHAT, COMPLETIONS, RESPONSES = ChatDialect(), CompletionsDialect(), ResponsesDialect()
 
@@ -23,6 +29,7 @@ def context(model):
     """The same one each time."""
     return RequestContext(
         model=model,
+        model_name=model.name,
         worker_max_lens=(8192,),
         request_id="req_1",
         spec_id="0123456789abcdef" * 2,
@@ -90,20 +97,28 @@ async def call(app, scope, body=None, leave=None):
     return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
 
 
+def pool_of(model, supervisor=None, **parts):
+    """A pool with mocks for all that is not given."""
+    supervisor = supervisor or mock.Mock(fleet=SimpleNamespace(limits=[8192]))
+    mocks = {"checker": mock.Mock(), "observer": mock.Mock(), "clock": FleetClock()}
+    mocks["dispatcher"] = mock.Mock(num_slots=lambda: 256)
+    return ModelPool(model=model, supervisor=supervisor, **mocks | parts)
+
+
 class Api:
     """The application, with mocks for all that is not given."""
 
     def __init__(self, model, dispatcher=None, dialects=DIALECTS, api_key=None):
         self.admission = mock.Mock(open_requests=0, open_bytes=0, reply_bytes=0)
-        self.admission.worker_max_lens.return_value = (8192,)
-        self.admission.enter.side_effect = lambda *_: Ticket(self.admission)
+        self.admission.enter.side_effect = lambda who: Ticket(self.admission, who, Allowance())
         self.admission.enter_without_workers = self.admission.enter
-        self.dispatcher = dispatcher or mock.Mock(num_slots=lambda: 256)
-        self.observer = mock.Mock()
-        self.checker = mock.Mock()
-        settings = SimpleNamespace(api_key=api_key, allowed_origins=[])
+        pool = pool_of(model, **{"dispatcher": dispatcher} if dispatcher else {})
+        self.dispatcher, self.observer, self.checker = pool.dispatcher, pool.observer, pool.checker
+        catalog = Catalog([pool], AdapterLibrary([model], [], None))
+        tenants = Tenants(api_key or [], None)
+        settings = SimpleNamespace(allowed_origins=[])
         self.app = PublicApi(
-            model, self.dispatcher, self.admission, self.checker, settings, self.observer, dialects
+            catalog, tenants, self.admission, settings, self.observer, dialects
         ).app
 
     async def request(self, method, path, body=None, leave=None):

@@ -97,7 +97,12 @@ def test_two_generations_from_one_spec_give_the_same_bytes(
 ):
     def new_spec():
         request = parse(msgspec.json.encode(fields | {"stream": stream}), dialect.request_type)
-        return dialect.to_spec(request, RequestContext.new(model, (8192,), "req_1"))
+        return dialect.to_spec(
+            request,
+            RequestContext(
+                model=model, model_name="tiny", worker_max_lens=(8192,), request_id="req_1"
+            ),
+        )
 
     spec = new_spec()
     body, records = generate(dialect, spec, model)

@@ -9,7 +9,15 @@ from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton_router.supervision.placement import Placement
 from tests.sim import invariants
-from tests.sim.devices import FATAL, REPETITIVE, plain_device, plain_prompt_logprobs, plain_run
+from tests.sim.devices import (
+    FATAL,
+    REPETITIVE,
+    adapter,
+    plain_device,
+    plain_prompt_logprobs,
+    plain_run,
+    plain_slot,
+)
 from tests.sim.faults import Faults
 from tests.sim.links import GARBLED, Network
 from tests.sim.liveness import Liveness
@@ -32,6 +40,7 @@ COUNTERS = (
     "failovers",
     "prefix_cache_hit_tokens",
     "accepted_draft_tokens",
+    "adapter_loads",
 )
 MESSAGES = {
     "a lease ended with the KV kept": (m.Revoked, {"kv_kept": True}),
@@ -61,6 +70,7 @@ RARE_EVENTS = {
     "a worker held back for a slow router",
     "a running sequence was suspended",
     "a breaker opened",
+    "an adapter's router was lost during its load",
     "a request passed a pair whose reads hang",
 }
 _SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S = 0.3, 3
@@ -68,6 +78,11 @@ _SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S = 0.3, 3
 
 def has_windows(seed):
     return seed % 4 == 3
+
+
+def has_tenants(seed):
+    """Such a story has priorities and adapters too."""
+    return seed % 5 >= 3
 
 
 def run_seed(seed):
@@ -94,6 +109,7 @@ class Story:
             self.windows = choose.choice(WINDOWS)
             self.smallest_pool = choose.choice([4, 7, 7])
             self.has_released_workers = len(self.windows) == 1 and choose.random() < 0.5
+        self.has_tenants = has_tenants(seed)
         self.faults = Faults(world, self.smallest_pool)
         for role in choose.choice(FLEETS):
             self.start_worker(role, choose.randrange(2) if self.two_models else 0)
@@ -171,11 +187,11 @@ class Story:
             return
         weights = int(seq.fingerprint.weights) if seq.fingerprint else 0
         device = plain_device(record, weights, self.windows)
-        expected = plain_run(device, prompt, record.sampling)
+        expected = plain_run(device, prompt, record.sampling, plain_slot(record))
         assert got == expected[: len(got)], "a stream changed"
         if any(seq in router.with_prompt_logprobs for router in self.world.routers):
             logprobs = invariants.prompt_logprobs(seq)
-            wanted = plain_prompt_logprobs(device, prompt, record.sampling)
+            wanted = plain_prompt_logprobs(device, prompt, record.sampling, plain_slot(record))
             if not got:  # it may have ended in the middle of its prefill
                 wanted = wanted[: len(logprobs)]
             assert logprobs == wanted, "a prompt's logprobs changed"
@@ -219,6 +235,8 @@ class Story:
             transfer_timeout_s=choose.choice([_SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S]),
             quarantine_timeout_s=choose.choice([1, 10]),
             on_exit=self.replace,
+            max_adapters=choose.choice([1, 2, 3]) if self.has_tenants else 0,
+            adapter_values=64 if self.has_tenants else 0,
         )
 
     def replace(self, worker):
@@ -248,8 +266,21 @@ class Story:
             "prompt_logprobs": choose.random() < 0.2,
             "cache_salt": GARBLED if choose.random() < 0.02 else "",
         }
+        if self.has_tenants:
+            sampling |= self.flow_and_adapter()
         router = self.faults.some(self.world.routers)
         router.submit_choices(prompt, choose.choice([1, 1, 1, 3]), **sampling)
+
+    def flow_and_adapter(self):
+        choose = self.random
+        tenant, weight = choose.choice([("a", 1), ("a", 1), ("b", 3), ("c", 0.5)])
+        adapters = [None, adapter(1), adapter(2, 32), adapter(3, 48), adapter(4)]
+        return {
+            "tenant": tenant,
+            "weight": weight,
+            "priority": choose.choice([0, 0, 0, -1, 7]),
+            "adapter": None if self.has_released_workers else choose.choice(adapters),
+        }
 
     def submit_bulky(self):
         """Its records together are more than a link's buffer holds."""

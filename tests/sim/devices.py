@@ -4,10 +4,11 @@ import math
 
 from msgspec.structs import replace
 
+from kvbaton.core.actions import LoadAdapter
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.executor.runner import Runner
 from kvbaton.kernels.interface import Sample
-from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
+from kvbaton.protocol.record import BLOCK_TOKENS, Adapter, blocks_for
 
 VOCAB, REPETITIVE = 50, 0.5
 FATAL = VOCAB - 1  # never sampled; on a device that is told so, a prompt that holds it crashes
@@ -34,6 +35,30 @@ class ChecksumGuides(dict):
         del self[seq]
 
 
+class ChecksumAdapters:
+    """The memory for adapters, in runs of 16 values. What a slot reads changes every token."""
+
+    def __init__(self):
+        self.memory, self.slots = {}, {}
+
+    def begin_load(self, load):
+        self._write(load, -1)
+
+    def end_load(self, load):
+        self._write(load, int(load.adapter.digest, 16))
+
+    def checksum(self, slot):
+        return hash(tuple(self.memory[at] for at in self.slots[slot])) if slot >= 0 else 0
+
+    def _write(self, load, value):
+        self.slots[load.slot] = range(load.offset, load.offset + load.adapter.num_values, 16)
+        self.memory |= dict.fromkeys(self.slots[load.slot], value)
+
+
+def adapter(number, num_values=16):
+    return Adapter(f"{number:032x}", num_values)
+
+
 class ChecksumDevice:
     """A model whose next token hashes every KV slot that it reads: one wrong slot changes it.
 
@@ -47,6 +72,7 @@ class ChecksumDevice:
     def __init__(self, blocks, weights=0, fatal_token=None, windows=(None,)):
         self.memory = [list(POISON) for _ in range(blocks)]
         self.guides = ChecksumGuides()
+        self.adapters = ChecksumAdapters()
         self.runner = Runner(self, self, self.guides, num_cache_groups=len(windows))
         self.windows = windows
         self.weights = weights
@@ -55,10 +81,12 @@ class ChecksumDevice:
     def forward(self, batch):
         logits, row = [], 0
         assert len(batch.tokens) == sum(span.length for span in batch.spans), "tokens are missing"
-        for start, length, blocks in batch.spans:
+        adapter_slots = batch.adapter_slots or [-1] * len(batch.spans)
+        for (start, length, blocks), slot in zip(batch.spans, adapter_slots, strict=True):
             tokens = batch.tokens[row : row + length]
             if self.fatal_token in tokens:
                 raise DeviceCrash
+            tokens = [token + self.adapters.checksum(slot) for token in tokens]
             groups = range(len(self.windows))
             slots = [
                 self._write(each, blocks[each :: len(groups)], start, tokens) for each in groups
@@ -134,17 +162,25 @@ class ModelDevice:
 
 def plain_device(record, weights=0, windows=(None,)):
     """Has room for a `plain_run` of the record, which frees no block."""
-    return ChecksumDevice(blocks_for(record.max_len) * len(windows), weights, windows=windows)
+    device = ChecksumDevice(blocks_for(record.max_len) * len(windows), weights, windows=windows)
+    if record.adapter:
+        device.adapters.end_load(LoadAdapter(record.adapter, 0, 0, 0))
+    return device
+
+
+def plain_slot(record):
+    """Returns the slot that `plain_device` has the record's adapter in."""
+    return 0 if record.adapter else None
 
 
 def plain_blocks(device, num_tokens):
     return list(range(blocks_for(num_tokens) * device.runner.num_cache_groups))
 
 
-def plain_run(device, prompt, sampling):
+def plain_run(device, prompt, sampling, adapter_slot=None):
     """One sequence alone, with no scheduler, chunks, cache or overlap: what all else must equal."""
     blocks = plain_blocks(device, len(prompt) + sampling.max_tokens)
-    new = [NewSequence(0, list(prompt), len(prompt), sampling)]
+    new = [NewSequence(0, list(prompt), len(prompt), sampling, adapter_slot)]
     chunk = Chunk(0, 0, len(prompt), blocks, True)
     device.guides.open(0, sampling, [], int)
     output = []
@@ -158,9 +194,9 @@ def plain_run(device, prompt, sampling):
     return output
 
 
-def plain_prompt_logprobs(device, prompt, sampling):
+def plain_prompt_logprobs(device, prompt, sampling, adapter_slot=None):
     blocks, length = plain_blocks(device, len(prompt)), len(prompt) - 1
-    new = NewSequence(0, list(prompt), len(prompt), replace(sampling, grammar=""))
+    new = NewSequence(0, list(prompt), len(prompt), replace(sampling, grammar=""), adapter_slot)
     results = device.runner.step(Plan([], [new], [Chunk(0, 0, length, blocks, False, length)]))
     device.runner.step(Plan([0], [], []))
     return [(result.position, result.logprob, result.top) for result in results]

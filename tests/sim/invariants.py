@@ -30,9 +30,10 @@ def check_worker(worker):
     ]
     assert sorted(states) == list(range(pool.size)), "a block is in two states, or in none"
     queues = scheduler.queues
-    queued = len(queues.running) + len(queues.waiting) + len(queues.waiting_to_receive)
+    queued = sum(map(len, [queues.running, *queues.waiting.values(), queues.waiting_to_receive]))
     assert queued == len(engine.sequences), "a sequence is in two queues, or in none"
 
+    assert len(engine.adapters.residents) <= engine.config.max_adapters, "too many adapters"
     assert len(scheduler.queues.running) <= engine.config.max_running, (
         "too many sequences hold blocks"
     )
@@ -88,7 +89,7 @@ def watch_preemptions(engine):
         has_preempted = preempt_for(seq)
         if has_preempted:
             (victim,) = set(before).difference(scheduler.queues.running)
-            assert seq.record.arrival < victim.record.arrival, "a later arrival took the blocks"
+            assert seq.precedence < victim.precedence, "a later arrival took the blocks"
         return has_preempted
 
     scheduler._preempt_for = checked
@@ -120,6 +121,10 @@ def held(world):
                 f"{worker.name} sequences": len(engine.sequences),
                 f"{worker.name} runner": len(worker.device.runner.sequences),
                 f"{worker.name} grammars": len(worker.device.guides),
+                f"{worker.name} flows": len(engine.scheduler.queues.flows.shares),
+                f"{worker.name} adapters": sum(
+                    len(resident.users) for resident in engine.adapters.residents.values()
+                ),
                 f"{worker.name} leases": len(engine.source.exports),
                 f"{worker.name} imports": len(engine.destination.imports),
                 f"{worker.name} reads": len(engine.destination.reading) + len(worker.reads),
@@ -128,8 +133,9 @@ def held(world):
         if router.alive:
             supervisor = router.supervisor
             found[f"router {index}"] = len(supervisor.sequences) + len(supervisor.unstarted)
+            found[f"router {index} accounts"] = len(supervisor.accounts._accounts)
             for name, worker in supervisor.fleet.workers.items():
-                queued = worker.prefill_queue.num_tokens + len(worker.start_queue)
+                queued = worker.prefill_queue.num_tokens + len(worker.start_queues)
                 queued += worker.send_queue.num_held
                 found[f"router {index} on {name}"] = len(worker.assignments) + queued
     return {name: count for name, count in found.items() if count}

@@ -31,10 +31,10 @@ class IdleDevice(ChecksumDevice):
         return [Sample(0, 0.0, [])] * len(all_params)
 
 
-def add_worker(world, role, blocks=2048):
+def add_worker(world, role, blocks=2048, **options):
     device = IdleDevice(blocks)
     return world.add_worker(
-        role, blocks=blocks, budget=512, device=device, step_s=step_s, costs=COSTS
+        role, blocks=blocks, budget=512, device=device, step_s=step_s, costs=COSTS, **options
     )
 
 

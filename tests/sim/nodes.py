@@ -89,7 +89,7 @@ class SimWorker(Node):
         self.hello = m.Hello(
             name, role, "0", [0], 0, config.fingerprint, m.Endpoint(name, b"", 0, blocks),
             config.max_len, config.max_sequences, 30, config.features, config.max_running,
-            stated_groups=groups,
+            stated_groups=groups, adapter_values=config.adapter_values,
         )  # fmt: skip
         self.plans = deque()
         self.reads = {}  # that may still write
@@ -139,6 +139,9 @@ class SimWorker(Node):
         for read in actions.reads:
             self.reads[read.id] = read
             self.world.after(self.world.duration(0.002), self._fetch, read)
+        if load := actions.adapter_to_load:
+            self.device.adapters.begin_load(load)
+            self.world.after(self.world.duration(0.05), self.act, self._loaded, load)
         self.forgotten.update(actions.peers_to_forget)
         if CHECKED:
             invariants.check_worker(self)
@@ -159,6 +162,14 @@ class SimWorker(Node):
     def _compiled(self, seq_id):
         self.compiling.remove(seq_id)
         self.engine.on_compiled(seq_id)
+
+    def _loaded(self, load):
+        if load.router_id in self.links:
+            self.device.adapters.end_load(load)
+            self.engine.on_adapter_loaded(None)
+        else:
+            self.world.note("an adapter's router was lost during its load")
+            self.engine.on_adapter_loaded("the link has ended")
 
     def _begin_step(self):
         took_s = self.world.duration(self.step_s(self.plans[0].chunks))
@@ -221,12 +232,20 @@ class SimRouter(Node):
         prompt_logprobs=False,
         needs=(),
         arrived_at=None,
+        adapter=None,
+        priority=0,
+        tenant="",
+        weight=1.0,
         **sampling,
     ):
         arrived_at = self.world.now if arrived_at is None else arrived_at
         age = (arrived_at, f"{self._id}-{len(self.submitted):04}")
         sampling = Sampling(**{"logprobs": 0, **sampling})
         record = Record(age, list(prompt), len(prompt), sampling, cache_salt, needs=needs)
+        record.adapter, record.priority = adapter, priority
+        record.tenant, record.weight = tenant, weight
+        if adapter:
+            record.needs += (Feature.ADAPTERS.value,)
         record.unscored = len(prompt) - 1 if prompt_logprobs else 0
         seq = self.supervisor.submit(record, [] if siblings is None else siblings)
         self.submitted.append(seq)

@@ -3,7 +3,7 @@
 import random
 
 from tests.sim import invariants
-from tests.sim.devices import VOCAB, plain_device, plain_run
+from tests.sim.devices import VOCAB, plain_device, plain_run, plain_slot
 from tests.sim.world import World
 
 
@@ -27,7 +27,8 @@ def assert_exact(*sequences, windows=(None,)):
         record = seq.record
         device = plain_device(record, int(seq.fingerprint.weights), windows)
         assert not seq.failure
-        expected = plain_run(device, record.tokens[: record.prompt_len], record.sampling)
+        prompt = record.tokens[: record.prompt_len]
+        expected = plain_run(device, prompt, record.sampling, plain_slot(record))
         assert invariants.output(seq) == expected
 
 

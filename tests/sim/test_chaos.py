@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from kvbaton.core.adapters import ResidentAdapters
 from kvbaton.core.destination import Destination
 from kvbaton.core.engine import Engine
 from kvbaton.core.kv_manager import KvCacheManager
@@ -13,11 +14,12 @@ from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
 from kvbaton.executor.runner import Runner
+from kvbaton.protocol import prefixes
 from kvbaton_router.supervision.blame import Blame
 from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.supervisor import Supervisor
-from tests.sim.chaos import RARE_EVENTS, has_windows, run_seed
+from tests.sim.chaos import RARE_EVENTS, has_tenants, has_windows, run_seed
 from tests.support.planting import plant
 
 SEEDS = range(1500)
@@ -62,7 +64,11 @@ FAULTS_OF_LIVENESS = {
         "a sound request failed.*worker_crash",
     ),
     "a short prompt that preempts those it passes": (
-        (Queues.outranks_all_running, "if self.running and _arrival", "if False and _arrival"),
+        (
+            Queues.outranks_all_running,
+            "if self.running and _precedence",
+            "if False and _precedence",
+        ),
         "a later arrival took the blocks",
     ),
     "no breaker": (
@@ -107,6 +113,22 @@ FAULTS_OF_WINDOWS = {
 }
 
 
+FAULTS_OF_ADAPTERS = {
+    "an adapter evicted under its sequences": (
+        (ResidentAdapters._find_room, "not each.users and ", ""),
+        "KeyError|a stream changed",
+    ),
+    "two adapters in one place": (
+        (ResidentAdapters._first_gap, "resident.offset + resident.adapter.num_values", "0"),
+        "a stream changed",
+    ),
+    "a step before its adapter is loaded": (
+        (ResidentAdapters.acquire, "not resident.is_loaded", "False"),
+        "a stream changed",
+    ),
+}
+
+
 def test_every_seed_passes_and_together_they_reach_every_rare_branch():
     reached = sum(map(run_seed, SEEDS), Counter())
     assert set(reached) >= RARE_EVENTS
@@ -137,5 +159,21 @@ def test_a_planted_fault_of_window_groups_is_found_for_its_own_reason(monkeypatc
     change, reason = FAULTS_OF_WINDOWS[fault]
     plant(monkeypatch, *change)
     with pytest.raises(AssertionError, match="--seed") as failure:
-        list(map(run_seed, filter(has_windows, SEEDS)))
+        list(map(run_seed, (seed for seed in SEEDS if has_windows(seed) and not has_tenants(seed))))
     assert re.search(reason, str(failure.value.__cause__))
+
+
+@pytest.mark.parametrize("fault", FAULTS_OF_ADAPTERS)
+def test_a_planted_fault_of_adapters_is_found_for_its_own_reason(monkeypatch, fault):
+    change, reason = FAULTS_OF_ADAPTERS[fault]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match="--seed") as failure:
+        list(map(run_seed, filter(has_tenants, SEEDS)))
+    assert re.search(reason, repr(failure.value.__cause__))
+
+
+def test_a_prefix_that_is_shared_between_adapters_is_found(monkeypatch):
+    monkeypatch.setattr(prefixes, "_root", lambda record: record.cache_salt.encode())
+    with pytest.raises(AssertionError, match="--seed") as failure:
+        list(map(run_seed, filter(has_tenants, SEEDS)))
+    assert "a stream changed" in str(failure.value.__cause__)

@@ -1,5 +1,6 @@
 """A real model in the simulator, with every feature at once and faults at random."""
 
+import functools
 import math
 from collections import Counter
 
@@ -12,6 +13,7 @@ from tests.sim import invariants
 from tests.sim.chaos import COUNTERS, FLEETS
 from tests.sim.devices import ModelDevice, plain_prompt_logprobs, plain_run
 from tests.sim.world import World
+from tests.support.adapters import RankAdapters, content_of, install, save_adapter
 from tests.support.templates import SCHEMA
 from tests.support.threaded_ranks import Ranks
 from tests.support.tiny_model import EOS, load, save_model
@@ -25,7 +27,7 @@ KINDS = [
 
 
 class ShardedDevice:
-    def __init__(self, folder, ranks, **options):
+    def __init__(self, folder, ranks, contents, **options):
         self._ranks = Ranks(ranks)
         self._models = self._ranks.run(lambda each: load(folder, None, each, **options))
         leader = self._models[0]
@@ -33,6 +35,7 @@ class ShardedDevice:
         self.vocab_size = leader.config.architecture.vocab_size
         self.windows = leader.config.graph.kv_layout.group_windows
         self.runner = Runner(self, leader.backend, self.guides, num_cache_groups=len(self.windows))
+        self.adapters = RankAdapters(self._models, contents)
         self.poison(slice(None))
 
     def forward(self, batch):
@@ -51,16 +54,28 @@ class ShardedDevice:
             model.cache[block] = math.nan
 
 
+@functools.cache
+def adapters_of(base):
+    folders = [base.with_name(f"{base.name} adapter {seed}") for seed in range(2)]
+    for seed, folder in enumerate(folders):
+        save_adapter(base, folder, seed=seed)
+    return folders
+
+
 def story(models, seed):
     world = World(seed, jitter=0.01)
     choose = world.random
-    folder, weights = models[seed % len(models)]
+    folder, weights, trained_on = models[seed % len(models)]
+    reference = load(folder, **weights)
+    folders = adapters_of(trained_on)
+    contents = dict(content_of(each, reference.config) for each in folders)
 
     def start(role):
         blocks, ranks = choose.choice([8, 32]), choose.randint(1, 3)
-        device = ShardedDevice(folder, ranks, kv_cache_tokens=16 * blocks, **weights)
+        device = ShardedDevice(folder, ranks, contents, kv_cache_tokens=16 * blocks, **weights)
         blocks *= len(device.windows)
         options = {"budget": choose.choice([16, 40]), "speculative_tokens": choose.choice([0, 5])}
+        options |= {"max_adapters": choose.choice([1, 2]), "adapter_values": 1 << 22}
         world.add_worker(role, device=device, blocks=blocks, on_exit=replace, **options)
 
     def replace(worker):
@@ -70,6 +85,7 @@ def story(models, seed):
         prompt, kind = stem[: choose.choice([5, 33, 70])], choose.choice(KINDS)
         common = {"max_tokens": 30, "temperature": 1.0, "seed": seed, "logprobs": 2}
         common["prompt_logprobs"] = choose.random() < 0.3
+        common |= {"adapter": choose.choice([None, *contents]), "priority": choose.choice([0, 1])}
         router.submit_choices(prompt, choose.choice([1, 2]), **common, **kind)
 
     def inject(fault):
@@ -88,29 +104,36 @@ def story(models, seed):
     world.run_for(0.5)
     world.finish(clean_within_s=30)
 
-    reference = ModelDevice(load(folder, **weights))
+    reference = ModelDevice(install(reference, *folders))
     for seq in router.submitted:
         prompt, sampling = stem[: seq.record.prompt_len], seq.record.sampling
-        assert invariants.output(seq) == plain_run(reference, prompt, sampling), seed
+        slot = list(contents).index(seq.record.adapter) if seq.record.adapter else None
+        assert invariants.output(seq) == plain_run(reference, prompt, sampling, slot), seed
         if seq in router.with_prompt_logprobs:
-            expected = plain_prompt_logprobs(reference, prompt, sampling)
+            expected = plain_prompt_logprobs(reference, prompt, sampling, slot)
             assert invariants.prompt_logprobs(seq) == expected, seed
     return Counter({name: world.total(name) for name in (*COUNTERS, "kv_transfer_bytes")})
 
 
-def test_ranks_formats_schemas_drafts_placement_and_faults_change_no_bit(tiny, tmp_path, quantized):
+def test_ranks_formats_adapters_schemas_drafts_placement_and_faults_change_no_bit(
+    tiny, tmp_path, quantized, quantizable
+):
     experts = save_model(tmp_path / "experts", **VARIANTS["qwen3 moe, dense layers, window"])
     fp8, _ = quantized("fp8-block", "qwen3 moe", kv_scales="head")
     awq, _ = quantized("awq")
-    models = [(each, {"quantization": q}) for each in (tiny, experts) for q in ("none", "int8")]
-    models += [(each, {"kv_dtype": "fp8"}) for each in (fp8, awq)]
+    models = [
+        (each, {"quantization": q}, each) for each in (tiny, experts) for q in ("none", "int8")
+    ]
+    models += [(fp8, {"kv_dtype": "fp8"}, quantizable("qwen3 moe"))]
+    models += [(awq, {"kv_dtype": "fp8"}, quantizable("llama"))]
     reached = sum((story(models, seed) for seed in range(12)), Counter())
     assert set(reached) == {*COUNTERS, "kv_transfer_bytes"}
 
 
 def test_nor_do_they_with_window_groups_or_a_latent_cache(tmp_path):
     names = ("gemma3", "gpt-oss", "deepseek v3")
-    models = [(save_model(tmp_path / name, **VARIANTS[name]), {}) for name in names]
-    models.append((models[0][0], {"kv_dtype": "fp8"}))
+    folders = [save_model(tmp_path / name, **VARIANTS[name]) for name in names]
+    models = [(folder, {}, folder) for folder in folders]
+    models.append((folders[0], {"kv_dtype": "fp8"}, folders[0]))
     reached = sum((story(models, seed) for seed in range(8)), Counter())
     assert set(reached) == {*COUNTERS, "kv_transfer_bytes"}

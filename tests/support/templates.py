@@ -5,7 +5,7 @@ import shutil
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
 from kvbaton_router.served import ServedModel
-from kvbaton_router.settings import RouterSettings
+from kvbaton_router.settings import ModelSettings
 from tests.support.tiny_model import BOS, TEMPLATE, save_tokenizer
 
 _HERMES = """\
@@ -90,7 +90,5 @@ def save_sentencepiece(folder, decoder="strip", special=(), added=()):
 
 
 def served(folder, **settings):
-    unused = dict.fromkeys(["revision", "chat_template", "max_model_len", "api_key"])
-    unused |= {"workers": [], "cluster_tokens": list, "api": None, "admin": None}
     named = {"model": str(folder), "served_model_name": "tiny"}
-    return ServedModel.load(RouterSettings(**unused | named | settings))
+    return ServedModel.load(ModelSettings(**named | settings))

@@ -98,6 +98,14 @@ class CommonFlags:
     max_model_len: Annotated[
         int | None, flag("max-model-len", "Lowers the model's context length.", min=2)
     ] = None
+    lora_modules: Annotated[
+        list[str] | None,
+        flag(
+            "lora-modules",
+            "NAME=PATH of peft adapters, which a request's model chooses.",
+            callback=read_values,
+        ),
+    ] = None
     drain_timeout: Annotated[
         float, flag("drain-timeout", "Seconds that a drain may take.", min=0)
     ] = WorkerSettings.drain_timeout_s
@@ -184,6 +192,25 @@ class WorkerFlags:
     enable_expert_parallel: Annotated[
         bool, flag("enable-expert-parallel", "Give each rank whole experts.", switch=True)
     ] = False
+    enable_lora: Annotated[
+        bool,
+        flag(
+            "enable-lora", "Set memory aside for adapters. A GPU takes none without.", switch=True
+        ),
+    ] = False
+    max_loras: Annotated[
+        int, flag("max-loras", "Adapters that each worker holds at once.", min=1, max=256)
+    ] = ModelOptions.max_loras
+    lora_cache_mib: Annotated[
+        int | None,
+        flag(
+            "lora-cache-mib",
+            "Each rank's memory for adapters.",
+            min=1,
+            max=60_000,
+            show_default="room for --max-loras of rank 32",
+        ),
+    ] = None
     speculative_tokens: Annotated[
         int,
         flag("speculative-tokens", "Draft tokens for each step, by n-gram lookup.", min=0, max=15),
@@ -237,6 +264,9 @@ class WorkerFlags:
             numerics=self.numerics,
             enable_expert_parallel=self.enable_expert_parallel,
             gpu_memory_utilization=self.gpu_memory_utilization,
+            enable_lora=self.enable_lora or bool(common.lora_modules),
+            max_loras=self.max_loras,
+            lora_cache_mib=self.lora_cache_mib,
         )
 
 
@@ -257,6 +287,13 @@ class RouterFlags:
     ] = "auto"
     api_key: Annotated[
         list[str] | None, flag("api-key", "The bearer tokens for the API.", callback=read_values)
+    ] = None
+    tenants: Annotated[
+        str | None,
+        flag("tenants", "A YAML file of tenants, with keys and limits. Changes apply at once."),
+    ] = None
+    adapters: Annotated[
+        str | None, flag("adapters", "A YAML file of peft adapters. Changes apply at once.")
     ] = None
     allowed_origins: Annotated[
         list[str] | None,

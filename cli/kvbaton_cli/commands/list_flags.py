@@ -124,6 +124,8 @@ def _find_use_ending_in_model(uses: list[_ListUse]) -> _ListUse | None:
 
 
 def _may_be_model(flag: str, word: str, default_model: str | None) -> bool:
+    if flag == "--lora-modules" and ("=" in word or word.startswith("{")):
+        return False
     if word == default_model:
         return flag != "--served-model-name"  # where it is one of the model's names
     looks_like_path = "/" in word and "://" not in word

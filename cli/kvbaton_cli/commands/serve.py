@@ -2,11 +2,16 @@
 
 import asyncio
 import dataclasses
+import itertools
 import os
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+import typer
 
 from kvbaton import host as machine
 from kvbaton.checkpoint.files import Checkpoint
@@ -27,12 +32,14 @@ from kvbaton_cli.commands.flags import (
     WorkerFlags,
     flag,
 )
+from kvbaton_cli.commands.model_flags import ExtraModel, parse_lora_module
 from kvbaton_cli.processes.announce import Announcer, ready_message
 from kvbaton_cli.processes.children import Child, Deployment
 from kvbaton_cli.processes.parent import HostResources
 from kvbaton_cli.ray.setup import require_ray
 from kvbaton_cli.runtime import cluster_token, logs
 from kvbaton_cli.runtime.ports import Sockets
+from kvbaton_router.tenants.file import read_tenants
 from kvbaton_router.text.template import ChatTemplate
 
 _CORE_BOARD_BYTES = 1 << 20
@@ -43,8 +50,18 @@ _COMMANDS = {
 }
 
 
+class _LocalModel(NamedTuple):
+    checkpoint: Checkpoint
+    names: list[str]  # in the API
+    rank_memory_bytes: int
+    resources: HostResources
+
+
 def serve(
     model: Model,
+    more_models: Annotated[
+        list[str] | None, typer.Argument(help="More models, each with workers of its own.")
+    ] = None,
     *,
     host: Host = "127.0.0.1",
     port: ApiPort = 8000,
@@ -56,50 +73,60 @@ def serve(
     worker: WorkerFlags,
     common: CommonFlags,
 ) -> None:
-    """Serve a model on this host: by default with one prefill and one decode worker.
+    """Serve models on this host: by default each with one prefill and one decode worker.
 
     Once --prefill, --decode or --mixed is given, the other two default to 0.
     """
     logs.configure(common.log_settings, "serve")
     roles = _name_workers({"prefill": prefill, "decode": decode, "mixed": mixed})
-    local_world_size = sum(_num_local_ranks(worker, role) for role in roles.values())
+    locations = [model, *(more_models or [])]
+    local_world_size = len(locations) * _num_ranks_of(roles.values(), worker)
+    if router.adapters:
+        worker = dataclasses.replace(worker, enable_lora=True)
 
     # Whatever can be checked without a worker is checked first, before a long download.
     if worker.ray_address:
         require_ray("--ray-address")
+    all_names = _name_models(locations, router, common)
+    _check_router_files(router, common)
     sockets = Sockets(listen(host, port, "--port"), listen(host, admin_port, "--admin-port"))
-    checkpoint = Checkpoint.find(model, common.revision)
-    config = ModelConfig.read(checkpoint)
-    rank_memory_bytes = memory_per_rank(config, roles.values(), worker, common)
-    _check_model_fits(config, roles.values(), rank_memory_bytes, worker, common)
-    has_chat = ChatTemplate.load(checkpoint, router.chat_template) is not None
-    checkpoint.weight_files()  # downloads them, once for all workers
+    checkpoints = [Checkpoint.find(location, common.revision) for location in locations]
+    configs = [ModelConfig.read(checkpoint) for checkpoint in checkpoints]
+    all_memory_bytes = memory_per_rank(configs, roles.values(), worker, common)
+    for config, rank_memory_bytes in zip(configs, all_memory_bytes, strict=True):
+        _check_model_fits(config, roles.values(), rank_memory_bytes, worker, common)
+    has_chat = ChatTemplate.load(checkpoints[0], router.chat_template) is not None
+    for checkpoint in checkpoints:
+        checkpoint.weight_files()  # downloads them, once for all workers
 
-    names = common.served_model_name or [model]
-    common = dataclasses.replace(common, served_model_name=names)
-    resources = _host_resources(worker)
+    all_resources = _host_resources(worker, len(locations))
+    models = list(map(_LocalModel, checkpoints, all_names, all_memory_bytes, all_resources))
+    common = dataclasses.replace(common, served_model_name=models[0].names)
     worker = dataclasses.replace(worker, threads=worker.threads_per_rank(local_world_size))
     message = ready_message(
-        names[0],
+        [each.names[0] for each in models],
         url_of(sockets.main),
         url_of(sockets.admin),
         has_chat=has_chat,
         num_api_keys=len(router.api_key or []),
+        has_tenants=bool(router.tenants),
     )
     with cluster_token.published(sockets.admin.getsockname()[1]) as token:
         environment = {**os.environ, **as_environment(router, worker, common)}
         environment[cluster_token.VARIABLE] = token
-        workers = _worker_children(roles, checkpoint, worker, environment)
-        router_child = _router_child(workers, checkpoint, sockets, environment)
+        workers_by_model = [
+            _worker_children(roles, each, worker, environment, is_only_model=len(models) == 1)
+            for each in models
+        ]
+        workers = list(itertools.chain.from_iterable(workers_by_model))
+        router_child = _router_child(models, workers_by_model, common, sockets, environment)
         announcer = Announcer(workers, message)
         deployment = Deployment(
             router_child,
             workers,
-            rank_memory_bytes,
-            resources,
             common.drain_timeout,
             announcer.on_report,
-            fork_model=None if worker.wants_gpu else checkpoint.folder.absolute(),
+            fork_model=None if worker.wants_gpu else checkpoints[0].folder.absolute(),
         )
         try:
             asyncio.run(deployment.run())
@@ -122,40 +149,71 @@ def _num_local_ranks(flags: WorkerFlags, role: str) -> int:
     return 1 if flags.ray_address else flags.num_ranks(role)
 
 
-def _host_resources(flags: WorkerFlags) -> HostResources:
+def _num_ranks_of(roles: Iterable[str], flags: WorkerFlags) -> int:
+    return sum(_num_local_ranks(flags, role) for role in roles)
+
+
+def _name_models(locations: list[str], router: RouterFlags, common: CommonFlags) -> list[list[str]]:
+    """Returns each model's names. It refuses flags that could be meant for any of several."""
+    if len(locations) == 1:
+        return [common.served_model_name or locations]
+    for name, is_given in (
+        ("--revision", common.revision),
+        ("--chat-template", router.chat_template),
+        ("--tool-call-parser", router.tool_call_parser != "auto"),
+        ("--reasoning-parser", router.reasoning_parser != "auto"),
+    ):
+        if is_given:
+            raise SetupError(
+                f"{name} is for one model, and there are several; `kvbaton router --extra-models` "
+                "and the chart can set it for each"
+            )
+    names = common.served_model_name or locations
+    if len(set(names)) != len(locations):
+        raise SetupError(f"--served-model-name needs {len(locations)} names, one for each model")
+    return [[name] for name in names]
+
+
+def _check_router_files(router: RouterFlags, common: CommonFlags) -> None:
+    if router.tenants:
+        read_tenants(Path(router.tenants).expanduser())
+    for each in common.lora_modules or []:
+        parse_lora_module(each)
+
+
+def _host_resources(flags: WorkerFlags, num_models: int) -> list[HostResources]:
     """`flags` are as the user gave them. With --threads, each rank keeps to that many."""
-    weights_memory = SharedMemory.create("weights")
-    if flags.threads:
-        return HostResources(core_board=None, host_cores=0, weights_memory=weights_memory)
-    return HostResources(
-        core_board=SharedMemory.create("cores", _CORE_BOARD_BYTES),
-        host_cores=flags.cores or machine.cores(),
-        weights_memory=weights_memory,
-    )
+    core_board = None if flags.threads else SharedMemory.create("cores", _CORE_BOARD_BYTES)
+    return [
+        HostResources(
+            core_board=core_board,
+            host_cores=0 if flags.threads else flags.cores or machine.cores(),
+            weights_memory=SharedMemory.create("weights"),
+        )
+        for _ in range(num_models)
+    ]
 
 
 def memory_per_rank(
-    config: ModelConfig, roles: Collection[str], flags: WorkerFlags, common: CommonFlags
-) -> int:
-    """Each rank plans as if its weights were its own, so what sharing saves is granted on top."""
-    num_ranks = sum(_num_local_ranks(flags, role) for role in roles)
-    saved_bytes = _bytes_saved_by_sharing(config, roles, flags, common)
-    return (machine.memory_bytes() + saved_bytes) // num_ranks
+    configs: list[ModelConfig], roles: Collection[str], flags: WorkerFlags, common: CommonFlags
+) -> list[int]:
+    """Gives the ranks of each model room for its weights, and an equal share of the rest.
 
-
-def _bytes_saved_by_sharing(
-    config: ModelConfig, roles: Iterable[str], flags: WorkerFlags, common: CommonFlags
-) -> int:
-    """CPU workers with the same number of ranks have one copy of the weights between them."""
+    Each rank plans as if its weights were its own, so what sharing saves is granted on top.
+    """
+    num_ranks = _num_ranks_of(roles, flags)
     if flags.wants_gpu or flags.kernels == "reference":
-        return 0
+        return [machine.memory_bytes() // (num_ranks * len(configs))] * len(configs)
+    num_copies = 0.0  # on this host, as the workers' plans count them
+    num_real_copies = 0.0  # workers with the same number of ranks have one between them
+    for ranks_of_worker, num_workers in Counter(map(flags.num_ranks, roles)).items():
+        local_share = 1 / ranks_of_worker if flags.ray_address else 1
+        num_copies += num_workers * local_share
+        num_real_copies += local_share
     options = dataclasses.replace(flags.model_options(common), kv_cache_tokens=None)
-    weight_bytes = plan_memory(config, options, sys.maxsize).weight_bytes
-    saved_bytes = 0
-    for num_ranks, num_workers in Counter(map(flags.num_ranks, roles)).items():
-        local_bytes = weight_bytes // num_ranks if flags.ray_address else weight_bytes
-        saved_bytes += (num_workers - 1) * local_bytes
-    return saved_bytes
+    sizes = [plan_memory(config, options, sys.maxsize).weight_bytes for config in configs]
+    spare_bytes = (machine.memory_bytes() - num_real_copies * sum(sizes)) / len(configs)
+    return [int(spare_bytes + num_copies * size) // num_ranks for size in sizes]
 
 
 def _check_model_fits(
@@ -174,26 +232,48 @@ def _check_model_fits(
 
 
 def _worker_children(
-    roles: dict[str, str], checkpoint: Checkpoint, flags: WorkerFlags, environment: dict[str, str]
+    roles: dict[str, str],
+    model: _LocalModel,
+    flags: WorkerFlags,
+    environment: dict[str, str],
+    *,
+    is_only_model: bool,
 ) -> list[Child]:
+    checkpoint = model.checkpoint
     model_arguments = [str(checkpoint.folder.absolute())]
     if flags.ray_address and checkpoint.repository:  # other hosts have caches of their own
         model_arguments = [checkpoint.repository, f"--revision={checkpoint.folder.name}"]
+    model_arguments += [f"--served-model-name={name}" for name in model.names]
     return [
         Child(
-            name=name,
+            name=name if is_only_model else f"{name} of {model.names[0]}",
             arguments=[*_COMMANDS[role], *model_arguments],
             environment=environment,
             sockets=Sockets(listen("127.0.0.1", 0, ""), listen("127.0.0.1", 0, "")),
+            resources=model.resources,
             num_local_ranks=_num_local_ranks(flags, role),
+            rank_memory_bytes=model.rank_memory_bytes,
         )
         for name, role in roles.items()
     ]
 
 
 def _router_child(
-    workers: list[Child], checkpoint: Checkpoint, sockets: Sockets, environment: dict[str, str]
+    models: list[_LocalModel],
+    workers_by_model: list[list[Child]],
+    common: CommonFlags,
+    sockets: Sockets,
+    environment: dict[str, str],
 ) -> Child:
-    addresses = [join_address(*worker.sockets.main.getsockname()) for worker in workers]
-    arguments = ["router", str(checkpoint.folder.absolute()), "--workers", ",".join(addresses)]
-    return Child("router", arguments, environment, sockets)
+    first, *others = (
+        ExtraModel(
+            model=str(model.checkpoint.folder.absolute()),
+            workers=",".join(join_address(*each.sockets.main.getsockname()) for each in workers),
+            served_model_name=model.names,
+            max_model_len=common.max_model_len,
+        )
+        for model, workers in zip(models, workers_by_model, strict=True)
+    )
+    arguments = ["router", first.model, "--workers", first.workers]
+    arguments += [f"--extra-models={msgspec.json.encode(each).decode()}" for each in others]
+    return Child("router", arguments, environment, sockets, models[0].resources)

@@ -24,6 +24,7 @@ from kvbaton_cli.commands.flags import (
     WorkerFlags,
     flag,
 )
+from kvbaton_cli.commands.list_flags import read_values
 from kvbaton_cli.commands.settings import router_settings, worker_settings
 from kvbaton_cli.processes.parent import Parent, Report
 from kvbaton_cli.processes.ranks import Processes
@@ -46,6 +47,14 @@ def router(
     workers: Annotated[
         str, flag("workers", "HOST:PORT of workers, with commas between. A DNS name may hold many.")
     ],
+    extra_models: Annotated[
+        list[str] | None,
+        flag(
+            "extra-models",
+            'More models, each as in {"model": "NAME", "workers": "HOST:PORT"}.',
+            callback=read_values,
+        ),
+    ] = None,
     host: Host = "127.0.0.1",
     port: ApiPort = 8000,
     admin_port: AdminPort = 8001,
@@ -68,7 +77,7 @@ def router(
 
         addresses = [split_address(address) for address in workers.split(",")]
         settings = dataclasses.replace(
-            router_settings(model, flags, common, sockets, addresses),
+            router_settings(model, flags, common, sockets, addresses, extra_models or []),
             initial_workers=parent.num_workers if parent and not parent.is_restart else 1,
             on_ready=on_ready,
         )

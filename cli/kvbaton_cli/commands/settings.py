@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from kvbaton import host as machine
 from kvbaton.errors import SetupError
@@ -10,9 +11,10 @@ from kvbaton.targets import Targets
 from kvbaton.worker.ranks.launch import Launcher
 from kvbaton.worker.settings import WorkerSettings
 from kvbaton_cli.commands.flags import CommonFlags, RouterFlags, WorkerFlags
+from kvbaton_cli.commands.model_flags import parse_extra_model, parse_lora_module
 from kvbaton_cli.runtime import cluster_token
 from kvbaton_cli.runtime.ports import Sockets
-from kvbaton_router.settings import RouterSettings, WorkerName
+from kvbaton_router.settings import ModelSettings, RouterSettings, WorkerName
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +30,10 @@ def router_settings(
     common: CommonFlags,
     sockets: Sockets,
     workers: Sequence[WorkerName],
+    extra_models: Sequence[str] = (),
 ) -> RouterSettings:
     name, *aliases = common.served_model_name or [model]
-    return RouterSettings(
+    first = ModelSettings(
         model=model,
         revision=common.revision,
         served_model_name=name,
@@ -40,6 +43,12 @@ def router_settings(
         reasoning_parser=flags.reasoning_parser,
         max_model_len=common.max_model_len,
         workers=workers,
+    )
+    return RouterSettings(
+        models=[first, *map(parse_extra_model, extra_models)],
+        lora_modules=[parse_lora_module(each) for each in common.lora_modules or []],
+        adapters_file=_path(flags.adapters),
+        tenants_file=_path(flags.tenants),
         cluster_tokens=cluster_token.required(),
         pod_uid=os.environ.get(_POD_UID),
         api_key=flags.api_key,
@@ -55,6 +64,10 @@ def router_settings(
         worker_timeout_s=flags.worker_timeout,
         drain_timeout_s=common.drain_timeout,
     )
+
+
+def _path(given: str | None) -> Path | None:
+    return Path(given).expanduser() if given else None
 
 
 def traces_url(flags: RouterFlags) -> str | None:

@@ -49,7 +49,13 @@ class Announcer:
 
 
 def ready_message(
-    name: str, api_url: str, admin_url: str, *, has_chat: bool, num_api_keys: int
+    names: list[str],
+    api_url: str,
+    admin_url: str,
+    *,
+    has_chat: bool,
+    num_api_keys: int,
+    has_tenants: bool,
 ) -> str:
     """Says where the server is, with a curl command to try. It never shows a key."""
     question = "What is the capital of France?"
@@ -61,14 +67,14 @@ def ready_message(
         route = "completions"
         prompt = {"prompt": question}
     lines = [f"curl {api_url}/v1/{route}", "-H 'Content-Type: application/json'"]
-    if num_api_keys:
+    if num_api_keys or has_tenants:
         key = "$KVBATON_API_KEY" if num_api_keys == 1 else "ONE_OF_THE_KEYS"
         lines.append(f'-H "Authorization: Bearer {key}"')
-    body = json.dumps({"model": name, **prompt, "max_tokens": 64})
+    body = json.dumps({"model": names[0], **prompt, "max_tokens": 64})
     lines.append(f"-d {shlex.quote(body)}")
     request = " \\\n    ".join(lines)
     return (
-        f"\nkvbaton is ready, serving {name} at {api_url}/v1\n\n  {request}\n\n"
+        f"\nkvbaton is ready, serving {', '.join(names)} at {api_url}/v1\n\n  {request}\n\n"
         f"Metrics are at {admin_url}/metrics, and a live page is at {admin_url}/admin/status.\n"
         "Ctrl-C finishes the open streams and stops."
     )

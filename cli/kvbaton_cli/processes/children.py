@@ -36,7 +36,9 @@ class Child:
     arguments: list[str]  # of the `kvbaton` command
     environment: dict[str, str]
     sockets: Sockets
+    resources: HostResources
     num_local_ranks: int = 0  # 0 for the router
+    rank_memory_bytes: int = 0
     process: ChildProcess | None = None  # while it runs
     # Of its latest process
     error: str | None = None  # why it failed by itself, as against being killed
@@ -58,8 +60,6 @@ class Deployment:
         self,
         router: Child,
         workers: list[Child],
-        rank_memory_bytes: int,
-        resources: HostResources,
         drain_timeout_s: float,
         on_report: Callable[[Child, Report], None],
         *,
@@ -68,8 +68,6 @@ class Deployment:
         """With `fork_model`, workers are forked from a process that is prepared for that model."""
         self._router = router
         self._workers = workers
-        self._rank_memory_bytes = rank_memory_bytes
-        self._resources = resources
         self._drain_timeout_s = drain_timeout_s
         self._on_report = on_report
         self._reaper = Reaper()
@@ -210,10 +208,10 @@ class Deployment:
             report_fd=childs_end.fileno(),
             num_workers=len(self._workers),
             is_restart=self._ready,
-            memory_bytes=self._rank_memory_bytes * child.num_local_ranks,
+            memory_bytes=child.rank_memory_bytes * child.num_local_ranks,
             first_local_rank=sum(worker.num_local_ranks for worker in earlier),
             local_world_size=sum(worker.num_local_ranks for worker in self._workers),
-            resources=self._resources,
+            resources=child.resources,
         )
 
 

@@ -35,7 +35,7 @@ class Report(Struct, omit_defaults=True):
 
 
 class HostResources(Struct, frozen=True, kw_only=True):
-    """What all workers of one `serve` have in common. The fields are as in WorkerSettings."""
+    """What the workers of one model have in common. The fields are as in WorkerSettings."""
 
     core_board: SharedMemory | None
     host_cores: int

@@ -26,6 +26,7 @@ _COLUMNS = (
     "transport",
     "weights",
     "kv dtype",
+    "model",
 )
 
 
@@ -38,7 +39,7 @@ def status(host: RouterHost = "127.0.0.1", admin_port: RouterAdminPort = 8001) -
             routes.add_row(worker["id"], peer, transport)
         cells = _cells_of(worker)
         table.add_row(*(str(cells[column]) for column in _COLUMNS))
-    console = Console(markup=False, width=240)  # a cut id would be useless for `drain`
+    console = Console(markup=False, width=400)  # a cut id would be useless for `drain`
     console.print(table)
     if routes.row_count:
         console.print()
@@ -52,9 +53,10 @@ def _cells_of(worker: dict[str, Any]) -> dict[str, Any]:
         "state": "ready, leaving" if is_leaving else worker["state"],
         "kv blocks": f"{worker['kv_blocks_used']}/{worker['kv_blocks_total']}",
         "transport": ",".join(sorted(set(worker["transports"].values()))) or "-",
-        # A router of the first release does not give these two.
+        # A router of the first release does not give these three.
         "weights": worker.get("weights", "-"),
         "kv dtype": worker.get("kv_dtype", "-"),
+        "model": worker.get("model", "-"),
     }
 
 

@@ -1,5 +1,8 @@
 """The admin port: metrics, the workers and the status page."""
 
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -15,9 +18,9 @@ from kvbaton.replica.metrics import Metrics
 from kvbaton.replica.orders import Orders
 from kvbaton_router.api import status_page
 from kvbaton_router.api.admission import Admission
-from kvbaton_router.api.auth import require_bearer
+from kvbaton_router.api.auth import require_cluster_token
 from kvbaton_router.api.errors import HANDLERS, ApiError
-from kvbaton_router.dispatcher import Dispatcher
+from kvbaton_router.pool import ModelPool
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.supervision.state import Worker
 from kvbaton_router.telemetry.observer import Observer
@@ -31,18 +34,16 @@ class AdminApi:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        pools: Sequence[ModelPool],
         admission: Admission,
         settings: RouterSettings,
         orders: Orders,
         metrics: Metrics,
         observer: Observer,
     ) -> None:
-        self._dispatcher = dispatcher
-        self._supervisor = dispatcher.supervisor
+        self._pools = pools
         self._admission = admission
         self._tokens = settings.cluster_tokens
-        self._model_name = settings.served_model_name
         self._orders = orders
         self._observer = observer
         routes = [
@@ -57,43 +58,47 @@ class AdminApi:
         self.app = Starlette(routes=routes, exception_handlers=HANDLERS)
 
     async def _workers(self, request: Request) -> Response:
-        require_bearer(request, self._tokens(), "cluster token")
-        workers = self._supervisor.fleet.workers.values()
-        return JSONResponse({"workers": [self._describe(worker) for worker in workers]})
+        require_cluster_token(request, self._tokens())
+        return JSONResponse({"workers": self._describe_workers()})
 
     async def _drain(self, request: Request) -> Response:
-        worker_id = self._named_worker(request)
-        self._dispatcher.drain_worker(worker_id)
+        pool, worker_id = self._named_worker(request)
+        pool.dispatcher.drain_worker(worker_id)
         return JSONResponse({"id": worker_id, "state": "draining"})
 
     async def _disconnect(self, request: Request) -> Response:
         """Breaks a worker's link, as a proxy might. The router dials the worker again."""
-        worker_id = self._named_worker(request)
-        self._dispatcher.connections[worker_id].link.abort("an operator broke the link")
+        pool, worker_id = self._named_worker(request)
+        pool.dispatcher.connections[worker_id].link.abort("an operator broke the link")
         return JSONResponse({"id": worker_id, "state": "disconnected"})
 
-    def _named_worker(self, request: Request) -> str:
-        """Checks the token, and returns the id in the path if there is such a worker."""
-        require_bearer(request, self._tokens(), "cluster token")
+    def _named_worker(self, request: Request) -> tuple[ModelPool, str]:
+        """Checks the token, and returns the id in the path if some pool has such a worker."""
+        require_cluster_token(request, self._tokens())
         worker_id: str = request.path_params["id"]
-        if worker_id not in self._supervisor.fleet.workers:
-            raise ApiError(404, f"there is no worker {worker_id[:200]!r}", code="worker_not_found")
-        return worker_id
+        for pool in self._pools:
+            if worker_id in pool.supervisor.fleet.workers:
+                return pool, worker_id
+        raise ApiError(404, f"there is no worker {worker_id[:200]!r}", code="worker_not_found")
 
     async def _page(self, request: Request) -> Response:
         return status_page.respond(authorized=has_bearer(request, self._tokens()))
 
     async def _activity(self, request: Request) -> Response:
-        require_bearer(request, self._tokens(), "cluster token")
-        supervisor = self._supervisor
+        require_cluster_token(request, self._tokens())
+        supervisors = [pool.supervisor for pool in self._pools]
+        totals: Counter[str] = Counter()
+        for supervisor in supervisors:
+            totals.update(asdict(supervisor.counters))
+        num_waiting = sum(len(supervisor.unstarted) for supervisor in supervisors)
         report = {
-            "model": self._model_name,
+            "model": ", ".join(pool.model.name for pool in self._pools),
             "state": self._admission.state,
             "targets": self._observer.targets,
-            "waiting": len(supervisor.unstarted),
-            "running": len(supervisor.sequences) - len(supervisor.unstarted),
-            "totals": supervisor.counters,
-            "workers": [self._describe(worker) for worker in supervisor.fleet.workers.values()],
+            "waiting": num_waiting,
+            "running": sum(len(supervisor.sequences) for supervisor in supervisors) - num_waiting,
+            "totals": dict(totals),
+            "workers": self._describe_workers(),
             **self._observer.activity.report(),
         }
         return Response(msgspec.json.encode(report), media_type="application/json")
@@ -101,11 +106,18 @@ class AdminApi:
     def _report(self) -> Report:
         return Report([self._admission.state], self._admission.open_requests, self._orders.leaving)
 
-    def _describe(self, worker: Worker) -> dict[str, Any]:
+    def _describe_workers(self) -> list[dict[str, Any]]:
+        return [
+            self._describe(pool, worker)
+            for pool in self._pools
+            for worker in pool.supervisor.fleet.workers.values()
+        ]
+
+    def _describe(self, pool: ModelPool, worker: Worker) -> dict[str, Any]:
         """Workers report every change at once, so this is only as old as the link's delay."""
         hello, status = worker.hello, worker.status
-        connection = self._dispatcher.connections[hello.id]
-        open_pairs = self._supervisor.fleet.breakers.open_pairs
+        connection = pool.dispatcher.connections[hello.id]
+        open_pairs = pool.supervisor.fleet.breakers.open_pairs
         unreadable_sources = [source for source, reader in open_pairs if reader == hello.id]
         return {
             "id": hello.id,
@@ -128,4 +140,6 @@ class AdminApi:
             "unreadable_sources": unreadable_sources,
             "max_running": hello.max_running,
             "features": hello.features,
+            "model": pool.model.name,
+            "adapters": status.adapters,
         }

@@ -1,15 +1,21 @@
 """Whether the router takes a request. A refusal comes before streaming, so clients can retry it."""
 
 import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 
 from kvbaton.protocol.lifecycle import State
+from kvbaton.protocol.messages import with_overflow
 from kvbaton.protocol.record import Record
-from kvbaton_router.api.errors import ApiError, bad_request, overloaded
+from kvbaton_router.api.catalog import Target
+from kvbaton_router.api.errors import ApiError, bad_request, overloaded, unavailable
 from kvbaton_router.api.reply_memory import USUAL_OUTPUT_TOKENS, ReplyMemory
 from kvbaton_router.api.spec.types import GenerationSpec
+from kvbaton_router.pool import ModelPool
 from kvbaton_router.settings import RouterSettings
-from kvbaton_router.supervision.clock import FleetClock
-from kvbaton_router.supervision.supervisor import Supervisor
+from kvbaton_router.tenants.file import Tenant
+from kvbaton_router.tenants.limits import Allowance
 
 _MAX_OPEN_BYTES = 256 << 20  # of the bodies of all open requests
 _SMALL_BODY_BYTES = 16 << 10
@@ -21,19 +27,39 @@ _SMALL_REPLY_BYTES = 128 << 10
 
 
 class Ticket:
-    """Counts a request, its body and its reply's memory against the limits.
+    """Counts a request, its body, its reply's memory and its tokens against the limits.
 
     Whoever gets one from `Admission` must call `leave` exactly once.
     """
 
-    def __init__(self, admission: "Admission") -> None:
+    def __init__(self, admission: "Admission", tenant: Tenant, allowance: Allowance) -> None:
+        self.tenant = tenant
+        self.target: Target | None = None  # once it is admitted; this keeps its adapter
         self._admission = admission
+        self._allowance = allowance
         self._body_bytes = 0
         self._reply_bytes = 0
         self._bytes_per_token = 0
         self._num_tokens = 0  # generated, over all choices
         self._reserved_tokens = 0
         admission.open_requests += 1
+        allowance.open_requests += 1
+
+    def headers(self) -> dict[str, str]:
+        """Returns what is left of the tenant's limits."""
+        return self._allowance.headers(self.tenant)
+
+    def check_tokens(self, num_prompt_tokens: int) -> None:
+        """Raises ApiError if the tenant has too few tokens left for the prompt."""
+        if wait_s := self._allowance.wait_for_tokens_s(self.tenant, num_prompt_tokens):
+            limit = f"{self.tenant.tokens_per_minute} tokens a minute"
+            error = _rate_limited(self.tenant, self._allowance, limit)
+            error.headers["Retry-After"] = str(math.ceil(wait_s))
+            raise error
+
+    def accept(self, target: Target, num_prompt_tokens: int) -> None:
+        self.target = target
+        self._allowance.charge(self.tenant, num_prompt_tokens)
 
     def count_body_bytes(self, size: int) -> None:
         """Counts more bytes of the body. Raises ApiError if the open bodies take too much."""
@@ -62,6 +88,7 @@ class Ticket:
 
         Raises ApiError if the reply, or all replies together, have reached their limit.
         """
+        self._allowance.charge(self.tenant, generated)
         self._num_tokens += generated
         if self._num_tokens <= self._reserved_tokens:
             return
@@ -88,84 +115,113 @@ class Ticket:
         """Gives back all that the request was counted for."""
         self._admission.reply_bytes -= self._reply_bytes
         self._admission.open_requests -= 1
+        self._allowance.open_requests -= 1
+        self.target = None
         self._admission.open_bytes -= self._body_bytes
 
 
 class Admission:
     """Checks a request twice: `enter` before its body is read, and `admit` once it is parsed.
 
-    A request is refused for its own expected wait and memory, never for another request's wait.
-    Only the event loop may use this class and its tickets.
+    A request is refused for its tenant's limits, and for its own expected wait and memory, but
+    never for another request's wait. Only the event loop may use this class and its tickets.
     """
 
-    def __init__(self, supervisor: Supervisor, clock: FleetClock, settings: RouterSettings) -> None:
+    def __init__(self, pools: Sequence[ModelPool], settings: RouterSettings) -> None:
         self.open_requests = 0
         self.open_bytes = 0  # of their bodies
         self.reply_bytes = 0  # reserved for their replies
         self._state = State.STARTING
-        self._supervisor = supervisor
-        self._clock = clock
+        self._pools = pools
         self._settings = settings
+        self._allowances: dict[str, Allowance] = defaultdict(Allowance)  # by the tenant's name
 
     @property
     def state(self) -> State:
         """The router is starting until its initial workers have joined."""
-        has_workers = len(self._supervisor.fleet.workers) >= self._settings.initial_workers
-        if self._state is State.STARTING and has_workers:
-            self._state = State.READY
+        if self._state is State.STARTING:
+            num_workers = sum(len(pool.supervisor.fleet.workers) for pool in self._pools)
+            if num_workers >= self._settings.initial_workers:
+                self._state = State.READY
         return self._state
 
     def drain(self) -> None:
         """From now on, `enter` refuses with 503. Open requests go on."""
         self._state = self._state.toward(State.DRAINING)
 
-    def worker_max_lens(self) -> tuple[int, ...]:
-        """The lengths up to which ready workers take sequences."""
-        return tuple(self._supervisor.fleet.limits)
-
     def why_unready(self) -> str | None:
+        """One model with a ready worker is enough, so that another's trouble does not stop it."""
         if self.state is not State.READY:
             return f"the router is {self.state}"
-        return None if self.worker_max_lens() else "no worker is ready"
+        has_worker = any(pool.worker_max_lens() for pool in self._pools)
+        return None if has_worker else "no worker is ready"
 
-    def enter(self) -> Ticket:
-        """Raises ApiError if the router cannot generate, or has too many open requests."""
+    def enter(self, tenant: Tenant) -> Ticket:
+        """Raises ApiError if the router cannot generate, or too many requests are open."""
         if reason := self.why_unready():
-            raise _unavailable(reason)
-        return self.enter_without_workers()
+            raise unavailable(reason)
+        return self.enter_without_workers(tenant)
 
-    def enter_without_workers(self) -> Ticket:
+    def enter_without_workers(self, tenant: Tenant) -> Ticket:
         """Like `enter`, for a request that the router answers by itself."""
-        if self.open_requests >= self._settings.max_sequences:
+        allowance = self._allowances[tenant.name]
+        if not allowance.has_room_for_request(tenant):
+            raise _rate_limited(tenant, allowance, f"{tenant.max_open_requests} open requests")
+        if self.open_requests >= len(self._pools) * with_overflow(self._settings.max_sequences):
             raise overloaded(f"{self.open_requests} requests are open")
-        return Ticket(self)
+        return Ticket(self, tenant, allowance)
 
-    def admit(self, ticket: Ticket, spec: GenerationSpec) -> None:
+    def admit(self, ticket: Ticket, spec: GenerationSpec, target: Target) -> None:
         """Reserves the reply's memory. Raises ApiError if there is no room or time for it."""
+        pool = target.pool
         limit = self._settings.max_sequences
         if spec.num_choices > limit:
             message = f"{spec.num_choices} choices exceed the limit of {limit}"
             raise bad_request(spec.names.num_choices, message)
+        num_prompt_tokens = sum(len(prompt.token_ids) for prompt in spec.prompts)
+        ticket.check_tokens(num_prompt_tokens)
         ticket.reserve_reply(ReplyMemory.of(spec))
-        if len(self._supervisor.sequences) + spec.num_choices > limit:
-            raise overloaded(f"the limit of {limit} sequences is reached")
-        now = asyncio.get_running_loop().time()
         record = _longest_record(spec)
-        self._clock.correct_age(record)
-        wait_s = self._supervisor.expected_wait_s(record, now)
+        if not self._has_room(pool, record, spec.num_choices):
+            raise overloaded(f"the limit of {limit} sequences is reached")
+        pool.clock.correct_age(record)
+        wait_s = pool.supervisor.expected_wait_s(record, asyncio.get_running_loop().time())
         if wait_s is None:
-            raise self._why_no_worker(spec)
+            raise self._why_no_worker(pool, spec)
         if wait_s > self._settings.max_queue_wait_s:
             raise overloaded(f"this request would wait about {wait_s:.0f} s for its turn")
+        ticket.accept(target, num_prompt_tokens)
 
-    def _why_no_worker(self, spec: GenerationSpec) -> ApiError:
+    def _has_room(self, pool: ModelPool, record: Record, num_sequences: int) -> bool:
+        """The lowest priority and the heaviest tenant stop at the limit, and others a bit later."""
+        limit = self._settings.max_sequences
+        total = len(pool.supervisor.sequences) + num_sequences
+        if total <= limit:
+            return True
+        has_precedence = pool.supervisor.accounts.has_precedence(record, num_sequences)
+        return has_precedence and total <= with_overflow(limit)
+
+    def _why_no_worker(self, pool: ModelPool, spec: GenerationSpec) -> ApiError:
+        fleet = pool.supervisor.fleet
         if reason := self.why_unready():
-            return _unavailable(reason)
-        if spec.needs and not self._supervisor.fleet.has_features(spec.needs):
-            return _unavailable(
-                f"this request needs upgraded workers, with {', '.join(spec.needs)}"
+            return unavailable(reason)
+        if not pool.worker_max_lens():
+            return no_worker_for(spec.model_name)
+        if spec.needs and not fleet.has_features(spec.needs):
+            return unavailable(f"this request needs upgraded workers, with {', '.join(spec.needs)}")
+        if spec.adapter and not fleet.adapter_values():
+            return unavailable("this adapter needs workers that were started with --enable-lora")
+        if spec.adapter and spec.adapter.num_values > fleet.adapter_values():
+            factor = spec.adapter.num_values / fleet.adapter_values()
+            return unavailable(
+                f"this adapter needs {factor:.2f} times the workers' memory for adapters; "
+                "raise --lora-cache-mib"
             )
         return overloaded("no worker has room for this request")
+
+
+def no_worker_for(model_name: str) -> ApiError:
+    return unavailable(f"no worker is ready for {model_name!r}")
 
 
 def _longest_record(spec: GenerationSpec) -> Record:
@@ -175,5 +231,8 @@ def _longest_record(spec: GenerationSpec) -> Record:
     return spec.record(prompt_index * spec.choices_per_prompt)
 
 
-def _unavailable(reason: str) -> ApiError:
-    return ApiError(503, reason, code="unavailable")
+def _rate_limited(tenant: Tenant, allowance: Allowance, limit: str) -> ApiError:
+    message = f"the tenant {tenant.name!r} has reached its limit of {limit}"
+    error = ApiError(429, message, code="rate_limit_exceeded")
+    error.headers = allowance.headers(tenant)
+    return error

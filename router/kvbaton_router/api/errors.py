@@ -31,6 +31,7 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code
+        self.headers: dict[str, str] = {}  # beyond those that its status implies
 
 
 ErrorBody = Callable[[ApiError], Json]
@@ -47,6 +48,10 @@ def too_long(param: str, cause: str) -> ApiError:
 
 def overloaded(reason: str) -> ApiError:
     return ApiError(429, f"the server is overloaded: {reason}", code="overloaded")
+
+
+def unavailable(reason: str) -> ApiError:
+    return ApiError(503, reason, code="unavailable")
 
 
 def client_left() -> ApiError:
@@ -80,7 +85,7 @@ def _headers(error: ApiError) -> dict[str, str]:
         headers["X-Should-Retry"] = "false"
     elif error.status in (429, 503):  # they obey this exactly, in place of their own jitter
         headers["Retry-After"] = str(random.randint(1, 4))
-    return headers
+    return headers | error.headers
 
 
 async def _respond_to_error(_: Request, error: Exception) -> Response:

@@ -1,21 +1,42 @@
 """The router's metrics that are read from its state at each scrape."""
 
 from kvbaton.protocol.lifecycle import Role
-from kvbaton.replica.metrics import Gauge, Labelled, Metrics
+from kvbaton.replica.metrics import Gauge, Labelled, Metrics, StateMetrics
 from kvbaton.replica.orders import Orders
 from kvbaton.targets import Targets
+from kvbaton_router.adapters.library import AdapterLibrary
 from kvbaton_router.api.admission import Admission
-from kvbaton_router.supervision.clock import FleetClock
-from kvbaton_router.supervision.supervisor import Supervisor
+from kvbaton_router.pool import ModelPool
+from kvbaton_router.tenants.directory import Tenants
 
 
 def router_metrics(
-    supervisor: Supervisor,
-    clock: FleetClock,
     admission: Admission,
     orders: Orders,
     targets: Targets,
+    tenants: Tenants,
+    adapters: AdapterLibrary,
 ) -> Metrics:
+    def gauges() -> list[Gauge]:
+        return [
+            ("router_requests", "Requests that are open.", admission.open_requests),
+            ("router_adapters", "LoRA adapters that are served.", len(adapters.by_name)),
+            ("first_token_target_seconds", "The target for TTFT.", targets.first_token_s),
+            ("token_gap_target_seconds", "The inter-token latency target.", targets.token_gap_s),
+            orders.drain_gauge(),
+        ]
+
+    def by_file() -> list[Labelled]:
+        is_broken = tenants.file is not None and tenants.file.is_broken
+        faults = {"tenants": int(is_broken), "adapters": adapters.num_faults()}
+        return [Labelled("router_config_faults", "Files and entries refused.", "file", faults)]
+
+    return Metrics(lambda: None, gauges, by_file)
+
+
+def pool_metrics(pool: ModelPool) -> StateMetrics:
+    supervisor, clock = pool.supervisor, pool.clock
+
     def gauges() -> list[Gauge]:
         sequences = len(supervisor.sequences)
         waiting = len(supervisor.unstarted)
@@ -25,7 +46,6 @@ def router_metrics(
         fingerprints = len({worker.hello.fingerprint for worker in ready})
         open_breakers = len(supervisor.fleet.breakers.open_pairs)
         return [
-            ("router_requests", "Requests that are open.", admission.open_requests),
             ("router_sequences", "Sequences that have not ended.", sequences),
             ("router_sequences_waiting", "Sequences yet to start.", waiting),
             ("router_sequences_running", "Sequences that have started.", sequences - waiting),
@@ -33,9 +53,6 @@ def router_metrics(
             ("router_fingerprints", "Fingerprints among the ready workers.", fingerprints),
             ("router_transfer_breakers_open", "Pairs between which reads fail.", open_breakers),
             ("router_clock_skew_seconds", "This clock's lead on the workers'.", clock.skew_s),
-            ("first_token_target_seconds", "The target for TTFT.", targets.first_token_s),
-            ("token_gap_target_seconds", "The inter-token latency target.", targets.token_gap_s),
-            orders.drain_gauge(),
         ]
 
     def by_role() -> list[Labelled]:
@@ -45,4 +62,4 @@ def router_metrics(
                 ready[worker.hello.role] += 1
         return [Labelled("router_workers_ready", "Workers that take work.", "worker_role", ready)]
 
-    return Metrics(lambda: supervisor.counters, gauges, by_role)
+    return StateMetrics(lambda: supervisor.counters, gauges, by_role)

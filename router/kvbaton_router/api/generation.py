@@ -6,13 +6,13 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import chain, islice, repeat
-from typing import NamedTuple
 
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.dispatcher import Dispatcher
 from kvbaton_router.supervision.placement import MOST_OF_SLOTS
 from kvbaton_router.supervision.state import Failure, Sequence
+from kvbaton_router.telemetry.timeline import Usage
 from kvbaton_router.text.echo import Echo
 from kvbaton_router.text.output import Piece, TextOutput
 from kvbaton_router.text.tokenizer import Tokenizer
@@ -21,15 +21,7 @@ from kvbaton_router.text.tokenizer import Tokenizer
 _PING_PERIOD_S = 15
 # A slow client's backlog is worked off in parts, so that other streams go on meanwhile.
 _TOKENS_AT_ONCE = 256
-
-
-class Usage(NamedTuple):
-    """Token counts over all choices. A prompt counts once, however many choices it has."""
-
-    prompt_tokens: int
-    cached_tokens: int  # of the prompt tokens
-    output_tokens: int
-    reasoning_tokens: int  # of the output tokens
+_SHORT_DIGEST = 12
 
 
 class _Choice:
@@ -169,8 +161,8 @@ class Generation:
                 self._updated.set()
             elif failure is None:
                 failure = seq.failure
-        self._count_tokens(num_generated)
         self._usage = None
+        self._count_tokens(num_generated)
         return new, failure
 
     def _finish(self, seq: Sequence) -> None:
@@ -195,9 +187,11 @@ class Generation:
         self._schedule_ping()
 
     def system_fingerprint(self) -> str:
-        """Names the workers' fingerprint. During a rollout, the choices may have several."""
+        """Names the workers' fingerprint and any adapter. A rollout can mix fingerprints."""
         fingerprints = {seq.fingerprint for seq in self.sequences if seq.fingerprint}
-        return "+".join(sorted(fingerprint.short for fingerprint in fingerprints))
+        adapter = self._spec.adapter
+        ending = f"-{adapter.digest[:_SHORT_DIGEST]}" if adapter else ""
+        return "+".join(sorted(fingerprint.short + ending for fingerprint in fingerprints))
 
     def usage(self) -> Usage:
         """Counts the tokens of the pieces that have been yielded so far."""

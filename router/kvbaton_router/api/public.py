@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from kvbaton.net.request_id import with_request_ids
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.body.queue import BodyQueue
+from kvbaton_router.api.catalog import Catalog
 from kvbaton_router.api.dialects.interface import Dialect
 from kvbaton_router.api.dialects.registry import DIALECTS
 from kvbaton_router.api.errors import HANDLERS, ApiError, error_response
@@ -20,11 +21,10 @@ from kvbaton_router.api.routes.generate import GenerateRoute
 from kvbaton_router.api.routes.models import ModelRoutes
 from kvbaton_router.api.routes.probes import ProbeRoutes
 from kvbaton_router.api.routes.tokens import TokenRoutes
-from kvbaton_router.dispatcher import Dispatcher
-from kvbaton_router.served import ServedModel
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.telemetry.observer import Observer
-from kvbaton_router.text.checker import GrammarChecker
+from kvbaton_router.tenants.directory import Tenants
+from kvbaton_router.tenants.limits import HEADERS
 
 
 class PublicApi:
@@ -32,18 +32,16 @@ class PublicApi:
 
     def __init__(
         self,
-        model: ServedModel,
-        dispatcher: Dispatcher,
+        catalog: Catalog,
+        tenants: Tenants,
         admission: Admission,
-        checker: GrammarChecker,
         settings: RouterSettings,
         observer: Observer,
         dialects: Sequence[Dialect[Any]] = DIALECTS,
     ) -> None:
-        api_keys = settings.api_key or []
         bodies = BodyQueue()
         self._dialects = {dialect.path: dialect for dialect in dialects}
-        self._openapi = msgspec.json.encode(openapi.describe(dialects, needs_key=bool(api_keys)))
+        self._openapi = msgspec.json.encode(openapi.describe(dialects, needs_key=tenants.needs_key))
         handlers: dict[Any, Any] = dict.fromkeys(HANDLERS, self._respond_to_error)
         app = FastAPI(exception_handlers=handlers, openapi_url=None, redirect_slashes=False)
         self.app = with_request_ids(_with_cors(app, settings))
@@ -51,18 +49,16 @@ class PublicApi:
         for dialect in dialects:
             route = GenerateRoute(
                 dialect=dialect,
-                model=model,
-                api_keys=api_keys,
+                catalog=catalog,
+                tenants=tenants,
                 admission=admission,
                 bodies=bodies,
-                checker=checker,
-                dispatcher=dispatcher,
                 observer=observer,
             )
             app.post(dialect.path)(route.handle)
 
-        tokens = TokenRoutes(model, api_keys, admission, bodies)
-        models = ModelRoutes(model, api_keys)
+        tokens = TokenRoutes(catalog, tenants, admission, bodies)
+        models = ModelRoutes(catalog, tenants)
         probes = ProbeRoutes(admission)
         get = partial(app.api_route, methods=["GET", "HEAD"])
         app.post("/tokenize")(tokens.tokenize)
@@ -97,5 +93,5 @@ def _with_cors(app: ASGIApp, settings: RouterSettings) -> ASGIApp:
         allow_origins=settings.allowed_origins,
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry"],
+        expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry", *HEADERS],
     )

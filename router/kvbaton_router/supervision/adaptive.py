@@ -11,8 +11,10 @@ from kvbaton_router.supervision.state import Sequence, Worker
 
 _SHORT_PREFILL_TOKENS = 64  # a handoff would save its decode worker less than one small chunk
 _BUSY_SHARE_OF_GAP = 0.15  # of the inter-token latency target, for a step that only decodes
+_STALLING_SHARE_OF_GAP = 0.2  # likewise; with a prefill such a step takes twice as long
 _LATE_SHARE_OF_TTFT = 0.25  # of the TTFT target, for the wait on a prefill worker
 _USUAL_OUTPUT_TOKENS = 1024  # a chat without a limit may fill the context, and seldom does
+_LONG_QUEUE = 8  # sequences of one tenant
 
 
 class Roles(Enum):
@@ -36,6 +38,8 @@ class AdaptiveRoles:
     def choose(self, seq: Sequence, match: PrefixMatch, prefill: Worker, decode: Worker) -> Roles:
         on_prefill = match.num_uncached_tokens(prefill)
         on_decode = match.num_uncached_tokens(decode)
+        if _joins_decode_queue(seq, prefill, decode):
+            return Roles.DECODE_ONLY
         if decode.is_full_for(seq):
             can_keep = _can_keep(prefill, seq)
             return Roles.PREFILL_ONLY if can_keep else Roles.PREFILL_THEN_DECODE
@@ -59,6 +63,10 @@ class AdaptiveRoles:
             return Roles.DECODE_ONLY
         return Roles.PREFILL_ONLY if spares_decode else Roles.PREFILL_THEN_DECODE
 
+    def would_stall(self, seq: Sequence, destination: Worker) -> bool:
+        """Whether another flow may have made the steps there too long for a handoff."""
+        return seq.has_rivals and self._decode_share_of_gap(destination) > _STALLING_SHARE_OF_GAP
+
     def _is_busier(self, decode: Worker, prefill: Worker) -> bool:
         is_busy = self._decode_share_of_gap(decode) >= _BUSY_SHARE_OF_GAP
         return is_busy and decode.load > prefill.load
@@ -80,6 +88,14 @@ class AdaptiveRoles:
         if not worker.load:
             return 0.0
         return worker.status.decode_step_s / self._targets.token_gap_s
+
+
+def _joins_decode_queue(seq: Sequence, prefill: Worker, decode: Worker) -> bool:
+    """A tenant that has to wait queues on both workers, since each shares out only its own time."""
+    flow = seq.record.flow
+    num_on_prefill = prefill.start_queues.count(flow) if flow.tenant else 0
+    has_to_wait = num_on_prefill >= _LONG_QUEUE or prefill.is_full_for(seq)
+    return has_to_wait and decode.start_queues.count(flow) < num_on_prefill
 
 
 def _correct_for_speed(decode_wait: float, prefill: Worker, decode: Worker) -> float:

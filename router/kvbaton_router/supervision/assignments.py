@@ -29,7 +29,7 @@ class Assignments:
         """Closes an assignment that its worker has ended already, or whose worker is lost."""
         assignment.move_to(AssignmentPhase.CLOSED)
         self.set_queued_tokens(assignment, 0)
-        assignment.worker.start_queue.discard(assignment.epoch)
+        assignment.worker.start_queues.discard(assignment.epoch, assignment.sequence.record.flow)
         del assignment.worker.assignments[assignment.epoch]
 
     def cancel(self, assignment: Assignment) -> None:

@@ -2,7 +2,7 @@
 
 from kvbaton.core.step_time import prefill_work
 from kvbaton.protocol.messages import Status
-from kvbaton.protocol.record import Record
+from kvbaton.protocol.record import PRIORITY_STEP_S, Record
 
 # Newcomers can pass a prompt for this many times as long as its own prefill takes. That must
 # outlast a queue of several long prompts on a worker that is slowed by other work.
@@ -21,7 +21,8 @@ class Deadlines:
     speed. It never depends on `max_tokens`, which says little about a reply's length.
 
     A short prompt thus passes a long one that arrived a little earlier. But no sequence passes one
-    whose deadline was over when it arrived, so none starves.
+    whose deadline was over when it arrived, so none starves. A priority moves the age as it moves
+    the arrival.
     """
 
     def __init__(self) -> None:
@@ -42,8 +43,7 @@ class Deadlines:
         record.arrived_at = arrived_at
 
     def _delay_s(self, record: Record, num_cached_tokens: int) -> float:
-        """Whatever else is to order the work, such as a tenant or a priority, is a term here."""
         num_uncached_tokens = record.prompt_len - num_cached_tokens
         work = prefill_work(num_cached_tokens, num_uncached_tokens, self._key_cost)
         cost_s = work * self._token_s
-        return DELAY_PER_COST * cost_s
+        return DELAY_PER_COST * cost_s + record.priority * PRIORITY_STEP_S

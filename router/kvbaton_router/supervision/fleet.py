@@ -5,6 +5,7 @@ from collections import Counter
 
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import Status
+from kvbaton.protocol.record import Adapter, Flow
 from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.counters import Counters
 from kvbaton_router.supervision.prefixes import PrefixIndex
@@ -32,10 +33,12 @@ class Fleet:
         self._ready_decode: list[Worker] = []
         self._with_windows: dict[Worker, None] = {}  # a set that keeps its order
         self._num_released: Counter[Fingerprint] = Counter()  # workers that know no cache groups
+        self._holders: dict[str, dict[Worker, None]] = {}  # by the digest of an adapter
         self._draws = itertools.count()
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.hello.id] = worker
+        self._update_holders(worker, (), worker.status.adapters)
         if worker.has_windows:
             self._with_windows[worker] = None
         if not worker.knows_cache_groups:
@@ -47,6 +50,7 @@ class Fleet:
     def remove(self, worker_id: str) -> Worker:
         """Forgets a worker. The caller must close its assignments."""
         worker = self.workers.pop(worker_id)
+        self._update_holders(worker, worker.status.adapters, ())
         self._with_windows.pop(worker, None)
         if not worker.knows_cache_groups:
             self._num_released -= Counter([worker.hello.fingerprint])
@@ -59,6 +63,8 @@ class Fleet:
 
     def set_status(self, worker: Worker, status: Status) -> None:
         was_ready = worker.ready
+        if status.adapters != worker.status.adapters:
+            self._update_holders(worker, worker.status.adapters, status.adapters)
         worker.status = status
         if was_ready and not worker.ready:
             self._remove_ready(worker)
@@ -68,9 +74,18 @@ class Fleet:
     def is_connected(self, worker: Worker) -> bool:
         return self.workers.get(worker.hello.id) is worker
 
-    def accepts_more(self) -> bool:
+    def accepts_more_of(self, flow: Flow) -> bool:
         ready = itertools.chain(self._ready_prefill, self._ready_decode)
-        return any(worker.accepts_more for worker in ready)
+        return any(worker.accepts_more_of(flow) for worker in ready)
+
+    def holders_of(self, adapter: Adapter) -> list[Worker]:
+        """Returns a few of the workers on which the adapter is resident."""
+        return list(itertools.islice(self._holders.get(adapter.digest, ()), _SAMPLE_SIZE))
+
+    def adapter_values(self) -> int:
+        """Returns the most memory for adapters that a ready worker has."""
+        ready = itertools.chain(self._ready_prefill, self._ready_decode)
+        return max((worker.hello.adapter_values or 0 for worker in ready), default=0)
 
     def has_worker_for(self, seq: Sequence) -> bool:
         """Whether some worker fits the sequence, even one that is full."""
@@ -102,6 +117,16 @@ class Fleet:
         # they also replay in the simulator.
         fraction = (next(self._draws) * _GOLDEN_RATIO_FRACTION) % 1
         return workers[int(fraction * len(workers))]
+
+    def _update_holders(
+        self, worker: Worker, before: tuple[str, ...], after: tuple[str, ...]
+    ) -> None:
+        for digest in set(before).difference(after):
+            del self._holders[digest][worker]
+            if not self._holders[digest]:
+                del self._holders[digest]
+        for digest in after:
+            self._holders.setdefault(digest, {})[worker] = None
 
     def _update_windows(self) -> None:
         self.prefixes.has_gaps = bool(self._with_windows)

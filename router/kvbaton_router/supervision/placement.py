@@ -17,6 +17,7 @@ MOST_OF_SLOTS = 0.75  # the share of the slots that the choices of one request m
 # A start's cost is counted in queued prompt tokens.
 _UNCACHED_TOKEN_COST = 8  # a token that is computed again delays this sequence and all after it
 _SEQUENCE_COST = 32  # for each that the worker has
+_ADAPTER_LOAD_SEQUENCES = 8  # a worker that lacks the adapter counts as having this many more
 _CROWDING_MARGIN = 8  # sequences, beyond twice those of the least loaded decode worker
 _MAX_SAMPLES = 4
 _SEARCH_PERIOD_S = 0.1  # for the decodes that a prefill worker keeps for lack of a destination
@@ -87,7 +88,7 @@ class Placer:
         self, seq: Sequence, match: PrefixMatch, sibling_worker: Worker | None
     ) -> list[Worker]:
         candidates = self._sample_usable(seq, lambda worker: worker.accepts(seq))
-        candidates += [worker for worker in match.best_workers if worker.accepts(seq)]
+        candidates += [worker for worker in self._warm_workers(seq, match) if worker.accepts(seq)]
         if sibling_worker and sibling_worker.accepts(seq):
             candidates.append(sibling_worker)
         if len(seq.crashes) > 1:
@@ -125,7 +126,7 @@ class Placer:
                 source.next_search_at = self._fleet.now + _SEARCH_PERIOD_S
             return None
         match = self._fleet.prefixes.match(seq)
-        candidates += filter(can_receive, match.best_workers)
+        candidates += filter(can_receive, self._warm_workers(seq, match))
         decode_workers = [worker for worker in candidates if not worker.is_prefill]
         rank = partial(self._destination_rank, seq, match, source)
         return min(decode_workers or candidates, key=rank)
@@ -143,6 +144,8 @@ class Placer:
             return True
         if worker.is_prefill or not worker.has_free_slot or not _takes_kv_of(seq, worker):
             return False
+        if self._placement is Placement.ADAPTIVE and self._adaptive.would_stall(seq, worker):
+            return False
         if may_probe:
             return self._breakers.allows_probe(source, worker, self._fleet.now)
         return not self._breakers.is_open(source, worker)
@@ -159,9 +162,19 @@ class Placer:
         recomputes = not _takes_kv_of(seq, worker)
         # What the worker has cached need not be read. Reads are cheap, so that only breaks a tie.
         share_to_read = match.num_uncached_tokens(worker) / len(seq.record.tokens)
-        return recomputes, worker.is_full_for(seq), is_avoided, worker.load + share_to_read
+        return (
+            recomputes,
+            worker.is_full_for(seq),
+            is_avoided,
+            _load_for(seq, worker) + share_to_read,
+        )
 
     # Both
+
+    def _warm_workers(self, seq: Sequence, match: PrefixMatch) -> list[Worker]:
+        """Returns some that have the sequence's prefix or its adapter."""
+        adapter = seq.record.adapter
+        return match.best_workers + (self._fleet.holders_of(adapter) if adapter else [])
 
     def _sample_usable(self, seq: Sequence, is_usable: Callable[[Worker], bool]) -> list[Worker]:
         """Samples until it has a good decode worker. With none at all, it searches the fleet."""
@@ -193,9 +206,13 @@ def _start_rank(
     cost = (
         worker.prefill_queue.delay_tokens(seq.record.age, num_uncached_tokens)
         + _UNCACHED_TOKEN_COST * num_uncached_tokens
-        + _SEQUENCE_COST * worker.load
+        + _SEQUENCE_COST * _load_for(seq, worker)
     )
     return worker is not sibling_worker, lacks_room or link_is_behind, cost
+
+
+def _load_for(seq: Sequence, worker: Worker) -> int:
+    return worker.load + (_ADAPTER_LOAD_SEQUENCES if worker.lacks_adapter_of(seq) else 0)
 
 
 def _crowded_load(decode_workers: list[Worker]) -> int:

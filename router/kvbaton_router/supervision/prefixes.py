@@ -74,7 +74,7 @@ class PrefixIndex:
         keys = []
         for index in range(num_reusable_tokens // PREFIX_KEY_TOKENS):
             num_blocks = (index + 1) * PREFIX_KEY_BLOCKS
-            extend_hashes(hashes, record.tokens, record.cache_salt, num_blocks)
+            extend_hashes(hashes, record, num_blocks)
             key = prefix_key(hashes[num_blocks - 1])
             if key not in self.workers_by_key and not self.has_gaps:
                 break

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbaton.protocol.record import Age, Record
+from kvbaton.protocol.record import Age, Flow, Record
 
 # A burst, or a queue behind one long prompt, may all start in the next step. So neither a short
 # wait nor a few starts say how fast it moves.
@@ -17,14 +17,15 @@ class _Entry(NamedTuple):
 
 
 class StartQueue:
-    """The sequences that this router has sent to a worker, and that the worker has not started.
+    """The sequences of one flow that this router has sent to a worker, and that have not started.
 
     The estimate goes by how fast the queue has really moved, so it holds whether the worker is
     short of compute, slots or blocks, and whatever other routers send it. It counts only the
     sequences that are older than the newcomer, which passes the others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
+        self.busy_since = now
         self._entries: dict[int, _Entry] = {}  # by epoch, in the order in which they came
         self._num_starts = 0
         self._last_start_at = 0.0
@@ -62,3 +63,43 @@ class StartQueue:
         # Decodes that began together end together, so each running one counts as a start to come.
         num_rounds = min(len(ahead) / max(num_starts, num_running), _MAX_EXTRAPOLATION)
         return max(least_wait_s, num_rounds * (now - head.queued_at))
+
+
+class StartQueues:
+    """One worker's StartQueue for each flow that has a sequence waiting there.
+
+    Flows of one priority take turns, so a newcomer waits by its own flow's queue: the heaviest flow
+    is the first to be refused. It also waits for as long as more urgent flows keep queueing.
+    """
+
+    def __init__(self) -> None:
+        self._queues: dict[Flow, StartQueue] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    def count(self, flow: Flow) -> int:
+        return len(self._queues.get(flow, ()))
+
+    def add(self, epoch: int, record: Record, now: float) -> None:
+        self._queues.setdefault(record.flow, StartQueue(now)).add(epoch, record.age, now)
+
+    def discard(self, epoch: int, flow: Flow) -> None:
+        if queue := self._queues.get(flow):
+            queue.discard(epoch)
+            if not queue:
+                del self._queues[flow]
+
+    def on_start(self, epoch: int, flow: Flow, now: float) -> None:
+        if queue := self._queues.get(flow):
+            queue.on_start(epoch, now)
+            self.discard(epoch, flow)
+
+    def expected_wait_s(self, record: Record, now: float, num_running: int) -> float:
+        waits_s = [0.0]
+        for flow, queue in self._queues.items():
+            if flow == record.flow:
+                waits_s.append(queue.expected_wait_s(record, now, num_running))
+            elif flow.priority < record.priority:
+                waits_s.append(now - queue.busy_since)
+        return max(waits_s)

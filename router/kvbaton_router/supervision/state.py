@@ -12,8 +12,8 @@ from kvbaton.protocol.cache_groups import groups_of_sequence, has_windows, peak_
 from kvbaton.protocol.features import Feature
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
-from kvbaton.protocol.messages import ChunkReport, Hello, Status, Token
-from kvbaton.protocol.record import BLOCK_TOKENS, Record
+from kvbaton.protocol.messages import ChunkReport, Hello, Status, Token, with_overflow
+from kvbaton.protocol.record import BLOCK_TOKENS, Flow, Record
 from kvbaton.protocol.transitions import transition
 from kvbaton_router.supervision.phases import (
     ASSIGNMENT_TRANSITIONS,
@@ -25,7 +25,9 @@ from kvbaton_router.supervision.phases import (
 )
 from kvbaton_router.supervision.prefill_queue import PrefillQueue
 from kvbaton_router.supervision.send_queue import SendQueue
-from kvbaton_router.supervision.start_queue import StartQueue
+from kvbaton_router.supervision.start_queue import StartQueues
+
+_LIGHT_SHARE_OF_QUEUE = 1 / 16  # a flow with less than this in a full queue did not fill it
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +37,7 @@ class Worker:
     hello: Hello
     status: Status
     send_queue: SendQueue
-    start_queue: StartQueue = field(default_factory=StartQueue)
+    start_queues: StartQueues = field(default_factory=StartQueues)
     assignments: dict[int, "Assignment"] = field(default_factory=dict)  # this router's, by epoch
     prefill_queue: PrefillQueue = field(default_factory=PrefillQueue)  # of those assignments
     chunks_in_flight: list[ChunkReport] = field(default_factory=list)  # as it last reported
@@ -67,6 +69,19 @@ class Worker:
     def accepts_more(self) -> bool:
         """Whether it would queue one more sequence, and not refuse it."""
         return self.load < self.hello.max_sequences
+
+    def accepts_more_of(self, flow: Flow) -> bool:
+        """A queue that others have filled has some more room for a light flow."""
+        limit = self.hello.max_sequences
+        if self.accepts_more:
+            return True
+        if Feature.FLOWS not in self.hello.features or self.load >= with_overflow(limit):
+            return False
+        return self.start_queues.count(flow) < _LIGHT_SHARE_OF_QUEUE * limit
+
+    def lacks_adapter_of(self, seq: "Sequence") -> bool:
+        adapter = seq.record.adapter
+        return adapter is not None and adapter.digest not in self.status.adapters
 
     @property
     def has_windows(self) -> bool:
@@ -106,10 +121,11 @@ class Worker:
             and record.max_len <= hello.max_len
             and (seq.fingerprint is None or seq.fingerprint == hello.fingerprint)
             and (not record.needs or self.has_features(record.needs))
+            and (not record.adapter or record.adapter.num_values <= (hello.adapter_values or 0))
         )
 
     def accepts(self, seq: "Sequence") -> bool:
-        return self.accepts_more and self.fits(seq)
+        return (self.accepts_more or self.accepts_more_of(seq.record.flow)) and self.fits(seq)
 
     def is_full_for(self, seq: "Sequence") -> bool:
         """Whether the sequence would have to wait there for blocks or for a slot."""
@@ -212,6 +228,10 @@ class Sequence:
     handoff: Handoff | None = None
     suspended: bool = False  # it is kept off the workers until its reader asks for more
     awaits_failover: bool = False  # its worker was lost, and no other has it yet
+
+    # What Accounts found when it came
+    expected_output: int = 0
+    has_rivals: bool = False  # other flows had sequences open
 
     # For placement
     decodes_on_prefill: bool = False  # a prefill worker keeps it, to spare the decode workers

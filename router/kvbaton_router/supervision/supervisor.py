@@ -6,6 +6,7 @@ from kvbaton.protocol import messages as m
 from kvbaton.protocol.frames import Unreadable, why_unsendable
 from kvbaton.protocol.record import Record
 from kvbaton.targets import Targets
+from kvbaton_router.supervision.accounts import Accounts
 from kvbaton_router.supervision.assignments import Assignments
 from kvbaton_router.supervision.blame import Blame, Verdict
 from kvbaton_router.supervision.counters import Counters
@@ -61,6 +62,7 @@ class Supervisor:
     ) -> None:
         self.counters = Counters()
         self.fleet = Fleet(self.counters)
+        self.accounts = Accounts()
         # A dict of None is a set that keeps the order of arrival.
         self.sequences: dict[Sequence, None] = {}  # all that have not ended
         self.unstarted: dict[Sequence, None] = {}  # those that no worker has ever given blocks
@@ -84,7 +86,7 @@ class Supervisor:
 
         The record must be as for `submit`, and gets the age that it would get there.
         """
-        if not (self.unstarted or record.needs) and self.fleet.accepts_more():
+        if not (self.unstarted or record.needs) and self.fleet.accepts_more_of(record.flow):
             return 0.0
         newcomer = Sequence(record, [])
         newcomer.siblings.append(newcomer)
@@ -93,7 +95,7 @@ class Supervisor:
         if start is None:
             return None
         worker = start.worker
-        return worker.start_queue.expected_wait_s(record, now, worker.status.running)
+        return worker.start_queues.expected_wait_s(record, now, worker.status.running)
 
     # What clients and operators ask for
 
@@ -105,6 +107,7 @@ class Supervisor:
         seq = Sequence(record, siblings)
         siblings.append(seq)
         self._set_first_age(seq)
+        self.accounts.open(seq)
         self.sequences[seq] = None
         self.unstarted[seq] = None
         self._due[seq] = None
@@ -124,7 +127,9 @@ class Supervisor:
     def end(self, seq: Sequence) -> None:
         """Ends a sequence that finished, failed or lost its client. A second call does nothing."""
         self._take_off_workers(seq)
-        self.sequences.pop(seq, None)
+        if seq in self.sequences:
+            del self.sequences[seq]
+            self.accounts.close(seq)
         self.unstarted.pop(seq, None)
         self._due.pop(seq, None)
 
@@ -271,7 +276,7 @@ class Supervisor:
         if assignment.phase is AssignmentPhase.QUEUED:  # it comes again after each preemption
             assignment.move_to(AssignmentPhase.RUNNING)
         assignment.has_reported_start = True
-        assignment.worker.start_queue.on_start(assignment.epoch, self.fleet.now)
+        assignment.worker.start_queues.on_start(assignment.epoch, seq.record.flow, self.fleet.now)
         self.unstarted.pop(seq, None)
         self._outbox.report(Change.STARTED, assignment)
         if cached_tokens > seq.max_cached_tokens:  # a long prefill gets further at each attempt
@@ -353,6 +358,7 @@ class Supervisor:
     def _place(self, seq: Sequence, now: float) -> None:
         """Finds a worker for a sequence that has none, or lets it wait, or fails it."""
         verdict = self._blame.verdict(seq, now) if seq.crashes else Verdict.CLEAR
+        has_room = self.fleet.accepts_more_of(seq.record.flow)
         if verdict is Verdict.GUILTY:
             self._convict(seq)
         elif verdict is Verdict.HOLD:
@@ -363,7 +369,7 @@ class Supervisor:
                 f"over {self._worker_timeout_s:g} s, and none gave a token"
             )
             self.fail(seq, "no_worker", reason)
-        elif self.fleet.accepts_more() and (start := self._placer.choose_start(seq)):
+        elif has_room and (start := self._placer.choose_start(seq)):
             self._start(seq, start, now)
         else:
             self._wait_for_worker(seq, now)
@@ -394,7 +400,7 @@ class Supervisor:
         assignment = self._assignments.open(start.worker, seq, AssignmentPhase.QUEUED)
         assignment.isolated = self._blame.is_suspect(seq)
         self._assignments.set_queued_tokens(assignment, start.num_uncached_tokens)
-        start.worker.start_queue.add(assignment.epoch, seq.record.age, now)
+        start.worker.start_queues.add(assignment.epoch, seq.record, now)
         seq.assignment = assignment
         seq.decodes_on_prefill = start.decodes_on_prefill
         if start.export:

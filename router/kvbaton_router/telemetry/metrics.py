@@ -1,9 +1,11 @@
-"""The router's metrics of latency and of how requests end. Labels have fixed sets of values."""
+"""The router's metrics of latency and of how requests end. No client chooses a label's value."""
+
+from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter
 
 from kvbaton.replica.metrics import histogram
-from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, ObservedRequest, TargetVerdict
+from kvbaton_router.telemetry.timeline import ENDINGS, MOVES, ObservedRequest, TargetVerdict, Usage
 
 
 class RequestMetrics:
@@ -29,6 +31,30 @@ class RequestMetrics:
             registry, "move_pause_seconds", "A gap in which the stream moved.", kind=MOVES
         )
         self._duration = histogram(registry, "request_seconds", "Time of successful requests.")
+        self._tenant_tokens = Counter(
+            "kvbaton_tenant_tokens",
+            "Tokens, as replies report them.",
+            ["tenant", "kind"],
+            registry=registry,
+        )
+        self._tenant_requests = Counter(
+            "kvbaton_tenant_requests",
+            "Requests, by how they ended.",
+            ["tenant", "outcome"],
+            registry=registry,
+        )
+
+    def add_tenants(self, names: Iterable[str]) -> None:
+        """A series must exist before its first count, or Prometheus misses that increase."""
+        for name in names:
+            self._count_usage(name, Usage())
+            for outcome in sorted(set(ENDINGS.values())):
+                self._tenant_requests.labels(name, outcome)
+
+    def _count_usage(self, tenant: str, usage: Usage) -> None:
+        self._tenant_tokens.labels(tenant, "prompt").inc(usage.prompt_tokens)
+        self._tenant_tokens.labels(tenant, "cached").inc(usage.cached_tokens)
+        self._tenant_tokens.labels(tenant, "output").inc(usage.output_tokens)
 
     def count(self, request: ObservedRequest, verdict: TargetVerdict | None) -> None:
         self._requests.labels(ENDINGS[request.ending]).inc()
@@ -36,5 +62,8 @@ class RequestMetrics:
             self._duration.observe(request.ended_at - request.arrived_at)
         elif request.ending != "cancelled":
             self._errors.labels(request.ending).inc()
+        if request.tenant:
+            self._tenant_requests.labels(request.tenant, ENDINGS[request.ending]).inc()
+            self._count_usage(request.tenant, request.usage)
         if verdict:
             self._verdicts.labels(verdict).inc()

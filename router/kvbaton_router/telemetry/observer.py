@@ -36,12 +36,17 @@ class Observer:
         registry: CollectorRegistry,
         targets: Targets,
         export_trace: Callable[[ObservedRequest], None] | None = None,
+        activity: Activity | None = None,
     ) -> None:
-        self.activity = Activity()
+        """The observers of a router's several models share one `activity`."""
+        self.activity = activity or Activity()
         self.targets = targets
         self._export_trace = export_trace
         self._metrics = RequestMetrics(registry)
         self._timelines: dict[Sequence, Timeline] = {}
+
+    def add_tenants(self, names: Iterable[str]) -> None:
+        self._metrics.add_tenants(names)
 
     def follow(self, request: ObservedRequest, sequences: Iterable[Sequence]) -> None:
         request.timelines = [Timeline(request, seq) for seq in sequences]
@@ -127,17 +132,27 @@ def _log_move(move: Move, num_output_tokens: int) -> None:
 
 def _log_end(request: ObservedRequest) -> None:
     took_s = request.ended_at - request.arrived_at
-    num_tokens = request.num_output_tokens()
-    fields = {
+    usage = request.usage
+    fields: dict[str, object] = {
         "request_id": request.id,
         "route": request.route,
         "ending": request.ending,
         "seconds": round(took_s, 4),
-        "output_tokens": num_tokens,
+        "tenant": request.tenant,
+        "model": request.model,
+        "priority": request.priority,
+        "prompt_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "output_tokens": usage.output_tokens,
     }
-    if num_tokens:
+    if request.num_output_tokens():
         fields["first_token_seconds"] = round(request.first_token_s(), 4)
         fields["longest_gap_seconds"] = round(request.longest_gap_s(), 4)
     level = logging.WARNING if ENDINGS[request.ending] == "error" else logging.INFO
-    template = "%s: %s, %d tokens in %.2f s"
-    log.log(level, template, request.route, request.ending, num_tokens, took_s, extra=fields)
+    message = f"{request.route}: {request.ending}, {usage.output_tokens} tokens in {took_s:.2f} s"
+    if request.model:
+        message += (
+            f", for {request.tenant!r} from {request.model!r}, after a prompt of "
+            f"{usage.prompt_tokens} with {usage.cached_tokens} cached"
+        )
+    log.log(level, "%s", message, extra=fields)

@@ -19,6 +19,7 @@ ENDINGS = {
     "invalid": "invalid",
     "unauthorized": "invalid",
     "reply_too_large": "invalid",
+    "rate_limited": "refused",
     "overloaded": "refused",
     "unavailable": "refused",
     "no_worker": "error",
@@ -38,6 +39,15 @@ class TargetVerdict(StrEnum):
     FIRST_TOKEN_LATE = "first_token_late"
     GAP_TOO_LONG = "gap_too_long"
     FAILED = "failed"
+
+
+class Usage(NamedTuple):
+    """Token counts over all choices. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt tokens
+    output_tokens: int = 0
+    reasoning_tokens: int = 0  # of the output tokens
 
 
 class Milestone(NamedTuple):
@@ -85,6 +95,10 @@ class ObservedRequest:
     ending: str = ""  # a key of ENDINGS
     ended_at: float = 0.0
     status: int | None = None  # of the response; None if the client left before one began
+    tenant: str | None = None  # once its key has been accepted
+    model: str | None = None  # or the adapter, once that has been found
+    priority: int = 0
+    usage: Usage = field(default_factory=Usage)  # that it is billed for
 
     def set_status(self, status: int) -> None:
         self.status = status
@@ -109,7 +123,7 @@ class ObservedRequest:
 
     def verdict(self, targets: Targets) -> TargetVerdict | None:
         """Returns None if the server had no fair chance to meet the targets."""
-        if ENDINGS[self.ending] == "invalid" or self.ending == "grammar_failed":
+        if ENDINGS[self.ending] == "invalid" or self.ending in ("grammar_failed", "rate_limited"):
             return None
         if ENDINGS[self.ending] in ("refused", "error"):
             return TargetVerdict.FAILED

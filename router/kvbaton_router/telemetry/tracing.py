@@ -88,7 +88,7 @@ class Tracing:
             "http.request.method": "POST",
             "http.route": request.route,
             "url.path": request.route,
-            "gen_ai.request.model": self._model,
+            "gen_ai.request.model": request.model or self._model,
             "gen_ai.usage.input_tokens": sum(seq.record.prompt_len for seq in prompts),
             "gen_ai.usage.output_tokens": request.num_output_tokens(),
             "kvbaton.request_id": request.id,

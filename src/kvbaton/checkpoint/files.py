@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _PLAIN_ENDINGS = (".weight", ".bias", ".inv_freq", ".gate_up_proj", ".down_proj")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 MISTRAL_PARAMS = "params.json"  # the model's settings in Mistral's own format
@@ -33,7 +33,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     TOOL_TEMPLATE,
     _INDEX,
-    _ADAPTER,
+    ADAPTER_CONFIG,
 ]
 # Some publishers describe their quantisation in one of these, and not in config.json.
 _QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
@@ -68,13 +68,11 @@ class Checkpoint:
         else:
             folder = hub.fetch_small_files(model, revision, _SMALL_FILES, _OPTIONAL_FILES)
             found = cls(folder, repository=model)
-        if (found.folder / _ADAPTER).exists():  # transformers would apply it
+        if (found.folder / ADAPTER_CONFIG).exists():  # transformers would apply it
             raise SetupError(
-                f"the model {model} holds a peft adapter ({_ADAPTER}), which kvbaton does not "
-                "apply. Move the adapter_* files to a folder of their own, merge them with "
-                "PeftModel.from_pretrained(base_model, ADAPTER).merge_and_unload(), and save the "
-                "result with the tokenizer. If the weights are merged already, serve a copy "
-                f"without {_ADAPTER}"
+                f"the model {model} holds a peft adapter ({ADAPTER_CONFIG}). Serve its base model "
+                "instead, with --lora-modules NAME=FOLDER for the adapter. If the weights are "
+                f"merged already, serve a copy without {ADAPTER_CONFIG}"
             )
         return found
 

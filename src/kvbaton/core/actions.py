@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from kvbaton.core.plan import Plan
 from kvbaton.core.sequence import Sequence
 from kvbaton.protocol.messages import Endpoint, ToRouter
-from kvbaton.protocol.record import Sampling
+from kvbaton.protocol.record import Adapter, Sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,16 @@ class Compile:
     output: list[int]
 
 
+@dataclass(frozen=True, slots=True)
+class LoadAdapter:
+    """Fetch an adapter and install it on every rank, and then call `Engine.on_adapter_loaded`."""
+
+    adapter: Adapter
+    slot: int
+    offset: int  # in the memory for adapters, in values
+    router_id: int  # of a router that has it
+
+
 @dataclass(slots=True)
 class Actions:
     """All that one `Engine.poll` asks for. Send the messages first, and run the plans in order."""
@@ -37,6 +47,7 @@ class Actions:
     peers_to_forget: list[str] = field(default_factory=list)  # workers that have gone
     grammars_to_compile: list[Compile] = field(default_factory=list)
     grammars_to_discard: list[int] = field(default_factory=list)  # by the sequence's id
+    adapter_to_load: LoadAdapter | None = None  # there is one load at a time
 
 
 class Outbox:

@@ -1,8 +1,10 @@
 """The token budget: how many tokens of each running sequence the next step computes."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Protocol
 
+from kvbaton.core.flows import Flows, Standing
 from kvbaton.core.plan import Chunk
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.step_time import MIN_PREFILL_CHUNK, StepTimeModel
@@ -15,6 +17,11 @@ ScheduledChunks = list[tuple[Sequence, Chunk]]
 # A step with no more rows than this is bound by reading the weights, so draft tokens cost little.
 _MEMORY_BOUND_ROWS = 16
 _LONG_STEP_SHARE = 0.8  # of the work that a prefill-only step may have
+# Of the inter-token latency target, for all decodes of a step in which some are protected. With as
+# much time for prefill, the step still has room to be late.
+_PROTECTED_SHARE_OF_GAP = 0.25
+# A better standing is protected for this many more plans, since its next request comes unannounced.
+_PROTECTED_PLANS = 2000
 
 
 def max_logits_rows(max_running: int) -> int:
@@ -63,7 +70,7 @@ class _Remaining:
 
 
 class TokenBudget:
-    """Divides one step's tokens among sequences, oldest first. It changes no sequence.
+    """Divides one step's tokens among sequences, oldest first.
 
     A decode gets its one token. A prefill gets the longest chunk that fits in the tokens, the time
     and the rows of logits that are left. Every step with a prefill has a time limit: the policy's
@@ -79,11 +86,43 @@ class TokenBudget:
         self._step_time = step_time
         self._max_logits_rows = max_logits_rows(max_running)
         self._prefill_only_step_s = max(PREFILL_ONLY_STEP_S, STEP_SHARE_OF_GAP * policy.token_gap_s)
+        self._protected: Standing = (0, False)
+        self._num_protected_plans = 0
+        self._turns = itertools.count(1)
 
     @property
     def expects_handoffs(self) -> bool:
         """Whether a decode may come at any time, so that steps are short even while none runs."""
         return self._policy.step_time_limit_s(has_decodes=False, delays_decode=False) is not None
+
+    def protect_best_standing(self, runnable: list[Sequence], flows: Flows) -> list[Sequence]:
+        """Leaves out decodes of a worse standing than the best, if they would make a step too long.
+
+        Those take turns, so each of them advances.
+        """
+        standings = {share.standing for share in flows.shares.values()}
+        if len(standings) > 1:
+            self._protected = min(standings)
+            self._num_protected_plans = _PROTECTED_PLANS
+        if not self._num_protected_plans:
+            return runnable
+        self._num_protected_plans -= 1
+        work_by_decode = {
+            seq: self._step_time.chunk_work(seq.num_planned_tokens, 1)
+            for seq in runnable
+            if seq.num_tokens_to_compute == 1
+        }
+        yielding = {seq for seq in work_by_decode if seq.share.standing > self._protected}
+        protected_work = sum(work for seq, work in work_by_decode.items() if seq not in yielding)
+        limit_s = _PROTECTED_SHARE_OF_GAP * self._policy.token_gap_s
+        work_left = self._step_time.yielding_work_budget(limit_s, protected_work)
+        for seq in sorted(yielding, key=lambda seq: (seq.last_turn, seq.id)):
+            if work_left <= 0:
+                break
+            work_left -= work_by_decode[seq]
+            seq.last_turn = next(self._turns)
+            yielding.remove(seq)
+        return [seq for seq in runnable if seq not in yielding]
 
     def divide(self, runnable: list[Sequence], *, delays_decode: bool) -> ScheduledChunks:
         """Each sequence's block table must have been grown for its `num_tokens_to_compute`.

@@ -16,6 +16,7 @@ class Counters:
     drafted_tokens: int = counter("Draft tokens of speculative decoding.")
     accepted_draft_tokens: int = counter("Draft tokens that were accepted.")
     preemptions: int = counter("Sequences preempted.")
+    adapter_loads: int = counter("LoRA adapters fetched from a router and made resident.")
     kv_transfer_bytes: int = counter("KV bytes read from other workers and committed.")
     kv_transfers: int = counter("Handoffs to this worker that were committed.")
     kv_transfer_failures: int = counter("Handoffs to this worker that ended in recompute.")

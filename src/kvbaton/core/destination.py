@@ -194,6 +194,8 @@ class Destination:
             incoming = self.imports.get(seq)
             if incoming is None or incoming.phase is not ImportPhase.READING or incoming.read:
                 continue
+            if seq.awaits_adapter:  # the source must not be cut while no step here could go on
+                continue
             if incoming.num_filled_blocks < len(incoming.leased_blocks):
                 self._start_read(seq, incoming, now)
             if incoming.num_filled_blocks == len(incoming.leased_blocks) and not incoming.read:

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from kvbaton.core.actions import Actions, Outbox
+from kvbaton.core.adapters import ResidentAdapters
 from kvbaton.core.block_table import BlockTable
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import Policy, TokenBudget
@@ -41,6 +42,8 @@ class EngineConfig:
     speculative_tokens: int = 0  # the most draft tokens for one sequence in one step
     max_sequences: int = 4096  # running and waiting together
     max_running: int = m.DEFAULT_MAX_RUNNING  # the number of slots
+    max_adapters: int = 0  # that are resident at once
+    adapter_values: int = 0  # the size of the memory for those
     features: tuple[str, ...] = FEATURES
     lease_timeout_s: float = 30.0  # from a handoff's cut until its source goes on by itself
     transfer_timeout_s: float = 10.0  # for one read
@@ -51,8 +54,8 @@ class Engine:
     """Makes all of a worker's decisions, and carries out none of them.
 
     The caller reports each event through an `on_` method, and then calls `poll`, which returns the
-    messages to send, the steps to run, the KV to read and the grammars to compile. The Driver does
-    that in a real worker, and the simulator does it on virtual time.
+    messages to send, the steps to run, the KV to read, and the grammars and adapters to prepare.
+    The Driver does that in a real worker, and the simulator does it on virtual time.
 
     The engine owns the worker's sequences and the bookkeeping of its KV pool. It has no lock: one
     thread must make every call to it and to its parts. In a worker that is the event loop's.
@@ -76,8 +79,17 @@ class Engine:
         self._step_time = StepTimeModel(config.costs)
         budget = TokenBudget(policy, self._step_time, config.max_running, config.speculative_tokens)
         self._budget = budget
+        self.adapters = ResidentAdapters(
+            config.max_adapters, config.adapter_values, self._outbox, self.counters
+        )
         self.scheduler = Scheduler(
-            self.pool, self.prefix_cache, budget, config.max_running, self.counters, listener=self
+            self.pool,
+            self.prefix_cache,
+            self.adapters,
+            budget,
+            config.max_running,
+            self.counters,
+            listener=self,
         )
         self.source = Source(self.scheduler, self._outbox, self.counters, config.lease_timeout_s)
         self.destination = Destination(
@@ -109,6 +121,7 @@ class Engine:
             decode_step_s=_one_significant_digit(self._step_time.decode_step_s),
             hung_sources=tuple(sorted(self.destination.hung_sources)),
             key_cost=self.config.costs.key,
+            adapters=tuple(sorted(self.adapters.residents)),
         )
 
     def usage(self) -> Usage:
@@ -160,6 +173,12 @@ class Engine:
     def on_compiled(self, seq_id: int) -> None:
         self._grammars.on_compiled(seq_id)
 
+    def on_adapter_loaded(self, fault: str | None) -> None:
+        """The load in flight has ended, and writes no more. `fault` is None if it succeeded."""
+        for seq in self.adapters.on_load_end(ok=fault is None):
+            self._outbox.reply(seq, m.Failed(seq.epoch, f"its adapter cannot be loaded: {fault}"))
+            self._remove(seq)
+
     def on_read(self, read_id: int, ok: bool) -> None:
         """A read has ended, and will write no more. Until then its blocks are not used again."""
         self.destination.on_read(read_id, ok)
@@ -181,6 +200,7 @@ class Engine:
         self.source.revoke_overdue(now)
         self.destination.abandon_overdue(now)
         self._plan_steps()
+        self.adapters.start_load()
         self.source.send_leases(now)
         self.destination.start_reads(now)
         self._update_state(now)
@@ -250,6 +270,7 @@ class Engine:
             max_len=config.max_len,
             vocab_size=config.vocab_size,
             features=config.features,
+            adapter_values=config.adapter_values,
         )
         if fault:
             self._outbox.send(router_id, m.Failed(message.epoch, fault))
@@ -266,7 +287,7 @@ class Engine:
             self.destination.begin(seq, message.source, same_fingerprint=same_fingerprint)
 
     def _has_room_for(self, message: m.Run | m.Receive) -> bool:
-        limit = self.config.max_sequences
+        limit = m.with_overflow(self.config.max_sequences)
         if isinstance(message, m.Receive) and message.needs_slot:
             limit = min(limit, self.config.max_running)
         return len(self.sequences) < limit

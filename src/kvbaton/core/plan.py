@@ -12,6 +12,7 @@ class NewSequence(Struct):
     tokens: list[int]
     prompt_len: int
     sampling: Sampling
+    adapter_slot: int | None = None  # it holds the adapter until a plan releases the sequence
 
 
 class Chunk(Struct):

@@ -1,14 +1,17 @@
 """A scheduler's queues, and the rules that say whose turn it is."""
 
 from bisect import insort
+from functools import partial
+from itertools import islice, takewhile
 
+from kvbaton.core.flows import Flows, FlowShare
 from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.protocol.record import BLOCK_TOKENS, Age
 
 
-def _arrival(seq: Sequence) -> Age:
-    return seq.record.arrival
+def _precedence(seq: Sequence) -> Age:
+    return seq.precedence
 
 
 def _place_in_line(seq: Sequence) -> Age:
@@ -22,31 +25,81 @@ def _prefill_demand(seq: Sequence) -> int:
     return min(seq.num_tokens_to_compute, seq.block_table.capacity - seq.num_computed_tokens)
 
 
+def _may_yield(seq: Sequence, running: Sequence, *, outranks_all: bool) -> bool:
+    """Whether a running sequence may be preempted for one that waits."""
+    if running.share.standing > seq.share.standing:
+        return not seq.awaits_cut and _precedence(running) > _precedence(seq)
+    # Flows take turns to start their sequences, so one that arrived later may rightly be running.
+    is_new = not (seq.is_incoming or seq.is_in_mid_stream)
+    if is_new and running.share is not seq.share:
+        return False
+    return outranks_all
+
+
+def _whose_turn(firsts: list[Sequence]) -> Sequence | None:
+    """Chooses among the flows' first sequences. Of equal standings, the least served wins."""
+    oldest = min(firsts, key=_place_in_line, default=None)
+    if oldest is None or oldest.is_in_mid_stream:
+        return oldest
+    peers = [seq for seq in firsts if seq.share.standing == oldest.share.standing]
+    return min(peers, key=lambda seq: (seq.share.service, seq.place_in_line))
+
+
 class Queues:
     """Keeps a worker's sequences in order, and says which is admitted next and which may preempt.
 
-    A sequence is in the list for its phase, so it must be removed before its phase changes to that
-    of another list, and added again afterwards. Nothing here changes a sequence or a block.
+    A sequence belongs to its flow from `join` to `leave`. It is in the list for its phase, so it
+    must be removed before its phase changes to that of another list, and added again afterwards.
+    Nothing here changes a block.
     """
 
     def __init__(self, prefix_cache: PrefixCache, max_batch_tokens: int) -> None:
-        # Those that have a slot, RUNNING and RECEIVING, in the order of their arrival.
+        # Those that have a slot, RUNNING and RECEIVING, sorted by `_precedence`.
         self.running: list[Sequence] = []
-        # These two lists are sorted by `_place_in_line`.
-        self.waiting: list[Sequence] = []
+        # These lists are sorted by `_place_in_line`. A flow with nothing waiting has none.
+        self.waiting: dict[FlowShare, list[Sequence]] = {}
         self.waiting_to_receive: list[Sequence] = []  # these need blocks, but no tokens of a step
+        self.flows = Flows()
         self._prefix_cache = prefix_cache
         self._max_batch_tokens = max_batch_tokens
 
+    def join(self, seq: Sequence) -> None:
+        seq.share = self.flows.join(seq.record)
+        self.add(seq)
+        self._update_standings()
+
+    def leave(self, seq: Sequence) -> None:
+        self.remove(seq)
+        self.flows.leave(seq.record)
+        self._update_standings()
+
+    def _update_standings(self) -> None:
+        """Only arrivals and ends change the order, or preemptions could undo each other."""
+        if self.flows.find_heavy(len(self.running)):
+            self.running.sort(key=_precedence)
+            self.waiting_to_receive.sort(key=_place_in_line)
+
     def add(self, seq: Sequence) -> None:
+        if seq.phase is SequencePhase.WAITING and seq.share not in self.waiting:
+            self.flows.begin_waiting(seq.share, list(self.waiting))
+            self.waiting[seq.share] = []
         queue = self._queue_of(seq)
-        insort(queue, seq, key=_arrival if queue is self.running else _place_in_line)
+        insort(queue, seq, key=_precedence if queue is self.running else _place_in_line)
 
     def remove(self, seq: Sequence) -> None:
-        self._queue_of(seq).remove(seq)
+        queue = self._queue_of(seq)
+        queue.remove(seq)
+        if seq.phase is SequencePhase.WAITING and not queue:
+            del self.waiting[seq.share]
 
-    def running_that_arrived_before(self, seq: Sequence) -> list[Sequence]:
-        return [other for other in self.running if _arrival(other) < _arrival(seq)]
+    def running_that_precede(self, seq: Sequence) -> list[Sequence]:
+        return [other for other in self.running if _precedence(other) < _precedence(seq)]
+
+    def preemptible_for(self, seq: Sequence) -> list[Sequence]:
+        """Returns the last running sequences, as far as a waiting one may take their room."""
+        outranks_all = self.outranks_all_running(seq)
+        may_yield = partial(_may_yield, seq, outranks_all=outranks_all)
+        return list(takewhile(may_yield, reversed(self.running)))
 
     def outranks_all_running(self, seq: Sequence) -> bool:
         """Whether a waiting sequence may take its room from the running ones.
@@ -59,27 +112,33 @@ class Queues:
         """
         if seq.awaits_cut:
             return False
-        if self.running and _arrival(self.running[0]) <= _arrival(seq):
+        if self.running and _precedence(self.running[0]) <= _precedence(seq):
             return False
         if seq.is_incoming and any(other.awaits_destination for other in self.running):
             return True
         place = _place_in_line(seq)
         return all(place < _place_in_line(other) for other in self.running)
 
-    def next_in_line(self) -> Sequence | None:
+    def next_in_line(self, *, only_base_model: bool = False) -> Sequence | None:
         """Returns the first sequence in line that is ready, unless an incoming one may preempt."""
-        heads = self.waiting_to_receive[:1]
-        first = next(filter(self._may_start, self.waiting), None)
+        may_start = partial(self._may_start, only_base_model=only_base_model)
+        heads = list(islice(filter(may_start, self.waiting_to_receive), 1))
+        firsts = (next(filter(may_start, queue), None) for queue in self.waiting.values())
+        first = _whose_turn([seq for seq in firsts if seq])
         if first and self._step_has_room_for(first) and not self._awaits_shared_prefix(first):
             heads.append(first)
-        if any(map(self.outranks_all_running, self.waiting_to_receive)):
+        if not only_base_model and any(map(self.outranks_all_running, self.waiting_to_receive)):
             # Only the first arrival keeps the room. Any other would be preempted for it again.
             outranking = filter(self.outranks_all_running, heads + self.waiting_to_receive)
-            return min(outranking, key=_arrival)
+            return min(outranking, key=_precedence)
         return min(heads, key=_place_in_line, default=None)
 
-    def _may_start(self, seq: Sequence) -> bool:
+    def _may_start(self, seq: Sequence, *, only_base_model: bool) -> bool:
         """A sequence that may not start is passed over, and holds up none behind it."""
+        if only_base_model and seq.record.adapter:
+            return False
+        if seq.is_incoming:
+            return True
         if seq.awaits_grammar:
             return False
         if seq.isolated:  # one runs at a time
@@ -122,7 +181,7 @@ class Queues:
 
     def _queue_of(self, seq: Sequence) -> list[Sequence]:
         if seq.phase is SequencePhase.WAITING:
-            return self.waiting
+            return self.waiting[seq.share]
         if seq.phase is SequencePhase.WAITING_TO_RECEIVE:
             return self.waiting_to_receive
         return self.running

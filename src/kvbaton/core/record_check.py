@@ -8,7 +8,7 @@ _MAX_QUOTED_CHARACTERS = 100
 
 
 def why_unrunnable(
-    record: Record, *, max_len: int, vocab_size: int, features: tuple[str, ...]
+    record: Record, *, max_len: int, vocab_size: int, features: tuple[str, ...], adapter_values: int
 ) -> str | None:
     """Returns why a worker with these limits cannot run the record, or None if it can.
 
@@ -17,6 +17,8 @@ def why_unrunnable(
     missing_features = set(record.needs).difference(features)
     if missing_features:
         return f"the worker lacks the feature {min(missing_features)[:_MAX_QUOTED_CHARACTERS]!r}"
+    if record.adapter and record.adapter.num_values > adapter_values:
+        return "the adapter exceeds the worker's memory for adapters"
     if record.max_len > max_len:
         return f"{record.max_len} tokens exceed the worker's limit of {max_len}"
     if record.prompt_len > len(record.tokens) or record.finish_reason():

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Protocol
 
+from kvbaton.core.adapters import ResidentAdapters
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import ScheduledChunks, TokenBudget
 from kvbaton.core.counters import Counters
@@ -40,7 +41,8 @@ class Scheduler:
     - Work goes by age, which is a virtual deadline: older sequences are admitted and computed
       first. A short prompt is thus often older than a long one that arrived before it.
     - Blocks are kept by arrival: a sequence is preempted only for one that arrived before it. So
-      passing a prompt never costs it its KV, and the first arrival can always get its blocks.
+      passing a prompt never costs it its KV, and the first arrival can always get its blocks. A
+      low priority or a heavy flow counts as a later age and a later arrival.
     - A sequence keeps the blocks that a step in flight reads or writes, even if it has ended.
     - Steps end in the order of their plans: each plan from `schedule` needs one `complete_step`.
 
@@ -51,6 +53,7 @@ class Scheduler:
         self,
         pool: BlockPool,
         prefix_cache: PrefixCache,
+        adapters: ResidentAdapters,
         budget: TokenBudget,
         max_running: int,
         counters: Counters,
@@ -64,6 +67,7 @@ class Scheduler:
         self._isolated_had_last_turn = False  # so the next step belongs to the other sequences
         self._last_step_was_too_long = False  # the last one planned, by the limit for a handoff
         self._kv = KvCacheManager(pool, prefix_cache)
+        self._adapters = adapters
         self._budget = budget
         self._max_running = max_running
         self._counters = counters
@@ -73,11 +77,11 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         """Queues a sequence that is WAITING or WAITING_TO_RECEIVE."""
-        self.queues.add(seq)
+        self.queues.join(seq)
 
     def remove(self, seq: Sequence) -> None:
         """Ends a sequence, whether it finished, failed, moved away or was cancelled."""
-        self.queues.remove(seq)
+        self.queues.leave(seq)
         if seq.num_steps_in_flight:
             seq.move_to(SequencePhase.CLOSING)
             self._num_closing += 1
@@ -90,7 +94,7 @@ class Scheduler:
         self.queues.remove(seq)
         self._release_blocks(seq)
         seq.move_to(SequencePhase.WAITING_TO_RECEIVE if seq.is_incoming else SequencePhase.WAITING)
-        self.add(seq)
+        self.queues.add(seq)
 
     # Handoffs
 
@@ -133,7 +137,7 @@ class Scheduler:
         else:
             self.queues.remove(seq)
             seq.move_to(SequencePhase.WAITING)
-            self.add(seq)
+            self.queues.add(seq)
 
     def _place_windows(self, seq: Sequence) -> None:
         """An incoming sequence's windows get their positions once it has blocks and is cut."""
@@ -178,12 +182,10 @@ class Scheduler:
         arrived after it are left out, until the last of them is in no step and can be preempted.
         """
         starved = self._grow_running()
-        unadmitted = self._admit_waiting(only_outranking=starved is not None)
-        if unadmitted and self.queues.outranks_all_running(unadmitted):
-            return []
-        if starved:
-            return self.queues.running_that_arrived_before(starved)
-        return list(self.queues.running)
+        unadmitted = self._admit_waiting(only_preempting=starved is not None)
+        runnable = self.queues.running_that_precede(starved) if starved else self.queues.running
+        victims = set(self.queues.preemptible_for(unadmitted)) if unadmitted else set()
+        return [seq for seq in runnable if seq not in victims]
 
     def _choose_chunks(self, runnable: list[Sequence]) -> ScheduledChunks:
         receiving = SequencePhase.RECEIVING
@@ -194,6 +196,7 @@ class Scheduler:
         if self._last_step_was_too_long and any(seq.is_first_decode_here for seq in runnable):
             # With a prefill in this step too, its stream would miss the inter-token latency target.
             runnable = [seq for seq in runnable if seq.num_tokens_to_compute == 1]
+        runnable = self._budget.protect_best_standing(runnable, self.queues.flows)
         return self._budget.divide(runnable, delays_decode=delays_decode)
 
     def _take_turns(self, runnable: list[Sequence]) -> list[Sequence]:
@@ -245,7 +248,9 @@ class Scheduler:
     def _introduce_to_runner(self, seq: Sequence) -> NewSequence:
         seq.known_to_runner = True
         record = seq.record
-        return NewSequence(seq.id, list(record.tokens), record.prompt_len, record.sampling)
+        return NewSequence(
+            seq.id, list(record.tokens), record.prompt_len, record.sampling, seq.adapter_slot
+        )
 
     # Blocks for running sequences
 
@@ -274,26 +279,42 @@ class Scheduler:
 
     # Admission
 
-    def _admit_waiting(self, *, only_outranking: bool) -> Sequence | None:
-        """Admits sequences in the order of their ages. Returns the first that has to wait."""
-        while seq := self.queues.next_in_line():
-            outranks = self.queues.outranks_all_running(seq)
-            if only_outranking and not outranks:
-                return seq
-            while not self._admit(seq):
-                if not (outranks and self._preempt_for(seq)):
-                    return seq
-        return None
+    def _admit_waiting(self, *, only_preempting: bool) -> Sequence | None:
+        """Admits sequences in their turn. Returns the first that has to wait.
+
+        One that waits for an adapter's room holds up only the others that need an adapter.
+        """
+        first_unadmitted = None
+        while seq := self.queues.next_in_line(only_base_model=first_unadmitted is not None):
+            if only_preempting and not self.queues.preemptible_for(seq):
+                return first_unadmitted or seq
+            if self._admit_by_preempting(seq):
+                continue
+            if self._adapters.has_room_for(seq) or self.queues.preemptible_for(seq):
+                return first_unadmitted or seq
+            first_unadmitted = seq
+        return first_unadmitted
+
+    def _admit_by_preempting(self, seq: Sequence) -> bool:
+        while not self._admit(seq):
+            if not (self.queues.preemptible_for(seq) and self._preempt_for(seq)):
+                return False
+        return True
 
     def _admit(self, seq: Sequence) -> bool:
-        """Gives a sequence a slot, and blocks for its tokens and one more, if all are to be had."""
-        if len(self.queues.running) >= self._max_running:
+        """Gives a sequence a slot, its adapter, and blocks for its tokens and one more, or none."""
+        if len(self.queues.running) >= self._max_running or not self._adapters.has_room_for(seq):
             return False
         num_tokens = max(len(seq.record.tokens), seq.num_leased_tokens)
         num_blocks = min(blocks_for(num_tokens) + 1, blocks_for(seq.record.max_len))
         num_cached_tokens = self._kv.allocate(seq, num_blocks)
         if num_cached_tokens is None:
             return False
+        self._adapters.acquire(seq)
+        record = seq.record
+        if not (seq.is_incoming or record.computed_before):  # a sequence is charged once
+            num_uncached_tokens = record.prompt_len - num_cached_tokens
+            self.queues.flows.charge(seq.share, num_uncached_tokens + record.output_charge)
         self.queues.remove(seq)
         seq.move_to(SequencePhase.RECEIVING if seq.is_incoming else SequencePhase.RUNNING)
         self.queues.add(seq)
@@ -384,6 +405,7 @@ class Scheduler:
 
     def _release_blocks(self, seq: Sequence) -> None:
         self._kv.free(seq)
+        self._adapters.release(seq)
         seq.num_computed_tokens = seq.num_planned_tokens = 0
         if seq.known_to_runner:
             seq.known_to_runner = False

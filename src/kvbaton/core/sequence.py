@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from kvbaton.core.block_table import BlockTable
 from kvbaton.core.drafts import Drafter
+from kvbaton.core.flows import HEAVY_DELAY_S, FlowShare
 from kvbaton.protocol.prefixes import extend_hashes
 from kvbaton.protocol.record import BLOCK_TOKENS, Age, Record
 from kvbaton.protocol.transitions import transition
@@ -52,8 +53,8 @@ SEQUENCE_TRANSITIONS: dict[SequencePhase, set[SequencePhase]] = {
 class Sequence:
     """One choice of one request, for as long as this worker has it under one epoch.
 
-    Every part of the engine reads it. Only the Scheduler writes it, apart from the two conditions
-    at the end, which name their own writers.
+    Every part of the engine reads it. Only the Scheduler writes it, apart from the fields at the
+    end, which name their own writers.
     """
 
     id: int  # unique on this worker
@@ -85,7 +86,11 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)  # as many as were needed so far
     drafter: Drafter = field(default_factory=Drafter)
 
-    # Either of these keeps the sequence out of steps, whatever its phase.
+    share: FlowShare = field(default_factory=FlowShare)  # of its flow; written by Queues
+    last_turn: int = 0  # while decodes take turns; written by TokenBudget
+    adapter_slot: int | None = None  # while it has blocks; written by ResidentAdapters
+    # Each of these keeps the sequence out of steps, whatever its phase.
+    awaits_adapter: bool = False  # written by ResidentAdapters
     awaits_grammar: bool = False  # written by Grammars
     router_is_congested: bool = False  # written by Routers
 
@@ -98,13 +103,28 @@ class Sequence:
         return self.phase in (SequencePhase.WAITING_TO_RECEIVE, SequencePhase.RECEIVING)
 
     @property
-    def place_in_line(self) -> Age:
-        """Orders admission and a step's tokens. It is the age, until the first token.
+    def is_in_mid_stream(self) -> bool:
+        return len(self.record.tokens) > self.record.prompt_len
 
-        From then on it is the arrival, so that no newcomer lengthens a pause in mid-stream.
+    @property
+    def precedence(self) -> Age:
+        """Says who keeps blocks: the smaller. It is the arrival, but later in a heavy flow."""
+        return self._delayed_if_heavy(self.record.arrival)
+
+    @property
+    def place_in_line(self) -> Age:
+        """Orders admission and a step's tokens. It goes by the age, until the first token.
+
+        From then on it is the precedence, so that no newcomer lengthens a pause in mid-stream.
         """
         record = self.record
-        return record.arrival if len(record.tokens) > record.prompt_len else record.age
+        return self._delayed_if_heavy(record.arrival if self.is_in_mid_stream else record.age)
+
+    def _delayed_if_heavy(self, age: Age) -> Age:
+        if not self.share.is_heavy:
+            return age
+        time, tie_breaker = age
+        return time + HEAVY_DELAY_S, tie_breaker
 
     @property
     def awaits_destination(self) -> bool:
@@ -117,7 +137,7 @@ class Sequence:
 
         That is 1 for a decode, more for a prefill or a recompute, and 0 while no step may have it.
         """
-        if self.awaits_grammar or self.router_is_congested:
+        if self.awaits_grammar or self.awaits_adapter or self.router_is_congested:
             return 0
         num_tokens = len(self.record.tokens) + self.num_samples_in_flight
         if num_tokens >= self.pause_at_len:
@@ -141,8 +161,9 @@ class Sequence:
     @property
     def is_first_decode_here(self) -> bool:
         """Whether it is ready to decode in mid-stream, and has had no step since its admission."""
-        is_in_mid_stream = len(self.record.tokens) > self.record.prompt_len
-        return is_in_mid_stream and not self.known_to_runner and self.num_tokens_to_compute == 1
+        return (
+            self.is_in_mid_stream and not self.known_to_runner and self.num_tokens_to_compute == 1
+        )
 
     def block_hash(self, index: int) -> bytes:
         """The block at that index of the block table must be full."""
@@ -160,4 +181,4 @@ class Sequence:
         return self.block_hashes[:num_blocks]
 
     def _hash_blocks(self, num_blocks: int) -> None:
-        extend_hashes(self.block_hashes, self.record.tokens, self.record.cache_salt, num_blocks)
+        extend_hashes(self.block_hashes, self.record, num_blocks)

@@ -12,6 +12,7 @@ from kvbaton.core.plan import Chunk
 MIN_PREFILL_CHUNK = 16  # tokens; a step with no chunk this long is timed as a decode step
 _UNMEASURED_WORK_BUDGET = 64  # until the first prefill has been timed
 _MIN_EFFICIENT_WORK = 64  # a smaller step spends much of its time on reading the weights
+_MIN_YIELDING_WORK = 16  # of the decodes that take turns beside protected ones
 _MAX_SHARE_OF_GAP = 0.75  # of the inter-token latency target, for a step that prefill lengthens
 _MIN_PREFILL_SHARE = 0.25  # of the decodes' time
 _SMOOTHING = 0.25  # the latest step's weight in a moving average
@@ -86,6 +87,19 @@ class StepTimeModel:
             return _UNMEASURED_WORK_BUDGET
         efficient_work = _MIN_EFFICIENT_WORK * self._costs.weights_factor
         return max(efficient_work, time_limit_s / self.work_unit_s)
+
+    def yielding_work_budget(self, time_limit_s: float, protected_work: float) -> float:
+        """Returns the work that more decodes may add to the protected ones, within that time.
+
+        They always get some. On a worker too slow for the limit, they get enough to be efficient.
+        """
+        if not self.work_unit_s:
+            return math.inf
+        work = time_limit_s / self.work_unit_s
+        least_work = _MIN_YIELDING_WORK * self._costs.weights_factor
+        if work < least_work / 2:
+            return _MIN_EFFICIENT_WORK * self._costs.weights_factor
+        return max(least_work, work - protected_work)
 
     def observe_step(self, chunks: list[Chunk], took_s: float) -> None:
         if not chunks:

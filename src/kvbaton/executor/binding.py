@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvbaton.executor.adapters import AdapterStore
 from kvbaton.executor.sharding import ShardedActivation, Sharder
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.ops import CacheOp, Embedding, Matrix, Op, RmsNorm
@@ -24,6 +25,7 @@ def bind(
     sharder: Sharder,
     pool: Tensor,
     kv_scales: Mapping[KvScales, Tensor] | None = None,
+    adapters: AdapterStore | None = None,
 ) -> list[Op[Tensor]]:
     """Loads the weights and allocates the activations. The last operation's `out` is the logits.
 
@@ -60,6 +62,8 @@ def bind(
             continue
         fields = {name: bound(operand) for name, operand in vars(op).items()}
         fields["out"] = out.written
+        if lora := adapters and adapters.lora_of(op):
+            fields["lora"] = lora
         if graph.expert_parallel and "first_expert" in fields:
             fields["first_expert"] = sharder.first_expert
         if isinstance(op, CacheOp) and isinstance(op.kv_cache, KvCache):

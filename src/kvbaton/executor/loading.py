@@ -12,6 +12,7 @@ from kvbaton.checkpoint.files import Checkpoint, stamp_of
 from kvbaton.checkpoint.identity import identify
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.errors import SetupError
+from kvbaton.executor.adapters import AdapterStore
 from kvbaton.executor.binding import bind
 from kvbaton.executor.collectives import Collectives, SingleRank, gather_numbers
 from kvbaton.executor.decoder import Decoder
@@ -52,6 +53,7 @@ class Model:
     kv_heads: range  # that `cache` holds
     fingerprint: Fingerprint
     identity: ModelIdentity
+    adapters: AdapterStore | None  # None if it takes none
     shared_weights: SharedCopy | None = None  # None if the weights are this process's own
 
     def populate_cache(self) -> None:
@@ -129,7 +131,8 @@ def load_model(
     limits = _batch_limits(plan)
     operand_dtype = backend.operand_dtype(weights.dtype)
     sharder = Sharder(backend, collectives, architecture, limits, operand_dtype)
-    decoder = Decoder(bind(graph, weights, sharder, cache, kv_scales.own), backend)
+    adapters = AdapterStore(graph, plan, backend, collectives.shard) if plan.max_adapters else None
+    decoder = Decoder(bind(graph, weights, sharder, cache, kv_scales.own, adapters), backend)
     _warn_of_dequantized(weights.dequantized, plan.dtype)
     if not shared:
         tensors.refuse_leftovers()
@@ -161,6 +164,7 @@ def load_model(
         kv_heads=kv_heads,
         fingerprint=fingerprint,
         identity=identify(checkpoint, served_names=()),
+        adapters=adapters,
         shared_weights=shared.copy if shared else None,
     )
 

@@ -10,7 +10,7 @@ from kvbaton.executor.batch_deltas import DeltaEncoder
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sample_params import next_token_params, prompt_logprob_params
 from kvbaton.executor.token_view import TokenView
-from kvbaton.kernels.interface import Backend, Batch, Sample, SampleParams, Span
+from kvbaton.kernels.interface import NO_ADAPTER, Backend, Batch, Sample, SampleParams, Span
 from kvbaton.protocol.record import Sampling, blocks_for
 
 # Waits until a step's KV is written, and returns what it sampled.
@@ -39,6 +39,7 @@ class _SequenceState:
     tokens: list[int]
     prompt_len: int
     sampling: Sampling
+    adapter_slot: int
     # A preempted sequence returns with the same id and other blocks, so the id cannot be its key.
     key: int = field(default_factory=lambda: next(_sequence_keys))
     # As much of its block table as steps have reached. Only the step thread touches this copy.
@@ -93,7 +94,8 @@ class Runner:
         for seq_id in plan.released_ids:
             del self.sequences[seq_id]
         for new in plan.new_sequences:
-            seq = _SequenceState(new.id, new.tokens, new.prompt_len, new.sampling)
+            slot = NO_ADAPTER if new.adapter_slot is None else new.adapter_slot
+            seq = _SequenceState(new.id, new.tokens, new.prompt_len, new.sampling, slot)
             self.sequences[seq.id] = seq
             self._advance_grammar(seq, len(seq.tokens))
         if not plan.chunks:
@@ -122,12 +124,14 @@ class Runner:
         spans: list[Span] = []
         logits_indices: list[int] = []
         keys: list[int] = []
+        adapter_slots: list[int] = []
         for chunk in plan.chunks:
             seq = self.sequences[chunk.id]
             num_blocks = blocks_for(chunk.start + chunk.length) * self.num_cache_groups
             seq.blocks += chunk.blocks[len(seq.blocks) : num_blocks]
             spans.append(Span(chunk.start, chunk.length, seq.blocks))
             keys.append(seq.key)
+            adapter_slots.append(seq.adapter_slot)
 
             logits_indices += range(len(tokens), len(tokens) + chunk.num_prompt_logprobs)
             end = chunk.start + chunk.num_known_tokens
@@ -135,7 +139,8 @@ class Runner:
             if chunk.samples:  # from the last known token, and from each draft token
                 logits_indices += range(len(tokens) - 1, len(tokens) + len(chunk.draft_tokens))
             tokens += chunk.draft_tokens
-        return Batch(tokens, spans, logits_indices, keys)
+        has_adapters = max(adapter_slots) != NO_ADAPTER
+        return Batch(tokens, spans, logits_indices, keys, adapter_slots if has_adapters else ())
 
     def _prompt_logprob_rows(self, chunk: Chunk) -> list[_LogitsRow]:
         seq = self.sequences[chunk.id]

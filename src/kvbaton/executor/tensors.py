@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from kvbaton.checkpoint.header import read_header
+from kvbaton.checkpoint.names import is_in_vision_tower, key_of
 from kvbaton.errors import SetupError
 from kvbaton.executor.fused_experts import unfuse
 from kvbaton.executor.stored_tensor import FLOATS, StoredTensor
@@ -15,13 +16,6 @@ from kvbaton.models.symbols import module_of
 
 log = logging.getLogger(__name__)
 
-_MIXTRAL_WORDS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-# What may come before the decoder's own modules, also in a multimodal wrapper.
-_PREFIX = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
-_VISION_MODULES = {
-    *("vision_tower", "vision_model"),
-    *("multi_modal_projector", "mm_projector", "connector", "image_newline"),
-}
 # Multi-token prediction (MTP) layers are numbered after the decoder's, and only they have this.
 _MTP_MARK = re.compile(r"(layers\.\d+\.)enorm\.weight")
 _DECODER_MODULES = {"embed_tokens", "layers", "norm", "lm_head"}
@@ -62,16 +56,16 @@ class StoredTensors:
         for path in files:
             for name, entry in read_header(path).items():
                 whole = StoredTensor(path, name, *entry)
-                for key, part in unfuse(_key(name), whole, interleaved=interleaves_experts):
+                for key, part in unfuse(key_of(name), whole, interleaved=interleaves_experts):
                     self._add(key, part)
         self._drop_other_models()
 
     def __contains__(self, name: str) -> bool:
-        return _key(name) in self._tensors
+        return key_of(name) in self._tensors
 
     def find(self, name: str) -> StoredTensor | None:
         """Looks a tensor up, which does not count as reading it."""
-        return self._tensors.get(_key(name))
+        return self._tensors.get(key_of(name))
 
     def codes_of(self, module: str) -> StoredTensor | None:
         """Returns the tensor with a module's codes, or None if the module is not quantised."""
@@ -87,8 +81,8 @@ class StoredTensors:
         if self.codes_of(module):
             kinds += [*_QUANTIZATION_KINDS, "weight_shape"]
         for kind in kinds:
-            if tensor := self._tensors.pop(_key(f"{module}.{kind}"), None):
-                self._tensors.setdefault(_key(f"{original}.{kind}"), tensor)
+            if tensor := self._tensors.pop(key_of(f"{module}.{kind}"), None):
+                self._tensors.setdefault(key_of(f"{original}.{kind}"), tensor)
 
     def read(self, name: str, shape: list[int], rows: range) -> Tensor:
         """Returns some rows of a tensor, or raises a SetupError unless that has this shape."""
@@ -142,7 +136,7 @@ class StoredTensors:
                 f"the tensor {tensor.name} has the unsupported type {tensor.dtype}, "
                 f"where config.json implies {' or '.join(dtypes)}"
             )
-        self._read.add(_key(name))
+        self._read.add(key_of(name))
         return tensor
 
     def _drop_other_models(self) -> None:
@@ -151,7 +145,7 @@ class StoredTensors:
         self._tensors = {
             key: tensor
             for key, tensor in self._tensors.items()
-            if not key.startswith(mtp_layers) and key.partition(".")[0] not in _VISION_MODULES
+            if not key.startswith(mtp_layers) and not is_in_vision_tower(key)
         }
 
     def _add(self, key: str, tensor: StoredTensor) -> None:
@@ -163,12 +157,6 @@ class StoredTensors:
 
 def _wrong_shape(name: str, tensor: StoredTensor, shape: list[int]) -> SetupError:
     return SetupError(f"the tensor {name} is {tensor.shape}, but config.json implies {shape}")
-
-
-def _key(name: str) -> str:
-    """Returns the same key for every spelling of a name."""
-    words = _PREFIX.sub("", name).split(".")
-    return ".".join(_MIXTRAL_WORDS.get(word, word) for word in words)
 
 
 def _kind(key: str) -> str:

@@ -17,6 +17,8 @@ from kvbaton.errors import SetupError
 from kvbaton.kernels.formats import QuantizedRows, WeightFormat
 from kvbaton.kernels.ops import Matrix, Op
 
+NO_ADAPTER = -1  # the slot of a span that the base model computes
+
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence, and the block tables of that sequence.
@@ -42,6 +44,14 @@ class Batch(NamedTuple):
     spans: Sequence[Span]
     logits_indices: Sequence[int]  # the rows that need logits
     sequence_keys: Sequence[int] = ()  # one for each span, or none at all
+    adapter_slots: Sequence[int] = ()  # likewise; see `ops.Lora`
+
+    def adapter_slots_by_row(self) -> list[int]:
+        slots = self.adapter_slots or [NO_ADAPTER] * len(self.spans)
+        by_row: list[int] = []
+        for slot, span in zip(slots, self.spans, strict=True):
+            by_row += [slot] * span.length
+        return by_row
 
 
 class SampleParams(NamedTuple):

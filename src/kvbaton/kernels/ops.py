@@ -56,6 +56,35 @@ class RmsNorm(Generic[T]):
     epsilon: float
 
 
+LORA_BLOCK = 16  # an adapter's ranks and outputs are padded with zeros to a multiple of this
+MAX_LORA_RANK = 256
+LORA_SPLITS = 4  # on a GPU, the inputs of a plain matrix's update are summed in this many runs
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lora(Generic[T]):
+    """Where to find the resident adapters' low-rank updates of one matrix.
+
+    A row that has an adapter gets `up @ (scale * down @ x)` added to its product with the matrix,
+    before any bias or gate. Any other row keeps the bits that it would have without adapters.
+
+    Each expert of the matrix has the same parts, such as q, k and v, and each part has an update of
+    its own. `table[slot, first_entry + expert * len(part_sizes) + part]` has four int32 for it:
+
+    - where `down` starts in `values`, as [block of ranks, input, rank in the block];
+    - where `up` starts, as [block of outputs, rank, output in the block];
+    - the number of blocks of ranks, which is 0 if the adapter leaves this part as it is;
+    - the bits of the float32 `scale`.
+
+    The two starts are counted in runs of LORA_BLOCK values.
+    """
+
+    values: T  # of all resident adapters, in the type of the model's matrices
+    table: T
+    first_entry: int
+    part_sizes: tuple[int, ...]  # in rows of the matrix
+
+
 @dataclass(frozen=True, kw_only=True)
 class Glu:
     """How a gated matrix's gates and ups make its result. The defaults give `silu(gate) * up`.
@@ -81,6 +110,14 @@ class Op(Generic[T]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Projection(Op[T]):
+    """An operation that multiplies by a matrix, which an adapter can update."""
+
+    weight: Matrix[T]
+    lora: Lora[T] | None = None  # a graph leaves this to the executor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Embedding(Op[T]):
     """Looks up each token's row of `table`."""
 
@@ -99,14 +136,13 @@ class RotaryTable(Op[T]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Linear(Op[T]):
+class Linear(Projection[T]):
     """Computes `norm(x) @ weight.T + bias`.
 
     For a gated matrix it computes `glu` of that product, and there is no bias.
     """
 
     x: T
-    weight: Matrix[T]
     norm: RmsNorm[T] | None = None
     bias: T | None = None
     glu: Glu = SWIGLU
@@ -115,7 +151,7 @@ class Linear(Op[T]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class HeadLinear(Op[T]):
+class HeadLinear(Projection[T]):
     """Multiplies each head of `x` by a matrix of its own: `weight` has an expert for each head.
 
     The heads share the columns of `x` equally, and a head's inputs are its first columns. `x` may
@@ -123,7 +159,6 @@ class HeadLinear(Op[T]):
     """
 
     x: T
-    weight: Matrix[T]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -229,7 +264,7 @@ class ExpertsOp(Op[T]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ExpertsGateUp(ExpertsOp[T]):
+class ExpertsGateUp(Projection[T], ExpertsOp[T]):
     """Computes `glu(norm(x) @ weight.T + bias)` for each token and each expert that it chose.
 
     `out` gets `top_k` rows for each token, in an order that only the routing decides. If `weight`
@@ -238,26 +273,24 @@ class ExpertsGateUp(ExpertsOp[T]):
 
     x: T
     norm: RmsNorm[T]
-    weight: Matrix[T]
     bias: T | None = None  # a value for each row of `weight`
     glu: Glu = SWIGLU
     first_expert: int = 0  # of those in `weight`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ExpertsDown(ExpertsOp[T]):
+class ExpertsDown(Projection[T], ExpertsOp[T]):
     """Multiplies by the experts' down projections, and adds their weighted sum to `out`.
 
     `x` is the result of the latest ExpertsGateUp. `weight` has all experts.
     """
 
     x: T
-    weight: Matrix[T]
     bias: T | None = None  # a value for each row of `weight`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ExpertsResults(ExpertsOp[T]):
+class ExpertsResults(Projection[T], ExpertsOp[T]):
     """The first half of ExpertsDown, for a rank that has only some of the experts, but whole.
 
     Row `token * top_k + i` of `out` gets the unweighted result of the token's choice i, or all
@@ -265,7 +298,6 @@ class ExpertsResults(ExpertsOp[T]):
     """
 
     x: T
-    weight: Matrix[T]
     bias: T | None = None
     first_expert: int = 0
 

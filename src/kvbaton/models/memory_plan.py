@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
 from kvbaton.errors import SetupError
+from kvbaton.models.adapters.targets import Targets
 from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph, num_keys_seen
@@ -32,7 +33,9 @@ _MAX_GPU_BLOCKS = 1 << 18  # for a small model, more would only slow the pool's 
 _MIN_POOL_TOKENS = 1024
 _CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 4096
-_KV_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
+_USUAL_LORA_RANK = 32
+_MIN_ADAPTER_BYTES = 256 << 20
+_VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
 _FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -53,6 +56,9 @@ class ModelOptions:
     numerics: str = "exact"
     gpu_memory_utilization: float = 0.9
     enable_expert_parallel: bool = False
+    enable_lora: bool = False
+    max_loras: int = 8
+    lora_cache_mib: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class MemoryPlan:
     max_running: int  # sequences that can hold blocks at once
     expert_parallel: bool = False  # there are several ranks, and each has whole experts
     cache_groups: CacheGroups = ONE_FULL_GROUP
+    max_adapters: int = 0  # that are resident at once
+    adapter_values: int = 0  # that each rank has room for, over all of those
 
     @property
     def pool_tokens(self) -> int:
@@ -84,7 +92,7 @@ class _RankMemory:
     """One rank's memory, as a function of its pool's size."""
 
     weight_bytes: int
-    running_bytes: int  # activations, logits and the process itself
+    running_bytes: int  # activations, logits, adapters and the process itself
     block_bytes: int
     scratch_bytes_per_key: int  # attention's scratch space, over all threads
     max_keys: int  # that it is needed for: the context, a sliding window, or none for latents
@@ -145,9 +153,16 @@ def plan_memory(
     weight_bytes = WeightBytes(
         config, "float32" if widened else dtype, is_packed=not widened, to_int8=weights == "int8"
     )
-    block_bytes = graph.kv_layout.values_per_block * _KV_BYTES[kv_dtype]
+    block_bytes = graph.kv_layout.values_per_block * _VALUE_BYTES[kv_dtype]
     cache_groups = with_lookahead(graph.kv_layout.group_windows, max_batch_tokens)
     activation_bytes = max_batch_tokens * bytes_per_token(graph, Shard(ranks - 1, ranks), gpu=gpu)
+    # The C++ kernels take adapters even unasked, since that costs nothing until one is loaded.
+    takes_adapters = options.enable_lora or not (gpu or widened)
+    targets = Targets(graph)
+    adapter_values = _adapter_values(targets, options, dtype) if takes_adapters else 0
+    if options.enable_lora:
+        activation_bytes += adapter_values * _VALUE_BYTES[dtype]
+        activation_bytes += max_batch_tokens * targets.scratch_bytes_per_token(Shard(0, ranks))
     largest_rank = _RankMemory(
         weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
         running_bytes=activation_bytes + _overhead_bytes(graph, options, context, gpu=gpu),
@@ -199,6 +214,8 @@ def plan_memory(
         max_running=options.max_num_seqs,
         expert_parallel=config.expert_parallel,
         cache_groups=cache_groups,
+        max_adapters=options.max_loras if takes_adapters else 0,
+        adapter_values=adapter_values,
     )
 
 
@@ -263,6 +280,13 @@ def _check_activation_dtype(
         )
     if wanted == "float16" and not (gpu or config.quantization):
         raise SetupError("--activation-dtype float16 needs a GPU, or a quantised checkpoint")
+
+
+def _adapter_values(targets: Targets, options: ModelOptions, dtype: str) -> int:
+    if options.lora_cache_mib:
+        return (options.lora_cache_mib << 20) // _VALUE_BYTES[dtype]
+    usual = targets.num_values(dict.fromkeys(targets.dense_modules(), _USUAL_LORA_RANK))
+    return max(options.max_loras * usual, _MIN_ADAPTER_BYTES // _VALUE_BYTES[dtype])
 
 
 def _overhead_bytes(graph: Graph, options: ModelOptions, context: int, *, gpu: bool) -> int:

@@ -10,11 +10,13 @@ MAX_TOKENS = 4
 Tokens = Callable[[], Sequence[str]]
 
 
-def has_bearer(request: Request, secrets: Sequence[str]) -> bool:
-    """Whether the request's bearer token is one of `secrets`, compared in constant time."""
+def bearer_of(request: Request) -> bytes | None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-    sent = given.strip().encode("latin-1")
-    if scheme.lower() != "bearer":
-        return False
-    return any(hmac.compare_digest(sent, secret.encode()) for secret in secrets)
+    return given.encode("latin-1").strip() if scheme.lower() == "bearer" else None
+
+
+def has_bearer(request: Request, secrets: Sequence[str]) -> bool:
+    """Whether the request's bearer token is one of `secrets`, compared in constant time."""
+    sent = bearer_of(request)
+    return sent is not None and any(hmac.compare_digest(sent, each.encode()) for each in secrets)

@@ -19,6 +19,10 @@ class Feature(StrEnum):
     WHOLE_TOKENIZER = "whole-tokenizer"
     # A worker states its cache groups, and understands `frees_blocks` in Run and Receive.
     CACHE_GROUPS = "cache-groups"
+    # A worker computes a record's adapter, and fetches it with FetchAdapter.
+    ADAPTERS = "adapters"
+    # A worker shares itself among flows, and queues `with_overflow` of its `max_sequences`.
+    FLOWS = "flows"
 
 
 FEATURES: tuple[str, ...] = tuple(feature.value for feature in Feature)

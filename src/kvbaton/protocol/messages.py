@@ -1,6 +1,7 @@
 """The messages on the link between a router and a worker.
 
-They hold ids and small plain values, never KV. A link delivers them in order, or ends.
+They hold ids, small plain values and pieces of adapters, but never KV.
+A link delivers them in order, or ends.
 
 An `epoch` names one assignment: one sequence on one worker. A router never uses an epoch twice, and
 both ends drop a message whose epoch they do not know, so a late message finds nothing to harm.
@@ -10,8 +11,9 @@ pins. The router's `supervision/handoff.py` shows the order of a handoff's messa
 """
 
 from collections.abc import Iterator
+from typing import Annotated
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
 from kvbaton.protocol.fingerprint import Fingerprint
@@ -22,6 +24,11 @@ VERSION = 1  # of the handshake
 DEFAULT_MAX_RUNNING = 256  # also the limit of a worker that states none
 
 ChunkReport = tuple[int, Count, Count]  # an epoch, the first position, and the end
+
+
+def with_overflow(max_sequences: int) -> int:
+    """Beyond a limit on sequences there is some room, which routers keep for lighter flows."""
+    return max_sequences + max_sequences // 4
 
 
 class Endpoint(Struct, frozen=True):
@@ -79,6 +86,8 @@ class Hello(Struct, frozen=True):
     stated_groups: CacheGroups | UnsetType = field(default=UNSET, name="cache_groups")
     # Its siblings lend it their cores, and part of its batch would read most of the weights again.
     wants_whole_batch: bool | UnsetType = UNSET
+    # Its memory for adapters, in the unit of `Adapter.num_values`. It is left out if it has none.
+    adapter_values: int | UnsetType = UNSET
 
     @property
     def cache_groups(self) -> CacheGroups:
@@ -180,6 +189,15 @@ class Drain(Message):
     """Begin to drain, and exit once routers have moved or finished every sequence."""
 
 
+class AdapterPiece(Message):
+    """Answers FetchAdapter with the next bytes of an adapter's content."""
+
+    digest: str
+    offset: Annotated[int, Meta(ge=0)]
+    data: bytes  # empty if the router no longer has the adapter
+    final: bool = False
+
+
 # Worker to router
 
 
@@ -198,6 +216,14 @@ class Status(Message):
     hung_sources: tuple[str, ...] = ()
     # The time for a prompt's token to attend to one key, as a share of `prompt_token_s`.
     key_cost: float = 0.0
+    adapters: tuple[str, ...] = ()  # the digests of those that are resident, or being loaded
+
+
+class FetchAdapter(Message):
+    """Asks for one piece of an adapter that a record of this router has named."""
+
+    digest: str
+    offset: Annotated[int, Meta(ge=0)]
 
 
 class Cached(Message):
@@ -276,6 +302,7 @@ ToWorker = (
     | Cancel
     | Forget
     | Drain
+    | AdapterPiece
 )
 ToRouter = (
     Heartbeat
@@ -291,4 +318,5 @@ ToRouter = (
     | Failed
     | Cached
     | Computing
+    | FetchAdapter
 )

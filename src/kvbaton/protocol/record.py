@@ -1,6 +1,6 @@
 """The record of a sequence: all that any worker needs to continue it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -12,6 +12,11 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 FinishReason = Literal["stop", "length"]
 # A time by the workers' clocks, then an id that breaks ties. The smaller is the older.
 Age = tuple[float, str]
+
+MAX_PRIORITY = 1000  # either way
+# A sequence queues as if it had arrived this much later for each step of its priority. That is
+# longer than streams last, so urgent work passes and preempts all other work, and yet none starves.
+PRIORITY_STEP_S = 3600.0
 
 
 def blocks_for(tokens: int) -> int:
@@ -44,6 +49,20 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return "length" if num_generated >= self.max_tokens else None
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter, named by its content. A worker that lacks it fetches it from the router."""
+
+    digest: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+    num_values: Annotated[int, Meta(ge=1, multiple_of=16)]  # the most that it takes on a rank
+
+
+class Flow(NamedTuple):
+    """The sequences of one tenant at one priority. Workers are shared among flows."""
+
+    priority: int
+    tenant: str
+
+
 class Record(Struct, omit_defaults=True):
     """A sequence's whole state. Its KV is only a cache, which any worker can compute again.
 
@@ -53,7 +72,7 @@ class Record(Struct, omit_defaults=True):
     """
 
     # Its virtual deadline, which orders the work: its arrival, plus a delay that grows with its
-    # cost. A router's `supervision/deadlines.py` sets it at admission.
+    # cost and its priority. A router's `supervision/deadlines.py` sets it at admission.
     age: Age
     tokens: Annotated[list[TokenId], Meta(min_length=1)]  # the prompt, then the output so far
     prompt_len: Annotated[int, Meta(ge=1)]
@@ -67,18 +86,28 @@ class Record(Struct, omit_defaults=True):
     needs: tuple[str, ...] = ()
     # When it really arrived, by the workers' clocks. None means that its age is that time.
     arrived_at: float | None = None
+    adapter: Adapter | None = None
+    # These four only order the work. docs/scheduling.md explains them.
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0  # lower is sooner
+    tenant: str = ""
+    weight: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0  # the tenant's
+    output_charge: Count = 0  # the tokens that its tenant is charged at its start, for output
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.priority, self.tenant)
 
     @property
     def arrival(self) -> Age:
-        """Its place in the order of arrival, which decides who is preempted."""
+        """Its place in the order of arrival, moved by its priority. It decides who is preempted."""
         if self.arrived_at is None:
             return self.age
         _, tie_breaker = self.age
-        return self.arrived_at, tie_breaker
+        return self.arrived_at + self.priority * PRIORITY_STEP_S, tie_breaker
 
     @property
     def max_delay_s(self) -> float:
-        """For how long after its arrival newcomers can still pass it."""
+        """For how long after its arrival newcomers of its own flow can still pass it."""
         deadline, _ = self.age
         arrived_at, _ = self.arrival
         return deadline - arrived_at

@@ -51,11 +51,11 @@ class Labelled(NamedTuple):
     values: Mapping[Any, float]
 
 
-class Metrics(Collector):
-    """A process's registry. It puts `kvbaton_` before each name.
+class StateMetrics(Collector):
+    """Metrics that are read at each scrape. It puts `kvbaton_` before each name.
 
-    Each scrape calls the three functions, on the event loop that serves `respond`, so they may read
-    that loop's state but must not block. `counters` returns a dataclass for `read_counters`.
+    A scrape calls the three functions, on the event loop that serves it, so they may read that
+    loop's state but must not block. `counters` returns a dataclass for `read_counters`, or None.
     """
 
     def __init__(
@@ -67,13 +67,10 @@ class Metrics(Collector):
         self._counters = counters
         self._gauges = gauges
         self._labelled = labelled
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
 
     def collect(self) -> Iterator[Metric]:
-        for name, description, count in read_counters(self._counters()):
+        counters = self._counters()
+        for name, description, count in read_counters(counters) if counters else ():
             yield CounterMetricFamily(f"kvbaton_{name}", description, count)
         for name, description, value in self._gauges():
             yield GaugeMetricFamily(f"kvbaton_{name}", description, value)
@@ -83,6 +80,38 @@ class Metrics(Collector):
             for key, value in values.items():
                 family.add_metric([str(key)], value)
             yield family
+
+
+class ByModel(Collector):
+    """Joins the same metrics of several models, with the label `model`. One model gets no label."""
+
+    def __init__(self, collectors: Mapping[str, Collector]) -> None:
+        self._collectors = collectors
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for model, collector in self._collectors.items():
+            label = {"model": model} if len(self._collectors) > 1 else {}
+            for family in collector.collect():
+                samples = [each._replace(labels=each.labels | label) for each in family.samples]
+                family.samples = []
+                families.setdefault(family.name, family).samples += samples
+        yield from families.values()
+
+
+class Metrics:
+    """A process's registry, with its StateMetrics and the standard metrics of a process."""
+
+    def __init__(
+        self,
+        counters: Callable[[], Any],
+        gauges: Callable[[], Iterable[Gauge]],
+        labelled: Callable[[], Iterable[Labelled]],
+    ) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.registry.register(StateMetrics(counters, gauges, labelled))
+        ProcessCollector(registry=self.registry)
 
     async def respond(self, _: Request) -> Response:
         return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)

@@ -13,8 +13,9 @@ from kvbaton.core.engine import Engine
 from kvbaton.net.link import Link
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State
-from kvbaton.protocol.messages import Drain, Heartbeat, ToWorker
+from kvbaton.protocol.messages import AdapterPiece, Drain, FetchAdapter, Heartbeat, ToWorker
 from kvbaton.transport.routes import Route, Transport
+from kvbaton.worker.adapter_loader import AdapterLoader
 from kvbaton.worker.ranks.group import Group
 from kvbaton.worker.steps import StepLoop
 
@@ -56,6 +57,8 @@ class Driver:
         self._router_ids = itertools.count()
         self._poll_due = False
         self._followers_are_draining = False
+        on_adapter_loaded = functools.partial(self._apply, engine.on_adapter_loaded)
+        self._adapter_loader = AdapterLoader(group, self._send, on_adapter_loaded)
         on_step = self._from_any_thread(engine.on_step)
         self.steps = StepLoop(
             self.model.runner.start, self.model.backend.progress, on_step, self._crash
@@ -89,10 +92,14 @@ class Driver:
                 for message in frame:
                     if isinstance(message, Unreadable):
                         log.warning("a router's message cannot be read: %r", message.reason)
-                    self._apply(self.engine.on_message, router_id, message)
+                    if isinstance(message, AdapterPiece):
+                        self._adapter_loader.on_piece(router_id, message)
+                    else:
+                        self._apply(self.engine.on_message, router_id, message)
         finally:
             del self._links[router_id]
             self._apply(self.engine.on_router_lost, router_id)
+            self._adapter_loader.on_router_lost(router_id)
 
     def _apply(self, event: Callable[..., None], *arguments: Any) -> None:
         """Calls a method of the engine. One poll follows all the events of a turn of the loop."""
@@ -138,6 +145,11 @@ class Driver:
             self.group.read(read)
         for peer in actions.peers_to_forget:
             self.group.forget(peer)
+        if actions.adapter_to_load:
+            self._adapter_loader.start(actions.adapter_to_load)
+
+    def _send(self, router_id: int, message: FetchAdapter) -> None:
+        self._links[router_id].send([message])
 
     def _heartbeat(self) -> Heartbeat:
         transports = {peer: str(route.transport) for peer, route in self._routes.items()}

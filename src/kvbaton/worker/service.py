@@ -167,6 +167,8 @@ def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
         costs=model.memory_plan.costs,
         cache_groups=model.memory_plan.cache_groups,
         max_running=model.memory_plan.max_running,
+        max_adapters=model.memory_plan.max_adapters,
+        adapter_values=model.memory_plan.adapter_values,
         overlap=settings.overlap,
         speculative_tokens=settings.speculative_tokens,
         lease_timeout_s=settings.lease_timeout_s,
@@ -194,6 +196,7 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         model=replace(identity, names=(*identity.names, *settings.served_model_names)),
         stated_groups=config.cache_groups if has_windows(config.cache_groups) else UNSET,
         wants_whole_batch=True if borrows_cores and has_experts else UNSET,
+        adapter_values=config.adapter_values or UNSET,
     )
 
 

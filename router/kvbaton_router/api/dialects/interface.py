@@ -6,11 +6,12 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 from pydantic import BaseModel
 
 from kvbaton_router.api.errors import ApiError
-from kvbaton_router.api.generation import Usage
 from kvbaton_router.api.spec.context import RequestContext
+from kvbaton_router.api.spec.routing import Routing
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api_types.fields import Fields, Json
 from kvbaton_router.served import ServedModel
+from kvbaton_router.telemetry.timeline import Usage
 from kvbaton_router.text.output import Piece
 
 RequestT = TypeVar("RequestT", bound=Fields)
@@ -71,6 +72,10 @@ class Dialect(ABC, Generic[RequestT]):
     reply_type: ClassVar[type[BaseModel]]
     error_type: ClassVar[type[BaseModel]]
     events_summary: ClassVar[str]  # completes "The reply, or ..."
+
+    def routing(self, request: RequestT) -> Routing:
+        """Says which model and priority a request asks for. It may run on any thread."""
+        return Routing()
 
     @abstractmethod
     def to_spec(self, request: RequestT, context: RequestContext) -> GenerationSpec:

@@ -1,7 +1,7 @@
 """Writes a generation to its client, and stops as soon as the client leaves."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import starmap
 
 import msgspec
@@ -37,6 +37,7 @@ class Reply(Response):
         error_body: ErrorBody,
         on_status: Callable[[int], None],
         on_end: Callable[[str], None],
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__()
         self._generation = generation
@@ -45,6 +46,9 @@ class Reply(Response):
         self._error_body = error_body
         self._on_status = on_status
         self._on_end = on_end
+        self._own_headers = [
+            (name.encode(), value.encode()) for name, value in (headers or {}).items()
+        ]
         self._ending = "cancelled"
         self._num_writes = 0
 
@@ -81,6 +85,7 @@ class Reply(Response):
         except ApiError as error:
             response = error_response(error, self._error_body)
             self._ending = error.code or "internal"
+        response.raw_headers += self._own_headers
         self._on_status(response.status_code)
         await response(scope, receive, send)
 
@@ -90,7 +95,8 @@ class Reply(Response):
             self._num_writes += 1
 
         self._on_status(200)
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = _STREAM_HEADERS + self._own_headers
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             if opening := self._formatter.opening():
                 await write(opening)

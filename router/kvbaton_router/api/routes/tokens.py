@@ -1,31 +1,36 @@
 """/tokenize and /detokenize, which the router answers without a worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from kvbaton_router.api.admission import Admission
-from kvbaton_router.api.auth import require_bearer
-from kvbaton_router.api.body.parsing import Parsed, parse
+from kvbaton_router.api.auth import require_tenant
+from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.body.queue import BodyQueue
 from kvbaton_router.api.body.reading import read_body
+from kvbaton_router.api.catalog import Catalog
 from kvbaton_router.api.errors import too_long
-from kvbaton_router.api.spec.checks import check_model, check_token_ids
+from kvbaton_router.api.spec.checks import check_token_ids
 from kvbaton_router.api.spec.conversation import render_conversation
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.api_types.tokens import DetokenizeRequest, TokenizeRequest
 from kvbaton_router.served import ServedModel
+from kvbaton_router.tenants.directory import Tenants
+
+Parsed = TypeVar("Parsed", TokenizeRequest, DetokenizeRequest)
 
 _MAX_TOKENS = 1 << 19  # clients count tokens to learn how much to cut, so allow more than fits
 
 
 @dataclass(frozen=True)
 class TokenRoutes:
-    model: ServedModel
-    api_keys: Sequence[str]
+    catalog: Catalog
+    tenants: Tenants
     admission: Admission
     bodies: BodyQueue
 
@@ -41,11 +46,14 @@ class TokenRoutes:
         request_type: type[Parsed],
         answer: Callable[[Parsed, ServedModel], Json],
     ) -> Response:
-        def work(body: bytes) -> bytes:
-            return msgspec.json.encode(answer(parse(body, request_type), self.model))
+        tenant = require_tenant(request, self.tenants)
 
-        require_bearer(request, self.api_keys, "API key")
-        ticket = self.admission.enter_without_workers()
+        def work(body: bytes) -> bytes:
+            fields = parse(body, request_type)
+            model = self.catalog.find(fields.model, tenant).pool.model
+            return msgspec.json.encode(answer(fields, model))
+
+        ticket = self.admission.enter_without_workers(tenant)
         try:
             body = await read_body(request, ticket.count_body_bytes)
             reply = await self.bodies.process(request, work, body)
@@ -55,7 +63,6 @@ class TokenRoutes:
 
 
 def tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
-    check_model(request.model, model)
     if request.prompt is None:
         param = "messages"
         turns = request.template_turns()
@@ -80,6 +87,5 @@ def tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
 
 
 def detokenize(request: DetokenizeRequest, model: ServedModel) -> Json:
-    check_model(request.model, model)
     check_token_ids("tokens", request.tokens, model)
     return {"prompt": model.tokenizer.decode(request.tokens)}

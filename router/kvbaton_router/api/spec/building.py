@@ -5,6 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from kvbaton.protocol.features import Feature
+from kvbaton.protocol.fingerprint import digest
 from kvbaton.protocol.record import Sampling
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api.spec.checks import check_token_ids, exceeds_length
@@ -56,17 +60,22 @@ def build_spec(
     sampling = _resolve_sampling(params, prompts.num_logprobs, constraints, model, names)
     num_choices = len(prompts.token_ids) * prompts.choices_per_prompt
     check_total_size(constraints.grammar, num_choices, constraints.origin, names)
+    needs = model.grammar_needs if constraints.grammar else ()
+    if context.adapter:
+        needs += (Feature.ADAPTERS.value,)
     return GenerationSpec(
         id=context.spec_id,
         created_at=context.now,
         request_id=context.request_id,
-        model_name=model.name,
+        model_name=context.model_name,
+        adapter=context.adapter,
+        scheduling=context.scheduling,
         prompts=_resolve_prompts(prompts, params, context, names),
         choices_per_prompt=prompts.choices_per_prompt,
         sampling=sampling,
         prompt_logprobs=prompts.with_logprobs,
-        cache_salt=cache_salt,
-        needs=model.grammar_needs if constraints.grammar else (),
+        cache_salt=_within_namespace(cache_salt, context.cache_namespace),
+        needs=needs,
         stop=() if constraints.must_call else tuple(stop for stop in params.stop if stop),
         layout=constraints.layout,
         echo_only=params.max_tokens == 0,
@@ -74,6 +83,13 @@ def build_spec(
         names=names,
         grammar_origin=constraints.origin,
     )
+
+
+def _within_namespace(cache_salt: str, namespace: str | None) -> str:
+    """Whatever salt a client gives, the result is none that another namespace can have."""
+    if namespace is None:
+        return cache_salt
+    return digest(msgspec.json.encode([namespace, cache_salt]))
 
 
 def _resolve_sampling(

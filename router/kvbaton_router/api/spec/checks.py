@@ -6,12 +6,6 @@ from kvbaton_router.api.errors import ApiError, bad_request, too_long
 from kvbaton_router.served import ServedModel
 
 
-def check_model(name: str | None, model: ServedModel, param: str = "model") -> None:
-    if name not in (None, "", *model.names):
-        message = f"the model {str(name)[:200]!r} does not exist; this server has {model.name!r}"
-        raise ApiError(404, message, param=param, code="model_not_found")
-
-
 def check_token_ids(param: str, ids: Iterable[int], model: ServedModel) -> None:
     if not all(0 <= each < model.vocab_size for each in ids):
         raise bad_request(param, f"{param} has a token id outside 0 to {model.vocab_size - 1}")

@@ -2,8 +2,10 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvbaton.protocol.record import Adapter
+from kvbaton_router.api.spec.types import Scheduling
 from kvbaton_router.served import ServedModel
 
 
@@ -15,21 +17,13 @@ class RequestContext:
     """
 
     model: ServedModel
+    model_name: str  # the one that the reply carries, which may be an adapter's
+    adapter: Adapter | None = None
+    scheduling: Scheduling = field(default_factory=Scheduling)
+    cache_namespace: str | None = None  # the tenant's, if the router has tenants
     worker_max_lens: tuple[int, ...]  # the lengths up to which ready workers take sequences
     request_id: str
-    spec_id: str
-    now: float
-    random_seed: int  # for a request that gives no seed
-
-    @classmethod
-    def new(
-        cls, model: ServedModel, worker_max_lens: tuple[int, ...], request_id: str
-    ) -> "RequestContext":
-        return cls(
-            model=model,
-            worker_max_lens=worker_max_lens,
-            request_id=request_id,
-            spec_id=secrets.token_hex(16),
-            now=time.time(),
-            random_seed=secrets.randbits(64),
-        )
+    spec_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    now: float = field(default_factory=time.time)
+    # For a request that gives no seed.
+    random_seed: int = field(default_factory=lambda: secrets.randbits(64))

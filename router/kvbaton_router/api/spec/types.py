@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from kvbaton.protocol.record import Record, Sampling
+from kvbaton.protocol.record import Adapter, Record, Sampling
 from kvbaton_router.text.echo import Echo
 from kvbaton_router.text.sections import ReplyLayout
 
@@ -69,6 +69,16 @@ class GrammarOrigin:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scheduling:
+    """Where a request stands among the others. None of this changes a token."""
+
+    priority: int = 0
+    tenant: str = ""  # empty if the router has no tenants
+    weight: float = 1.0
+    service_tier: str | None = None  # that the priority amounts to, if the request named one
+
+
+@dataclass(frozen=True, kw_only=True)
 class GenerationSpec:
     """A request with everything resolved. It is immutable, plain data.
 
@@ -84,7 +94,9 @@ class GenerationSpec:
     id: str  # 32 hex digits, to which a dialect adds its prefix
     created_at: float  # by the router's wall clock
     request_id: str  # the one in the log, which orders requests of the same instant
-    model_name: str
+    model_name: str  # or the adapter's
+    adapter: Adapter | None
+    scheduling: Scheduling
 
     prompts: tuple[Prompt, ...]
     choices_per_prompt: int
@@ -125,4 +137,8 @@ class GenerationSpec:
             cache_salt=self.cache_salt,
             unscored=len(prompt.token_ids) - 1 if self.prompt_logprobs else 0,
             needs=self.needs,
+            adapter=self.adapter,
+            priority=self.scheduling.priority,
+            tenant=self.scheduling.tenant,
+            weight=self.scheduling.weight,
         )

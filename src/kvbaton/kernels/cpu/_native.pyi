@@ -91,6 +91,7 @@ class Device:
         tokens: Sequence[int],
         spans: Sequence[tuple[int, int, Sequence[int]]],
         logits_indices: Sequence[int],
+        adapter_slots: Sequence[int],
         /,
     ) -> None: ...
     def sample(

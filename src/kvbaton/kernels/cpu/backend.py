@@ -119,7 +119,7 @@ class CpuBackend(Backend):
         return [Sample(token, logprob, top) for token, logprob, top in samples]
 
     def _run(self, ops: list[_native.Op], batch: Batch) -> None:
-        self._device.run(ops, batch.tokens, batch.spans, batch.logits_indices)
+        self._device.run(ops, batch.tokens, batch.spans, batch.logits_indices, batch.adapter_slots)
 
     def _lower_natively(self, op: Op[Tensor]) -> _native.Op:
         """The operation ExpertsDown, for example, is in `csrc/ops/experts_down.h`."""
@@ -137,6 +137,8 @@ class CpuBackend(Backend):
                 fields[prefix + name] = self._packed(field)
             elif dataclasses.is_dataclass(field):
                 fields |= self._fields_of(field, f"{prefix}{name}.")
+            elif isinstance(field, tuple):
+                fields |= {f"{prefix}{name}.{index}": each for index, each in enumerate(field)}
             elif field is not None:
                 fields[prefix + name] = field
         return fields

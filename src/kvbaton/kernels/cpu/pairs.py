@@ -97,4 +97,4 @@ def _lower(
 
 
 def _run(device: _native.Device, op: _native.Op, num_rows: int) -> None:
-    device.run([op], [0] * num_rows, [(0, num_rows, [0] * blocks_for(num_rows))], [])
+    device.run([op], [0] * num_rows, [(0, num_rows, [0] * blocks_for(num_rows))], [], [])

@@ -16,6 +16,7 @@ from kvbaton.kernels.cuda.sampler import Sampler
 from kvbaton.kernels.cuda.write_blocks import write_new_blocks
 from kvbaton.kernels.formats import QuantizedRows
 from kvbaton.kernels.interface import (
+    NO_ADAPTER,
     AsyncBackend,
     Batch,
     BatchLimits,
@@ -24,7 +25,7 @@ from kvbaton.kernels.interface import (
     SampleParams,
     Span,
 )
-from kvbaton.kernels.ops import Matrix, Op
+from kvbaton.kernels.ops import Matrix, Op, Projection
 
 
 class CudaBackend(AsyncBackend):
@@ -112,7 +113,10 @@ class CudaProgram(Program):
         self._logits = ops[-1].out
         update_tables = Lowered(partial(write_new_blocks, workspace.device))
         lowered = [lower(op, workspace) for op in ops]
-        self._graphs = Graphs(workspace.device, [update_tables, *lowered])
+        takes_adapters = any(isinstance(op, Projection) and op.lora for op in ops)
+        self._graphs = Graphs(
+            workspace.device, [update_tables, *lowered], takes_adapters=takes_adapters
+        )
 
     def run(self, batch: Batch) -> None:
         self._workspace.device.activate()
@@ -137,11 +141,14 @@ class CudaProgram(Program):
         """Decodes one token with every graph and every size of the head, and returns the bits."""
         blocks = [0] * self._graphs.num_cache_groups
 
-        def decode(min_rows: int, num_logits_rows: int) -> Tensor:
-            self._graphs.run(Batch([1], [Span(2, 1, blocks)], [0] * num_logits_rows), min_rows)
+        def decode(min_rows: int, num_logits_rows: int, slots: Sequence[int] = ()) -> Tensor:
+            batch = Batch([1], [Span(2, 1, blocks)], [0] * num_logits_rows, adapter_slots=slots)
+            self._graphs.run(batch, min_rows)
             return self._logits[num_logits_rows - 1].view(torch.int32).clone()
 
         self._graphs.run(Batch([1, 0], [Span(0, 2, blocks)], []))
         by_graph = [decode(size, 1) for size in capture_sizes(limits.max_tokens)]
+        if self._graphs.takes_adapters:
+            by_graph += [decode(size, 1, [NO_ADAPTER]) for size in capture_sizes(limits.max_tokens)]
         by_head = [decode(size, size) for size in capture_sizes(limits.max_logits_rows)]
         return by_graph + by_head

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda.attention_work import Item, Merge, WorkLimits, divide
 from kvbaton.kernels.cuda.block_tables import TableShape, TableUpdate
-from kvbaton.kernels.interface import Batch, BatchLimits, Span
+from kvbaton.kernels.interface import NO_ADAPTER, Batch, BatchLimits, Span
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 # The places of the header's values.
@@ -23,7 +23,7 @@ MERGES_AT = tl.constexpr(3)  # within `work`
 NUM_NEW_BLOCKS = tl.constexpr(4)
 NEW_BLOCKS_AT = tl.constexpr(5)  # within `work`: their offsets in the tables, and then the blocks
 _HEADER_SIZE = 8
-_NUM_COLUMNS = 3  # tokens, positions and logits_indices; then each cache group's slot_mapping
+_NUM_COLUMNS = 4  # from `tokens` to `adapter_slots`; then comes each cache group's slot_mapping
 
 
 class DeviceBatch(NamedTuple):
@@ -38,10 +38,12 @@ class DeviceBatch(NamedTuple):
     tokens: Tensor
     positions: Tensor
     logits_indices: Tensor
+    adapter_slots: Tensor
     # [cache group, row]: each row's place in the cache; negative for padding, which writes no KV
     slot_mapping: Tensor
     work: Tensor  # attention's items and merges, and then the new blocks
     block_tables: Tensor  # outside the buffer, since they last from step to step
+    has_adapters: bool = False  # such a batch has graphs of its own, with more kernels
 
     @classmethod
     def over(
@@ -49,13 +51,14 @@ class DeviceBatch(NamedTuple):
     ) -> "DeviceBatch":
         work_at = _work_offset(num_rows, num_groups)
         columns = buffer[_HEADER_SIZE:work_at].view(_NUM_COLUMNS + num_groups, -1)
-        tokens, positions, logits_indices = columns[:_NUM_COLUMNS]
+        tokens, positions, logits_indices, adapter_slots = columns[:_NUM_COLUMNS]
         return cls(
             num_rows=num_rows,
             header=buffer[:_HEADER_SIZE],
             tokens=tokens,
             positions=positions,
             logits_indices=logits_indices,
+            adapter_slots=adapter_slots,
             slot_mapping=columns[_NUM_COLUMNS:],
             work=buffer[work_at:],
             block_tables=block_tables,
@@ -93,10 +96,13 @@ def pack(
     packed[work_at:] = work_values
 
     columns = packed[_HEADER_SIZE:work_at].reshape(_NUM_COLUMNS + num_groups, -1)
-    tokens, positions, logits_indices = columns[:_NUM_COLUMNS]
+    tokens, positions, logits_indices, adapter_slots = columns[:_NUM_COLUMNS]
     slot_mapping = columns[_NUM_COLUMNS:]
     tokens[:num_live_rows] = batch.tokens
     logits_indices[: len(batch.logits_indices)] = batch.logits_indices
+    adapter_slots[:] = NO_ADAPTER
+    if batch.adapter_slots:
+        adapter_slots[:num_live_rows] = batch.adapter_slots_by_row()
     live_positions, live_slots = _locate_rows(batch.spans, num_groups)
     positions[:num_live_rows] = live_positions
     slot_mapping[:, :num_live_rows] = live_slots

@@ -38,17 +38,23 @@ class Graphs:
 
     A batch that no graph holds runs by plain launches, with the same bits. The number of logits'
     rows varies apart from the number of tokens, so the operations on those stay out of the graphs.
+
+    If it `takes_adapters`, each size has a second graph, so the base model alone pays nothing.
     """
 
-    def __init__(self, device: Device, ops: Sequence[Lowered]) -> None:
+    def __init__(
+        self, device: Device, ops: Sequence[Lowered], *, takes_adapters: bool = False
+    ) -> None:
         self._device = device
+        self.takes_adapters = takes_adapters
         self._body = [op for op in ops if not op.logits_only]
         self._head = [op for op in ops if op.logits_only]
         self._work_limits = WorkLimits.within([op.work_limits for op in ops if op.work_limits])
         self.num_cache_groups = max(op.num_cache_groups for op in ops)
         self._buffer = torch.zeros(0, dtype=torch.int32, device=device.place)
         self._tables = BlockTables(TableShape(0, 0), self.num_cache_groups, device.place)
-        self._graphs: dict[int, _Graph] = {}  # by number of rows, ascending
+        # By the number of rows, ascending, and then by whether the batch has adapters.
+        self._graphs: dict[int, dict[bool, _Graph]] = {}
 
     def record(self, limits: BatchLimits) -> None:
         """After this, no batch within the limits moves the buffer or the block tables."""
@@ -58,9 +64,13 @@ class Graphs:
             only_padding = self._pack(Batch([], [], []), TableUpdate([], [], []), num_rows)
             self._device.upload(only_padding, self._buffer)
             self._device.synchronize()
-            batch = self._on_device(num_rows)
-            replay = self._device.record(partial(_launch_all, self._body, batch))
-            self._graphs[num_rows] = _Graph(batch, replay)
+            self._graphs[num_rows] = {False: self._record(num_rows, has_adapters=False)}
+            if self.takes_adapters:
+                self._graphs[num_rows][True] = self._record(num_rows, has_adapters=True)
+
+    def _record(self, num_rows: int, *, has_adapters: bool) -> _Graph:
+        batch = self._on_device(num_rows)._replace(has_adapters=has_adapters)
+        return _Graph(batch, self._device.record(partial(_launch_all, self._body, batch)))
 
     def run(self, batch: Batch, min_rows: int = 0) -> None:
         num_rows = self._padded(max(len(batch.tokens), min_rows))
@@ -68,12 +78,13 @@ class Graphs:
         packed = self._pack(batch, self._tables.update_for(batch), num_rows)
         self._grow_buffer(len(packed))
         self._device.upload(packed, self._buffer)
-        graph = self._graphs.get(num_rows)
+        has_adapters = self.takes_adapters and bool(batch.adapter_slots)
+        graph = self._graphs.get(num_rows, {}).get(has_adapters)
         if graph:
             on_device = graph.batch
             graph.replay()
         else:
-            on_device = self._on_device(num_rows)
+            on_device = self._on_device(num_rows)._replace(has_adapters=has_adapters)
             _launch_all(self._body, on_device)
         if batch.logits_indices:
             _launch_all(self._head, on_device._replace(num_rows=len(batch.logits_indices)))

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.kernels.cuda.device import Device, pdl_wait
-from kvbaton.kernels.cuda.matmul import store_tile, sum_tile
+from kvbaton.kernels.cuda.matmul import add_deltas, store_tile, sum_tile
 from kvbaton.kernels.cuda.operand import Operand
 from kvbaton.kernels.cuda.packing import PackedMatrix
 from kvbaton.kernels.cuda.quantized_matmul import kernel_arguments, sum_quantized_tile
@@ -34,6 +34,7 @@ def multiply_tasks(
     routing: Routing,
     out: Tensor,
     num_rows: int,
+    deltas: Tensor | None,
 ) -> None:
     """`out` has a row for each task. Those of other ranks' experts stay as they are."""
     matrix, packed = experts.matrix, experts.packed
@@ -61,6 +62,7 @@ def multiply_tasks(
         kernel,
         grid=(triton.cdiv(height, tile.columns), num_row_tiles),
         bias=experts.bias,
+        deltas=deltas,
         out=out,
         tasks=routing.tasks,
         counts=routing.counts,
@@ -78,9 +80,9 @@ def multiply_tasks(
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, weights: tl.tensor, bias: tl.tensor, out: tl.tensor, tasks: tl.tensor,
-    counts: tl.tensor, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    GLU: tl.constexpr, TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr,
+    x: tl.tensor, weights: tl.tensor, bias: tl.tensor, deltas: tl.tensor, out: tl.tensor,
+    tasks: tl.tensor, counts: tl.tensor, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, GLU: tl.constexpr, TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr,
     TAKES_TURNS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -94,13 +96,13 @@ def _multiply(
             column_tile = tl.program_id(0)
             own = weights + expert.to(tl.int64) * HEIGHT * WIDTH
             total = sum_tile(x_rows, live, own, column_tile, HEIGHT, WIDTH, ROWS, COLUMNS, DEPTH)
-            _store_tasks(total, out, task, live, bias, expert, HEIGHT, GLU, ROWS, COLUMNS)
+            _store_tasks(total, out, task, live, bias, deltas, expert, HEIGHT, GLU, ROWS, COLUMNS)
 
 
 @triton.jit
 def _multiply_quantized(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, groups: tl.tensor, row_scales: tl.tensor,
-    bias: tl.tensor, out: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
+    bias: tl.tensor, deltas: tl.tensor, out: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
     PACKING: tl.constexpr, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, GLU: tl.constexpr,
     TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr, TAKES_TURNS: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
@@ -116,7 +118,7 @@ def _multiply_quantized(
                 x, x_scales, task // TASKS_PER_ROW, live, None, codes, groups, row_scales,
                 expert, tl.program_id(0), PACKING, ROWS, COLUMNS, DEPTH, STAGES,
             )  # fmt: skip
-            _store_tasks(total, out, task, live, bias, expert, HEIGHT, GLU, ROWS, COLUMNS)
+            _store_tasks(total, out, task, live, bias, deltas, expert, HEIGHT, GLU, ROWS, COLUMNS)
 
 
 @triton.jit
@@ -160,9 +162,10 @@ def _load_tasks(
 @triton.jit
 def _store_tasks(
     total: tl.tensor, out: tl.tensor, task: tl.tensor, live: tl.tensor, bias: tl.tensor,
-    expert: tl.tensor, HEIGHT: tl.constexpr, GLU: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    deltas: tl.tensor, expert: tl.tensor, HEIGHT: tl.constexpr, GLU: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    total = add_deltas(total, deltas, task, live, tl.program_id(0), HEIGHT, COLUMNS)
     out_rows = out + task * (HEIGHT if GLU is None else HEIGHT // 2)
     own_bias = None if bias is None else bias + expert * HEIGHT
     store_tile(total, out_rows, live, own_bias, tl.program_id(0), HEIGHT, GLU, False, ROWS, COLUMNS)

@@ -97,6 +97,20 @@ def sum_tile(
 
 
 @triton.jit
+def add_deltas(
+    total: tl.tensor, deltas: tl.tensor, items: tl.tensor, live: tl.tensor, column_tile: tl.tensor,
+    HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds the adapters' updates from `lora.py`, unless `deltas` is None."""
+    if deltas is not None:
+        columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        inside = live[:, None] & (columns < HEIGHT)
+        found = tl.load(deltas + items[:, None] * HEIGHT + columns, inside, 0.0)
+        total = tl.fma(total, 1.0, found.to(tl.float32))
+    return total
+
+
+@triton.jit
 def store_tile(
     total: tl.tensor, out_rows: tl.tensor, live: tl.tensor, bias: tl.tensor, column_tile: tl.tensor,
     HEIGHT: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
@@ -119,9 +133,9 @@ def store_tile(
 
 @triton.jit(do_not_specialize=["count"])
 def _multiply(
-    x: tl.tensor, weights: tl.tensor, bias: tl.tensor, out: tl.tensor, count: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr,
-    TMA: tl.constexpr,
+    x: tl.tensor, weights: tl.tensor, bias: tl.tensor, deltas: tl.tensor, out: tl.tensor,
+    count: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GLU: tl.constexpr,
+    ADD: tl.constexpr, TMA: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
@@ -135,6 +149,7 @@ def _multiply(
     else:
         x_rows = x + rows * WIDTH
         total = sum_tile(x_rows, live, weights, column_tile, HEIGHT, WIDTH, ROWS, COLUMNS, DEPTH)
+    total = add_deltas(total, deltas, rows, live, column_tile, HEIGHT, COLUMNS)
     out_rows = out + rows * (HEIGHT if GLU is None else HEIGHT // 2)
     store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS)
 
@@ -148,6 +163,7 @@ def multiply(
     num_rows: int,
     accumulate: bool,
     glu: Glu = SWIGLU,
+    deltas: Tensor | None = None,
 ) -> None:
     height = matrix.rows_per_expert
     width = matrix.num_inputs
@@ -165,6 +181,7 @@ def multiply(
         x=x_operand,
         weights=weights,
         bias=bias,
+        deltas=deltas,
         out=out,
         count=num_rows,
         HEIGHT=height,

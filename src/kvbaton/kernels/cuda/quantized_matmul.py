@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.e4m3 import widen_e4m3
-from kvbaton.kernels.cuda.matmul import locate_tile, store_tile
+from kvbaton.kernels.cuda.matmul import add_deltas, locate_tile, store_tile
 from kvbaton.kernels.cuda.operand import Operand
 from kvbaton.kernels.cuda.packing import PackedMatrix
 from kvbaton.kernels.cuda.quantized_tiles import choose_quantized_tile
@@ -33,6 +33,7 @@ def multiply(
     num_rows: int,
     accumulate: bool,
     glu: Glu = SWIGLU,
+    deltas: Tensor | None = None,
 ) -> None:
     packing = packed.packing
     height = matrix.rows_per_expert
@@ -48,6 +49,7 @@ def multiply(
         _multiply,
         grid=(triton.cdiv(num_rows, tile.rows) * triton.cdiv(height, tile.columns),),
         bias=bias,
+        deltas=deltas,
         out=out,
         count=num_rows,
         HEIGHT=height,
@@ -75,7 +77,7 @@ def kernel_arguments(x: Operand, packed: PackedMatrix, tile: Tile) -> dict[str, 
 @triton.jit(do_not_specialize=["count"])
 def _multiply(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, groups: tl.tensor, row_scales: tl.tensor,
-    bias: tl.tensor, out: tl.tensor, count: tl.tensor,
+    bias: tl.tensor, deltas: tl.tensor, out: tl.tensor, count: tl.tensor,
     PACKING: tl.constexpr, HEIGHT: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr,
     TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     STAGES: tl.constexpr, PDL: tl.constexpr,
@@ -88,6 +90,7 @@ def _multiply(
         x, x_scales, rows, live, row if TMA else None, codes, groups, row_scales,
         0, column_tile, PACKING, ROWS, COLUMNS, DEPTH, STAGES,
     )  # fmt: skip
+    total = add_deltas(total, deltas, rows, live, column_tile, HEIGHT, COLUMNS)
     out_rows = out + rows * (HEIGHT if GLU is None else HEIGHT // 2)
     store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS)
 

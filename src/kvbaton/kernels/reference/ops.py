@@ -9,13 +9,14 @@ from torch.nn import functional
 
 from kvbaton.kernels import ops
 from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.reference.lora import project
 from kvbaton.kernels.reference.routing import route
 from kvbaton.kv_layout import head_dim_of
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 
 class Indices:
-    """A batch as tensors. `tokens`, `positions` and `offsets` have a value per row."""
+    """A batch as tensors. All but `logits_indices` have a value per row."""
 
     def __init__(self, batch: Batch) -> None:
         self.num_rows = len(batch.tokens)
@@ -24,6 +25,7 @@ class Indices:
         self.logits_indices = torch.tensor(batch.logits_indices, dtype=torch.long)
         self.positions = torch.cat([_positions(span) for span in batch.spans])
         self.offsets = self.positions % BLOCK_TOKENS  # within the block
+        self.adapter_slots = torch.tensor(batch.adapter_slots_by_row())
 
     def blocks(self, op: ops.CacheOp[Tensor]) -> Tensor:
         """Returns the block to which the operation writes each row."""
@@ -63,7 +65,9 @@ def _rotary_table(op: ops.RotaryTable[Tensor], batch: Indices) -> None:
 @compute.register(ops.Linear)
 def _linear(op: ops.Linear[Tensor], batch: Indices) -> None:
     x = op.x[batch.logits_indices] if op.logits_only else op.x[: batch.num_rows]
-    result = functional.linear(_normalize(x, op.norm), op.weight.storage, op.bias)
+    result = project(op, _normalize(x, op.norm), batch.adapter_slots)
+    if op.bias is not None:
+        result += op.bias
     if op.weight.gated:
         result = _glu(result, op.glu)
     if op.accumulate:
@@ -75,8 +79,8 @@ def _linear(op: ops.Linear[Tensor], batch: Indices) -> None:
 def _head_linear(op: ops.HeadLinear[Tensor], batch: Indices) -> None:
     num_heads = op.weight.num_experts
     x = op.x[: batch.num_rows].unflatten(1, (num_heads, -1))[:, :, : op.weight.num_inputs]
-    matrices = op.weight.storage.unflatten(0, (num_heads, -1))
-    op.out[: batch.num_rows] = torch.einsum("rhi,hoi->rho", x, matrices).flatten(1)
+    heads = [project(op, x[:, head], batch.adapter_slots, head) for head in range(num_heads)]
+    op.out[: batch.num_rows] = torch.cat(heads, dim=1)
 
 
 @compute.register(ops.AddNorm)
@@ -165,20 +169,21 @@ def _latent_attention(op: ops.LatentAttention[Tensor], batch: Indices) -> None:
 def _experts_gate_up(op: ops.ExpertsGateUp[Tensor], batch: Indices) -> None:
     x = _normalize(op.x[: batch.num_rows], op.norm)
     chosen, _ = route(op, batch.num_rows)
-    for slots, matrix, bias in _by_expert(chosen - op.first_expert, op.weight, op.bias):
-        op.out[slots] = _glu(functional.linear(x[slots // op.top_k], matrix, bias), op.glu)
+    by_slot = x.repeat_interleave(op.top_k, 0)
+    products = _by_experts(op, by_slot, chosen - op.first_expert, batch)
+    op.out[: chosen.numel()] = _glu(products, op.glu)
 
 
 @compute.register(ops.ExpertsDown)
 def _experts_down(op: ops.ExpertsDown[Tensor], batch: Indices) -> None:
     chosen, weights = route(op, batch.num_rows)
-    _add_weighted(op.out, _down(op.x, chosen, op.weight, op.bias), weights)
+    _add_weighted(op.out, _by_experts(op, op.x, chosen, batch), weights)
 
 
 @compute.register(ops.ExpertsResults)
 def _experts_results(op: ops.ExpertsResults[Tensor], batch: Indices) -> None:
     chosen, _ = route(op, batch.num_rows)
-    op.out[: chosen.numel()] = _down(op.x, chosen - op.first_expert, op.weight, op.bias)
+    op.out[: chosen.numel()] = _by_experts(op, op.x, chosen - op.first_expert, batch)
 
 
 @compute.register(ops.ExpertsSum)
@@ -267,24 +272,24 @@ def _attend(
     )[0]
 
 
-def _by_expert(
-    chosen: Tensor, weight: ops.Matrix[Tensor], bias: Tensor | None
-) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """Yields the slots, the matrix and the bias of each chosen expert that `weight` has.
+def _by_experts(
+    op: ops.ExpertsGateUp[Tensor] | ops.ExpertsDown[Tensor] | ops.ExpertsResults[Tensor],
+    x: Tensor,
+    chosen: Tensor,
+    batch: Indices,
+) -> Tensor:
+    """Multiplies each slot of `x` by its expert, or gives zeros if the matrix lacks that expert.
 
     A token's choice i has the slot `token * top_k + i`.
     """
+    num_experts = op.weight.num_experts
+    results = torch.zeros(chosen.numel(), op.weight.rows_per_expert)
     for expert in chosen.unique().tolist():
-        if 0 <= expert < weight.num_experts:
-            rows = slice(expert * weight.rows_per_expert, (expert + 1) * weight.rows_per_expert)
+        if 0 <= expert < num_experts:
             (slots,) = torch.where(chosen.flatten() == expert)
-            yield slots, weight.storage[rows], None if bias is None else bias[rows]
-
-
-def _down(x: Tensor, chosen: Tensor, weight: ops.Matrix[Tensor], bias: Tensor | None) -> Tensor:
-    results = torch.zeros(chosen.numel(), weight.num_outputs)
-    for slots, matrix, own_bias in _by_expert(chosen, weight, bias):
-        results[slots] = functional.linear(x[slots], matrix, own_bias)
+            results[slots] = project(op, x[slots], batch.adapter_slots[slots // op.top_k], expert)
+            if op.bias is not None:
+                results[slots] += op.bias.view(num_experts, -1)[expert]
     return results
 
 

@@ -14,7 +14,7 @@ from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Finish
 from kvbaton.kernels.interface import Batch
 from kvbaton.net.link import Link, LinkError
-from kvbaton.protocol.messages import Drain, Forget, Heartbeat, Message
+from kvbaton.protocol.messages import AdapterPiece, Drain, Forget, Heartbeat, Message
 from kvbaton.replica.orders import on_signals
 from kvbaton.transport.reader import Reader
 from kvbaton.worker.ranks import messages
@@ -62,6 +62,8 @@ class _FollowingRank:
         # These exist once the rank has loaded. The leader sends no work before that.
         self._steps: StepLoop[Batch] | None = None
         self._reader: Reader | None = None
+        self._rank: Rank | None = None
+        self._adapter_content = bytearray()  # as far as it has come
 
     async def run(self, task: RankTask) -> None:
         on_signals(self._report_draining)  # a signal to any rank drains the whole worker
@@ -86,6 +88,11 @@ class _FollowingRank:
                         self._steps.submit(batch)
                     case messages.StartRead(read) if self._reader:
                         self._reader.read(read)
+                    case AdapterPiece():
+                        self._adapter_content[message.offset :] = message.data
+                    case messages.InstallAdapter(load) if self._rank:
+                        content, self._adapter_content = self._adapter_content, bytearray()
+                        self._rank.install_adapter(load, content, self._report_installed)
                     case Forget(peer) if self._reader:
                         self._reader.forget(peer)
                     case messages.Ready():
@@ -99,7 +106,7 @@ class _FollowingRank:
         if error := loading.exception():
             self._fail(error)
             return
-        rank = loading.result()
+        rank = self._rank = loading.result()
         model, agent = rank.model, rank.agent
 
         def on_read_end(read_id: int, ok: bool) -> None:
@@ -116,6 +123,9 @@ class _FollowingRank:
 
     def _report_draining(self) -> None:
         self._send(messages.Draining())
+
+    def _report_installed(self, fault: str | None) -> None:
+        self._send(messages.AdapterInstalled(fault))
 
     def _report_unready(self, reason: str) -> None:
         self._send(messages.Unready(reason))

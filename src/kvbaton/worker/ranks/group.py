@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvbaton.core.actions import Read
+from kvbaton.core.actions import LoadAdapter, Read
 from kvbaton.errors import SetupError
 from kvbaton.kernels.interface import Batch
 from kvbaton.models.shard import Shard
@@ -75,6 +75,20 @@ class Group:
         self._pending_reads[read.id] = _PendingRead(read.source.name, time.monotonic(), [])
         self.followers.read(read, partial(self._on_part_end, read.id))
         self._reader.read(read)
+
+    def install_adapter(
+        self, load: LoadAdapter, content: bytearray, on_end: Callable[[str | None], None]
+    ) -> None:
+        """Each follower must have been sent the pieces. `on_end` gets a rank's fault, or None."""
+        faults: list[str | None] = []
+
+        def on_rank_end(fault: str | None) -> None:
+            faults.append(fault)
+            if len(faults) == 1 + len(self.followers.all):
+                on_end(next(filter(None, faults), None))
+
+        self.followers.install_adapter(load, on_rank_end)
+        self._leader.install_adapter(load, content, on_rank_end)
 
     def forget(self, peer: str) -> None:
         """Has every rank disconnect from a worker that has gone, once its reads have ended."""

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from kvbaton.core.actions import Read
+from kvbaton.core.actions import LoadAdapter, Read
 from kvbaton.errors import SetupError, WorkerError
 from kvbaton.net.link import HANDSHAKE_TIMEOUT_S, Link, LinkError
 from kvbaton.net.sockets import listen
@@ -37,6 +37,7 @@ class Follower:
     traffic: messages.Traffic | None = None  # as of the end of its latest read
     # For each read that it has not finished, by id, what to call when it has.
     pending_reads: dict[int, Callable[[bool], None]] = field(default_factory=dict)
+    on_adapter_installed: Callable[[str | None], None] | None = None  # while it installs one
 
 
 class Followers:
@@ -140,6 +141,12 @@ class Followers:
             follower.pending_reads[read.id] = on_part_end
         self.send(messages.StartRead(read))
 
+    def install_adapter(self, load: LoadAdapter, on_end: Callable[[str | None], None]) -> None:
+        """`on_end` is called for each follower, with its fault or None."""
+        for follower in self.all:
+            follower.on_adapter_installed = on_end
+        self.send(messages.InstallAdapter(load))
+
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
         try:
@@ -166,6 +173,9 @@ class Followers:
             case messages.ReadEnded(read_id, ok):
                 on_part_end = follower.pending_reads.pop(read_id)
                 on_part_end(ok)
+            case messages.AdapterInstalled(fault) if on_end := follower.on_adapter_installed:
+                follower.on_adapter_installed = None
+                on_end(fault)
             case messages.Traffic():
                 follower.traffic = message
             case messages.Loaded():

@@ -7,12 +7,12 @@ All ranks of a worker are of one release, so these messages may change from rele
 
 from msgspec import Struct
 
-from kvbaton.core.actions import Read
+from kvbaton.core.actions import LoadAdapter, Read
 from kvbaton.kernels.interface import Batch
 from kvbaton.models.memory_plan import ModelOptions
 from kvbaton.models.shard import Shard
 from kvbaton.protocol.fingerprint import Fingerprint
-from kvbaton.protocol.messages import Drain, Endpoint, Forget, Heartbeat, Message
+from kvbaton.protocol.messages import AdapterPiece, Drain, Endpoint, Forget, Heartbeat, Message
 from kvbaton.shared_memory import SharedMemory
 from kvbaton.transport.agent import Reach
 from kvbaton.transport.routes import Route, Transport
@@ -76,6 +76,12 @@ class StartRead(Message):
     read: Read
 
 
+class InstallAdapter(Message):
+    """Install the adapter whose pieces came last, and answer with `AdapterInstalled`."""
+
+    load: LoadAdapter
+
+
 class Stop(Message):
     """The worker has drained, so exit with status 0."""
 
@@ -101,6 +107,10 @@ class ReadEnded(Message):
     ok: bool
 
 
+class AdapterInstalled(Message):
+    fault: str | None
+
+
 class Traffic(Message):
     """The routes and totals of this rank's NIXL agent, for the leader's metrics."""
 
@@ -118,5 +128,7 @@ class Failed(Message):
     reason: str
 
 
-ToFollower = Heartbeat | Ready | RunBatch | StartRead | Forget | Drain | Stop
-ToLeader = Heartbeat | Unready | Loaded | ReadEnded | Traffic | Draining | Failed
+ToFollower = (
+    Heartbeat | Ready | RunBatch | StartRead | AdapterPiece | InstallAdapter | Forget | Drain | Stop
+)
+ToLeader = Heartbeat | Unready | Loaded | ReadEnded | AdapterInstalled | Traffic | Draining | Failed

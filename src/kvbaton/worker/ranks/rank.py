@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from kvbaton.core.actions import LoadAdapter
 from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Broadcast
 from kvbaton.transport.agent import Agent
@@ -32,6 +33,23 @@ class Rank(NamedTuple):
     ) -> Reader:
         """Hands the agent to a new `Reader`, whose thread calls both callbacks. Call it once."""
         return Reader(self.agent, on_end, on_crash, self.model.backend.activate, self.number)
+
+    def install_adapter(
+        self, load: LoadAdapter, content: bytearray, on_end: Callable[[str | None], None]
+    ) -> None:
+        """Does so on a new thread. `on_end` gets the fault or None, on the event loop."""
+        loop = asyncio.get_running_loop()
+
+        def install() -> None:
+            fault = None
+            try:
+                assert self.model.adapters
+                self.model.adapters.install(load, content)
+            except Exception as error:  # it has touched only its own slot
+                fault = str(error) or repr(error)
+            loop.call_soon_threadsafe(on_end, fault)
+
+        threading.Thread(target=install, name="adapter", daemon=True).start()
 
     def start_checking_weights(self, on_crash: Callable[[BaseException], None]) -> None:
         """If the weights are shared, a thread checks them now and then, and reports a bad page."""

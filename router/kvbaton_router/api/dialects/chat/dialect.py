@@ -14,7 +14,6 @@ from kvbaton_router.api.dialects.openai.dialect import (
 )
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api.spec.building import build_spec
-from kvbaton_router.api.spec.checks import check_model
 from kvbaton_router.api.spec.constraints import constrain_turn
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.conversation import render_conversation
@@ -36,7 +35,6 @@ class ChatDialect(OpenAiDialect[ChatRequest]):
 
     def to_spec(self, request: ChatRequest, context: RequestContext) -> GenerationSpec:
         model = context.model
-        check_model(request.model, model)
         text = render_conversation(
             request.template_turns(),
             request.template_tools(),

@@ -15,7 +15,6 @@ from kvbaton_router.api.dialects.openai.dialect import (
 )
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api.spec.building import build_spec
-from kvbaton_router.api.spec.checks import check_model
 from kvbaton_router.api.spec.constraints import constrain_text
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.prompts import tokenize_prompts
@@ -34,7 +33,6 @@ class CompletionsDialect(OpenAiDialect[CompletionRequest]):
     reply_type = Completion
 
     def to_spec(self, request: CompletionRequest, context: RequestContext) -> GenerationSpec:
-        check_model(request.model, context.model)
         constraints = constrain_text(answer_format(request))
         if request.token_limit == 0 and not request.echo:
             message = "max_tokens must be greater than or equal to 1 without echo"

@@ -52,7 +52,7 @@ class ChoicesFormatter(OpenAiFormatter):
             "id": f"{self.id_prefix}-{spec.id}",
             "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(spec.created_at),
-            "model": spec.model_name,
+            **self._model_fields(),
         }
         self._tail: Json = {"usage": None} if options.final_usage else {}
         chunks_have_extras = self._has_logprobs or options.continuous_usage

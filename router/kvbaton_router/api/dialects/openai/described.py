@@ -17,6 +17,7 @@ class ChoicesReply(BaseModel):
     id: str
     created: int
     model: str
+    service_tier: Literal["priority", "default", "flex"] | None = None
     system_fingerprint: str
     usage: Usage
 

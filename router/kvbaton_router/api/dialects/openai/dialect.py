@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from kvbaton_router.api.dialects.interface import Dialect, RequestT
+from kvbaton_router.api.dialects.interface import Dialect
 from kvbaton_router.api.dialects.openai.output_formats import ResponseFormat
-from kvbaton_router.api.dialects.openai.request import ChoicesRequest
+from kvbaton_router.api.dialects.openai.request import ChoicesRequest, GenerationRequest
 from kvbaton_router.api.errors import ApiError, bad_request, openai_error_body
 from kvbaton_router.api.spec.building import SamplingParams
 from kvbaton_router.api.spec.constraints import AnswerFormat
+from kvbaton_router.api.spec.routing import Routing
 from kvbaton_router.api.spec.types import FieldNames, ReplyOptions
 from kvbaton_router.api_types import replies, schema_places
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.text import grammars
+
+RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 WHEN_NOT_STRICT = "With strict: false"
 # vLLM's fields have no such setting.
@@ -28,6 +31,9 @@ class OpenAiDialect(Dialect[RequestT]):
 
     error_type = replies.Error
     events_summary = "with `stream` its events, as OpenAI defines them"
+
+    def routing(self, request: RequestT) -> Routing:
+        return Routing(request.model, request.priority, request.service_tier)
 
     def error_body(self, error: ApiError) -> Json:
         return openai_error_body(error)

@@ -24,6 +24,10 @@ class OpenAiFormatter(Formatter):
         self._tokenizer = model.tokenizer
         self._progress = progress
 
+    def _model_fields(self) -> Json:
+        tier = self._spec.scheduling.service_tier
+        return {"model": self._spec.model_name} | ({"service_tier": tier} if tier else {})
+
     def _spell(self, token: int) -> str:
         data = self._tokenizer.bytes_of(token)
         try:

@@ -67,6 +67,8 @@ class GenerationRequest(SamplingFields, ConstraintFields):
     }
 
     model: str | None = None
+    priority: int | None = None
+    service_tier: str | None = None
     stop: Annotated[_Stops, BeforeValidator(_listed, _Stops | str)] = Field(default_factory=list)
     stop_token_ids: Annotated[Many[int], Field(max_length=1024)] = Field(default_factory=list)
     ignore_eos: bool = False

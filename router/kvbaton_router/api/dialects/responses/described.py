@@ -42,5 +42,6 @@ class Response(BaseModel):
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
     output: list[OutputItem]
     tools: list[dict[str, Any]]
+    service_tier: Literal["priority", "default", "flex"] | None = None
     system_fingerprint: str
     usage: ResponseUsage

@@ -14,7 +14,6 @@ from kvbaton_router.api.dialects.responses.described import Response
 from kvbaton_router.api.dialects.responses.formatter import ResponsesFormatter
 from kvbaton_router.api.dialects.responses.request import ResponsesRequest
 from kvbaton_router.api.errors import ApiError, bad_request
-from kvbaton_router.api.spec.checks import check_model
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api_types.fields import Json
@@ -31,7 +30,6 @@ class ResponsesDialect(OpenAiDialect[ResponsesRequest]):
     reply_type = Response
 
     def to_spec(self, request: ResponsesRequest, context: RequestContext) -> GenerationSpec:
-        check_model(request.model, context.model)
         try:
             chat_request = request.as_chat()
         except ValidationError as error:

@@ -66,7 +66,7 @@ class ResponsesFormatter(OpenAiFormatter):
             "id": f"resp_{spec.id}",
             "object": "response",
             "created_at": int(spec.created_at),
-            "model": spec.model_name,
+            **self._model_fields(),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -63,7 +63,8 @@ Dtype dtype_of(nb::dlpack::dtype dtype) {
   if (is(nb::dlpack::dtype_code::Bfloat, 16)) return Dtype::kBFloat16;
   if (is(nb::dlpack::dtype_code::Float, 16)) return Dtype::kFloat16;
   if (is(nb::dlpack::dtype_code::Float8_E4M3FN, 8)) return Dtype::kE4M3;
-  require(is(nb::dlpack::dtype_code::Float, 32), "expected float32, float16, bfloat16 or float8_e4m3fn");
+  if (is(nb::dlpack::dtype_code::Int, 32)) return Dtype::kInt32;
+  require(is(nb::dlpack::dtype_code::Float, 32), "expected int32, float32, float16, bfloat16 or float8_e4m3fn");
   return Dtype::kFloat32;
 }
 
@@ -118,14 +119,18 @@ void check(const SampleParams& params, size_t vocab) {
           "the sampling parameters are out of range");
 }
 
-Batch make_batch(Ids tokens, std::vector<std::tuple<int, int, Ids>> spans, Ids logits_indices) {
+Batch make_batch(Ids tokens, std::vector<std::tuple<int, int, Ids>> spans, Ids logits_indices,
+                 const Ids& adapter_slots) {
+  require(adapter_slots.empty() || adapter_slots.size() == spans.size(), "the adapter slots are not one for each span");
   Batch batch{std::move(tokens), {}, std::move(logits_indices), {}};
   for (auto& [start, count, blocks] : spans) {
     require(start >= 0 && count > 0 && size_t(start) + count <= blocks.size() * kBlockTokens,
             "a span reaches beyond its blocks");
     const int first_row = static_cast<int>(batch.span_of_row.size());
     batch.span_of_row.resize(first_row + count, static_cast<int>(batch.spans.size()));
-    batch.spans.push_back({first_row, start, count, std::move(blocks)});
+    const int adapter_slot = adapter_slots.empty() ? -1 : adapter_slots[batch.spans.size()];
+    batch.adapter_slots = std::max(batch.adapter_slots, adapter_slot + 1);
+    batch.spans.push_back({first_row, start, count, std::move(blocks), adapter_slot});
   }
   require(batch.span_of_row.size() == batch.tokens.size(), "the spans do not cover the tokens");
   require(all_below(batch.logits_indices, batch.tokens.size()), "a logits index is not a row of the batch");
@@ -223,8 +228,8 @@ class Device {
   }
 
   void run(const std::vector<const LoweredOp*>& ops, Ids tokens, std::vector<std::tuple<int, int, Ids>> spans,
-           Ids logits_indices) {
-    const Batch batch = make_batch(std::move(tokens), std::move(spans), std::move(logits_indices));
+           Ids logits_indices, const Ids& adapter_slots) {
+    const Batch batch = make_batch(std::move(tokens), std::move(spans), std::move(logits_indices), adapter_slots);
     compute([&] {
       for (const LoweredOp* lowered : ops) {
         require(lowered && lowered->op.accepts(batch), "the batch has too many rows, or an unknown token or block");

@@ -29,6 +29,7 @@ enum class Dtype {
   kPairs,
   kEmulatedPairs,
   kInt16,  // only for the inputs of a quantised matrix
+  kInt32,  // only for tables
 };
 
 constexpr int dtype_bytes(Dtype dtype) {
@@ -57,6 +58,7 @@ struct QuantizedRows {
 struct Span {
   int first_row, start, count;
   std::vector<int32_t> blocks;
+  int adapter_slot;  // negative for the base model
 };
 
 struct Batch {
@@ -64,7 +66,9 @@ struct Batch {
   std::vector<Span> spans;
   std::vector<int32_t> logits_indices;  // the rows that need logits
   std::vector<int32_t> span_of_row;
+  int adapter_slots = 0;  // one more than the highest slot of any span
 
+  int adapter_slot(int row) const { return spans[span_of_row[row]].adapter_slot; }
   int rows() const { return static_cast<int>(tokens.size()); }
   int rows(bool logits_only) const { return logits_only ? static_cast<int>(logits_indices.size()) : rows(); }
   int position(int row) const {
@@ -96,7 +100,7 @@ class Scratch {
 struct Context {
   Context(int count, std::optional<CoreBoard> board) : threads(count, board) {}
   Threads threads;
-  Scratch scratch;
+  Scratch scratch, lora_scratch;
 };
 
 // Weights in panels. A gated matrix holds `outputs` gate rows, then as many up rows.

@@ -31,12 +31,13 @@ struct Matmul {
         passes(tiles.count, tiles_in_pass(op.matrix)),
         next(static_cast<const char*>(op.matrix.data) + matrix_bytes(op.matrix)) {}
 
+  const float* input(int row) const { return op.x + size_t(rows ? rows[row] : row) * op.x_width; }
+
   void pack(int tile) const {
     const int first = tiles.first(tile), size = tiles.size(tile);
     float* to = packed + size_t(first) * row_floats;
     for (int r = 0; r < size; ++r) {
-      const size_t row = rows ? rows[first + r] : first + r;
-      const float* x = op.x + row * op.x_width;
+      const float* x = input(first + r);
       if (op.matrix.format) with_input_form(op.matrix.dtype, [&]<class T>(T) { pack_quantized_row<T>(op, x, to, r, size); });
       else with_weight_dtype(op.matrix.dtype, [&]<class T>(T) { pack_row<T>(op, x, to + r * kStrideFloats<T>, size); });
     }
@@ -101,6 +102,9 @@ struct Matmul {
   int group, groups;  // the panels in a group, and the number of those. Only a single small tile has any
   Parts tiles, passes;
   const void* next;  // the weights likely to be needed after these
+  // These say which update each row needs.
+  int expert = 0;               // the one of the operation's matrix that op.matrix is
+  const int* tokens = nullptr;  // the batch's row for each row, unless they are the same
 };
 
 // Runs several multiplications as one: an expert or a head alone has too few tasks to keep every thread busy.

@@ -15,6 +15,8 @@ struct Operands {
   std::optional<Glu> glu = {};  // a gated matrix without one computes silu(gate) * up
   bool accumulate = false;      // add to `out`
   int x_width = matrix.inputs, out_width = matrix.outputs;  // from one row to the next
+  // Null, or for each row of `out` either null or what its adapter adds: a value for each row of the matrix.
+  const float* const* deltas = nullptr;
 };
 
 // One row of x, as the matrix sees it: normalised, and with zeros after its end.
@@ -48,7 +50,9 @@ class InputRow {
 
 inline void write_outputs(const Operands& op, int row, int panel, Vec low, Vec high) {
   const int outputs = op.matrix.outputs;
+  const float* delta = op.deltas ? op.deltas[row] : nullptr;
   const auto biased = [&](Vec v, int first_row, int column) {
+    if (delta) v += load_some(delta + first_row + column, outputs - column, 0);
     return op.bias ? v + load_some(op.bias + first_row + column, outputs - column, 0) : v;
   };
   const auto write = [&](int column, Vec v) {

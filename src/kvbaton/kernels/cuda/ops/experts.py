@@ -13,6 +13,7 @@ from torch import Tensor
 from kvbaton.kernels.cuda.batch import NUM_LIVE_ROWS, DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.grouped_matmul import Experts, multiply_tasks
+from kvbaton.kernels.cuda.lora import lower_lora
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
 from kvbaton.kernels.cuda.operand import Operand, make_operand
 from kvbaton.kernels.cuda.routing import Routing, route
@@ -36,11 +37,11 @@ def _lower_gate_up(op: ExpertsGateUp[Tensor], workspace: Workspace) -> Lowered:
     if bias is not None:  # gates and ups alternate in storage
         bias = bias.view(op.weight.num_experts, 2, -1).transpose(1, 2).contiguous()
     experts = Experts(op.weight, workspace.packed(op.weight), bias, op.glu)
-    multiply = _lower_multiplication(op.x, op.norm, experts, routing, op.out, workspace)
+    multiply = _lower_multiplication(op, op.norm, experts, routing, op.out, workspace)
 
     def launch(batch: DeviceBatch) -> None:
         route(workspace.device, op, correction_bias, routing, batch)
-        multiply(batch.num_rows)
+        multiply(batch)
 
     return Lowered(launch)
 
@@ -51,10 +52,10 @@ def _lower_down(op: ExpertsDown[Tensor], workspace: Workspace) -> Lowered:
     results_shape = [routing.experts.numel(), op.weight.num_outputs]
     results = workspace.scratch("expert results", results_shape, torch.float32)
     experts = _down_projections(op, workspace)
-    multiply = _lower_multiplication(op.x, None, experts, routing, results, workspace)
+    multiply = _lower_multiplication(op, None, experts, routing, results, workspace)
 
     def launch(batch: DeviceBatch) -> None:
-        multiply(batch.num_rows)
+        multiply(batch)
         _add_weighted(workspace.device, results, routing, op.out, batch)
 
     return Lowered(launch)
@@ -65,10 +66,10 @@ def _lower_results(op: ExpertsResults[Tensor], workspace: Workspace) -> Lowered:
     routing = _routing_buffers(op, workspace)
     width = op.weight.num_outputs
     experts = _down_projections(op, workspace)
-    multiply = _lower_multiplication(op.x, None, experts, routing, op.out, workspace)
+    multiply = _lower_multiplication(op, None, experts, routing, op.out, workspace)
 
     def launch(batch: DeviceBatch) -> None:
-        multiply(batch.num_rows)
+        multiply(batch)
         workspace.device.launch(
             _zero_others,
             grid=(batch.num_rows, triton.cdiv(width, _BLOCK)),
@@ -111,18 +112,18 @@ def _down_projections(
 
 
 def _lower_multiplication(
-    x: Tensor,
+    op: ExpertsGateUp[Tensor] | ExpertsDown[Tensor] | ExpertsResults[Tensor],
     norm: RmsNorm[Tensor] | None,
     experts: Experts,
     routing: Routing,
     out: Tensor,
     workspace: Workspace,
-) -> Callable[[int], None]:
-    """Returns a function that takes the batch's number of rows, and multiplies every task.
+) -> Callable[[DeviceBatch], None]:
+    """Returns a function that multiplies every task of a batch.
 
-    `out` has a row for each task, and so has `x` unless the matrix is gated.
+    `out` has a row for each task, and so has `op.x` unless the matrix is gated.
     """
-    device, matrix = workspace.device, experts.matrix
+    device, matrix, x = workspace.device, experts.matrix, op.x
     max_rows, top_k = routing.experts.shape
     norm = workspace.norm_on_device(norm)
     input_order = experts.packed.input_order if experts.packed else None
@@ -135,8 +136,11 @@ def _lower_multiplication(
     operand = (
         Operand(x) if x_is_operand else workspace.operand_for(matrix, max_rows * rows_per_token)
     )
+    compute_deltas = lower_lora(op, x, workspace, norm=norm, experts=routing.experts)
 
-    def launch(num_rows: int) -> None:
+    def launch(batch: DeviceBatch) -> None:
+        num_rows = batch.num_rows
+        deltas = compute_deltas(batch)
         if not x_is_operand:
             make_operand(
                 device,
@@ -150,7 +154,7 @@ def _lower_multiplication(
                 num_experts=matrix.num_experts,
             )
         tasks_per_row = top_k if shares_rows else 1
-        multiply_tasks(device, operand, tasks_per_row, experts, routing, out, num_rows)
+        multiply_tasks(device, operand, tasks_per_row, experts, routing, out, num_rows, deltas)
 
     return launch
 

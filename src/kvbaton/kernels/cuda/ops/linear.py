@@ -4,6 +4,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda import matmul, quantized_matmul
 from kvbaton.kernels.cuda.batch import DeviceBatch
+from kvbaton.kernels.cuda.lora import lower_lora
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
 from kvbaton.kernels.cuda.operand import Operand, make_operand
 from kvbaton.kernels.ops import Linear
@@ -17,7 +18,7 @@ def _lower(op: Linear[Tensor], workspace: Workspace) -> Lowered:
     operand = Operand(op.x) if x_is_operand else workspace.operand_for(op.weight, len(op.x))
     norm = workspace.norm_on_device(op.norm)
     bias = workspace.vector_on_device(op.bias)
-    multiply = matmul.multiply if workspace.exact else matmul.multiply_by_cublas
+    compute_deltas = lower_lora(op, op.x, workspace, norm=norm)
 
     def launch(batch: DeviceBatch) -> None:
         num_rows = batch.num_rows
@@ -31,13 +32,13 @@ def _lower(op: Linear[Tensor], workspace: Workspace) -> Lowered:
                 row_indices=batch.logits_indices if op.logits_only else None,
                 input_order=packed.input_order if packed else None,
             )
+        deltas = compute_deltas(batch)
+        result = (bias, op.out, num_rows, op.accumulate, op.glu)
         if packed:
-            quantized_matmul.multiply(
-                device, operand, op.weight, packed, bias, op.out, num_rows, op.accumulate, op.glu
-            )
+            quantized_matmul.multiply(device, operand, op.weight, packed, *result, deltas)
+        elif workspace.exact or deltas is not None:
+            matmul.multiply(device, operand.values, op.weight, *result, deltas)
         else:
-            multiply(
-                device, operand.values, op.weight, bias, op.out, num_rows, op.accumulate, op.glu
-            )
+            matmul.multiply_by_cublas(device, operand.values, op.weight, *result)
 
     return Lowered(launch, logits_only=op.logits_only)

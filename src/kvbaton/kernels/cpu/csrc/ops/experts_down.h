@@ -15,11 +15,12 @@ inline Op lower_experts_down(const Fields& fields) {
 
   const auto accepts = [=](const Batch& batch) {
     const size_t rows = batch.rows();
-    return x.hold(rows * router.top_k) && router.logits.hold(rows) && out.hold(rows);
+    return x.hold(rows * router.top_k) && router.logits.hold(rows) && out.hold(rows) &&
+           experts.lora.accepts(batch);
   };
   const auto run = [=](Context& context, const Batch& batch) {
     const Routing routing(context, router, batch.rows());
-    const float* results = experts.multiply_down(context, x.data, routing);
+    const float* results = experts.multiply_down(context, batch, x.data, routing);
     const auto result_of = [&](int choice) { return results + size_t(routing.slots[choice]) * out.width; };
     context.threads.run(batch.rows(), [&](int row, int) { add_weighted(routing, router.top_k, result_of, row, out); });
   };

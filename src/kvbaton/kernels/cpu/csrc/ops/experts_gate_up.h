@@ -21,12 +21,13 @@ inline Op lower_experts_gate_up(const Fields& fields) {
 
   const auto accepts = [=](const Batch& batch) {
     const size_t rows = batch.rows();
-    return x.hold(rows) && router.logits.hold(rows) && out.hold(rows * router.top_k);
+    return x.hold(rows) && router.logits.hold(rows) && out.hold(rows * router.top_k) &&
+           experts.lora.accepts(batch);
   };
   const auto run = [=](Context& context, const Batch& batch) {
     const Routing routing(context, router, batch.rows());
     float* packed = context.scratch.floats(experts.packed_floats(routing));
-    experts.multiply(context, operands, routing, routing.row_of_slot.data(), packed);
+    experts.multiply(context, batch, operands, routing, routing.row_of_slot.data(), packed);
   };
   return {accepts, run};
 }

@@ -14,11 +14,12 @@ inline Op lower_experts_results(const Fields& fields) {
 
   const auto accepts = [=](const Batch& batch) {
     const size_t rows = batch.rows();
-    return x.hold(rows * router.top_k) && router.logits.hold(rows) && out.hold(rows * router.top_k);
+    return x.hold(rows * router.top_k) && router.logits.hold(rows) && out.hold(rows * router.top_k) &&
+           experts.lora.accepts(batch);
   };
   const auto run = [=](Context& context, const Batch& batch) {
     const Routing routing(context, router, batch.rows());
-    const float* results = experts.multiply_down(context, x.data, routing);
+    const float* results = experts.multiply_down(context, batch, x.data, routing);
     context.threads.run(batch.rows() * router.top_k, [&](size_t choice, int) {
       const float* result = results + size_t(routing.slots[choice]) * out.width;
       float* to = out.data + choice * out.width;

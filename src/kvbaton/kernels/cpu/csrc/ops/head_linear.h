@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fields.h"
-#include "matmul.h"
+#include "lora.h"
 
 namespace kvbaton::ISA {
 
@@ -13,8 +13,11 @@ inline Op lower_head_linear(const Fields& fields) {
   const Rows x = fields.rows("x");
   fields.require(x.width % heads == 0 && x.width / heads >= weight.inputs, "x does not hold each head's inputs");
   const Rows out = fields.rows("out", heads * weight.outputs);
+  const Lora lora(fields, weight);
 
-  const auto accepts = [=](const Batch& batch) { return x.hold(batch.rows()) && out.hold(batch.rows()); };
+  const auto accepts = [=](const Batch& batch) {
+    return x.hold(batch.rows()) && out.hold(batch.rows()) && lora.accepts(batch);
+  };
   const auto run = [=](Context& context, const Batch& batch) {
     if (batch.rows() == 0) return;
     const size_t head_floats = size_t(batch.rows()) * packed_row_floats(weight);
@@ -28,8 +31,9 @@ inline Op lower_head_linear(const Fields& fields) {
           .x_width = x.width,
           .out_width = out.width,
       };
-      matmuls.emplace_back(operands, nullptr, batch.rows(), packed + head * head_floats);
+      matmuls.emplace_back(operands, nullptr, batch.rows(), packed + head * head_floats).expert = head;
     }
+    const Lora::Deltas deltas = lora.update(context, batch, matmuls);
     multiply_together(context, matmuls);
   };
   return {accepts, run};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fields.h"
-#include "matmul.h"
+#include "lora.h"
 
 namespace kvbaton::ISA {
 
@@ -22,13 +22,18 @@ inline Op lower_linear(const Fields& fields) {
       .glu = weight.gated ? read_glu(fields) : std::nullopt,
       .accumulate = fields.flag("accumulate"),
   };
+  const Lora lora(fields, weight);
+  fields.require(!(logits_only && fields.has("lora.values")), "the logits take no adapter");
 
-  const auto accepts = [=](const Batch& batch) { return x.hold(batch.rows()) && out.hold(batch.rows(logits_only)); };
+  const auto accepts = [=](const Batch& batch) {
+    return x.hold(batch.rows()) && out.hold(batch.rows(logits_only)) && lora.accepts(batch);
+  };
   const auto run = [=](Context& context, const Batch& batch) {
     const int rows = batch.rows(logits_only);
     if (rows == 0) return;
     float* packed = context.scratch.floats(size_t(rows) * packed_row_floats(weight));
-    const Matmul matmul(operands, logits_only ? batch.logits_indices.data() : nullptr, rows, packed);
+    Matmul matmul(operands, logits_only ? batch.logits_indices.data() : nullptr, rows, packed);
+    const Lora::Deltas deltas = lora.update(context, batch, {&matmul, 1});
     context.threads.run(matmul.tiles.count, [&](int tile, int) { matmul.pack(tile); });
     context.threads.run(matmul.tasks(), [&](int task, int) { matmul.multiply(task); });
   };

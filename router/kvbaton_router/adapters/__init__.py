@@ -1,0 +1,1 @@
+"""The LoRA adapters that a router serves, and gives to its workers."""

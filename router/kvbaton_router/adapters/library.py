@@ -1,0 +1,158 @@
+"""Which name stands for which adapter, by --lora-modules and by the file of --adapters."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from kvbaton.checkpoint.files import stamp_of
+from kvbaton.errors import SetupError
+from kvbaton.models.adapters.peft_files import PeftAdapter
+from kvbaton_router.adapters.copies import AdapterCopies, AdapterCopy
+from kvbaton_router.followed_file import POLL_PERIOD_S, FollowedFile, read_yaml
+from kvbaton_router.served import ServedModel
+from kvbaton_router.settings import AdapterSettings
+
+log = logging.getLogger(__name__)
+
+_MAX_ADAPTERS = 1024  # in the file; each takes a file descriptor
+_CHECK_PERIOD_S = 4 * POLL_PERIOD_S
+_RETRY_PERIOD_S = 60.0  # for an adapter that was refused, and whose files are as they were
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    adapters: Annotated[list[AdapterSettings], Meta(max_length=_MAX_ADAPTERS)] | None
+
+
+def _read_file(path: Path) -> dict[str, AdapterSettings]:
+    by_name: dict[str, AdapterSettings] = {}
+    fields = ("adapters", *AdapterSettings.__struct_fields__)
+    for entry in read_yaml(path, _File, fields).adapters or []:
+        if by_name.setdefault(entry.name, entry) is not entry:
+            raise SetupError(f"{path} has two adapters named {entry.name!r}")
+    return by_name
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """The latest try to load one entry of the file."""
+
+    version: tuple[AdapterSettings, str]  # with the stamp of its files
+    at: float
+    fault: str | None
+
+
+class AdapterLibrary:
+    """Keeps `by_name` up to date. That is replaced and never changed, so any thread may read it.
+
+    An adapter of --lora-modules is loaded once, and a fault in it raises a SetupError. An entry of
+    the file is loaded again when it changes, or the files in its folder do. A fault there is only
+    logged, and the name keeps what it had: one team's adapter must not stop the others' router.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[ServedModel],
+        lora_modules: Sequence[AdapterSettings],
+        path: Path | None,
+    ) -> None:
+        self.by_name: Mapping[str, AdapterCopy] = {}
+        self.copies = {model.name: AdapterCopies() for model in models}
+        self._models = models
+        self._taken_names = {name for model in models for name in model.names}
+        self._attempts: dict[str, _Attempt] = {}  # by name
+        self._thread = ThreadPoolExecutor(1, "adapters")  # an exit does not wait for a download
+        for entry in lora_modules:
+            try:
+                self._publish(entry.name, self._load(entry))
+            except SetupError as error:
+                raise SetupError(_refusal(entry, error)) from error
+            self._taken_names.add(entry.name)
+        self._file = FollowedFile(path, _read_file) if path else None
+
+    def num_faults(self) -> int:
+        """Counts the entries that were refused, and the file itself if that is broken."""
+        is_broken = self._file is not None and self._file.is_broken
+        return sum(1 for attempt in self._attempts.values() if attempt.fault) + int(is_broken)
+
+    async def follow(self) -> None:
+        if self._file:
+            await asyncio.gather(self._file.follow(lambda: None), self._keep_updating())
+
+    async def _keep_updating(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_PERIOD_S)
+            await self.update()
+
+    async def update(self) -> None:
+        """Brings `by_name` in line with the file's last good version."""
+        entries = self._file.value if self._file else {}
+        for name in self._attempts.keys() - entries.keys():
+            del self._attempts[name]
+            if name not in self._taken_names and name in self.by_name:
+                self.by_name = {each: copy for each, copy in self.by_name.items() if each != name}
+                log.info("removed the adapter %r", name)
+        loop = asyncio.get_running_loop()
+        stamps = await loop.run_in_executor(self._thread, list, map(_stamp, entries.values()))
+        for version in zip(entries.values(), stamps, strict=True):
+            if self._is_due(version):
+                await self._attempt(version)
+
+    def _is_due(self, version: tuple[AdapterSettings, str]) -> bool:
+        entry, _ = version
+        last = self._attempts.get(entry.name)
+        if last is None or last.version != version:
+            return True
+        return last.fault is not None and time.monotonic() - last.at >= _RETRY_PERIOD_S
+
+    async def _attempt(self, version: tuple[AdapterSettings, str]) -> None:
+        entry, _ = version
+        fault = None
+        try:
+            copy = await asyncio.get_running_loop().run_in_executor(self._thread, self._load, entry)
+            self._publish(entry.name, copy)
+        except Exception as error:  # whatever its files provoke, the other adapters are served
+            fault = _refusal(entry, error)
+            last = self._attempts.get(entry.name)
+            if last is None or last.fault != fault:
+                log.error("%s", fault)
+        self._attempts[entry.name] = _Attempt(version, time.monotonic(), fault)
+
+    def _load(self, entry: AdapterSettings) -> AdapterCopy:
+        if entry.name in self._taken_names:
+            raise SetupError("a model or another adapter has that name")
+        files = PeftAdapter.find(entry.path, entry.revision)
+        return AdapterCopy(files, self._base_of(entry, files))
+
+    def _publish(self, name: str, copy: AdapterCopy) -> None:
+        self.by_name = {**self.by_name, name: self.copies[copy.model.name].add(copy)}
+        log.info("serving the adapter %r of %s: %s", name, copy.model.name, copy.adapter.digest)
+
+    def _base_of(self, entry: AdapterSettings, files: PeftAdapter) -> ServedModel:
+        if not entry.base_model_name and len(self._models) == 1:
+            return self._models[0]
+        wanted = entry.base_model_name or files.config().base_model_name_or_path
+        by_name = [model for model in self._models if wanted in model.names]
+        found = by_name or [model for model in self._models if wanted in model.identity.names]
+        if len(found) != 1:
+            names = ", ".join(repr(model.name) for model in self._models)
+            raise SetupError(
+                f"it is for {wanted!r:.200}; set its base_model_name to one of {names}"
+            )
+        return found[0]
+
+
+def _stamp(entry: AdapterSettings) -> str:
+    """An adapter on the hub has no such files, so only a change of its entry loads it again."""
+    return stamp_of(PeftAdapter(Path(os.path.expanduser(entry.path))).files())  # noqa: PTH111
+
+
+def _refusal(entry: AdapterSettings, error: Exception) -> str:
+    return f"the adapter {entry.name!r} is refused: {error}"
