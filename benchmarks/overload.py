@@ -14,18 +14,18 @@ from benchmarks.server import DEFAULT_MODEL, Server, completed
 from kvbaton_cli.completions import Completion
 from kvbaton_cli.tools.bench.load import request
 
-_PROMPT, _OUTPUT = 128, 128
+PROMPT_TOKENS, OUTPUT_TOKENS = 128, 128
 _MAX_OPEN = 3000
 
 
-def _peak_rate(server: Server, clients: int, seconds: float) -> float:
+def peak_rate(server: Server, clients: int, seconds: float) -> float:
     """Output tokens/s with that many clients, each sending its next request at once."""
     deadline = time.monotonic() + 1.5 * seconds
 
     def repeat() -> None:
         time.sleep(random.uniform(0, seconds / 4))
         while time.monotonic() < deadline:
-            completed(server.client, request(_PROMPT, _OUTPUT))
+            completed(server.client, request(PROMPT_TOKENS, OUTPUT_TOKENS))
 
     with ThreadPoolExecutor(clients) as threads:
         loops = [threads.submit(repeat) for _ in range(clients)]
@@ -50,7 +50,7 @@ def _memory_mb(server: Server) -> float:
 def _outcome(result: Completion) -> str:
     if result.status in (429, 503) and result.retry_after:
         return "refused"
-    complete = not result.error and len(result.choices[0].tokens) == _OUTPUT
+    complete = not result.error and len(result.choices[0].tokens) == OUTPUT_TOKENS
     return "answered" if complete else f"FAILED ({result.error})"
 
 
@@ -60,12 +60,12 @@ def main() -> int:
     parser.add_argument("--minutes", type=int, default=10)
     arguments, flags = parser.parse_known_args()
     with Server(arguments.model, *flags) as server, ThreadPoolExecutor(_MAX_OPEN) as threads:
-        peak = max(_peak_rate(server, clients, 40) for clients in (16, 48))
-        rate = 10 * peak / _OUTPUT
+        peak = max(peak_rate(server, clients, 40) for clients in (16, 48))
+        rate = 10 * peak / OUTPUT_TOKENS
         print(f"Peak: {peak:.0f} tokens/s. Sending {rate:.1f} requests/s.", flush=True)
 
         def send() -> tuple[str, float]:
-            result = server.client.complete(request(_PROMPT, _OUTPUT))
+            result = server.client.complete(request(PROMPT_TOKENS, OUTPUT_TOKENS))
             return _outcome(result), time.monotonic() - result.sent_at
 
         sent, rates, memory = [], [], []

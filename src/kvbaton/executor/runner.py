@@ -101,12 +101,14 @@ class Runner:
         if not plan.chunks:
             return lambda: []
 
-        batch = self._batch(plan)
+        # Kernels read an adapter's weights once for all neighbouring rows that have it.
+        chunks = sorted(plan.chunks, key=lambda chunk: self.sequences[chunk.id].adapter_slot)
+        batch = self._batch(chunks)
         self._broadcast(self._delta_encoder.encode(batch))
         logits = self._decoder.forward(batch)
 
         rows: list[_LogitsRow] = []
-        for chunk in plan.chunks:
+        for chunk in chunks:
             rows += self._prompt_logprob_rows(chunk)
             if chunk.samples:
                 rows += self._next_token_rows(chunk, first_row=len(rows))
@@ -119,13 +121,13 @@ class Runner:
         results = self._accept_all(rows, samples)
         return lambda: results
 
-    def _batch(self, plan: Plan) -> Batch:
+    def _batch(self, chunks: list[Chunk]) -> Batch:
         tokens: list[int] = []
         spans: list[Span] = []
         logits_indices: list[int] = []
         keys: list[int] = []
         adapter_slots: list[int] = []
-        for chunk in plan.chunks:
+        for chunk in chunks:
             seq = self.sequences[chunk.id]
             num_blocks = blocks_for(chunk.start + chunk.length) * self.num_cache_groups
             seq.blocks += chunk.blocks[len(seq.blocks) : num_blocks]

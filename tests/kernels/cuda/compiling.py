@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_models import SHAPES
 from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.executor.adapters import AdapterStore
 from kvbaton.executor.binding import bind
 from kvbaton.executor.collectives import SingleRank
 from kvbaton.executor.decoder import Decoder
@@ -123,7 +124,9 @@ class LastRank(SingleRank):
     reduce_scatter = all_gather
 
 
-def compile_model(device, model, row_counts, ranks=1, expert_parallel=False, kv_dtype="float16"):
+def compile_model(
+    device, model, row_counts, ranks=1, expert_parallel=False, kv_dtype="float16", adapters=False
+):
     with tempfile.TemporaryDirectory() as folder:
         config = ModelConfig.read(Checkpoint(save_config(Path(folder), model)))
     config = config.with_expert_parallel() if expert_parallel else config
@@ -136,13 +139,15 @@ def compile_model(device, model, row_counts, ranks=1, expert_parallel=False, kv_
     scales = [op.kv_scales for op in config.graph.cache_ops if kv_dtype != "float16"]
     weights = NoWeights(config, backend, collectives.shard)
     sharder = Sharder(backend, collectives, shape, BatchLimits(4096, 256, 4096), BF16)
-    bound = bind(
-        config.graph, weights, sharder, pool, dict.fromkeys(scales, torch.ones(2, kv_heads))
-    )
+    plan = SimpleNamespace(adapter_values=1 << 20, max_adapters=8, dtype="bfloat16")
+    store = AdapterStore(config.graph, plan, backend, collectives.shard) if adapters else None
+    kv_scales = dict.fromkeys(scales, torch.ones(2, kv_heads))
+    bound = bind(config.graph, weights, sharder, pool, kv_scales, store)
     decoder = Decoder(bound, backend)
     for rows in row_counts:
         blocks = [0] * rows * decoder.num_cache_groups
-        logits = decoder.forward(Batch([0] * rows, [Span(0, rows, blocks)], [0] * min(rows, 256)))
+        batch = Batch([0] * rows, [Span(0, rows, blocks)], [0] * min(rows, 256))
+        logits = decoder.forward(batch._replace(adapter_slots=[0] if adapters else ()))
     backend.queue_sample(logits, [SampleParams(temperature=1, output=[0], bias=[(0, 0.0)])])
     gated = backend.new_matrix(shape.intermediate_size, shape.hidden_size, BF16, gated=True)
     x, out = (backend.zeros([1, n], BF16) for n in (shape.hidden_size, shape.intermediate_size))

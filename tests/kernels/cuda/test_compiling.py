@@ -25,6 +25,8 @@ ON_TENSOR_CORES = {
     "ops.head_linear._multiply",
     "paged_attention._attend",
     "latent_attention._attend",
+    "lora._shrink",
+    "lora._expand",
 }
 EVERY_TILE = bool(os.environ.get("COMPILE_EVERY_TILE"))
 QUANTIZED = "every-quantized" if EVERY_TILE else "quantized"
@@ -69,7 +71,11 @@ def test_every_kernel_compiles_at_real_shapes_within_shared_memory(architecture)
     kernels = compiled(architecture, "Llama-3.1-8B", ROWS)
     kernels += compiled(architecture, "Qwen3-30B-A3B", [1, 4096])
     kernels += compiled_quantized(architecture)
-    kernels += compiled(architecture, "DeepSeek-V3", [4096], ranks=8, expert_parallel=True)
+    of_adapters = ["lora._shrink", "lora._expand", "matmul._multiply"]
+    kernels += compiled(architecture, "Llama-3.1-8B", [4096], adapters=True, only=of_adapters)
+    # Each card takes a while, so only the one with the least shared memory has adapters here.
+    options = {"ranks": 8, "expert_parallel": True, "adapters": architecture == "89"}
+    kernels += compiled(architecture, "DeepSeek-V3", [4096], **options)
     for variant in OF_OTHER_FAMILIES[::-1]:  # for a kernel that those do not launch
         if missing := every_kernel() - set(names_of(kernels)):
             kernels += compiled(architecture, variant, [1], only=sorted(missing))
@@ -84,6 +90,7 @@ def test_each_flagship_compiles_on_one_rank_and_on_eight(model, architecture):
     kernels = compiled(architecture, model, [1, 4096], kv_dtype="float8_e4m3fn")
     kernels += compiled(architecture, model, [1, 64, 4096], ranks=8)
     kernels += compiled(architecture, model, [1, 64, 4096], ranks=8, expert_parallel=True)
+    kernels += compiled(architecture, model, [1, 4096], adapters=True)
     assert_fit_and_use_tensor_cores(kernels)
 
 

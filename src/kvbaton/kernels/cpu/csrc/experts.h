@@ -35,8 +35,8 @@ struct Experts {
       matmul.expert = i;
       matmul.tokens = &routing.row_of_slot[slot];
     }
-    const Lora::Deltas deltas = lora.update(context, batch, matmuls);
-    multiply_together(context, matmuls);
+    chain(matmuls);
+    lora.multiply(context, batch, matmuls);
   }
 
   // Returns the down projections' results by slot. They lie in the scratch space.

@@ -1,8 +1,9 @@
-// The adapters' low-rank updates, as Lora in ops.py defines them. They are computed before their matrix
-// multiplication, which adds them to its sums. Each is summed in one order, whatever shares its tile.
+// Matrix multiplications with the adapters' low-rank updates, as Lora in ops.py defines them.
+// `down` is applied beside the packing of the rows. `up` is applied panel by panel, just before the task that
+// adds the result, so that this stays in the cache. Each sum has one order, whatever rows share its loop.
 #pragma once
 
-#include <numeric>
+#include <algorithm>
 
 #include "matmul.h"
 
@@ -10,8 +11,8 @@ namespace kvbaton::ISA {
 
 constexpr int kLoraBlock = 16;  // LORA_BLOCK in Python
 constexpr int kBlockVectors = kLoraBlock / kLanes;
-constexpr int kLoraTileRows = kLanes == 16 ? 8 : 3;  // a tile's sums must stay in registers
-constexpr int kBlocksInTask = 128;                   // of outputs
+constexpr int kRunRows = kLanes == 16 ? 12 : 3;  // a run's sums must stay in registers
+constexpr int kDownAheadBytes = 4096;
 
 class Lora {
  public:
@@ -35,36 +36,38 @@ class Lora {
   }
 
   bool accepts(const Batch& batch) const { return !entries_ || batch.adapter_slots <= slots_; }
+  bool applies_to(const Batch& batch) const { return entries_ && batch.adapter_slots; }
 
-  // The multiplications of one operation point into this, so it must outlive their run.
-  using Deltas = std::vector<const float*>;
-
-  // Computes the updates of the multiplications' rows, and sets their `deltas`.
-  Deltas update(Context& context, const Batch& batch, std::span<Matmul> matmuls) const {
-    if (!entries_ || !batch.adapter_slots) return {};
-    const auto add_rows = [](size_t sum, const Matmul& each) { return sum + each.tiles.total; };
-    Deltas deltas(std::accumulate(matmuls.begin(), matmuls.end(), size_t{0}, add_rows));
-    std::vector<Tile> tiles;
-    const float** own_deltas = deltas.data();
-    for (Matmul& matmul : matmuls) {
-      matmul.op.deltas = own_deltas;
-      add_tiles(batch, matmul, own_deltas, tiles);
-      own_deltas += matmul.tiles.total;
+  // Does what multiply_together does, and adds the updates.
+  void multiply(Context& context, const Batch& batch, std::span<Matmul> matmuls) const {
+    if (!applies_to(batch)) return multiply_together(context, matmuls);
+    std::vector<std::vector<Run>> runs;
+    std::vector<FirstTask> first_tasks;
+    size_t shrunk_floats = 0, thread_floats = size_t(kRunRows) * padded_inputs();
+    for (const Matmul& matmul : matmuls) {
+      for (Run& run : runs.emplace_back(find_runs(batch, matmul))) {
+        run.shrunk_at = shrunk_floats;
+        shrunk_floats += run.count * rank_before(run.entries, parts());
+      }
+      add_first_tasks(matmul, runs.back(), first_tasks);
+      thread_floats = std::max(thread_floats, size_t(matmul.group) * tiles_in_pass(matmul.op.matrix) * kTileRows * kPanel);
     }
-    float* normalised = place(context, tiles);
+    thread_floats = round_up(thread_floats, kLoraBlock);
+    float* const shrunk = context.lora_scratch.floats(shrunk_floats + context.threads.count() * thread_floats);
+    const auto scratch_of = [&](int thread) { return shrunk + shrunk_floats + thread * thread_floats; };
 
-    const int tasks_in_part = ceil_div(ceil_div(widest_part(), kLoraBlock), kBlocksInTask);
-    const int tasks_in_tile = parts() * tasks_in_part, count = tiles.size();
     with_dtype(dtype_, [&]<class T>(T) {
-      context.threads.run(count, [&](int tile, int thread) {
-        shrink<T>(tiles[tile], normalised + size_t(thread) * kLoraTileRows * padded_inputs());
+      context.threads.run(first_tasks.size(), [&](int index, int thread) {
+        const FirstTask& task = first_tasks[index];
+        if (task.run) shrink<T>(*task.matmul, *task.run, scratch_of(thread), shrunk);
+        else task.matmul->pack(task.tile);
       });
-      context.threads.run(count * tasks_in_tile, [&](int task, int) {
-        const int within = task % tasks_in_tile;
-        expand<T>(tiles[task / tasks_in_tile], within / tasks_in_part, within % tasks_in_part * kBlocksInTask);
+      run_tasks(context, matmuls, std::mem_fn(&Matmul::tasks), [&](int i, int task, int thread) {
+        Matmul own = matmuls[i];
+        if (!runs[i].empty()) own.op.deltas = expand<T>(own, task, runs[i], shrunk, scratch_of(thread));
+        own.multiply(task);
       });
     });
-    return deltas;
   }
 
  private:
@@ -73,68 +76,28 @@ class Lora {
     float scale;
   };
 
-  // A few rows of one multiplication that have the same adapter.
-  struct Tile {
+  // Consecutive rows of one tile that have the same adapter.
+  struct Run {
+    int tile, first_row, count;
+    const Entry* entries;  // by part
+    size_t shrunk_at = 0;  // its `scale * down @ x`, as [block of ranks of any part][row][rank in the block]
+  };
+
+  // It shrinks a run, or if it has none it packs a tile.
+  struct FirstTask {
     const Matmul* matmul;
-    const float** row_deltas;  // the multiplication's
-    const Entry* entries;      // by part
-    int count;
-    int rows[kLoraTileRows];
-    float* shrunk;  // [block of ranks of any part][row][rank in the block]
-    float* deltas;  // [row][row of the matrix]
+    int tile;
+    const Run* run;
   };
 
   static std::string size_field(int part) { return "lora.part_sizes." + std::to_string(part); }
   int parts() const { return first_rows_.size() - 1; }
-  int part_size(int part) const { return first_rows_[part + 1] - first_rows_[part]; }
   int padded_inputs() const { return round_up(inputs_, kLoraBlock); }
-  int padded_outputs() const { return round_up(first_rows_.back(), kLoraBlock); }
 
-  int widest_part() const {
-    int widest = 0;
-    for (int part = 0; part < parts(); ++part) widest = std::max(widest, part_size(part));
-    return widest;
-  }
-
-  static int rank_blocks_before(const Entry* entries, int part) {
-    return std::accumulate(entries, entries + part, 0, [](int sum, const Entry& each) { return sum + each.rank_blocks; });
-  }
-
-  void add_tiles(const Batch& batch, const Matmul& matmul, const float** row_deltas, std::vector<Tile>& tiles) const {
-    std::vector<std::pair<int, int>> adapted;  // each row, after its slot
-    for (int row = 0; row < matmul.tiles.total; ++row) {
-      const int slot = batch.adapter_slot(matmul.tokens ? matmul.tokens[row] : row);
-      if (slot >= 0) adapted.emplace_back(slot, row);
-    }
-    std::sort(adapted.begin(), adapted.end());
-    for (auto first = adapted.begin(), end = first; first != adapted.end(); first = end) {
-      const int slot = first->first;
-      end = std::find_if(first, adapted.end(), [&](const auto& each) { return each.first != slot; });
-      const Entry* entries = entries_ + slot * entries_apart_ + matmul.expert * parts();
-      if (rank_blocks_before(entries, parts()) == 0) continue;
-      const Parts runs(end - first, kLoraTileRows);
-      for (int run = 0; run < runs.count; ++run) {
-        Tile& tile = tiles.emplace_back(Tile{&matmul, row_deltas, entries, runs.size(run), {}, nullptr, nullptr});
-        for (int r = 0; r < tile.count; ++r) tile.rows[r] = first[runs.first(run) + r].second;
-      }
-    }
-  }
-
-  // Gives each tile its scratch space. Returns more of that, where each thread can keep a tile's inputs.
-  float* place(Context& context, std::vector<Tile>& tiles) const {
-    const auto shrunk_floats = [&](const Tile& tile) {
-      return tile.count * rank_blocks_before(tile.entries, parts()) * kLoraBlock;
-    };
-    size_t floats = size_t(context.threads.count()) * kLoraTileRows * padded_inputs();
-    for (const Tile& tile : tiles) floats += shrunk_floats(tile) + size_t(tile.count) * padded_outputs();
-    float* free = context.lora_scratch.floats(floats);
-    for (Tile& tile : tiles) {
-      tile.shrunk = free;
-      tile.deltas = tile.shrunk + shrunk_floats(tile);
-      free = tile.deltas;
-      for (int r = 0; r < tile.count; ++r, free += padded_outputs()) tile.row_deltas[tile.rows[r]] = free;
-    }
-    return free;
+  static int rank_before(const Entry* entries, int part) {
+    int blocks = 0;
+    for (const Entry& entry : std::span(entries, part)) blocks += entry.rank_blocks;
+    return blocks * kLoraBlock;
   }
 
   template <class T>
@@ -142,83 +105,139 @@ class Lora {
     return static_cast<const T*>(values_) + size_t(start) * kLoraBlock;
   }
 
-  // Computes `scale * down @ x` for every part.
-  template <class T>
-  void shrink(const Tile& tile, float* x) const {
-    const Matmul& matmul = *tile.matmul;
-    for (int r = 0; r < tile.count; ++r) {
-      const InputRow row(matmul.op, matmul.input(tile.rows[r]));
-      for (int k = 0; k < padded_inputs(); k += kLanes) {
-        store(x + (k / kLoraBlock * tile.count + r) * kLoraBlock + k % kLoraBlock, row.at(k));
+  std::vector<Run> find_runs(const Batch& batch, const Matmul& matmul) const {
+    std::vector<Run> runs;
+    for (int tile = 0; tile < matmul.tiles.count; ++tile) {
+      for (int row = matmul.tiles.first(tile), end = matmul.tiles.first(tile + 1); row < end; ++row) {
+        const int slot = batch.adapter_slot(matmul.tokens ? matmul.tokens[row] : row);
+        if (slot < 0) continue;
+        const Entry* entries = entries_ + slot * entries_apart_ + matmul.expert * parts();
+        Run* last = runs.empty() ? nullptr : &runs.back();
+        const bool follows = last && last->tile == tile && last->first_row + last->count == row;
+        if (follows && last->entries == entries && last->count < kRunRows) ++last->count;
+        else if (rank_before(entries, parts()) > 0) runs.push_back({tile, row, 1, entries});
       }
     }
-    float* to = tile.shrunk;
-    with_count<kLoraTileRows>(tile.count, [&](auto rows) {
-      for (const Entry& entry : std::span(tile.entries, parts())) {
-        for (int block = 0; block < entry.rank_blocks; ++block, to += rows * kLoraBlock) {
-          Vec sums[rows][kBlockVectors];
-          multiply_block<rows>(x, values_at<T>(entry.down + block * inputs_), inputs_, sums);
-          for (int r = 0; r < rows; ++r) {
-            for (int v = 0; v < kBlockVectors; ++v) store(to + r * kLoraBlock + v * kLanes, sums[r][v] * entry.scale);
-          }
-        }
-      }
-    });
+    return runs;
   }
 
-  // Computes some blocks of one part's outputs from the result of `shrink`. Without an update they are zeros.
+  // A tile's runs follow it, so that the same thread is likely to read its rows for both.
+  static void add_first_tasks(const Matmul& matmul, const std::vector<Run>& runs, std::vector<FirstTask>& tasks) {
+    auto run = runs.begin();
+    for (int tile = 0; tile < matmul.tiles.count; ++tile) {
+      tasks.push_back({&matmul, tile, nullptr});
+      for (; run != runs.end() && run->tile == tile; ++run) tasks.push_back({&matmul, tile, &*run});
+    }
+  }
+
+  // `x` is scratch space for the run's normalised inputs.
   template <class T>
-  void expand(const Tile& tile, int part, int first_block) const {
-    const Entry& entry = tile.entries[part];
-    const int rank = entry.rank_blocks * kLoraBlock, size = part_size(part);
-    const int end_block = std::min(first_block + kBlocksInTask, ceil_div(size, kLoraBlock));
-    const float* shrunk = tile.shrunk + rank_blocks_before(tile.entries, part) * tile.count * kLoraBlock;
-    float* const deltas = tile.deltas + first_rows_[part];
-    const size_t rows_apart = padded_outputs();
-    const T* const up = values_at<T>(entry.up);
-    with_count<kLoraTileRows>(tile.count, [&](auto count) {
-      constexpr int rows = decltype(count)::value;
-      for (int block = first_block; block < end_block; ++block) {
-        Vec sums[rows][kBlockVectors];
-        multiply_block<rows>(shrunk, up + size_t(block) * rank * kLoraBlock, rank, sums);
-        UNROLL for (int r = 0; r < rows; ++r) {
-          UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-            const int column = block * kLoraBlock + v * kLanes;
-            if (column < size) store_some(deltas + r * rows_apart + column, size - column, sums[r][v]);
-          }
-        }
+  void shrink(const Matmul& matmul, const Run& run, float* x, float* shrunk) const {
+    for (int r = 0; r < run.count; ++r) {
+      const InputRow row(matmul.op, matmul.input(run.first_row + r));
+      for (int k = 0, end = padded_inputs(); k < end; k += kLanes) {
+        store(x + (k / kLoraBlock * run.count + r) * kLoraBlock + k % kLoraBlock, row.at(k));
       }
-    });
+    }
+    float* to = shrunk + run.shrunk_at;
+    for (const Entry& entry : std::span(run.entries, parts())) {
+      for (int block = 0; block < entry.rank_blocks; ++block, to += run.count * kLoraBlock) {
+        with_count<kRunRows>(run.count, [&](auto rows) {
+          shrink_block<rows>(x, values_at<T>(entry.down + block * inputs_), inputs_, entry.scale, to);
+        });
+      }
+    }
   }
 
-  // Multiplies x, as [block of inputs][row][input in the block], by weights that are [input][kLoraBlock].
   // Even and odd inputs have a sum each, or few rows would leave each FMA waiting for the one before.
   template <int Rows, class T>
-  static INLINE void multiply_block(const float* x, const T* weights, int inputs, Vec (&sums)[Rows][kBlockVectors]) {
+  static void shrink_block(const float* x, const T* down, int inputs, float scale, float* to) {
     Vec halves[2][Rows][kBlockVectors] = {};
     const auto add = [&](int k, Vec (&half)[Rows][kBlockVectors]) {
-      Vec loaded[kBlockVectors];
-      UNROLL for (int v = 0; v < kBlockVectors; ++v) loaded[v] = load(weights + k * kLoraBlock + v * kLanes);
+      Vec weights[kBlockVectors];
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) weights[v] = load(down + k * kLoraBlock + v * kLanes);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec value = splat(x[r * kLoraBlock + k]);
-        UNROLL for (int v = 0; v < kBlockVectors; ++v) half[r][v] = tile_fma(value, loaded[v], half[r][v]);
+        UNROLL for (int v = 0; v < kBlockVectors; ++v) half[r][v] = tile_fma(value, weights[v], half[r][v]);
       }
     };
-    for (; inputs >= kLoraBlock; inputs -= kLoraBlock, x += Rows * kLoraBlock, weights += kLoraBlock * kLoraBlock) {
-      const char* ahead = reinterpret_cast<const char*>(weights) + kPrefetchBytes;
+    for (; inputs >= kLoraBlock; inputs -= kLoraBlock, x += Rows * kLoraBlock, down += kLoraBlock * kLoraBlock) {
+      const char* ahead = reinterpret_cast<const char*>(down) + kDownAheadBytes;
       UNROLL for (size_t at = 0; at < kLoraBlock * kLoraBlock * sizeof(T); at += kLineBytes) __builtin_prefetch(ahead + at);
-      UNROLL for (int k = 0; k < kLoraBlock; k += 2) {
+      _Pragma("GCC unroll 2") for (int k = 0; k < kLoraBlock; k += 2) {
         add(k, halves[0]);
         add(k + 1, halves[1]);
       }
     }
     for (int k = 0; k < inputs; ++k) add(k, halves[0]);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kBlockVectors; ++v) sums[r][v] = halves[0][r][v] + halves[1][r][v];
+      UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+        store(to + r * kLoraBlock + v * kLanes, (halves[0][r][v] + halves[1][r][v]) * scale);
+      }
     }
   }
 
-  static constexpr int kPrefetchBytes = 4096;
+  // Computes the deltas of one task. A row with no update gets -0.0, whose addition changes no bit.
+  template <class T>
+  Deltas expand(const Matmul& matmul, int task, std::span<const Run> runs, const float* shrunk, float* values) const {
+    const int pass = matmul.pass_of(task), first_tile = matmul.passes.first(pass), end_tile = matmul.passes.first(pass + 1);
+    const int first_row = matmul.tiles.first(first_tile), rows = matmul.tiles.first(end_tile) - first_row;
+    const bool is_group = task < matmul.groups;
+    const Deltas deltas{values, first_row, rows, is_group ? matmul.groups : 0};
+    const int panels = is_group ? matmul.group : 1;
+    for (int at = 0; at < panels * rows * kPanel; at += kLanes) store(values + at, splat(-0.0f));
+
+    const auto tile_of = std::mem_fn(&Run::tile);
+    const std::span own(std::ranges::lower_bound(runs, first_tile, {}, tile_of), std::ranges::lower_bound(runs, end_tile, {}, tile_of));
+    const Matrix& m = matmul.op.matrix;
+    for (int p = 0; p < panels; ++p) {
+      const int panel = matmul.first_panel_of(task) + p * deltas.spacing;
+      for (int half = 0; half < 2; ++half) {
+        const int column = m.gated ? panel * kLanes : panel * kPanel + half * kLanes;
+        const int first_of_half = m.gated ? half * m.outputs : 0;
+        float* to = values + p * rows * kPanel + half * kLanes;
+        expand_vector<T>(own, shrunk, first_of_half + column, std::min(kLanes, m.outputs - column), to, first_row);
+      }
+    }
+    return deltas;
+  }
+
+  // Computes `count` rows of the matrix, from `first` on. They straddle parts only if a part's size is odd.
+  template <class T>
+  void expand_vector(std::span<const Run> runs, const float* shrunk, int first, int count, float* to, int first_row) const {
+    for (int lane = 0, lanes; lane < count; lane += lanes) {
+      const int part = std::ranges::upper_bound(first_rows_, first + lane) - first_rows_.begin() - 1;
+      const int column = first + lane - first_rows_[part], skipped = column % kLanes;
+      lanes = std::min({kLanes - skipped, first_rows_[part + 1] - first - lane, count - lane});
+      const bool is_aligned = lane == 0 && skipped == 0;
+      for (const Run& run : runs) {
+        const Entry& entry = run.entries[part];
+        const int rank = entry.rank_blocks * kLoraBlock;
+        const T* up = values_at<T>(entry.up + column / kLoraBlock * rank) + (column - skipped) % kLoraBlock;
+        const float* x = shrunk + run.shrunk_at + rank_before(run.entries, part) * run.count;
+        float* own = to + (run.first_row - first_row) * kPanel;
+        float shifted[kRunRows * kPanel];
+        with_count<kRunRows>(run.count, [&](auto rows) { expand_run<rows>(x, up, rank, is_aligned ? own : shifted); });
+        if (is_aligned) continue;
+        for (int r = 0; r < run.count; ++r) std::copy_n(shifted + r * kPanel + skipped, lanes, own + r * kPanel + lane);
+      }
+    }
+  }
+
+  template <int Rows, class T>
+  static void expand_run(const float* x, const T* up, int rank, float* to) {
+    const size_t next_panel = 2 * rank * kLoraBlock;
+    Vec sums[Rows] = {};
+    for (; rank > 0; rank -= kLoraBlock, x += Rows * kLoraBlock, up += kLoraBlock * kLoraBlock) {
+      const char* ahead = reinterpret_cast<const char*>(up + next_panel);
+      UNROLL for (size_t at = 0; at < kLoraBlock * kLoraBlock * sizeof(T); at += kLineBytes) prefetch(ahead + at);
+      UNROLL for (int k = 0; k < kLoraBlock; ++k) {
+        const Vec weights = load(up + k * kLoraBlock);
+        UNROLL for (int r = 0; r < Rows; ++r) sums[r] = tile_fma(splat(x[r * kLoraBlock + k]), weights, sums[r]);
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) store(to + r * kPanel, sums[r]);
+  }
 
   int inputs_;
   std::vector<int> first_rows_{0};  // of each part, and one more for the end

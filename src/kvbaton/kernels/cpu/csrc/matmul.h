@@ -46,13 +46,14 @@ struct Matmul {
   // A task is a group of panels, or one of the panels that no group has, for one pass.
   int tasks() const { return groups + passes.count * lone_panels(); }
   int lone_panels() const { return panels - groups * group; }
+  int pass_of(int task) const { return task < groups ? 0 : (task - groups) / lone_panels(); }
+  int first_panel_of(int task) const { return task < groups ? task : groups * group + (task - groups) % lone_panels(); }
 
   void multiply(int task) const {
     std::optional<FlushSubnormals> flush;
     if (op.matrix.has_pairs() && !op.matrix.format) flush.emplace();
     if (task < groups) return multiply_group(task);
-    const int lone = task - groups;
-    const int pass = lone / lone_panels(), panel = groups * group + lone % lone_panels();
+    const int pass = pass_of(task), panel = first_panel_of(task);
     if (op.matrix.format) {
       with_input_form(op.matrix.dtype, [&]<class T>(T) {
         multiply_in_stages<T>(op, packed, row_floats, tiles, passes.first(pass), passes.size(pass), panel);
@@ -107,22 +108,27 @@ struct Matmul {
   const int* tokens = nullptr;  // the batch's row for each row, unless they are the same
 };
 
+// Calls body(i, task, thread) for each of the count(matmuls[i]) tasks of every multiplication, as one job.
+template <class Count, class Body>
+void run_tasks(Context& context, std::span<Matmul> matmuls, const Count& count, const Body& body) {
+  std::vector<int> firsts{0};
+  for (const Matmul& matmul : matmuls) firsts.push_back(firsts.back() + count(matmul));
+  context.threads.run(firsts.back(), [&](int task, int thread) {
+    const auto i = std::upper_bound(firsts.begin(), firsts.end(), task) - firsts.begin() - 1;
+    body(i, task - firsts[i], thread);
+  });
+}
+
+// Has each multiplication fetch the next one's weights. After the last, anything else would be a wasted read.
+inline void chain(std::span<Matmul> matmuls) {
+  for (size_t i = 0; i < matmuls.size(); ++i) matmuls[i].next = matmuls[std::min(i + 1, matmuls.size() - 1)].op.matrix.data;
+}
+
 // Runs several multiplications as one: an expert or a head alone has too few tasks to keep every thread busy.
-inline void multiply_together(Context& context, std::vector<Matmul>& matmuls) {
-  for (size_t i = 0; i < matmuls.size(); ++i) {
-    // After the last one, fetching anything else would be a wasted read.
-    matmuls[i].next = matmuls[std::min(i + 1, matmuls.size() - 1)].op.matrix.data;
-  }
-  const auto run = [&](const auto& count, const auto& body) {
-    std::vector<int> firsts{0};
-    for (const Matmul& matmul : matmuls) firsts.push_back(firsts.back() + count(matmul));
-    context.threads.run(firsts.back(), [&](int task, int) {
-      const auto i = std::upper_bound(firsts.begin(), firsts.end(), task) - firsts.begin() - 1;
-      body(matmuls[i], task - firsts[i]);
-    });
-  };
-  run([](const Matmul& each) { return each.tiles.count; }, [](const Matmul& each, int tile) { each.pack(tile); });
-  run([](const Matmul& each) { return each.tasks(); }, [](const Matmul& each, int task) { each.multiply(task); });
+inline void multiply_together(Context& context, std::span<Matmul> matmuls) {
+  const auto tiles = [](const Matmul& each) { return each.tiles.count; };
+  run_tasks(context, matmuls, tiles, [&](int i, int tile, int) { matmuls[i].pack(tile); });
+  run_tasks(context, matmuls, std::mem_fn(&Matmul::tasks), [&](int i, int task, int) { matmuls[i].multiply(task); });
 }
 
 }  // namespace kvbaton::ISA

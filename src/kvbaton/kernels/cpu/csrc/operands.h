@@ -6,6 +6,17 @@
 
 namespace kvbaton::ISA {
 
+// What adapters add to the sums of one task, as [panel of the task][row of the task][kPanel].
+struct Deltas {
+  const float* of(int row, int panel) const {
+    return values + ((spacing ? panel / spacing * rows : 0) + row - first_row) * kPanel;
+  }
+
+  const float* values = nullptr;  // null if no row has an adapter
+  int first_row = 0, rows = 0;
+  int spacing = 0;  // of the task's panels, if it has several
+};
+
 struct Operands {
   const float* x;
   Matrix matrix;
@@ -15,8 +26,7 @@ struct Operands {
   std::optional<Glu> glu = {};  // a gated matrix without one computes silu(gate) * up
   bool accumulate = false;      // add to `out`
   int x_width = matrix.inputs, out_width = matrix.outputs;  // from one row to the next
-  // Null, or for each row of `out` either null or what its adapter adds: a value for each row of the matrix.
-  const float* const* deltas = nullptr;
+  Deltas deltas = {};
 };
 
 // One row of x, as the matrix sees it: normalised, and with zeros after its end.
@@ -50,9 +60,12 @@ class InputRow {
 
 inline void write_outputs(const Operands& op, int row, int panel, Vec low, Vec high) {
   const int outputs = op.matrix.outputs;
-  const float* delta = op.deltas ? op.deltas[row] : nullptr;
+  if (op.deltas.values) {
+    const float* deltas = op.deltas.of(row, panel);
+    low += load(deltas);
+    high += load(deltas + kLanes);
+  }
   const auto biased = [&](Vec v, int first_row, int column) {
-    if (delta) v += load_some(delta + first_row + column, outputs - column, 0);
     return op.bias ? v + load_some(op.bias + first_row + column, outputs - column, 0) : v;
   };
   const auto write = [&](int column, Vec v) {

@@ -33,8 +33,8 @@ inline Op lower_head_linear(const Fields& fields) {
       };
       matmuls.emplace_back(operands, nullptr, batch.rows(), packed + head * head_floats).expert = head;
     }
-    const Lora::Deltas deltas = lora.update(context, batch, matmuls);
-    multiply_together(context, matmuls);
+    chain(matmuls);
+    lora.multiply(context, batch, matmuls);
   };
   return {accepts, run};
 }

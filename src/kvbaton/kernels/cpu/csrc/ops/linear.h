@@ -33,7 +33,7 @@ inline Op lower_linear(const Fields& fields) {
     if (rows == 0) return;
     float* packed = context.scratch.floats(size_t(rows) * packed_row_floats(weight));
     Matmul matmul(operands, logits_only ? batch.logits_indices.data() : nullptr, rows, packed);
-    const Lora::Deltas deltas = lora.update(context, batch, {&matmul, 1});
+    if (lora.applies_to(batch)) return lora.multiply(context, batch, {&matmul, 1});
     context.threads.run(matmul.tiles.count, [&](int tile, int) { matmul.pack(tile); });
     context.threads.run(matmul.tasks(), [&](int task, int) { matmul.multiply(task); });
   };
