@@ -1,7 +1,7 @@
-from monitoring import lifecycle, service, workers
+from monitoring import lifecycle, service, tenants, workers
 from monitoring.grafana import FOLDER, render
 
-BOARDS = (service.BOARD, workers.BOARD, lifecycle.BOARD)
+BOARDS = (service.BOARD, workers.BOARD, lifecycle.BOARD, tenants.BOARD)
 
 if __name__ == "__main__":
     for board in BOARDS:

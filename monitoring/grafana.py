@@ -13,12 +13,16 @@ from grafana_foundation_sdk.models import dashboard as models
 FOLDER = Path(__file__).parents[1] / "charts/kvbaton/dashboards"
 
 _SOURCE = common_models.DataSourceRef(type_val="prometheus", uid="${datasource}")
-_SCOPE = 'namespace="$namespace", release="$release"'
+# A series that belongs to no model, or to a release's only one, has no such label.
+_SCOPE = 'namespace="$namespace", release="$release", model=~"$model|"'
 _SELECTOR = re.compile(r"\b(kvbaton_\w+|process_\w+)(?:\{(.*?)\})?(\[\])?")
 
 
 class Graph(NamedTuple):
-    """In a query, each metric is narrowed to the release, and `[]` is Grafana's rate interval."""
+    """In a query, each metric is narrowed to the release and the model.
+
+    `[]` is Grafana's rate interval.
+    """
 
     title: str
     description: str
@@ -57,6 +61,7 @@ def render(board: Board) -> str:
         )
         .with_variable(_variable("namespace", "kvbaton_router_requests"))
         .with_variable(_variable("release", 'kvbaton_router_requests{namespace="$namespace"}'))
+        .with_variable(_model_variable())
     )
     for figure in board.figures:
         made.with_panel(_figure(figure).span(24 // len(board.figures)).height(4))
@@ -79,6 +84,12 @@ def _variable(label: str, among: str) -> dashboard.QueryVariable:
     variable = dashboard.QueryVariable(label).label(label.title()).datasource(_SOURCE)
     variable.refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
     return variable.query(f"label_values({among}, {label})")
+
+
+def _model_variable() -> dashboard.QueryVariable:
+    among = 'kvbaton_router_sequences{namespace="$namespace", release="$release"}'
+    everything = models.VariableOption(text="All", value="$__all")
+    return _variable("model", among).include_all(True).all_value(".*").current(everything)
 
 
 def _figure(figure: Figure) -> Any:

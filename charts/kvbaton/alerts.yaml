@@ -8,10 +8,11 @@ groups:
         expr: |
           count by (namespace, release) (up{release=~".+", role=~"router|prefill|decode|mixed|controller"})
             unless sum by (namespace, release) (kvbaton_router_workers_ready{release=~".+"}) > 0
+            or sum by (namespace, release, model) (kvbaton_router_workers_ready{release=~".+", model!=""}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No router has a ready worker.
+          summary: "No router has a ready worker{{ with $labels.model }} for {{ . }}{{ end }}."
           runbook: >-
             This is normal while the first workers load. Otherwise kubectl get pods shows which are
             Pending or crashing, and kubectl describe pod the cause. If all are running, a router's log
@@ -19,8 +20,8 @@ groups:
 
       - alert: KvbatonTargetsMissed
         expr: |
-          (sum by (namespace, release) (increase(kvbaton_request_targets_total{release=~".+", verdict!="met"}[5m])) >= 5)
-            / sum by (namespace, release) (increase(kvbaton_request_targets_total{release=~".+"}[5m])) > 0.05
+          (sum by (namespace, release, model) (increase(kvbaton_request_targets_total{release=~".+", verdict!="met"}[5m])) >= 5)
+            / sum by (namespace, release, model) (increase(kvbaton_request_targets_total{release=~".+"}[5m])) > 0.05
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -121,3 +122,13 @@ groups:
             This is normal during a rollout of new weights. Otherwise the router's log says what differs,
             after "will not be paired". Pin model.revision, put flags in workers.args, and keep both roles
             on one kind of device.
+
+      - alert: KvbatonConfigRefused
+        expr: max by (namespace, release, file) (kvbaton_router_config_faults{release=~".+"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Routers refuse all or part of the file of {{ $labels.file }}."
+          runbook: >-
+            A router's log has the cause, after "keeping the last good version" or "is refused". Routers
+            go on with what they had, but one that restarts cannot start with a broken file of tenants.

@@ -16,6 +16,8 @@ model:
   maxLen: 0
   activationDtype: auto
   kvDtype: auto
+  adapters: {}
+  enableLora: false
   volume: {}
   cache: {}
   hub:
@@ -24,9 +26,15 @@ model:
     existingSecret: ""
     key: token
 
+extraModels: {}
+
 apiKey:
   existingSecret: ""
   key: key
+
+tenants:
+  existingSecret: ""
+  key: tenants.yaml
 
 allowedOrigins: []
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import sys
 from collections import Counter
@@ -24,6 +23,7 @@ from kvbaton_router.api.gauges import pool_metrics, router_metrics
 from kvbaton_router.api.public import PublicApi
 from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatcher import Dispatcher
+from kvbaton_router.garbage import collect_when_cheap
 from kvbaton_router.pool import ModelPool
 from kvbaton_router.served import ServedModel
 from kvbaton_router.settings import RouterSettings
@@ -83,13 +83,16 @@ async def run_router(settings: RouterSettings) -> None:
         public = PublicApi(Catalog(pools, adapters), tenants, admission, settings, observer)
         settings.on_app(public.app)
         sys.setswitchinterval(0.001)  # a thread with a large request must not hold up streams
-        gc.freeze()  # keeps full collections, which pause every stream, short
         async with (
             serving(admin.app, settings.admin, admin_limits),
             serving(public.app, settings.api, api_limits),
             asyncio.TaskGroup() as tasks,
         ):
-            jobs = [tenants.follow(add_tenants), adapters.follow()]
+            jobs = [
+                tenants.follow(add_tenants),
+                adapters.follow(),
+                collect_when_cheap(lambda: admission.open_requests),
+            ]
             for pool, model in zip(pools, settings.models, strict=True):
                 discovery = Discovery(model.workers, settings.cluster_tokens, pool.dispatcher)
                 jobs += [pool.dispatcher.run(), discovery.run()]

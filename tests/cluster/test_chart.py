@@ -6,8 +6,10 @@ import re
 import pytest
 import yaml
 
+from kvbaton_cli.commands.model_flags import parse_extra_model
 from tests.cluster.release import CHART, pod_of, render, run
 from tests.support.prometheus import dashboards
+from tests.support.real_model import REAL_MODEL
 
 pytestmark = pytest.mark.core
 
@@ -58,6 +60,9 @@ def test_the_defaults_need_no_right_beyond_the_namespace():
         ({"controller": {"replicas": -1}}, "minimum"),
         ({"image": {"digest": "latest"}}, "digest"),
         ({"model": {"name": ""}}, "name"),
+        ({"extraModels": {"Two": {"model": {"name": "a"}}}}, "Two"),
+        ({"extraModels": {"two": {"model": {"name": "a", "volume": {}}}}}, "volume"),
+        ({"extraModels": {"two": {"decode": {}}}}, "model"),
         ({"decode": {"disruptionBudget": {}}}, "disruptionBudget"),
         ({"workers": {"args": ["--drain-timeout", "9000"]}}, "drain.timeoutSeconds"),
         ({"router": {"env": [{"name": "KVBATON_DRAIN_TIMEOUT"}]}}, "drain.timeoutSeconds"),
@@ -154,7 +159,7 @@ def test_dashboards_and_alerts_are_shipped_whole():
     rules = objects["PrometheusRule", "demo-kvbaton"]
     assert rules["metadata"]["labels"]["team"] == "a"
     expressions = [rule["expr"] for rule in rules["spec"]["groups"][0]["rules"]]
-    assert ['release="demo"' in each and ".+" not in each for each in expressions] == [True] * 9
+    assert ['release="demo"' in each and ".+" not in each for each in expressions] == [True] * 10
 
 
 def test_a_tag_may_be_a_number():
@@ -183,3 +188,47 @@ def test_the_reference_and_the_schema_name_the_same_values():
     shared = set(leaves(schema["definitions"]["role"]))
     copies = {f"{role}.{name}" for role in ("router", "controller") for name in shared}
     assert set(leaves(schema)) - copies - {"global"} | shared == named
+
+
+SECOND = {
+    "model": {"name": "team/second", "servedName": ["b", "c"], "adapters": {"x: y": "/models/x"}},
+    "prefill": {"replicas": 0},
+    "decode": {"autoscaling": {"enabled": True, "maxReplicas": 3}},
+}
+
+
+def test_another_model_gets_its_own_workers_and_changes_none_of_the_firsts():
+    first = {"model": {"revision": "abc", "hub": {"offline": True}}, "decode": {"args": ["-x"]}}
+    first["monitoring"] = {"podMonitor": {"enabled": True}}
+    before, objects = render(first), render(first | {"extraModels": {"two": SECOND, "gone": None}})
+    (endpoint,) = objects.pop(("PodMonitor", "demo-kvbaton"))["spec"]["podMetricsEndpoints"]
+    accepted_by_the_api_server(objects)
+    for name in ("demo-kvbaton-prefill", "demo-kvbaton-decode"):
+        assert objects["Deployment", name] == before["Deployment", name]
+    assert objects["Deployment", "demo-kvbaton-two-prefill"]["spec"]["replicas"] == 0
+    (container,) = pod_of(objects, "two-decode")["containers"]
+    env = {each["name"]: each.get("value") for each in container["env"]}
+    assert (env["KVBATON_MODEL"], env["KVBATON_ENABLE_LORA"]) == ("team/second", "true")
+    assert (env["HF_HUB_OFFLINE"], container["args"][-1]) == ("1", "-x")
+    assert "KVBATON_REVISION" not in env
+
+    deployments = [each["spec"] for (kind, _), each in objects.items() if kind == "Deployment"]
+    all_labels = [each["template"]["metadata"]["labels"].items() for each in deployments]
+    for deployment in deployments:
+        wanted = deployment["selector"]["matchLabels"].items()
+        assert sum(wanted <= labels for labels in all_labels) == 1
+    for name in ("demo-kvbaton-workers", "demo-kvbaton-two-workers"):
+        wanted = objects["Service", name]["spec"]["selector"].items()
+        assert sum(wanted <= labels for labels in all_labels) == 2
+
+    flag = pod_of(objects, "router")["containers"][0]["args"][-1].removeprefix("--extra-models=")
+    second = parse_extra_model(flag)
+    assert (second.served_model_name, second.workers) == ("b", [("demo-kvbaton-two-workers", 8010)])
+    controller = pod_of(objects, "controller")["containers"][0]["args"]
+    assert "--autoscale=two/decode:demo-kvbaton-two-decode:1:3" in controller
+    assert "demo-kvbaton-two-decode" in str(objects["Role", "demo-kvbaton-controller"])
+    adapters = objects["ConfigMap", "demo-kvbaton-adapters"]["data"]["adapters.yaml"]
+    entry = {"name": "x: y", "path": "/models/x", "base_model_name": "b"}
+    assert yaml.safe_load(adapters) == {"adapters": [entry]}
+    assert [each["replacement"] for each in endpoint["relabelings"][2:]] == [REAL_MODEL, "b"]
+    assert "model" not in str(before["PodMonitor", "demo-kvbaton"]["spec"]["podMetricsEndpoints"])

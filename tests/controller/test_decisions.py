@@ -123,3 +123,9 @@ def test_one_sign_of_life_restarts_the_count(sign_of_life):
     decider = Decider(DEADLINES)
     for now, fields in [(0, SILENT), (20, sign_of_life), (21, SILENT), (50, SILENT)]:
         assert decider.decide([pod(**fields), pod("b")], now)[0].removal is None
+
+
+def test_another_models_worker_cannot_take_a_pods_work():
+    leaving = pod(cause=Cause.CORDONED, model="second")
+    assert stages(leaving, pod("b"))[0] is Stage.WAITING
+    assert stages(leaving, pod("b", model="second"))[0] is Stage.EVICTED

@@ -15,7 +15,6 @@ from kvbaton_controller.decisions import Deadlines
 from kvbaton_controller.election import LEASE_S, Election
 from kvbaton_controller.objects import Pod
 from kvbaton_controller.settings import ControllerSettings
-from kvbaton_controller.sizing import Scaling
 
 OVERDUE = {
     "metadata": {
@@ -84,8 +83,7 @@ def run_one_pass(monkeypatch):
                 cluster_tokens=lambda: ["token"],
                 admin=admin,
                 deadlines=Deadlines(5, 600, 30),
-                scaling=Scaling(bounds={}, first_token_s=5, token_gap_s=1, startup_s=1, window_s=9),
-                deployments={},
+                scaled_models={},
             )
             asyncio.run(service.run_controller(settings))
         return cluster

@@ -6,7 +6,7 @@ import pytest
 
 from kvbaton.errors import SetupError
 from kvbaton.protocol.lifecycle import Report, Role, State, Usage
-from kvbaton_cli.commands.controller import _scaled_roles
+from kvbaton_cli.commands.controller import _scaled_models
 from kvbaton_controller.decisions import Replica
 from kvbaton_controller.sizing import Bounds, Sizer
 from tests.sim import autoscaling, load
@@ -145,6 +145,11 @@ def test_with_real_engines_it_follows_a_surge_and_loses_nothing():
 
 @pytest.mark.parametrize("text", ["router:a:1:2", "decode:a:0:2", "decode:a:3:2", "decode:1:2"])
 def test_a_bad_flag_is_refused(text):
-    assert _scaled_roles("prefill:a:1:2") == ({"prefill": "a"}, {"prefill": (1, 2)})
+    scaling = Scaling(bounds={}, first_token_s=5, token_gap_s=1, startup_s=1, window_s=9)
+    models = _scaled_models("prefill:a:1:2, second/prefill:b:3:4, second/decode:c:5:6", scaling)
+    assert {key: (each.deployments, each.scaling.bounds) for key, each in models.items()} == {
+        "": ({"prefill": "a"}, {"prefill": (1, 2)}),
+        "second": ({"prefill": "b", "decode": "c"}, {"prefill": (3, 4), "decode": (5, 6)}),
+    }
     with pytest.raises(SetupError, match="ROLE:DEPLOYMENT:MIN:MAX"):
-        _scaled_roles(text)
+        _scaled_models(text, scaling)

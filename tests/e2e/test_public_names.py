@@ -74,11 +74,11 @@ def routes(server):
 
 
 def metrics(server):
-    settings = mock.Mock(scaling=SCALING, deployments={})
+    settings = mock.Mock(scaled_models={"": mock.Mock(scaling=SCALING, deployments={})})
     with mock.patch.object(service, "Cluster"):
         controller = service.Controller(settings)
     controller._is_leader = lambda: True
-    controller._reconciler.autoscaler._sizes = {"decode": mock.Mock(replicas=1, demand=1)}
+    controller._reconciler.autoscalers[""]._sizes = {"decode": mock.Mock(replicas=1, demand=1)}
     texts = {"controller": TestClient(controller.app).get("/metrics").text}
     texts["router"] = httpx.get(f"{server.admin_url}/metrics").text
     texts["worker"] = httpx.get(server.workers()[0]["metrics_url"]).text

@@ -27,6 +27,7 @@ HEALTHY = {
     "kvbaton_router_transfer_breakers_open": "0x10 1 1 0x67",
     "kvbaton_drain_seconds": "0x10 20 50 80 0x66",
     "kvbaton_router_fingerprints": "1x10 2x30 1x38",
+    "kvbaton_router_config_faults": "0x10 1 1 0x67",
 }
 ALSO_HEALTHY = {
     "idle": dict.fromkeys((MET, LATE, RDMA, "kvbaton_kv_transfers_total"), "7x80")
@@ -45,6 +46,7 @@ FAULTS = {
     "KvbatonQuarantineGrowing": {"kvbaton_kv_blocks_quarantined": "0x60 5+5x19"},
     "KvbatonDrainStuck": {"kvbaton_drain_seconds": "0x60 0+30x19"},
     "KvbatonMixedFingerprints": {"kvbaton_router_fingerprints": "1x10 2x69"},
+    "KvbatonConfigRefused": {"kvbaton_router_config_faults": "0x60 1x19"},
 }
 
 
@@ -78,6 +80,11 @@ def test_each_alert_fires_for_its_fault_alone(tmp_path, alert):
 
 def test_nothing_serves_once_the_routers_have_gone(tmp_path):
     check(tmp_path, {"kvbaton_router_workers_ready": "2x70 stale"}, ["KvbatonNothingServes"])
+
+
+def test_nothing_serves_one_of_several_models(tmp_path):
+    second = {'kvbaton_router_workers_ready{model="second"}': "2x70 0x9"}
+    check(tmp_path, second, ["KvbatonNothingServes"])
 
 
 @pytest.mark.parametrize("case", ["busy", *ALSO_HEALTHY])

@@ -6,7 +6,10 @@ import pytest
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.lifecycle import State
 from kvbaton_router.supervision.placement import Placement
+from kvbaton_router.supervision.state import Worker
 from tests.sim import goodput, load
+from tests.sim.catching import catches
+from tests.sim.devices import adapter
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
 
@@ -191,3 +194,19 @@ def test_every_worker_of_a_large_fleet_gets_work_and_draining_ones_do_not_break_
     world.finish()
     assert_moved(world, 56)
     assert all(worker.engine.counters.kv_transfers for worker in world.workers[24:])
+
+
+@catches(Worker.lacks_adapter_of, "adapter is not None and", "False and")
+def test_a_worker_that_holds_the_adapter_is_preferred_until_it_is_much_busier():
+    world, router = scene("mixed", "mixed", blocks=512, max_adapters=2, adapter_values=64)
+
+    def submit(number):
+        seq = router.submit(
+            prompt(5, len(router.submitted)), max_tokens=500, adapter=adapter(number)
+        )
+        world.run_until(lambda: seq.output)
+        return seq.assignment.worker
+
+    holder = submit(1)
+    assert [submit(1) for _ in range(6)] == [holder] * 6
+    assert any(submit(1) is not holder for _ in range(6))

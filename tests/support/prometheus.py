@@ -55,7 +55,7 @@ class Prometheus:
         # Counted back from now, so that the last step sees the last scrape.
         step, now = self._interval_s, time.time()
         span = {"start": now - (now - self._started_at) // step * step, "end": now, "step": step}
-        values = {"namespace": namespace, "release": release}
+        values = {"namespace": namespace, "release": release, "model": ".*"}
         values["__rate_interval"] = f"{6 * self._interval_s}s"
 
         def has_numbers(query):

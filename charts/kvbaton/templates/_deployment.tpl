@@ -1,7 +1,7 @@
 {{/*
 A role's Deployment and disruption budget. Takes the root context as `root`, the `role`, and as
 `own` the YAML of what only that role has: `container`, `env`, `volumes`, `volumeMounts`, `pod`,
-and `sharedMemory`, the size of its /dev/shm.
+`sharedMemory`, the size of its /dev/shm, and `files`, the sources of a projected volume.
 */}}
 {{- define "kvbaton.deployment" -}}
 {{- $ := .root }}
@@ -16,6 +16,10 @@ and `sharedMemory`, the size of its /dev/shm.
 {{- with $own.sharedMemory }}
 {{- $mounts = append $mounts (dict "name" "kvbaton-shm" "mountPath" "/dev/shm") }}
 {{- $volumes = append $volumes (dict "name" "kvbaton-shm" "emptyDir" (dict "medium" "Memory" "sizeLimit" .)) }}
+{{- end }}
+{{- with $own.files }}
+{{- $mounts = append $mounts (dict "name" "kvbaton-files" "mountPath" "/etc/kvbaton-router" "readOnly" true) }}
+{{- $volumes = append $volumes (dict "name" "kvbaton-files" "projected" (dict "sources" .)) }}
 {{- end }}
 {{- /* Later variables replace earlier ones: the API server refuses a name that comes twice. */}}
 {{- $replaced := list }}

@@ -6,15 +6,28 @@
 {{- if gt (len $name) 52 }}{{ trunc 43 $name }}-{{ sha256sum $name | trunc 8 }}{{ else }}{{ $name }}{{ end }}
 {{- end }}
 
+{{/* The same for the first model. For another, in a context from kvbaton.forEachModel, it has the key. */}}
+{{- define "kvbaton.prefix" -}}
+{{- $name := include "kvbaton.name" . }}
+{{- with .ModelKey }}{{ $name = printf "%s-%s" $name . }}{{ end }}
+{{- if gt (len $name) 52 }}{{ trunc 43 $name }}-{{ sha256sum $name | trunc 8 }}{{ else }}{{ $name }}{{ end }}
+{{- end }}
+
+{{/* A Deployment's selector cannot change, so another model's pods differ in a label that the first's have. */}}
 {{- define "kvbaton.selector" -}}
+{{- with .ModelKey -}}
+app.kubernetes.io/name: kvbaton-model
+kvbaton.io/model: {{ quote . }}
+{{- else -}}
 app.kubernetes.io/name: kvbaton
+{{- end }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{/* Takes the root context and a suffix. */}}
 {{- define "kvbaton.metadata" -}}
 {{- $ := first . -}}
-name: {{ include "kvbaton.name" $ }}{{ last . }}
+name: {{ include "kvbaton.prefix" $ }}{{ last . }}
 namespace: {{ $.Release.Namespace | quote }}
 labels:
   {{- include "kvbaton.selector" $ | nindent 2 }}
@@ -35,4 +48,11 @@ labels:
 {{- $tag := kindIs "string" .tag | ternary .tag (int64 .tag | toString) }}
 {{- .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ $tag | default $.Chart.AppVersion }}{{ end }}
 {{- end }}
+{{- end }}
+
+{{/* A label selector for the pods of every model. Takes the root context and more labels. */}}
+{{- define "kvbaton.ofEveryModel" -}}
+matchLabels: {{ merge (dict "app.kubernetes.io/instance" (first .).Release.Name) (last .) | toJson }}
+matchExpressions:
+  - {key: app.kubernetes.io/name, operator: In, values: [kvbaton, kvbaton-model]}
 {{- end }}

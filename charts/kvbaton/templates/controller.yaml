@@ -1,10 +1,21 @@
+{{- define "kvbaton.autoscaleEntries" -}}
+{{- range $role := list "prefill" "decode" }}
+{{- with (get $.Values $role).autoscaling }}
+{{- if .enabled }}
+{{- with $.ModelKey }}{{ . }}/{{ end }}
+{{- printf "%s:%s-%s:%d:%d," $role (include "kvbaton.prefix" $) $role (int .minReplicas) (int .maxReplicas) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "kvbaton.controller" -}}
 {{- $name := printf "%s-controller" (include "kvbaton.name" .) -}}
 args:
   - controller
   - "--host={{ .Values.listenAddress }}"
   - --namespace={{ .Release.Namespace }}
-  - --selector=app.kubernetes.io/name=kvbaton,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component in (router,prefill,decode)
+  - --selector=app.kubernetes.io/name in (kvbaton,kvbaton-model),app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component in (router,prefill,decode)
   - --lease={{ $name }}
   - --router-delay={{ int .Values.drain.routerDelaySeconds }}
   - --wedged-timeout={{ int .Values.controller.wedgedTimeoutSeconds }}
@@ -12,16 +23,8 @@ args:
   - --watch-nodes
   - --termination-taints={{ join "," .Values.controller.nodes.terminationTaints }}
   {{- end }}
-  {{- $scaled := list }}
-  {{- range $role := list "prefill" "decode" }}
-  {{- with (get $.Values $role).autoscaling }}
-  {{- if .enabled }}
-  {{- $scaled = append $scaled (printf "%s:%s-%s:%d:%d" $role (include "kvbaton.name" $) $role (int .minReplicas) (int .maxReplicas)) }}
-  {{- end }}
-  {{- end }}
-  {{- end }}
-  {{- with $scaled }}
-  - --autoscale={{ join "," . }}
+  {{- with include "kvbaton.forEachModel" (list . "kvbaton.autoscaleEntries") }}
+  - --autoscale={{ trimSuffix "," . }}
   - --startup-time={{ int $.Values.controller.autoscaling.startupSeconds }}
   - --scaling-window={{ int $.Values.controller.autoscaling.windowSeconds }}
   {{- end }}

@@ -19,6 +19,23 @@ one folder, and Grafana stops updating a folder in which a uid or a title comes 
 {{- toJson $board }}
 {{- end }}
 
+{{/* Routers label their own series by a model's name. These two give the others' the same label. */}}
+{{- define "kvbaton.workerModelLabel" }}
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_label_kvbaton_io_worker, __meta_kubernetes_pod_label_kvbaton_io_model]
+          regex: "true;{{ .ModelKey }}"
+          targetLabel: model
+          replacement: {{ include "kvbaton.servedName" . | replace "$" "$$" | quote }}
+{{- end }}
+
+{{- define "kvbaton.controllerModelLabel" }}
+        - action: replace
+          sourceLabels: [__name__, model]
+          regex: "kvbaton_controller_(wanted_replicas|demand_workers|scalings_total);{{ .ModelKey }}"
+          targetLabel: model
+          replacement: {{ include "kvbaton.servedName" . | replace "$" "$$" | quote }}
+{{- end }}
+
 {{- with .Values.monitoring }}
 {{- if .dashboards.enabled }}
 apiVersion: v1
@@ -39,8 +56,7 @@ metadata:
   {{- include "kvbaton.labelled" (list $ "" .labels) | nindent 2 }}
 spec:
   selector:
-    matchLabels:
-      {{- include "kvbaton.selector" $ | nindent 6 }}
+    {{- include "kvbaton.ofEveryModel" (list $ dict) | nindent 4 }}
   podMetricsEndpoints:
     - port: admin
       interval: {{ .podMonitor.interval }}
@@ -48,6 +64,11 @@ spec:
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_instance], targetLabel: release}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], targetLabel: role}
+        {{- if include "kvbaton.hasExtraModels" $ }}
+        {{- include "kvbaton.forEachModel" (list $ "kvbaton.workerModelLabel") }}
+      metricRelabelings:
+        {{- include "kvbaton.forEachModel" (list $ "kvbaton.controllerModelLabel") }}
+        {{- end }}
 {{- end }}
 {{- if .alerts.enabled }}
 {{- $scope := printf "namespace=%q, release=%q" $.Release.Namespace $.Release.Name }}

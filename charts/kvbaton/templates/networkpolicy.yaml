@@ -4,7 +4,7 @@
 {{- range $role := list "router" "controller" }}
 {{- $_ := set $pods $role (dict "matchLabels" (merge (dict "app.kubernetes.io/component" $role) $release)) }}
 {{- end }}
-{{- $_ := set $pods "workers" (dict "matchLabels" (merge (dict "kvbaton.io/worker" "true") $release)) }}
+{{- $_ := set $pods "workers" (include "kvbaton.ofEveryModel" (list . (dict "kvbaton.io/worker" "true")) | fromYaml) }}
 {{- range $role, $selector := $pods }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -1,3 +1,11 @@
+{{- define "kvbaton.scaleRules" -}}
+{{- range $role := list "prefill" "decode" }}
+{{- if dig "autoscaling" "enabled" false (get $.Values $role) }}
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [{{ include "kvbaton.prefix" $ }}-{{ $role }}], verbs: [get, patch]}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- if .Values.controller.enabled }}
 {{- $name := printf "%s-controller" (include "kvbaton.name" .) }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace) }}
@@ -14,11 +22,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, patch, delete]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
-  {{- range $role := list "prefill" "decode" }}
-  {{- if dig "autoscaling" "enabled" false (get $.Values $role) }}
-  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [{{ include "kvbaton.name" $ }}-{{ $role }}], verbs: [get, patch]}
-  {{- end }}
-  {{- end }}
+  {{- include "kvbaton.forEachModel" (list . "kvbaton.scaleRules") }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, patch]}
   # It makes its own Lease, with this account as the owner.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}

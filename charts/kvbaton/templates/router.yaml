@@ -1,8 +1,27 @@
+{{- define "kvbaton.extraModelFlag" -}}
+{{- if .ModelKey }}
+{{- $own := .Values.model }}
+{{- $flag := dict "model" $own.name "workers" (printf "%s-workers:8010" (include "kvbaton.prefix" .)) }}
+{{- range $field, $value := dict "revision" $own.revision "served_model_name" $own.servedName "max_model_len" (int $own.maxLen) "tool_call_parser" $own.toolCallParser "reasoning_parser" $own.reasoningParser }}
+{{- if $value }}{{ $_ := set $flag $field $value }}{{ end }}
+{{- end }}
+  - {{ printf "--extra-models=%s" (toJson $flag) | quote }}
+{{- end }}
+{{- end }}
+
 {{- define "kvbaton.router" -}}
+{{- $tenants := .Values.tenants | default dict -}}
 args:
   - router
   - "--host={{ .Values.listenAddress }}"
   - --workers={{ include "kvbaton.name" . }}-workers:8010
+  {{- include "kvbaton.forEachModel" (list . "kvbaton.extraModelFlag") }}
+# Files, unlike variables, follow their sources. So these two change with no restart.
+files:
+  - configMap: {name: {{ include "kvbaton.name" . }}-adapters}
+  {{- with $tenants.existingSecret }}
+  - secret: {name: {{ quote . }}, optional: true, items: [{key: {{ $tenants.key | default "tenants.yaml" | quote }}, path: tenants.yaml}]}
+  {{- end }}
 container:
   ports:
     - {name: api, containerPort: 8000}
@@ -12,6 +31,10 @@ container:
   lifecycle:
     preStop: {exec: {command: [sleep, "{{ int .Values.drain.routerDelaySeconds }}"]}}
 {{ include "kvbaton.replica" . }}
+  - {name: KVBATON_ADAPTERS, value: /etc/kvbaton-router/adapters.yaml}
+  {{- if $tenants.existingSecret }}
+  - {name: KVBATON_TENANTS, value: /etc/kvbaton-router/tenants.yaml}
+  {{- end }}
   {{- $model := .Values.model }}
   {{- if and $model.toolCallParser (ne $model.toolCallParser "auto") }}
   - {name: KVBATON_TOOL_CALL_PARSER, value: {{ quote $model.toolCallParser }}}

@@ -17,6 +17,9 @@ container:
     - {name: admin, containerPort: 8011}
   {{- include "kvbaton.probes" (list $ "admin" "/ready") | nindent 2 }}
 {{ include "kvbaton.replica" $ }}
+  {{- if or $.Values.model.enableLora ($.Values.model.adapters | default dict | values | compact) }}
+  - {name: KVBATON_ENABLE_LORA, value: "true"}
+  {{- end }}
   {{- if and (dig "requests" "cpu" "" $resources) (not (dig "limits" "cpu" "" $resources)) }}
   # With no limit to go by, each worker would start a thread for every core of the node.
   - name: KVBATON_CORES
@@ -29,9 +32,11 @@ container:
   {{- end }}
 {{- end }}
 
+{{- define "kvbaton.workers" -}}
 {{- range $role := list "prefill" "decode" }}
 {{- with (get $.Values $role).autoscaling }}
 {{- if and .enabled (not $.Values.controller.enabled) }}{{ fail (printf "%s.autoscaling needs controller.enabled" $role) }}{{ end }}
+{{- if and .enabled (not .minReplicas) }}{{ fail (printf "%s.autoscaling needs minReplicas" $role) }}{{ end }}
 {{- if gt (int .minReplicas) (int .maxReplicas) }}{{ fail (printf "%s.autoscaling.minReplicas exceeds maxReplicas" $role) }}{{ end }}
 {{- end }}
 {{- $own := include "kvbaton.worker" (dict "root" $ "role" $role) }}
@@ -54,3 +59,7 @@ spec:
 {{- /* One for both roles: either can serve alone, and one of each must not go together. */}}
 {{- $workers := include "kvbaton.selector" . | fromYaml | merge (dict "kvbaton.io/worker" "true") }}
 {{- include "kvbaton.budget" (list . "workers" .Values.workers.disruptionBudget $workers) }}
+---
+{{- end }}
+
+{{- include "kvbaton.forEachModel" (list . "kvbaton.workers") }}

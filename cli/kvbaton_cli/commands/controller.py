@@ -1,5 +1,6 @@
 """The `controller` command."""
 
+import dataclasses
 import re
 from typing import Annotated
 
@@ -21,10 +22,11 @@ from kvbaton_cli.commands.flags import (
 from kvbaton_cli.commands.services import service
 from kvbaton_cli.runtime import cluster_token, logs
 from kvbaton_controller.decisions import Deadlines
-from kvbaton_controller.settings import ControllerSettings
+from kvbaton_controller.settings import ControllerSettings, ScaledModel
 from kvbaton_controller.sizing import Bounds, Scaling
 
 _AUTOSCALE_ENTRY = re.compile(
+    r"(?:(?P<model>[a-z0-9-]+)/)?"
     r"(?P<role>prefill|decode):(?P<deployment>[a-z0-9.-]+):(?P<min>[0-9]{1,4}):(?P<max>[0-9]{1,4})"
 )
 
@@ -52,7 +54,7 @@ def controller(
         str, flag("termination-taints", "Keys that mean a node's end, with commas between.")
     ] = "",
     autoscale: Annotated[
-        str, flag("autoscale", "ROLE:DEPLOYMENT:MIN:MAX of the roles to size, with commas between.")
+        str, flag("autoscale", "[MODEL/]ROLE:DEPLOYMENT:MIN:MAX to size, with commas between.")
     ] = "",
     startup_time: Annotated[
         float, flag("startup-time", "Seconds until a new worker serves.", min=0)
@@ -72,9 +74,8 @@ def controller(
     with service("controller", logs.Settings(log_level, log_format)):
         from kvbaton_controller.service import run_controller
 
-        deployments, bounds = _scaled_roles(autoscale)
         scaling = Scaling(
-            bounds=bounds,
+            bounds={},
             first_token_s=first_token_target,
             token_gap_s=token_gap_target,
             startup_s=startup_time,
@@ -87,23 +88,24 @@ def controller(
             cluster_tokens=cluster_token.required(),
             admin=listen(host, admin_port, "--admin-port"),
             deadlines=Deadlines(router_delay, drain_timeout, wedged_timeout),
-            scaling=scaling,
-            deployments=deployments,
+            scaled_models=_scaled_models(autoscale, scaling),
             watch_nodes=watch_nodes,
             termination_taints=frozenset(key.strip() for key in termination_taints.split(",")),
         )
         uvloop.run(run_controller(settings))
 
 
-def _scaled_roles(text: str) -> tuple[dict[Role, str], dict[Role, Bounds]]:
-    """Parses --autoscale into each role's Deployment, and each role's bounds."""
-    deployments = {}
-    bounds = {}
+def _scaled_models(text: str, scaling: Scaling) -> dict[str, ScaledModel]:
+    """Parses --autoscale. MODEL is the label kvbaton.io/model, which the first model lacks."""
+    models = {"": ScaledModel(scaling, {})}
     for entry in filter(None, map(str.strip, text.split(","))):
         found = _AUTOSCALE_ENTRY.fullmatch(entry)
         if not (found and 1 <= int(found["min"]) <= int(found["max"])):
             raise SetupError(f"--autoscale needs ROLE:DEPLOYMENT:MIN:MAX from 1 up, not {entry!r}")
         role = Role(found["role"])
-        deployments[role] = found["deployment"]
-        bounds[role] = Bounds(int(found["min"]), int(found["max"]))
-    return deployments, bounds
+        key = found["model"] or ""
+        before = models.get(key, ScaledModel(scaling, {}))
+        bounds = {**before.scaling.bounds, role: Bounds(int(found["min"]), int(found["max"]))}
+        deployments = {**before.deployments, role: found["deployment"]}
+        models[key] = ScaledModel(dataclasses.replace(scaling, bounds=bounds), deployments)
+    return models

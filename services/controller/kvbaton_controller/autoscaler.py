@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Autoscaler:
-    """Applies the `Sizer`'s decisions to the Deployments, and reports them as Events and metrics.
+    """Applies a `Sizer`'s decisions to one model's Deployments, with Events and metrics.
 
     Only the reconciling thread may use it, except that any thread may call `metrics`.
     """
@@ -39,7 +39,7 @@ class Autoscaler:
         direction = "up" if size.replicas > current else "down"
         self._scalings[direction] += 1
         message = f"from {current} to {size.replicas}: {size.reason}"
-        log.info("scaled %s %s", role, message)
+        log.info("scaled %s %s", self._deployments[role], message)
         reason = f"Scaled{direction.title()}"
         self._cluster.create_event(scale.subject, reason, message, warning=False)
 

@@ -52,6 +52,7 @@ class Replica:
     name: str
     uid: str
     role: str = ""  # router, prefill or decode
+    model: str = ""  # its label; a router and the first model's workers have none
     address: str | None = None  # of its admin port, while its container runs
     started: bool = False  # it has passed its startup probe
     ready: bool = False  # it passes its readiness probe
@@ -223,9 +224,10 @@ def _all_leaving_are_marked(replicas: Sequence[Replica]) -> bool:
 
 
 def _peers_of(replica: Replica, replicas: Sequence[Replica]) -> list[Replica]:
-    """The other routers of a router, or the other workers, of either role, of a worker."""
+    """The other routers of a router, or the other workers of a worker's model, of either role."""
+    kind = (replica.is_router, replica.model)
     return [
-        other for other in replicas if other.is_router == replica.is_router and other is not replica
+        each for each in replicas if (each.is_router, each.model) == kind and each is not replica
     ]
 
 

@@ -13,6 +13,7 @@ DRAIN_ANNOTATION = "kvbaton.io/drain"
 STAGE_ANNOTATION = "kvbaton.io/step"
 COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
 _COMPONENT_LABEL = "app.kubernetes.io/component"
+_MODEL_LABEL = "kvbaton.io/model"
 _REVISION_ANNOTATION = "deployment.kubernetes.io/revision"
 _CONTAINER = "kvbaton"
 
@@ -177,6 +178,7 @@ def replica_of(pod: Pod, outdated: set[str], node_cause: Cause | None) -> Replic
         name=metadata.name,
         uid=metadata.uid,
         role=metadata.labels.get(_COMPONENT_LABEL, ""),
+        model=metadata.labels.get(_MODEL_LABEL, ""),
         address=_admin_address(pod) if "running" in status.state else None,
         started=status.started,
         # When a node is lost, only the condition changes.

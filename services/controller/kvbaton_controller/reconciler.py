@@ -43,7 +43,10 @@ class Reconciler:
     ) -> None:
         """`on_refusal` is called for each call that the API server refuses within a pass."""
         self.stage_counts = Counter(dict.fromkeys(Stage, 0))  # how often a pod has entered each
-        self.autoscaler = Autoscaler(cluster, settings.scaling, settings.deployments)
+        self.autoscalers = {
+            model: Autoscaler(cluster, scaled.scaling, scaled.deployments)
+            for model, scaled in settings.scaled_models.items()
+        }
         self._cluster = cluster
         self._settings = settings
         self._on_refusal = on_refusal
@@ -75,7 +78,9 @@ class Reconciler:
                 with self._tolerating_refusal():
                     self._carry_out(decision, write_cost=is_full_pass)
         self._report_gone(decisions)
-        self.autoscaler.sizer.observe(replicas, time.monotonic())
+        for model, autoscaler in self.autoscalers.items():
+            own = [replica for replica in replicas if replica.model == model]
+            autoscaler.sizer.observe(own, time.monotonic())
         if is_full_pass:  # after the costs are written, so that a scale-down takes the least loaded
             self._autoscale(may_act)
 
@@ -139,10 +144,11 @@ class Reconciler:
             self._cluster.create_event(pod, stage, message, warning=warning)
 
     def _autoscale(self, may_act: Callable[[], bool]) -> None:
-        for role in self.autoscaler.roles:
-            if may_act():
-                with self._tolerating_refusal(may_be_gone=False):
-                    self.autoscaler.scale(role)
+        for autoscaler in self.autoscalers.values():
+            for role in autoscaler.roles:
+                if may_act():
+                    with self._tolerating_refusal(may_be_gone=False):
+                        autoscaler.scale(role)
 
     @contextlib.contextmanager
     def _tolerating_refusal(self, *, may_be_gone: bool = True) -> Iterator[None]:

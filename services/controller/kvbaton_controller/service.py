@@ -17,7 +17,8 @@ from starlette.routing import Route
 
 from kvbaton.counters import counter
 from kvbaton.net.http import probe_response, serving
-from kvbaton.replica.metrics import Gauge, Labelled, Metrics
+from kvbaton.replica.metrics import ByModel, Gauge, Labelled, Metrics, StateMetrics
+from kvbaton_controller.autoscaler import Autoscaler
 from kvbaton_controller.cluster import Cluster, ClusterError
 from kvbaton_controller.election import Election
 from kvbaton_controller.reconciler import Reconciler
@@ -54,6 +55,10 @@ class Controller:
         self._lease_error: ClusterError | None = None
         self._status = ""
         metrics = Metrics(lambda: self._counters, self._gauges, self._labelled)
+        autoscalers = self._reconciler.autoscalers.items()
+        metrics.registry.register(
+            ByModel({key: self._metrics_of(each) for key, each in autoscalers})
+        )
         routes = [Route("/health", self._health), Route("/metrics", metrics.respond)]
         self.app = Starlette(routes=routes)
 
@@ -111,10 +116,12 @@ class Controller:
 
     def _labelled(self) -> list[Labelled]:
         stages = self._reconciler.stage_counts
-        return [
-            Labelled("controller_steps_total", "Steps that pods took.", "step", stages),
-            *self._reconciler.autoscaler.metrics(is_leader=self._is_leader()),
-        ]
+        return [Labelled("controller_steps_total", "Steps that pods took.", "step", stages)]
+
+    def _metrics_of(self, autoscaler: Autoscaler) -> StateMetrics:
+        return StateMetrics(
+            lambda: None, lambda: [], lambda: autoscaler.metrics(is_leader=self._is_leader())
+        )
 
 
 async def run_controller(settings: ControllerSettings) -> None:

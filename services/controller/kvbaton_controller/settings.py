@@ -10,6 +10,12 @@ from kvbaton_controller.decisions import Deadlines
 from kvbaton_controller.sizing import Scaling
 
 
+@dataclass(frozen=True)
+class ScaledModel:
+    scaling: Scaling
+    deployments: Mapping[Role, str]  # of the roles that are scaled
+
+
 @dataclass(frozen=True, kw_only=True)
 class ControllerSettings:
     namespace: str
@@ -18,7 +24,6 @@ class ControllerSettings:
     cluster_tokens: Tokens
     admin: socket.socket
     deadlines: Deadlines
-    scaling: Scaling
-    deployments: Mapping[Role, str]  # of the roles that are scaled
+    scaled_models: Mapping[str, ScaledModel]  # by `Replica.model`
     watch_nodes: bool = False
     termination_taints: frozenset[str] = frozenset()

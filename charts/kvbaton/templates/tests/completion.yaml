@@ -27,6 +27,12 @@ spec:
         - python
         - -c
         - |
+          {{- if and (.Values.tenants | default dict).existingSecret (not .Values.apiKey.existingSecret) }}
+          # The tenants' keys may be hashed, so there is none to send.
+          from urllib.request import urlopen
+
+          print(urlopen("http://{{ include "kvbaton.name" . }}:{{ .Values.service.port }}/ready", timeout=60).read())
+          {{- else }}
           import os, sys
           from kvbaton_cli.completions import CompletionsClient
 
@@ -38,3 +44,4 @@ spec:
           if result.error and key:  # an error can quote the header
               result.error = result.error.replace(key, "[the API key]")
           sys.exit(result.error or len(result.choices[0].tokens) != 8)
+          {{- end }}

@@ -45,11 +45,11 @@ function showLatency(id, seconds, field, samples, target) {
   chart(`${id}-chart`, seconds.map((each) => each[`${field}_max_s`]), target);
 }
 
-function workerRow(worker) {
+function workerRow(worker, namesModel) {
   const share = worker.kv_blocks_used / worker.kv_blocks_total;
   const routes = new Set(Object.values(worker.transports).map((route) => route.split(" ")[0]));
   return [
-    worker.id,
+    namesModel ? `${worker.id} (${worker.model})` : worker.id,
     element("span", worker.state, worker.state, worker.leaving ? ", leaving" : ""),
     count(worker.running),
     count(worker.waiting),
@@ -83,8 +83,8 @@ function show({ model, seconds, targets, totals, workers, ...report }) {
   const cached = percent(totals.cached_prompt_tokens / (totals.prompt_tokens || 1));
   say("tokens-note", `${cached} of prompt tokens were cached`);
   chart("tokens-chart", seconds.map((each) => each.tokens));
-  workers.sort((a, b) => b.role.localeCompare(a.role) || a.id.localeCompare(b.id));
-  fill("workers", workers.map(workerRow), "No worker is connected.");
+  workers.sort((a, b) => a.model.localeCompare(b.model) || b.role.localeCompare(a.role) || a.id.localeCompare(b.id));
+  fill("workers", workers.map((each) => workerRow(each, each.model !== model)), "No worker is connected.");
   say("handoffs-title", `Handoffs: ${count(totals.handoffs)}`);
   fill("handoffs", report.handoffs.slice(0, ROWS).map(moveRow), "None yet.");
   say("others-title", `Migrations: ${count(totals.migrations)}, failovers: ${count(totals.failovers)}`);

@@ -1,0 +1,100 @@
+"""Names for adapters, from the flag and from the file."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from kvbaton.errors import SetupError
+from kvbaton.protocol.messages import FetchAdapter
+from kvbaton_cli.commands.model_flags import parse_lora_module
+from kvbaton_router.adapters.library import AdapterLibrary
+from tests.support.adapters import content_of, save_adapter
+from tests.support.templates import served
+from tests.support.tiny_model import edit_json
+
+
+@pytest.fixture(scope="module")
+def saved(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    save_adapter(tiny, folder)
+    return folder
+
+
+def library_of(models, *flags, path=None):
+    return AdapterLibrary(models, [parse_lora_module(each) for each in flags], path)
+
+
+def test_one_from_the_hub_is_the_same_as_one_from_a_folder(tiny, saved, tmp_path, monkeypatch):
+    repository = tmp_path / "models--team--adapter"
+    shutil.copytree(saved, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model = served(tiny)
+    library = library_of([model], "hub=team/adapter", f"local={saved}")
+    assert library.by_name["hub"] is library.by_name["local"]
+    adapter, content = content_of(saved, model.config)
+    piece = library.copies["tiny"].answer(FetchAdapter(adapter.digest, 0))
+    assert (piece.data, piece.final) == (content, True)
+
+
+def test_with_several_models_an_adapter_finds_its_base_or_says_why_not(tiny, tiny_copy, saved):
+    models = [
+        served(tiny_copy, served_model_name="first"),
+        served(tiny, served_model_name="second"),
+    ]
+    assert library_of(models, f"a={saved}").by_name["a"].model is models[1]
+    named = json.dumps({"name": "a", "path": str(saved), "base_model_name": "first"})
+    assert library_of(models, named).by_name["a"].model is models[0]
+    with pytest.raises(SetupError, match="'a' is refused.*base_model_name to one of 'first'"):
+        library_of([models[0], served(tiny_copy)], f"a={saved}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["tiny={}"], "has that name"),
+        (["a={}", "a={}"], "has that name"),
+        (["a=/no/such"], "not a folder"),
+        (["{}"], "NAME=PATH"),
+        (["a="], "NAME=PATH"),
+    ],
+)
+def test_a_bad_flag_stops_the_start(tiny, saved, flags, cause):
+    with pytest.raises(SetupError, match=cause):
+        library_of([served(tiny)], *(each.format(saved) for each in flags))
+
+
+def test_a_bad_entry_of_the_file_harms_no_other_and_a_replaced_copy_lasts_while_it_is_held(
+    tiny, saved, tmp_path, caplog
+):
+    folder, path = shutil.copytree(saved, tmp_path / "own"), tmp_path / "adapters.yaml"
+    path.write_text(f"adapters: [{{name: bad, path: /no/such}}, {{name: a, path: '{folder}'}}]")
+    library = library_of([served(tiny)], path=path)
+
+    def digest_after_update():
+        asyncio.run(library.update())
+        assert list(library.by_name) == ["a"]
+        return library.by_name["a"].adapter.digest
+
+    def can_fetch(digest):
+        return bool(library.copies["tiny"].answer(FetchAdapter(digest, 0)).data)
+
+    first = digest_after_update()
+    held = library.by_name["a"]
+    edit_json(folder / "adapter_config.json", lora_alpha=123)
+    second = digest_after_update()
+    edit_json(folder / "adapter_config.json", use_dora=True)
+    assert digest_after_update() == second != first
+    assert library.num_faults() == 2
+    assert [each.partition(":")[0] for each in caplog.messages if "refused" in each] == [
+        "the adapter 'bad' is refused",
+        "the adapter 'a' is refused",
+    ]
+    assert can_fetch(first)
+    del held
+    assert (can_fetch(first), can_fetch(second)) == (False, True)
