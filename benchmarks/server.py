@@ -1,5 +1,6 @@
 """A `kvbaton serve` of one's own, for benchmarks and tests."""
 
+import itertools
 import os
 import re
 import secrets
@@ -153,7 +154,9 @@ class Front:
 class Server(Front):
     def __init__(self, model: object, *flags: object, **environment: str) -> None:
         token, started = secrets.token_hex(16), time.monotonic()
-        command = [*KVBATON, "serve", model, "--port=0", "--admin-port=0", *flags]
+        more_models = list(itertools.takewhile(lambda each: not str(each).startswith("-"), flags))
+        own_flags = ["--port=0", "--admin-port=0", *flags[len(more_models) :]]
+        command = [*KVBATON, "serve", model, *more_models, *own_flags]
         self.process = Process(command, {"KVBATON_CLUSTER_TOKEN": token, **environment})
         try:
             ports = self.process.expect(r" at http://[\d.]+:(\d+)/v1.* at http://[\d.]+:(\d+)/met")

@@ -68,7 +68,7 @@ BOARD = Board(
                 "short",
                 {
                     "{{pod}}": "(kvbaton_router_sequences or kvbaton_sequences_running + "
-                    "kvbaton_sequences_waiting) and kvbaton_drain_seconds > 0"
+                    "kvbaton_sequences_waiting) and ignoring (model) kvbaton_drain_seconds > 0"
                 },
             ),
             Graph(

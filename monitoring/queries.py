@@ -21,7 +21,8 @@ def percentiles(histogram: str) -> dict[str, str]:
 
 
 def by_role(gauge: str) -> str:
-    return f"max by (worker_role) (kvbaton_{gauge})"
+    """Each router or controller reports the whole of a model."""
+    return f"sum by (worker_role) (max by (worker_role, model) (kvbaton_{gauge}))"
 
 
 def target(name: str) -> dict[str, str]:

@@ -9,9 +9,8 @@ def _tokens(kind: str) -> dict[str, str]:
 
 
 def _last_day(kind: str) -> dict[str, str]:
-    return {
-        "{{tenant}}": f'sum by (tenant) (increase(kvbaton_tenant_tokens_total{{kind="{kind}"}}[1d]))'
-    }
+    tokens = f'kvbaton_tenant_tokens_total{{kind="{kind}"}}'
+    return {"{{tenant}}": f"sum by (tenant) (increase({tokens}[1d]))"}
 
 
 BOARD = Board(

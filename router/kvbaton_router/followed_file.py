@@ -74,18 +74,27 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, text: str, number_fields: tuple[str, ...]) -> None:
+        super().__init__(text)
+        self._number_fields = number_fields
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         names = set()
-        for name, _ in node.value:
+        for name, value in node.value:
             if isinstance(name, yaml.ScalarNode):
                 if name.value in names:  # PyYAML would drop the first value
                     raise _RepeatedField(problem_mark=name.start_mark)
                 names.add(name.value)
+                if name.value in self._number_fields and isinstance(value, yaml.ScalarNode):
+                    # msgspec reads numbers as JSON spells them, so not 500_000 or .5
+                    value.value = re.sub(r"^\.", "0.", value.value.replace("_", ""))
         return node
 
 
-def read_yaml(path: Path, shape: type[Shape], fields: tuple[str, ...]) -> Shape:
+def read_yaml(
+    path: Path, shape: type[Shape], fields: tuple[str, ...], number_fields: tuple[str, ...] = ()
+) -> Shape:
     """Raises a SetupError that quotes nothing from the file, since any word of it may be a key.
 
     `fields` are the names of the fields at every level, for a hint at a misspelt one.
@@ -95,7 +104,7 @@ def read_yaml(path: Path, shape: type[Shape], fields: tuple[str, ...]) -> Shape:
     if len(text) > _MAX_CHARACTERS:
         raise SetupError(f"{path} has over {_MAX_CHARACTERS:,} characters")
     try:
-        content = yaml.load(text, _TextLoader)
+        content = _TextLoader(text, number_fields).get_single_data()
     except yaml.MarkedYAMLError as error:
         fault = "repeats a field" if isinstance(error, _RepeatedField) else "is not valid YAML"
         line = error.problem_mark.line + 1 if error.problem_mark else 1

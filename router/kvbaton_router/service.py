@@ -71,14 +71,14 @@ async def run_router(settings: RouterSettings) -> None:
             registries[pool.model.name].register(pool_metrics(pool))
 
         def add_tenants() -> None:
-            for pool in pools:
-                pool.observer.add_tenants(tenants.names())
+            for each in observers.values():
+                each.add_tenants(tenants.names())
 
         add_tenants()
         admission = Admission(pools, settings)
         metrics = router_metrics(admission, orders, settings.targets, tenants, adapters)
         metrics.registry.register(ByModel(registries))
-        observer = observers[labels[-1]]
+        observer = observers.get("") or pools[0].observer
         admin = AdminApi(pools, admission, settings, orders, metrics, observer)
         public = PublicApi(Catalog(pools, adapters), tenants, admission, settings, observer)
         settings.on_app(public.app)

@@ -161,3 +161,16 @@ def test_a_client_takes_the_first_of_the_servers_keys(monkeypatch):
     for text in ("a\r\nb\n", "\ufeffa\r\n", "\ufeff\na"):
         monkeypatch.setenv("KVBATON_API_KEY", text)
         assert app([], standalone_mode=False) == "a"
+
+
+def test_a_stray_key_becomes_no_model_and_a_late_model_no_key_without_notice(parse, capsys):
+    with pytest.raises(typer.BadParameter, match="before the flags") as caught:
+        parse("org/a", "--api-key=a", "SECRET")
+    assert "SECRET" not in str(caught.value)
+    parse("org/a", "--api-key", "a", "org/b")
+    assert "looks like a model" in capsys.readouterr().err
+
+
+def test_a_json_value_may_have_several_lines(parse):
+    value = '{"name": "a",\n "path": "b"}'
+    assert parse("m", "--lora-modules", value)["lora_modules"] == [value]

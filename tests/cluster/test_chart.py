@@ -63,6 +63,13 @@ def test_the_defaults_need_no_right_beyond_the_namespace():
         ({"extraModels": {"Two": {"model": {"name": "a"}}}}, "Two"),
         ({"extraModels": {"two": {"model": {"name": "a", "volume": {}}}}}, "volume"),
         ({"extraModels": {"two": {"decode": {}}}}, "model"),
+        (
+            {
+                "model": {"adapters": {"sql": "/a"}},
+                "extraModels": {"two": {"model": {"name": "a", "adapters": {"sql": "/b"}}}},
+            },
+            "two models have an adapter named",
+        ),
         ({"decode": {"disruptionBudget": {}}}, "disruptionBudget"),
         ({"workers": {"args": ["--drain-timeout", "9000"]}}, "drain.timeoutSeconds"),
         ({"router": {"env": [{"name": "KVBATON_DRAIN_TIMEOUT"}]}}, "drain.timeoutSeconds"),

@@ -8,7 +8,7 @@ from kvbaton.errors import SetupError
 from kvbaton.protocol.lifecycle import Report, Role, State, Usage
 from kvbaton_cli.commands.controller import _scaled_models
 from kvbaton_controller.decisions import Replica
-from kvbaton_controller.sizing import Bounds, Sizer
+from kvbaton_controller.sizing import Bounds, Scaling, Sizer
 from tests.sim import autoscaling, load
 from tests.sim.autoscaling import ROLES, SCALING
 

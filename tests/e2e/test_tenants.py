@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
+import string
 from types import SimpleNamespace
 
 import httpx
@@ -102,7 +103,7 @@ def test_counted_usage_is_what_clients_saw_through_a_failover(fleet):
     tenant, growth = as_tenant(fleet, "sk-odd"), Growth(fleet.router)
     streams = [Stream(tenant, request(100, 300, n=2)).reach(20)]
     fleet.workers[1].kill()
-    streams += [Stream(tenant, request(100, 200, stop=list("aeiou"), seed=0))]
+    streams += [Stream(tenant, request(100, 200, stop=list(string.ascii_letters), seed=0))]
     usages = [stream.result().usage for stream in streams]
     usages.append(post(fleet, "sk-odd", prompt=["a", "bc"], max_tokens=3).json()["usage"])
     assert post(fleet, "sk-odd", prompt="a", max_tokens=10**6).status_code == 400

@@ -76,6 +76,20 @@ def test_so_does_one_on_a_quantised_base(layout, model, quantized, quantizable, 
     assert_agrees(install(load(folder, CpuBackend(2), **EXACT), tmp_path / "adapter"), oracle, 2e-3)
 
 
+def test_so_does_one_in_bfloat16_as_closely_as_its_base_does(tmp_path):
+    save_model(tmp_path / "base", **VARIANTS["bfloat16"])
+    oracle = save_adapter(tmp_path / "base", tmp_path / "adapter", r=20)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([PROMPT])).logits[0].log_softmax(1)
+        with oracle.disable_adapter():
+            of_base = oracle(torch.tensor([PROMPT])).logits[0].log_softmax(1)
+    model = install(load(tmp_path / "base", CpuBackend(2, narrow=True)), tmp_path / "adapter")
+    adapted, base = logits_of(model, [0, NO_ADAPTER]).log_softmax(2)
+    error = (adapted - expected).abs().mean()
+    assert error < 2 * (base - of_base).abs().mean()
+    assert 20 * error < (base - expected).abs().mean()
+
+
 def test_experts_may_be_saved_one_by_one_or_as_earlier_releases_of_peft_did(tmp_path):
     save_model(tmp_path / "base", **VARIANTS["qwen3 moe"])
     save_adapter(tmp_path / "base", tmp_path / "adapter")

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import shutil
+import threading
 
 import pytest
 from huggingface_hub import constants
 
 from kvbaton.errors import SetupError
+from kvbaton.models.adapters.peft_files import PeftAdapter
 from kvbaton.protocol.messages import FetchAdapter
 from kvbaton_cli.commands.model_flags import parse_lora_module
 from kvbaton_router.adapters.library import AdapterLibrary
@@ -50,7 +52,7 @@ def test_with_several_models_an_adapter_finds_its_base_or_says_why_not(tiny, tin
     assert library_of(models, f"a={saved}").by_name["a"].model is models[1]
     named = json.dumps({"name": "a", "path": str(saved), "base_model_name": "first"})
     assert library_of(models, named).by_name["a"].model is models[0]
-    with pytest.raises(SetupError, match="'a' is refused.*base_model_name to one of 'first'"):
+    with pytest.raises(SetupError, match=r"'a' is refused.*base_model_name to one of 'first'"):
         library_of([models[0], served(tiny_copy)], f"a={saved}")
 
 
@@ -98,3 +100,31 @@ def test_a_bad_entry_of_the_file_harms_no_other_and_a_replaced_copy_lasts_while_
     assert can_fetch(first)
     del held
     assert (can_fetch(first), can_fetch(second)) == (False, True)
+
+
+def test_a_silent_hub_holds_up_no_folder(tiny, saved, tmp_path, monkeypatch):
+    path, answered = tmp_path / "adapters.yaml", threading.Event()
+    entries = [{"name": str(number), "path": f"team/{number}"} for number in range(9)]
+    path.write_text(json.dumps({"adapters": [*entries, {"name": "a", "path": str(saved)}]}))
+    find = PeftAdapter.find
+
+    def find_slowly(location, revision):
+        if location.startswith("team/"):
+            answered.wait(60)
+        return find(str(saved), revision)
+
+    monkeypatch.setattr(PeftAdapter, "find", find_slowly)
+    library = library_of([served(tiny)], path=path)
+
+    async def until_it_has(count):
+        async with asyncio.timeout(20):
+            while len(library.by_name) < count:
+                await library.update(wait_s=0)
+
+    async def run():
+        await until_it_has(1)
+        assert list(library.by_name) == ["a"]
+        answered.set()
+        await until_it_has(10)
+
+    asyncio.run(run())

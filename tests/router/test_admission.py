@@ -143,3 +143,25 @@ def test_a_tenants_tokens_refill_evenly_and_an_overdraft_is_paid_back(model, mon
     assert refusal(admit, admission, model, tenant) == (429, "rate_limit_exceeded")
     now[0] = wait_s
     admit(admission, model, tenant)
+
+
+def test_an_open_stream_does_not_refill_the_bucket_at_a_limit_that_was_lowered(model):
+    admission = admission_of(scene("mixed", blocks=512)[1])
+    ticket = admit(admission, model, Tenant("a", tokens_per_minute=10**12))
+    lowered = Tenant("a", tokens_per_minute=1000)
+    admit(admission, model, lowered).count_tokens(5000)
+    ticket.count_tokens(1)
+    assert refusal(admit, admission, model, lowered) == (429, "rate_limit_exceeded")
+
+
+def test_one_tenants_bodies_and_open_requests_leave_room_for_anothers():
+    admission = admission_of(scene("mixed")[1], max_sequences=16)
+    tickets = [admission.enter(Tenant("heavy")) for _ in range(20)]
+    tickets[0].count_body_bytes(256 << 20)
+    assert refusal(admission.enter, Tenant("heavy")) == (429, "overloaded")
+    assert refusal(tickets[1].count_body_bytes, 1 << 20) == (429, "overloaded")
+    admission.enter(Tenant("light")).count_body_bytes(1 << 20)
+
+
+def test_a_malformed_priority_is_ignored_as_in_the_first_release(model):
+    assert spec_of(CHAT, model, messages=HELLO, service_tier=3, priority="high").prompts

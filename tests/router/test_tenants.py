@@ -128,3 +128,25 @@ def test_a_request_gets_no_more_urgency_than_its_tenant_may_have(priority, tier,
     tenant = Tenant("a", priority=highest)
     scheduling = resolve_scheduling(Routing(None, priority, tier), tenant, has_tenants=True)
     assert (scheduling.priority, scheduling.service_tier) == expected
+
+
+def test_a_list_whose_last_line_is_commented_out_allows_nothing(tmp_path):
+    text = """tenants:
+  - name: a
+    keys:
+    # - leaked
+  - name: b
+    keys: b
+    models:
+    # - small
+"""
+    tenants = tenants_of(tmp_path, text)
+    assert tenants.find(b"leaked") is None
+    assert not tenants.find(b"b").may_use(("small",))
+    assert tenants_of(tmp_path, "tenants:").find(b"b") is None
+
+
+def test_numbers_and_a_single_model_may_be_spelt_as_yaml_allows(tmp_path):
+    text = "tenants: [{name: a, keys: 1_0, weight: .5, tokens_per_minute: 500_000, models: small}]"
+    expected = Tenant("a", 0.5, models=("small",), tokens_per_minute=500_000)
+    assert tenants_of(tmp_path, text).find(b"1_0") == expected

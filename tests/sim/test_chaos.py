@@ -115,7 +115,7 @@ FAULTS_OF_WINDOWS = {
 
 FAULTS_OF_ADAPTERS = {
     "an adapter evicted under its sequences": (
-        (ResidentAdapters._find_room, "not each.users and ", ""),
+        (ResidentAdapters._find_room, "not each.users or each in leaving", "True"),
         "KeyError|a stream changed",
     ),
     "two adapters in one place": (

@@ -158,3 +158,18 @@ def test_an_urgent_request_does_not_wait_for_a_slot():
     fleet.world.run_for(4)
     assert urgent
     assert all(map(fleet.meets_targets, urgent))
+
+
+@catches(Flows.find_heavy, "0 if share.is_ahead else 1", "1")
+def test_tenants_that_send_one_request_at_a_time_get_no_more_than_their_weights():
+    world, router = scene("mixed", blocks=256, max_running=4)
+    large = [router.submit([1], max_tokens=20, tenant="large", weight=15) for _ in range(200)]
+    small = {f"small {number}": [] for number in range(5)}
+    while large[-20].num_tokens_left:
+        for tenant, sent in small.items():
+            if not sent or not sent[-1].num_tokens_left:
+                sent.append(router.submit([1], max_tokens=20, tenant=tenant))
+        world.run_for(0.01)
+        assert world.now < 100
+    of_small = sum(seq.num_generated for sent in small.values() for seq in sent)
+    assert sum(seq.num_generated for seq in large) / of_small == pytest.approx(3, rel=0.1)

@@ -8,6 +8,12 @@
 {{- end }}
 {{- end -}}
 
+{{- /* A router that restarts could not start with such a file. */}}
+{{- $names := list }}
+{{- range get (printf "adapters:%s" (include "kvbaton.forEachModel" (list . "kvbaton.adapters")) | fromYaml) "adapters" }}
+{{- if has .name $names }}{{ fail (printf "two models have an adapter named %q" .name) }}{{ end }}
+{{- $names = append $names .name }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -20,6 +20,11 @@ _UNCLEAR_MODEL = (
     "owner/name). Put MODEL before the flags, or repeat the flag for each value, as in "
     "--api-key A --api-key B."
 )
+_LATE_MODEL = "Several models must all come before the flags, and each flag before its values."
+_KEY_LIKE_MODEL = (
+    "warning: a word after --api-key looks like a model, and is taken as a key. Put all models "
+    "before the flags, or give that key its own --api-key."
+)
 
 
 def read_values(
@@ -30,7 +35,9 @@ def read_values(
     origin = ctx.get_parameter_source(str(param.name))
     if origin and origin.name == "ENVIRONMENT":  # Typer has split it at spaces too
         given = [os.environ[str(param.envvar)]]
-    values = [line for text in given for line in _split_lines(text)]
+        values = _split_lines(given[0])
+    else:
+        values = [each for text in given for each in _split_unless_json(text)]
     if any(given) and not values:  # a blank key must not open the API to everyone
         raise typer.BadParameter("it holds only white space")
     return list(dict.fromkeys(values))
@@ -42,6 +49,10 @@ def read_first_value(value: str | None) -> str | None:
         return value
     lines = _split_lines(value)
     return lines[0] if lines else ""
+
+
+def _split_unless_json(text: str) -> list[str]:
+    return [text] if text.startswith("{") and text.endswith("}") else _split_lines(text)
 
 
 def _split_lines(text: str) -> list[str]:
@@ -69,15 +80,16 @@ class CommandWithListFlags(TyperCommand):
         options = {name: each for each in params for name in each.opts if name.startswith("-")}
         uses: list[_ListUse] = []
         others: list[str] = []
-        has_argument = False
+        arguments: list[str] = []
         rest = list(args)
         while rest and rest[0] != "--":
             word = rest.pop(0)
             name, equals, value = word.partition("=")
             option = options.get(name)
             if option is None or option.is_flag:
-                has_argument = has_argument or not word.startswith("-")
                 others.append(word)
+                if not word.startswith("-"):
+                    arguments.append(word)
             elif not equals and not rest:  # Typer says that the value is missing
                 others.append(word)
             elif not option.multiple:
@@ -88,11 +100,22 @@ class CommandWithListFlags(TyperCommand):
                 values = [rest[0], *takewhile(lambda each: not each.startswith("-"), rest[1:])]
                 del rest[: len(values)]
                 uses.append(_ListUse(name, values))
-        has_argument = has_argument or len(rest) > 1  # after the "--"
-        if not has_argument and (use := _find_use_ending_in_model(uses)):
+        arguments += rest[1:]  # after the "--"
+        if arguments:
+            _check_models(arguments, args, uses)
+        elif use := _find_use_ending_in_model(uses):
             others.insert(0, use.values.pop())
         repeated = [f"{use.flag}={value}" for use in uses for value in use.values]
         return super().parse_args(ctx, repeated + others + rest)
+
+
+def _check_models(arguments: list[str], words: list[str], uses: list[_ListUse]) -> None:
+    """A stray key must not become a model, nor a late model a key without notice."""
+    if len(arguments) > 1 and words[: len(arguments)] != arguments:
+        raise typer.BadParameter(_LATE_MODEL, param_hint="MODEL")
+    later_keys = [word for use in uses if use.flag == "--api-key" for word in use.values[1:]]
+    if any(map(_is_folder_or_hub_name, later_keys)):
+        typer.echo(_KEY_LIKE_MODEL, err=True)
 
 
 def _find_use_ending_in_model(uses: list[_ListUse]) -> _ListUse | None:

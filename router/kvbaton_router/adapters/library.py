@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -23,6 +24,8 @@ from kvbaton_router.settings import AdapterSettings
 log = logging.getLogger(__name__)
 
 _MAX_ADAPTERS = 1024  # in the file; each takes a file descriptor
+_MAX_DOWNLOADS = 4
+_START_WAIT_S = 60.0  # then the router serves, and the rest come when they are loaded
 _CHECK_PERIOD_S = 4 * POLL_PERIOD_S
 _RETRY_PERIOD_S = 60.0  # for an adapter that was refused, and whose files are as they were
 
@@ -40,13 +43,22 @@ def _read_file(path: Path) -> dict[str, AdapterSettings]:
     return by_name
 
 
-@dataclass(frozen=True)
+class _Version(NamedTuple):
+    """An entry of the file. One on the hub is loaded again only when the entry itself changes."""
+
+    entry: AdapterSettings
+    is_folder: bool
+    stamp: str  # of its files
+
+
+@dataclass
 class _Attempt:
     """The latest try to load one entry of the file."""
 
-    version: tuple[AdapterSettings, str]  # with the stamp of its files
-    at: float
-    fault: str | None
+    version: _Version
+    task: asyncio.Task[None] = field(init=False)
+    ended_at: float = math.inf
+    fault: str | None = None  # until it ends, that of the attempt before
 
 
 class AdapterLibrary:
@@ -68,7 +80,9 @@ class AdapterLibrary:
         self._models = models
         self._taken_names = {name for model in models for name in model.names}
         self._attempts: dict[str, _Attempt] = {}  # by name
-        self._thread = ThreadPoolExecutor(1, "adapters")  # an exit does not wait for a download
+        # These are apart, so that a silent hub holds up no folder. An exit waits for neither.
+        self._folder_thread = ThreadPoolExecutor(1, "adapters")
+        self._hub_threads = ThreadPoolExecutor(_MAX_DOWNLOADS, "downloads")
         for entry in lora_modules:
             try:
                 self._publish(entry.name, self._load(entry))
@@ -89,41 +103,48 @@ class AdapterLibrary:
     async def _keep_updating(self) -> None:
         while True:
             await asyncio.sleep(_CHECK_PERIOD_S)
-            await self.update()
+            await self.update(wait_s=0)
 
-    async def update(self) -> None:
-        """Brings `by_name` in line with the file's last good version."""
+    async def update(self, wait_s: float = _START_WAIT_S) -> None:
+        """Brings `by_name` in line with the file's last good version. Slow loads go on after it."""
         entries = self._file.value if self._file else {}
         for name in self._attempts.keys() - entries.keys():
-            del self._attempts[name]
+            self._attempts.pop(name).task.cancel()
             if name not in self._taken_names and name in self.by_name:
                 self.by_name = {each: copy for each, copy in self.by_name.items() if each != name}
                 log.info("removed the adapter %r", name)
-        loop = asyncio.get_running_loop()
-        stamps = await loop.run_in_executor(self._thread, list, map(_stamp, entries.values()))
-        for version in zip(entries.values(), stamps, strict=True):
-            if self._is_due(version):
-                await self._attempt(version)
+        versions = await asyncio.to_thread(list, map(_version_of, entries.values()))
+        if tasks := [self._begin(version) for version in versions if self._is_due(version)]:
+            await asyncio.wait(tasks, timeout=wait_s)
 
-    def _is_due(self, version: tuple[AdapterSettings, str]) -> bool:
-        entry, _ = version
-        last = self._attempts.get(entry.name)
+    def _is_due(self, version: _Version) -> bool:
+        last = self._attempts.get(version.entry.name)
         if last is None or last.version != version:
             return True
-        return last.fault is not None and time.monotonic() - last.at >= _RETRY_PERIOD_S
+        return last.fault is not None and time.monotonic() - last.ended_at >= _RETRY_PERIOD_S
 
-    async def _attempt(self, version: tuple[AdapterSettings, str]) -> None:
-        entry, _ = version
+    def _begin(self, version: _Version) -> asyncio.Task[None]:
+        attempt = _Attempt(version)
+        if last := self._attempts.get(version.entry.name):
+            last.task.cancel()
+            attempt.fault = last.fault
+        attempt.task = asyncio.create_task(self._run(attempt))
+        self._attempts[version.entry.name] = attempt
+        return attempt.task
+
+    async def _run(self, attempt: _Attempt) -> None:
+        entry = attempt.version.entry
+        threads = self._folder_thread if attempt.version.is_folder else self._hub_threads
         fault = None
         try:
-            copy = await asyncio.get_running_loop().run_in_executor(self._thread, self._load, entry)
+            copy = await asyncio.get_running_loop().run_in_executor(threads, self._load, entry)
             self._publish(entry.name, copy)
         except Exception as error:  # whatever its files provoke, the other adapters are served
             fault = _refusal(entry, error)
-            last = self._attempts.get(entry.name)
-            if last is None or last.fault != fault:
+            if fault != attempt.fault:
                 log.error("%s", fault)
-        self._attempts[entry.name] = _Attempt(version, time.monotonic(), fault)
+        attempt.fault = fault
+        attempt.ended_at = time.monotonic()
 
     def _load(self, entry: AdapterSettings) -> AdapterCopy:
         if entry.name in self._taken_names:
@@ -149,9 +170,10 @@ class AdapterLibrary:
         return found[0]
 
 
-def _stamp(entry: AdapterSettings) -> str:
-    """An adapter on the hub has no such files, so only a change of its entry loads it again."""
-    return stamp_of(PeftAdapter(Path(os.path.expanduser(entry.path))).files())  # noqa: PTH111
+def _version_of(entry: AdapterSettings) -> _Version:
+    folder = os.path.expanduser(entry.path)  # noqa: PTH111
+    stamp = stamp_of(PeftAdapter(Path(folder)).files())
+    return _Version(entry, os.path.isdir(folder), stamp)  # noqa: PTH112
 
 
 def _refusal(entry: AdapterSettings, error: Exception) -> str:

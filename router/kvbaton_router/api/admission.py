@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 from kvbaton.protocol.lifecycle import State
@@ -47,28 +46,30 @@ class Ticket:
 
     def headers(self) -> dict[str, str]:
         """Returns what is left of the tenant's limits."""
-        return self._allowance.headers(self.tenant)
+        return self._allowance.headers()
 
     def check_tokens(self, num_prompt_tokens: int) -> None:
         """Raises ApiError if the tenant has too few tokens left for the prompt."""
-        if wait_s := self._allowance.wait_for_tokens_s(self.tenant, num_prompt_tokens):
+        if wait_s := self._allowance.wait_for_tokens_s(num_prompt_tokens):
             limit = f"{self.tenant.tokens_per_minute} tokens a minute"
-            error = _rate_limited(self.tenant, self._allowance, limit)
+            error = _rate_limited(self._allowance, limit)
             error.headers["Retry-After"] = str(math.ceil(wait_s))
             raise error
 
     def accept(self, target: Target, num_prompt_tokens: int) -> None:
         self.target = target
-        self._allowance.charge(self.tenant, num_prompt_tokens)
+        self._allowance.charge(num_prompt_tokens)
 
     def count_body_bytes(self, size: int) -> None:
         """Counts more bytes of the body. Raises ApiError if the open bodies take too much."""
         # A small request always gets in, so that large ones cannot shut the others out.
         is_small = self._body_bytes + size <= _SMALL_BODY_BYTES
-        if not is_small and self._admission.open_bytes + size > _MAX_OPEN_BYTES:
+        limit = _limit_for(self._allowance.body_bytes + size, _MAX_OPEN_BYTES)
+        if not is_small and self._admission.open_bytes + size > limit:
             raise overloaded(f"the open requests hold {_MAX_OPEN_BYTES >> 20} MiB")
         self._body_bytes += size
         self._admission.open_bytes += size
+        self._allowance.body_bytes += size
 
     def reserve_reply(self, memory: ReplyMemory) -> None:
         """Counts the reply's expected memory. Raises ApiError if there is not that much."""
@@ -78,7 +79,8 @@ class Ticket:
         other_bytes = self._admission.reply_bytes
         # A small reply always gets in, and so does the only one.
         is_exempt = size <= _SMALL_REPLY_BYTES or other_bytes == 0
-        if not is_exempt and other_bytes + size > _ADMITTED_REPLY_BYTES:
+        limit = _limit_for(self._allowance.reply_bytes + size, _ADMITTED_REPLY_BYTES)
+        if not is_exempt and other_bytes + size > limit:
             raise overloaded(f"the open replies need {other_bytes >> 20} MiB")
         self._reserved_tokens = memory.expected_tokens
         self._add_reply_bytes(size)
@@ -88,7 +90,7 @@ class Ticket:
 
         Raises ApiError if the reply, or all replies together, have reached their limit.
         """
-        self._allowance.charge(self.tenant, generated)
+        self._allowance.charge(generated)
         self._num_tokens += generated
         if self._num_tokens <= self._reserved_tokens:
             return
@@ -110,14 +112,16 @@ class Ticket:
     def _add_reply_bytes(self, size: int) -> None:
         self._reply_bytes += size
         self._admission.reply_bytes += size
+        self._allowance.reply_bytes += size
 
     def leave(self) -> None:
         """Gives back all that the request was counted for."""
-        self._admission.reply_bytes -= self._reply_bytes
+        self._add_reply_bytes(-self._reply_bytes)
         self._admission.open_requests -= 1
         self._allowance.open_requests -= 1
-        self.target = None
         self._admission.open_bytes -= self._body_bytes
+        self._allowance.body_bytes -= self._body_bytes
+        self.target = None
 
 
 class Admission:
@@ -134,7 +138,7 @@ class Admission:
         self._state = State.STARTING
         self._pools = pools
         self._settings = settings
-        self._allowances: dict[str, Allowance] = defaultdict(Allowance)  # by the tenant's name
+        self._allowances: dict[str, Allowance] = {}  # by the tenant's name
 
     @property
     def state(self) -> State:
@@ -164,10 +168,12 @@ class Admission:
 
     def enter_without_workers(self, tenant: Tenant) -> Ticket:
         """Like `enter`, for a request that the router answers by itself."""
-        allowance = self._allowances[tenant.name]
-        if not allowance.has_room_for_request(tenant):
-            raise _rate_limited(tenant, allowance, f"{tenant.max_open_requests} open requests")
-        if self.open_requests >= len(self._pools) * with_overflow(self._settings.max_sequences):
+        allowance = self._allowances.setdefault(tenant.name, Allowance(tenant))
+        allowance.tenant = tenant
+        if not allowance.has_room_for_request():
+            raise _rate_limited(allowance, f"{tenant.max_open_requests} open requests")
+        limit = len(self._pools) * with_overflow(self._settings.max_sequences)
+        if self.open_requests >= _limit_for(allowance.open_requests, limit):
             raise overloaded(f"{self.open_requests} requests are open")
         return Ticket(self, tenant, allowance)
 
@@ -220,6 +226,11 @@ class Admission:
         return overloaded("no worker has room for this request")
 
 
+def _limit_for(held_by_tenant: int, limit: int) -> int:
+    """A limit of the whole router is a little higher for a tenant that did not use it up."""
+    return with_overflow(limit) if held_by_tenant < limit // 4 else limit
+
+
 def no_worker_for(model_name: str) -> ApiError:
     return unavailable(f"no worker is ready for {model_name!r}")
 
@@ -231,8 +242,8 @@ def _longest_record(spec: GenerationSpec) -> Record:
     return spec.record(prompt_index * spec.choices_per_prompt)
 
 
-def _rate_limited(tenant: Tenant, allowance: Allowance, limit: str) -> ApiError:
-    message = f"the tenant {tenant.name!r} has reached its limit of {limit}"
+def _rate_limited(allowance: Allowance, limit: str) -> ApiError:
+    message = f"the tenant {allowance.tenant.name!r} has reached its limit of {limit}"
     error = ApiError(429, message, code="rate_limit_exceeded")
-    error.headers = allowance.headers(tenant)
+    error.headers = allowance.headers()
     return error

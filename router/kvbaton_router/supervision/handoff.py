@@ -28,6 +28,8 @@ from kvbaton_router.supervision.phases import AssignmentPhase, HandoffPhase, Tra
 from kvbaton_router.supervision.placement import Placer
 from kvbaton_router.supervision.state import Assignment, Handoff, Sequence, Transfer, Worker
 
+_ADAPTER_RETRY_PERIOD_S = 1.0
+
 
 class HandoffCoordinator:
     """Owns every Handoff and Transfer, and makes a destination the sequence's assignment.
@@ -214,6 +216,8 @@ class HandoffCoordinator:
                     transfer.move_to(TransferPhase.FAILED)
                 self._breakers.on_failure(source.worker, destination.worker, self._fleet.now)
             case m.Refused():
+                if seq.record.adapter:  # no status says when there is room for it
+                    seq.stays_until = self._fleet.now + _ADAPTER_RETRY_PERIOD_S
                 self.abandon_transfer(seq)
             case m.Failed():
                 seq.rejected_by.add(destination.worker.hello.id)

@@ -116,6 +116,8 @@ class Placer:
         """
         if not _should_move(seq, source):
             return None
+        if source.ready and self._fleet.now < seq.stays_until:
+            return None
         can_wait = may_probe and source.ready
         if can_wait and self._fleet.now < source.next_search_at:
             return None

@@ -122,6 +122,7 @@ class Worker:
             and (seq.fingerprint is None or seq.fingerprint == hello.fingerprint)
             and (not record.needs or self.has_features(record.needs))
             and (not record.adapter or record.adapter.num_values <= (hello.adapter_values or 0))
+            and hello.id not in seq.adapter_failed_on
         )
 
     def accepts(self, seq: "Sequence") -> bool:
@@ -237,6 +238,8 @@ class Sequence:
     decodes_on_prefill: bool = False  # a prefill worker keeps it, to spare the decode workers
     block_hashes: list[bytes] = field(default_factory=list, repr=False)  # of its prompt, so far
     rejected_by: set[str] = field(default_factory=set)  # workers that cannot be its destination
+    adapter_failed_on: set[str] = field(default_factory=set)  # workers that could not load it
+    stays_until: float = 0.0  # since a destination had no room for its adapter
 
     # What has gone wrong since it last made progress
     crashes: list[Crash] = field(default_factory=list)

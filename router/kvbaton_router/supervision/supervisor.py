@@ -264,13 +264,23 @@ class Supervisor:
             case m.Started():
                 self._on_started(seq, assignment, message.cached_tokens)
             case m.Refused():
-                self._assignments.close(assignment)
-                self._handoffs.abandon(seq)
-                seq.assignment = None
+                self._take_back(seq, assignment)
+            case m.Failed(code=m.ADAPTER_NOT_LOADED):
+                self._take_back(seq, assignment)
+                seq.adapter_failed_on.add(assignment.worker.hello.id)
+                # A stream that has begun waits for another worker, as it does after a crash.
+                if not seq.num_generated and not self.fleet.has_worker_for(seq):
+                    self.fail(seq, "worker_error", message.reason)
             case m.Failed():
                 self.fail(seq, message.code, message.reason)
             case _:
                 self._handoffs.on_source_message(assignment, message)
+
+    def _take_back(self, seq: Sequence, assignment: Assignment) -> None:
+        """The worker no longer has the sequence, which is to be placed again."""
+        self._assignments.close(assignment)
+        self._handoffs.abandon(seq)
+        seq.assignment = None
 
     def _on_started(self, seq: Sequence, assignment: Assignment, cached_tokens: int) -> None:
         if assignment.phase is AssignmentPhase.QUEUED:  # it comes again after each preemption

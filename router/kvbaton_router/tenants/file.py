@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kvbaton.errors import SetupError
 from kvbaton.protocol.record import MAX_PRIORITY
@@ -14,7 +14,8 @@ from kvbaton_router.settings import Name
 
 DEFAULT_TENANT = "default"  # of the keys of --api-key, and of everyone if there are no keys
 
-_MAX_TENANTS = 10_000
+_MAX_TENANTS = 1000  # each has eight series for each model, and a scrape pauses the streams
+_NUMBER_FIELDS = ("weight", "priority", "max_open_requests", "tokens_per_minute")
 _HASH_PREFIX = "sha256:"
 _Limit = Annotated[int, Meta(ge=1, le=10**15)]
 
@@ -35,12 +36,21 @@ class Tenant(Struct, frozen=True, forbid_unknown_fields=True):
         return self.models is None or any(name in self.models for name in names)
 
 
+_Words = list[str] | str | None  # a list whose last line is commented out is null
+
+
 class _Entry(Tenant, frozen=True, kw_only=True):
-    keys: list[str] | str
+    keys: _Words
+    models: _Words | UnsetType = UNSET  # type: ignore[assignment]
+
+    def to_tenant(self) -> Tenant:
+        fields = {field: getattr(self, field) for field in Tenant.__struct_fields__}
+        fields["models"] = None if self.models is UNSET else tuple(_listed(self.models))
+        return Tenant(**fields)
 
 
 class _File(Struct, forbid_unknown_fields=True):
-    tenants: Annotated[list[_Entry], Meta(max_length=_MAX_TENANTS)]
+    tenants: Annotated[list[_Entry], Meta(max_length=_MAX_TENANTS)] | None
 
 
 class TenantTable(NamedTuple):
@@ -55,17 +65,21 @@ def hash_key(key: bytes) -> bytes:
 def read_tenants(path: Path) -> TenantTable:
     """Raises a SetupError, which shows no key."""
     table = TenantTable({}, {})
-    for entry in read_yaml(path, _File, ("tenants", *_Entry.__struct_fields__)).tenants:
-        tenant = Tenant(**{field: getattr(entry, field) for field in Tenant.__struct_fields__})
+    fields = ("tenants", *_Entry.__struct_fields__)
+    for entry in read_yaml(path, _File, fields, _NUMBER_FIELDS).tenants or []:
+        tenant = entry.to_tenant()
         if table.by_name.setdefault(tenant.name, tenant) is not tenant:
             raise SetupError(f"{path} has two tenants named {tenant.name!r}")
-        keys = [entry.keys] if isinstance(entry.keys, str) else entry.keys
-        for number, key in enumerate(keys, 1):
+        for number, key in enumerate(_listed(entry.keys), 1):
             which = f"{path}: key {number} of {tenant.name!r}"
             owner = table.by_key_hash.setdefault(_hash_of(key.strip(), which), tenant)
             if owner is not tenant:
                 raise SetupError(f"{which} is also a key of {owner.name!r}")
     return table
+
+
+def _listed(words: _Words) -> list[str]:
+    return [words] if isinstance(words, str) else words or []
 
 
 def _hash_of(key: str, which: str) -> bytes:

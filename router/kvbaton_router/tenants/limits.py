@@ -18,42 +18,46 @@ HEADERS = (*_REQUEST_HEADERS, *_TOKEN_HEADERS)
 
 @dataclass(slots=True)
 class Allowance:
-    """One tenant's use of its limits. Each call takes the limits as they are then.
+    """One tenant's use of its limits. Those are the ones that its latest request came with.
 
     Tokens are a bucket that holds one minute's worth, and refills evenly. A request needs room for
     its prompt. Its output is charged as it comes, and may overdraw the bucket, so no stream is cut
     off: the tenant's next requests are refused until the debt is paid.
     """
 
+    tenant: Tenant
     open_requests: int = 0
+    body_bytes: int = 0  # of those requests
+    reply_bytes: int = 0
     _used_tokens: float = 0.0
     _updated_at: float = 0.0
 
-    def has_room_for_request(self, tenant: Tenant) -> bool:
-        return tenant.max_open_requests is None or self.open_requests < tenant.max_open_requests
+    def has_room_for_request(self) -> bool:
+        limit = self.tenant.max_open_requests
+        return limit is None or self.open_requests < limit
 
-    def wait_for_tokens_s(self, tenant: Tenant, num_tokens: int) -> float:
+    def wait_for_tokens_s(self, num_tokens: int) -> float:
         """More tokens than the bucket holds need a full bucket."""
-        limit = tenant.tokens_per_minute
+        limit = self.tenant.tokens_per_minute
         if limit is None:
             return 0.0
         missing = min(num_tokens, limit) - self._remaining_tokens(limit)
         return max(0.0, missing * _MINUTE_S / limit)
 
-    def charge(self, tenant: Tenant, num_tokens: int) -> None:
-        if tenant.tokens_per_minute:
-            self._refill(tenant.tokens_per_minute)
+    def charge(self, num_tokens: int) -> None:
+        if self.tenant.tokens_per_minute:
+            self._refill(self.tenant.tokens_per_minute)
             self._used_tokens += num_tokens
 
-    def headers(self, tenant: Tenant) -> dict[str, str]:
+    def headers(self) -> dict[str, str]:
         """Returns OpenAI's headers, for those limits that the tenant has."""
         headers: dict[str, str] = {}
-        if limit := tenant.max_open_requests:
+        if limit := self.tenant.max_open_requests:
             remaining = max(0, limit - self.open_requests)
             headers.update(zip(_REQUEST_HEADERS, [str(limit), str(remaining)], strict=True))
-        if limit := tenant.tokens_per_minute:
+        if limit := self.tenant.tokens_per_minute:
             remaining = max(0, int(self._remaining_tokens(limit)))
-            reset = f"{math.ceil(self.wait_for_tokens_s(tenant, limit))}s"
+            reset = f"{math.ceil(self.wait_for_tokens_s(limit))}s"
             headers.update(zip(_TOKEN_HEADERS, [str(limit), str(remaining), reset], strict=True))
         return headers
 

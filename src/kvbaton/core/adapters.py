@@ -1,5 +1,6 @@
 """Which LoRA adapters are resident on a worker, and where in the memory for adapters."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from kvbaton.core.actions import LoadAdapter, Outbox
@@ -38,11 +39,29 @@ class ResidentAdapters:
         self._outbox = outbox
         self._counters = counters
 
-    def has_room_for(self, seq: Sequence) -> bool:
-        adapter = seq.record.adapter
+    def has_room_for(self, adapter: Adapter | None) -> bool:
         if adapter is None or adapter.digest in self.residents:
             return True
         return self._find_room(adapter) is not None
+
+    def users_in_the_way(self, seq: Sequence, preemptible: list[Sequence]) -> list[Sequence]:
+        """Returns those to preempt so that its adapter has room, or none if that would not help.
+
+        `preemptible` begins with the sequence that should go first.
+        """
+        assert seq.record.adapter
+        victims: list[Sequence] = []
+        leaving: list[_Resident] = []
+        passed: set[Sequence] = set()
+        for other in preemptible:
+            passed.add(other)
+            resident = other.record.adapter and self.residents[other.record.adapter.digest]
+            if resident and passed.issuperset(resident.users):
+                victims += resident.users
+                leaving.append(resident)
+                if self._find_room(seq.record.adapter, leaving):
+                    return victims
+        return []
 
     def acquire(self, seq: Sequence) -> None:
         """There must be room for it. The sequence stays out of steps until the load has ended."""
@@ -106,10 +125,13 @@ class ResidentAdapters:
         self.residents = {resident.adapter.digest: resident for resident in kept}
         return kept[-1]
 
-    def _find_room(self, adapter: Adapter) -> tuple[list[_Resident], int] | None:
+    def _find_room(
+        self, adapter: Adapter, leaving: Container[_Resident] = ()
+    ) -> tuple[list[_Resident], int] | None:
         """Returns the residents that can stay beside the adapter, and its offset."""
         kept = list(self.residents.values())
-        unused = [each for each in kept if not each.users and each is not self._loading]
+        idle = [each for each in kept if not each.users or each in leaving]
+        unused = [each for each in idle if each is not self._loading]
         while True:
             offset = self._first_gap(kept, adapter.num_values)
             if offset is not None and len(kept) < self._max_adapters:

@@ -27,6 +27,7 @@ from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State, Usage
+from kvbaton.protocol.record import Adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +177,8 @@ class Engine:
     def on_adapter_loaded(self, fault: str | None) -> None:
         """The load in flight has ended, and writes no more. `fault` is None if it succeeded."""
         for seq in self.adapters.on_load_end(ok=fault is None):
-            self._outbox.reply(seq, m.Failed(seq.epoch, f"its adapter cannot be loaded: {fault}"))
+            reason = f"its adapter cannot be loaded: {fault}"
+            self._outbox.reply(seq, m.Failed(seq.epoch, reason, m.ADAPTER_NOT_LOADED))
             self._remove(seq)
 
     def on_read(self, read_id: int, ok: bool) -> None:
@@ -290,7 +292,12 @@ class Engine:
         limit = m.with_overflow(self.config.max_sequences)
         if isinstance(message, m.Receive) and message.needs_slot:
             limit = min(limit, self.config.max_running)
+            if message.record.adapter and not self._takes_at_once(message.record.adapter):
+                return False
         return len(self.sequences) < limit
+
+    def _takes_at_once(self, adapter: Adapter) -> bool:
+        return self.adapters.has_room_for(adapter) and not self.scheduler.adapters_are_full
 
     def _add(
         self, router_id: int, message: m.Run | m.Receive, phase: SequencePhase, *, isolated: bool

@@ -61,6 +61,7 @@ class Scheduler:
     ) -> None:
         self.queues = Queues(prefix_cache, budget.max_batch_tokens)
         self.steps_in_flight: deque[ScheduledChunks] = deque()
+        self.adapters_are_full = False  # at the last plan, a sequence waited for an adapter's room
         self._num_closing = 0
         self._released_ids: list[int] = []  # that the next plan must tell the runner to forget
         self._isolated_step_in_flight = False  # no step may be planned behind it
@@ -182,9 +183,8 @@ class Scheduler:
         arrived after it are left out, until the last of them is in no step and can be preempted.
         """
         starved = self._grow_running()
-        unadmitted = self._admit_waiting(only_preempting=starved is not None)
+        victims = set(self._admit_waiting(only_preempting=starved is not None))
         runnable = self.queues.running_that_precede(starved) if starved else self.queues.running
-        victims = set(self.queues.preemptible_for(unadmitted)) if unadmitted else set()
         return [seq for seq in runnable if seq not in victims]
 
     def _choose_chunks(self, runnable: list[Sequence]) -> ScheduledChunks:
@@ -272,28 +272,42 @@ class Scheduler:
         # Waiting for a victim's steps to end means that no result can outlive its blocks.
         if victim is seq or victim.num_steps_in_flight:
             return False
+        self._preempt(victim)
+        return True
+
+    def _preempt(self, victim: Sequence) -> None:
         if not victim.is_incoming:
             self._counters.preemptions += 1
         self.evict(victim)
-        return True
 
     # Admission
 
-    def _admit_waiting(self, *, only_preempting: bool) -> Sequence | None:
-        """Admits sequences in their turn. Returns the first that has to wait.
+    def _admit_waiting(self, *, only_preempting: bool) -> list[Sequence]:
+        """Admits sequences in their turn. Returns the running ones that must make way for one.
 
         One that waits for an adapter's room holds up only the others that need an adapter.
         """
-        first_unadmitted = None
-        while seq := self.queues.next_in_line(only_base_model=first_unadmitted is not None):
+        victims: list[Sequence] = []
+        self.adapters_are_full = False
+        while seq := self.queues.next_in_line(only_base_model=self.adapters_are_full):
             if only_preempting and not self.queues.preemptible_for(seq):
-                return first_unadmitted or seq
-            if self._admit_by_preempting(seq):
-                continue
-            if self._adapters.has_room_for(seq) or self.queues.preemptible_for(seq):
-                return first_unadmitted or seq
-            first_unadmitted = seq
-        return first_unadmitted
+                break
+            if not self._adapters.has_room_for(seq.record.adapter):
+                victims += self._preempt_for_adapter(seq)
+            if not self._adapters.has_room_for(seq.record.adapter):
+                self.adapters_are_full = True
+            elif not self._admit_by_preempting(seq):
+                return victims + self.queues.preemptible_for(seq)
+        return victims
+
+    def _preempt_for_adapter(self, seq: Sequence) -> list[Sequence]:
+        """Evicts the users of adapters that must go. While any is in a step, it returns them."""
+        victims = self._adapters.users_in_the_way(seq, self.queues.preemptible_for(seq))
+        if any(victim.num_steps_in_flight for victim in victims):
+            return victims
+        for victim in victims:
+            self._preempt(victim)
+        return []
 
     def _admit_by_preempting(self, seq: Sequence) -> bool:
         while not self._admit(seq):
@@ -303,7 +317,8 @@ class Scheduler:
 
     def _admit(self, seq: Sequence) -> bool:
         """Gives a sequence a slot, its adapter, and blocks for its tokens and one more, or none."""
-        if len(self.queues.running) >= self._max_running or not self._adapters.has_room_for(seq):
+        has_slot = len(self.queues.running) < self._max_running
+        if not has_slot or not self._adapters.has_room_for(seq.record.adapter):
             return False
         num_tokens = max(len(seq.record.tokens), seq.num_leased_tokens)
         num_blocks = min(blocks_for(num_tokens) + 1, blocks_for(seq.record.max_len))

@@ -31,6 +31,7 @@ class AdapterStore:
         self._shard = shard
         self._values = backend.zeros([plan.adapter_values], getattr(torch, plan.dtype))
         self._table = backend.zeros([plan.max_adapters, self._targets.num_entries, 4], torch.int32)
+        self._in_pairs = backend.wants_lora_in_pairs(self._values.dtype)
 
     def lora_of(self, op: Op[Symbol]) -> Lora[Tensor] | None:
         """Returns None for an operation that adapters do not change."""
@@ -44,13 +45,15 @@ class AdapterStore:
             table=self._table,
             first_entry=parts[first].entry,
             part_sizes=tuple(len(self._own_rows(part)) for part in of_one_expert),
+            in_pairs=self._in_pairs,
         )
 
     def install(self, load: LoadAdapter, content: bytearray) -> None:
         """Raises a ValueError if the content is not the adapter's, or does not suit the model."""
         self._backend.activate()
         entries = torch.zeros(self._table.shape[1:], dtype=torch.int32)
-        room = self._values[load.offset : load.offset + load.adapter.num_values]
+        # It goes to a GPU in one copy, since each copy waits for the steps in flight.
+        room = torch.empty(load.adapter.num_values, dtype=self._values.dtype)
         num_filled = 0
         for update in read_content(content, load.adapter):
             for part in self._parts_of(update):
@@ -63,6 +66,7 @@ class AdapterStore:
                     num_filled += len(packed)
                 entries[part.entry, :3] = torch.tensor([*starts, padded(update.rank) // LORA_BLOCK])
                 entries.view(torch.float32)[part.entry, 3] = update.scale
+        self._values[load.offset : load.offset + num_filled] = room[:num_filled]
         self._table[load.slot] = entries
 
     def _own_rows(self, part: Part) -> range:
@@ -89,7 +93,10 @@ class AdapterStore:
         return self._in_blocks(down), self._in_blocks(up)
 
     def _in_blocks(self, factor: Tensor) -> Tensor:
-        """Turns [row, column] into [block of rows, column, row in the block], flat."""
-        factor = functional.pad(factor, [0, 0, 0, padded(len(factor)) - len(factor)])
+        """Turns [row, column] into [block of rows, column or pair, row in the block], flat."""
+        num_rows, num_columns = factor.shape
+        side_by_side = 2 if self._in_pairs else 1
+        padding = [0, num_columns % side_by_side, 0, padded(num_rows) - num_rows]
+        factor = functional.pad(factor, padding).unflatten(1, (-1, side_by_side))
         blocks: Tensor = factor.unflatten(0, (-1, LORA_BLOCK)).transpose(1, 2)
-        return blocks.flatten().to(self._values.dtype)
+        return blocks.flatten()

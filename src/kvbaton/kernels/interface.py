@@ -145,6 +145,10 @@ class Backend(ABC):
         """
         return torch.float32
 
+    def wants_lora_in_pairs(self, dtype: torch.dtype) -> bool:
+        """Tells the layout for adapters of this type. See `ops.Lora`."""
+        return False
+
     def new_matrix(
         self,
         num_outputs: int,

@@ -76,13 +76,15 @@ class Lora(Generic[T]):
     - the number of blocks of ranks, which is 0 if the adapter leaves this part as it is;
     - the bits of the float32 `scale`.
 
-    The two starts are counted in runs of LORA_BLOCK values.
+    The two starts are counted in runs of LORA_BLOCK values. With `in_pairs`, two consecutive inputs
+    of `down`, or ranks of `up`, lie side by side, and what they multiply is rounded to bfloat16.
     """
 
     values: T  # of all resident adapters, in the type of the model's matrices
     table: T
     first_entry: int
     part_sizes: tuple[int, ...]  # in rows of the matrix
+    in_pairs: bool = False  # only if the back end asks for it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -279,7 +279,11 @@ class Revoked(About):
 
 
 class Refused(About):
-    """The worker's queue is full, or a destination has no slot. Another worker may take it."""
+    """The worker's queue is full, or a destination has no slot for it or for its adapter."""
+
+
+# This one code of a Failed says that the fault may be the worker's, so that another should try.
+ADAPTER_NOT_LOADED = "adapter_not_loaded"
 
 
 class Failed(About):

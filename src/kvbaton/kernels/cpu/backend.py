@@ -83,6 +83,9 @@ class CpuBackend(Backend):
         self._slab = self._slab[size:]
         return torch.frombuffer(taken, dtype=dtype, count=count).view(*shape)
 
+    def wants_lora_in_pairs(self, dtype: torch.dtype) -> bool:
+        return self._narrow and dtype == torch.bfloat16
+
     def _matrix_storage(self, matrix: Matrix[Tensor], dtype: torch.dtype) -> Tensor:
         size = self._device.matrix_bytes(self._layout_of(matrix))
         return self.zeros([size], torch.uint8)
@@ -124,7 +127,8 @@ class CpuBackend(Backend):
     def _lower_natively(self, op: Op[Tensor]) -> _native.Op:
         """The operation ExpertsDown, for example, is in `csrc/ops/experts_down.h`."""
         name = re.sub(r"(?<!^)([A-Z])", r"_\1", type(op).__name__).lower()
-        lowered = self._device.lower(name, self._fields_of(op))
+        processor = {"has_pair_instruction": self._bfloat16 == _native.Dtype.pairs}
+        lowered = self._device.lower(name, self._fields_of(op) | processor)
         if lowered is None:
             raise UnsupportedOperation(op, "CPU")
         return lowered

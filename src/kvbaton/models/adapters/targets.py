@@ -58,7 +58,7 @@ class Targets:
     def num_values(self, ranks: Mapping[str, int]) -> int:
         """Counts the values, with their padding, of an adapter that gives modules these ranks."""
         return sum(
-            padded(rank) * (part.num_inputs + padded(part.stored.outputs.size))
+            padded(rank) * (2 * math.ceil(part.num_inputs / 2) + padded(part.stored.outputs.size))
             for module, rank in ranks.items()
             for part in self.parts_by_module[module]
         )

@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from kvbaton_router.api.dialects.openai.output_formats import (
     Options,
@@ -25,6 +32,14 @@ _Stops = Annotated[Many[Annotated[str, Field(max_length=1024)]], Field(max_lengt
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _ignore_if_malformed(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """For a field that changes no token, and that the first release took with any value."""
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
 
 
 class GenerationRequest(SamplingFields, ConstraintFields):
@@ -67,8 +82,8 @@ class GenerationRequest(SamplingFields, ConstraintFields):
     }
 
     model: str | None = None
-    priority: int | None = None
-    service_tier: str | None = None
+    priority: Annotated[int | None, WrapValidator(_ignore_if_malformed)] = None
+    service_tier: Annotated[str | None, WrapValidator(_ignore_if_malformed)] = None
     stop: Annotated[_Stops, BeforeValidator(_listed, _Stops | str)] = Field(default_factory=list)
     stop_token_ids: Annotated[Many[int], Field(max_length=1024)] = Field(default_factory=list)
     ignore_eos: bool = False

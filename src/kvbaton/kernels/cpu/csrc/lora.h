@@ -14,6 +14,37 @@ constexpr int kBlockVectors = kLoraBlock / kLanes;
 constexpr int kRunRows = kLanes == 16 ? 12 : 3;  // a run's sums must stay in registers
 constexpr int kDownAheadBytes = 4096;
 
+// With bfloat16 activations, both factors are multiplied as pairs.h says, two inputs in each step.
+template <class T>
+constexpr int kLoraSteps = kIsPair<T> ? kLoraBlock / 2 : kLoraBlock;  // for a block of inputs
+
+// Returns inputs as `add_lora_step` reads them. Pairs fill only the first half of the vector.
+template <class T>
+INLINE Vec lora_operand(Vec x) {
+  if constexpr (std::is_same_v<T, Pair>) return to_pairs(x, Vec{});
+  else if constexpr (std::is_same_v<T, EmulatedPair>) return round_to_bfloat16(x);
+  else return x;
+}
+
+// `x` is one block of inputs, as [row][kLoraBlock], and `factor` is [step][kLoraBlock].
+template <int Rows, int Vectors, class T>
+INLINE void add_lora_step(const float* x, const T* factor, int step, Vec (&sums)[Rows][Vectors]) {
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    const auto add = [&](int k, Vec weights) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = multiply_add<T>(splat(x[r * kLoraBlock + k]), weights, sums[r][v]);
+    };
+    const T* from = factor + step * kLoraBlock + v * kLanes;
+    if constexpr (std::is_same_v<T, EmulatedPair>) {
+      add(2 * step + 1, odd_of(load_pairs(from)));
+      add(2 * step, even_of(load_pairs(from)));
+    } else if constexpr (std::is_same_v<T, Pair>) {
+      add(step, load_pairs(from));
+    } else {
+      add(step, load(from));
+    }
+  }
+}
+
 class Lora {
  public:
   // An operation that has no `lora` gives one that changes nothing.
@@ -30,6 +61,7 @@ class Lora {
                    "lora.table lacks this matrix");
     values_ = values.data;
     dtype_ = values.dtype;
+    if (fields.flag("lora.in_pairs")) dtype_ = fields.flag("has_pair_instruction") ? Dtype::kPairs : Dtype::kEmulatedPairs;
     entries_ = static_cast<const Entry*>(table.data) + first_entry;
     slots_ = table.shape[0];
     entries_apart_ = table.shape[1];
@@ -56,7 +88,7 @@ class Lora {
     float* const shrunk = context.lora_scratch.floats(shrunk_floats + context.threads.count() * thread_floats);
     const auto scratch_of = [&](int thread) { return shrunk + shrunk_floats + thread * thread_floats; };
 
-    with_dtype(dtype_, [&]<class T>(T) {
+    with_factor_type([&]<class T>(T) {
       context.threads.run(first_tasks.size(), [&](int index, int thread) {
         const FirstTask& task = first_tasks[index];
         if (task.run) shrink<T>(*task.matmul, *task.run, scratch_of(thread), shrunk);
@@ -94,6 +126,13 @@ class Lora {
   int parts() const { return first_rows_.size() - 1; }
   int padded_inputs() const { return round_up(inputs_, kLoraBlock); }
 
+  template <class Body>
+  void with_factor_type(const Body& body) const {
+    with_weight_dtype(dtype_, [&]<class T>(T type) {
+      if constexpr (!std::is_same_v<T, int8_t>) body(type);
+    });
+  }
+
   static int rank_before(const Entry* entries, int part) {
     int blocks = 0;
     for (const Entry& entry : std::span(entries, part)) blocks += entry.rank_blocks;
@@ -102,7 +141,7 @@ class Lora {
 
   template <class T>
   const T* values_at(int32_t start) const {
-    return static_cast<const T*>(values_) + size_t(start) * kLoraBlock;
+    return static_cast<const T*>(values_) + size_t(start) * kLoraSteps<T>;
   }
 
   std::vector<Run> find_runs(const Batch& batch, const Matmul& matmul) const {
@@ -136,43 +175,38 @@ class Lora {
     for (int r = 0; r < run.count; ++r) {
       const InputRow row(matmul.op, matmul.input(run.first_row + r));
       for (int k = 0, end = padded_inputs(); k < end; k += kLanes) {
-        store(x + (k / kLoraBlock * run.count + r) * kLoraBlock + k % kLoraBlock, row.at(k));
+        store(x + (k / kLoraBlock * run.count + r) * kLoraBlock + k % kLoraBlock, lora_operand<T>(row.at(k)));
       }
     }
+    std::optional<FlushSubnormals> flush;
+    if (kIsPair<T>) flush.emplace();
+    const int steps = kIsPair<T> ? ceil_div(inputs_, 2) : inputs_;
     float* to = shrunk + run.shrunk_at;
     for (const Entry& entry : std::span(run.entries, parts())) {
       for (int block = 0; block < entry.rank_blocks; ++block, to += run.count * kLoraBlock) {
-        with_count<kRunRows>(run.count, [&](auto rows) {
-          shrink_block<rows>(x, values_at<T>(entry.down + block * inputs_), inputs_, entry.scale, to);
-        });
+        const T* down = values_at<T>(entry.down) + size_t(block) * steps * kLoraBlock;
+        with_count<kRunRows>(run.count, [&](auto rows) { shrink_block<rows>(x, down, steps, entry.scale, to); });
       }
     }
   }
 
-  // Even and odd inputs have a sum each, or few rows would leave each FMA waiting for the one before.
+  // Even and odd steps have a sum each, or few rows would leave each FMA waiting for the one before.
   template <int Rows, class T>
-  static void shrink_block(const float* x, const T* down, int inputs, float scale, float* to) {
+  __attribute__((noinline)) static void shrink_block(const float* x, const T* down, int steps, float scale, float* to) {
+    constexpr int kBlockElements = kLoraSteps<T> * kLoraBlock;
     Vec halves[2][Rows][kBlockVectors] = {};
-    const auto add = [&](int k, Vec (&half)[Rows][kBlockVectors]) {
-      Vec weights[kBlockVectors];
-      UNROLL for (int v = 0; v < kBlockVectors; ++v) weights[v] = load(down + k * kLoraBlock + v * kLanes);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec value = splat(x[r * kLoraBlock + k]);
-        UNROLL for (int v = 0; v < kBlockVectors; ++v) half[r][v] = tile_fma(value, weights[v], half[r][v]);
-      }
-    };
-    for (; inputs >= kLoraBlock; inputs -= kLoraBlock, x += Rows * kLoraBlock, down += kLoraBlock * kLoraBlock) {
+    for (; steps >= kLoraSteps<T>; steps -= kLoraSteps<T>, x += Rows * kLoraBlock, down += kBlockElements) {
       const char* ahead = reinterpret_cast<const char*>(down) + kDownAheadBytes;
-      UNROLL for (size_t at = 0; at < kLoraBlock * kLoraBlock * sizeof(T); at += kLineBytes) __builtin_prefetch(ahead + at);
-      _Pragma("GCC unroll 2") for (int k = 0; k < kLoraBlock; k += 2) {
-        add(k, halves[0]);
-        add(k + 1, halves[1]);
+      UNROLL for (size_t at = 0; at < kBlockElements * sizeof(T); at += kLineBytes) __builtin_prefetch(ahead + at);
+      _Pragma("GCC unroll 2") for (int step = 0; step < kLoraSteps<T>; step += 2) {
+        add_lora_step(x, down, step, halves[0]);
+        add_lora_step(x, down, step + 1, halves[1]);
       }
     }
-    for (int k = 0; k < inputs; ++k) add(k, halves[0]);
+    for (int step = 0; step < steps; ++step) add_lora_step(x, down, step, halves[0]);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-        store(to + r * kLoraBlock + v * kLanes, (halves[0][r][v] + halves[1][r][v]) * scale);
+        store(to + r * kLoraBlock + v * kLanes, lora_operand<T>((halves[0][r][v] + halves[1][r][v]) * scale));
       }
     }
   }
@@ -185,11 +219,18 @@ class Lora {
     const bool is_group = task < matmul.groups;
     const Deltas deltas{values, first_row, rows, is_group ? matmul.groups : 0};
     const int panels = is_group ? matmul.group : 1;
-    for (int at = 0; at < panels * rows * kPanel; at += kLanes) store(values + at, splat(-0.0f));
 
     const auto tile_of = std::mem_fn(&Run::tile);
     const std::span own(std::ranges::lower_bound(runs, first_tile, {}, tile_of), std::ranges::lower_bound(runs, end_tile, {}, tile_of));
+    int base_rows = rows;
+    for (const Run& run : own) base_rows -= run.count;
+    if (base_rows > 0) {
+      for (int at = 0; at < panels * rows * kPanel; at += kLanes) store(values + at, splat(-0.0f));
+    }
+
     const Matrix& m = matmul.op.matrix;
+    std::optional<FlushSubnormals> flush;
+    if (kIsPair<T>) flush.emplace();
     for (int p = 0; p < panels; ++p) {
       const int panel = matmul.first_panel_of(task) + p * deltas.spacing;
       for (int half = 0; half < 2; ++half) {
@@ -204,7 +245,8 @@ class Lora {
 
   // Computes `count` rows of the matrix, from `first` on. They straddle parts only if a part's size is odd.
   template <class T>
-  void expand_vector(std::span<const Run> runs, const float* shrunk, int first, int count, float* to, int first_row) const {
+  __attribute__((noinline)) void expand_vector(std::span<const Run> runs, const float* shrunk, int first, int count,
+                                               float* to, int first_row) const {
     for (int lane = 0, lanes; lane < count; lane += lanes) {
       const int part = std::ranges::upper_bound(first_rows_, first + lane) - first_rows_.begin() - 1;
       const int column = first + lane - first_rows_[part], skipped = column % kLanes;
@@ -226,17 +268,15 @@ class Lora {
 
   template <int Rows, class T>
   static void expand_run(const float* x, const T* up, int rank, float* to) {
-    const size_t next_panel = 2 * rank * kLoraBlock;
-    Vec sums[Rows] = {};
-    for (; rank > 0; rank -= kLoraBlock, x += Rows * kLoraBlock, up += kLoraBlock * kLoraBlock) {
+    constexpr int kBlockElements = kLoraSteps<T> * kLoraBlock;
+    const size_t next_panel = 2 * rank * kLoraSteps<T>;
+    Vec sums[Rows][1] = {};
+    for (; rank > 0; rank -= kLoraBlock, x += Rows * kLoraBlock, up += kBlockElements) {
       const char* ahead = reinterpret_cast<const char*>(up + next_panel);
-      UNROLL for (size_t at = 0; at < kLoraBlock * kLoraBlock * sizeof(T); at += kLineBytes) prefetch(ahead + at);
-      UNROLL for (int k = 0; k < kLoraBlock; ++k) {
-        const Vec weights = load(up + k * kLoraBlock);
-        UNROLL for (int r = 0; r < Rows; ++r) sums[r] = tile_fma(splat(x[r * kLoraBlock + k]), weights, sums[r]);
-      }
+      UNROLL for (size_t at = 0; at < kBlockElements * sizeof(T); at += kLineBytes) prefetch(ahead + at);
+      UNROLL for (int step = 0; step < kLoraSteps<T>; ++step) add_lora_step(x, up, step, sums);
     }
-    UNROLL for (int r = 0; r < Rows; ++r) store(to + r * kPanel, sums[r]);
+    UNROLL for (int r = 0; r < Rows; ++r) store(to + r * kPanel, sums[r][0]);
   }
 
   int inputs_;
