@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import re
 import statistics
 import sys
 import tempfile
@@ -21,12 +22,12 @@ _NUM_ADAPTERS, _RANK = 8, 16
 _TARGET = 0.85
 
 
-def save_random_adapter(folder: Path, config: ModelConfig, seed: int) -> None:
-    """It updates every projection outside routed experts."""
+def save_random_adapter(folder: Path, config: ModelConfig, seed: int, pattern: str = "") -> None:
+    """It updates the projections outside routed experts whose names have the pattern."""
     generator = torch.Generator().manual_seed(seed)
     targets = Targets(config.graph)
     tensors = {}
-    for module in targets.dense_modules():
+    for module in filter(re.compile(pattern).search, targets.dense_modules()):
         num_outputs, num_inputs = targets.parts_by_module[module][0].module_shape
         for letter, shape in (("A", [_RANK, num_inputs]), ("B", [num_outputs, _RANK])):
             values = 0.01 * torch.randn(shape, generator=generator)
@@ -51,13 +52,14 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[16, 32, 64])
+    parser.add_argument("--modules", default="", help="a regex; by default every projection")
     arguments, flags = parser.parse_known_args()
     config = ModelConfig.read(Checkpoint.find(arguments.model))
     names = [f"adapter-{number}" for number in range(_NUM_ADAPTERS)]
     missed = False
     with tempfile.TemporaryDirectory() as folder:
         for seed, name in enumerate(names):
-            save_random_adapter(Path(folder, name), config, seed)
+            save_random_adapter(Path(folder, name), config, seed, arguments.modules)
         flags += [f"--lora-modules={name}={folder}/{name}" for name in names]
         with Server(arguments.model, "--placement=adaptive", *flags) as server:
             _throughput(server, names, _NUM_ADAPTERS)

@@ -108,7 +108,8 @@ def read_yaml(
     except yaml.MarkedYAMLError as error:
         fault = "repeats a field" if isinstance(error, _RepeatedField) else "is not valid YAML"
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"{path} {fault} at line {line}") from None
+        hint = "; indent with spaces" if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        raise SetupError(f"{path} {fault} at line {line}{hint}") from None
     except Exception:  # a control character, too much nesting, or a value that its tag refuses
         raise SetupError(f"{path} is not valid YAML") from None
     if content is None:

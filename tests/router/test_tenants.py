@@ -47,6 +47,7 @@ tenants:\r
     ("text", "cause"),
     [
         ("", "is empty"),
+        ("tenants:\n\t- name: a\n", "line 2; indent with spaces"),
         (f"tenants:\n  - name: a\n    keys: [{SECRET}\n", "not valid YAML at line 4"),
         (f"tenants:\n  - name: a\n    keys: [*{SECRET}]\n", "not valid YAML at line 3"),
         (f"tenants:\n  - name: a\n    keys: [!!int {SECRET}]\n", "not valid YAML"),

@@ -98,7 +98,8 @@ def test_a_light_tenant_meets_its_targets_beside_a_flood():
 
 @catches(TokenBudget.protect_best_standing, "if work_left <= 0:", "if False:")
 def test_a_chat_meets_its_targets_beside_a_batch_of_a_lower_priority():
-    check_a_light_flow_beside_a_flood({"priority": 1}, {})
+    """Short prompts with long outputs make the largest steps."""
+    check_a_light_flow_beside_a_flood({"priority": 1, "lengths": (16, 112)}, {})
 
 
 def shares_of(fleet, lengths=((64, 64), (64, 64)), routers=(None, None)):
