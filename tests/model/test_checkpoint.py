@@ -15,7 +15,7 @@ from kvbaton.errors import SetupError
 
 REPOSITORY = "somebody/tiny"
 ADAPTER = {"peft_type": "LORA", "base_model_name_or_path": "somebody/base"}
-REFUSAL = r"holds a peft adapter \(adapter_config.json\).*merge_and_unload"
+REFUSAL = r"holds a peft adapter \(adapter_config.json\).*--lora-modules"
 
 
 class HubHandler(BaseHTTPRequestHandler):

@@ -207,9 +207,9 @@ def test_a_request_that_only_a_dead_worker_fits_makes_nobody_else_wait():
 
 
 def test_a_record_goes_only_to_workers_with_the_features_that_it_needs():
-    able = {"features": ("adapters",)}
+    able = {"features": ("future",)}
     world, router = scene("prefill", "decode", ("prefill", able), ("decode", able))
-    sequences = [router.submit(prompt(B, i), max_tokens=9, needs=("adapters",)) for i in range(4)]
+    sequences = [router.submit(prompt(B, i), max_tokens=9, needs=("future",)) for i in range(4)]
     world.finish()
     assert_exact(*sequences)
     assert_moved(world, 4)
@@ -217,4 +217,4 @@ def test_a_record_goes_only_to_workers_with_the_features_that_it_needs():
 
     router.links["decode-1"].to_worker([m.Run(999, sequences[0].record)])
     world.run_for(0.1)
-    assert world.seen(m.Failed, epoch=999, reason="the worker lacks the feature 'adapters'")
+    assert world.seen(m.Failed, epoch=999, reason="the worker lacks the feature 'future'")

@@ -10,6 +10,7 @@ import pytest
 from kvbaton_router.api.body import queue as body_queue
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.routes import generate, tokens
+from kvbaton_router.supervision.state import Sequence
 from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, Api
 from tests.support.templates import HELLO, served
 
@@ -121,7 +122,7 @@ def test_a_schema_is_not_waited_for_once_its_client_has_left(api):
 )
 def test_a_formatter_that_fails_to_start_leaves_nothing_behind(api, monkeypatch, dialect, body):
     monkeypatch.setattr(type(dialect), "formatter", mock.Mock(side_effect=ZeroDivisionError))
-    api.dispatcher.submit.side_effect = lambda record, *_, **__: mock.Mock(record=record)
+    api.dispatcher.submit.side_effect = lambda record, *_, **__: Sequence(record, [])
     with pytest.raises(ZeroDivisionError):
         asyncio.run(api.post(dialect.path, body))
     assert (api.admission.open_requests, api.admission.open_bytes) == (0, 0)

@@ -101,9 +101,10 @@ class CommandWithListFlags(TyperCommand):
                 del rest[: len(values)]
                 uses.append(_ListUse(name, values))
         arguments += rest[1:]  # after the "--"
-        if arguments:
+        takes_model = any(each.opts == ["model"] for each in params)  # as its argument
+        if arguments and takes_model:
             _check_models(arguments, args, uses)
-        elif use := _find_use_ending_in_model(uses):
+        if not arguments and (use := _find_use_ending_in_model(uses)):
             others.insert(0, use.values.pop())
         repeated = [f"{use.flag}={value}" for use in uses for value in use.values]
         return super().parse_args(ctx, repeated + others + rest)

@@ -142,7 +142,7 @@ class Runner:
                 logits_indices += range(len(tokens) - 1, len(tokens) + len(chunk.draft_tokens))
             tokens += chunk.draft_tokens
         has_adapters = max(adapter_slots) != NO_ADAPTER
-        return Batch(tokens, spans, logits_indices, keys, adapter_slots if has_adapters else ())
+        return Batch(tokens, spans, logits_indices, keys, adapter_slots if has_adapters else [])
 
     def _prompt_logprob_rows(self, chunk: Chunk) -> list[_LogitsRow]:
         seq = self.sequences[chunk.id]

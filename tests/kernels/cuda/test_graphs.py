@@ -33,7 +33,8 @@ class Spy(HostDevice):
 
     def _note(self, batch):
         def look():
-            self.seen.append(DeviceBatch(batch.num_rows, *(part.tolist() for part in batch[1:])))
+            parts = (part.tolist() if hasattr(part, "tolist") else part for part in batch)
+            self.seen.append(DeviceBatch(*parts))
 
         look() if self.recording is None else self.recording.append(look)
 
