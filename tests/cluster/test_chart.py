@@ -161,7 +161,8 @@ def test_dashboards_and_alerts_are_shipped_whole():
     for name, board in dashboards().items():
         (own,) = [each for file, each in files.items() if file.endswith(f".demo.{name}.json")]
         for variable in own["templating"]["list"]:
-            variable.pop("current", None)
+            if variable["name"] in ("namespace", "release"):
+                del variable["current"]
         assert own == board | {key: own[key] for key in ("uid", "title", "tags", "links")}
     rules = objects["PrometheusRule", "demo-kvbaton"]
     assert rules["metadata"]["labels"]["team"] == "a"

@@ -83,7 +83,7 @@ def test_no_two_releases_share_a_dashboards_file_uid_or_title():
     names, boards = [], []
     for namespace, release in (("a", "b-c"), ("a-b", "c"), ("a", "c"), ("n" * 63, "r" * 53)):
         objects = render({}, f"--namespace={namespace}", name=release)
-        (files,) = [each["data"] for (kind, _), each in objects.items() if kind == "ConfigMap"]
+        (files,) = [each["data"] for (_, name), each in objects.items() if "-dashboards" in name]
         names += files
         for board in map(json.loads, files.values()):
             boards.append(board)
@@ -91,11 +91,11 @@ def test_no_two_releases_share_a_dashboards_file_uid_or_title():
             assert opens_on["namespace"]["value"] == namespace
             assert opens_on["release"]["value"] == release
     uids, titles = ({board[key] for board in boards} for key in ("uid", "title"))
-    assert len(set(names)) == len(uids) == len(titles) == 12
+    assert len(set(names)) == len(uids) == len(titles) == 16
     assert max(map(len, uids)) <= 40  # Grafana's limit
     for board in boards:
         (link,) = board["links"]
-        assert sum(set(link["tags"]) <= set(other["tags"]) for other in boards) == 3
+        assert sum(set(link["tags"]) <= set(other["tags"]) for other in boards) == 4
 
 
 class KeyedApi(BaseHTTPRequestHandler):

@@ -12,7 +12,7 @@ from benchmarks.adapters import save_random_adapter
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.models.config import ModelConfig
 from tests.cluster.load import Load
-from tests.cluster.release import STATE, VALUES, WORKER, Release, run, until
+from tests.cluster.release import CHART, STATE, VALUES, WORKER, Release, run, until
 from tests.support.live import Stream, assert_same, request
 from tests.support.tiny_model import save_model
 
@@ -42,6 +42,10 @@ def test_a_model_and_an_adapter_come_and_go_and_a_key_is_rotated_with_no_stream_
             reply = httpx.get(f"http://{pod.ip}:8000/v1/models", headers=headers).json()
             found.append([each["id"] for each in reply.get("data", [])])
         return found
+
+    def remove(value):
+        """With --reuse-values, Helm would take the old value for the chart's default."""
+        teams.helm("upgrade", CHART, "--reset-then-reuse-values", f"--set={value}=null")
 
     def as_key(key):
         return SimpleNamespace(client=dataclasses.replace(teams.client, api_key=key))
@@ -82,13 +86,13 @@ def test_a_model_and_an_adapter_come_and_go_and_a_key_is_rotated_with_no_stream_
         set_keys("old", "new")
         until(lambda: all(listed("new")))
         set_keys("new")
-        teams.upgrade({"model": {"adapters": {"tuned": None}}})
+        remove("model.adapters.tuned")
         until(lambda: listed("old") == [[]] * 2 and "tuned" not in str(listed("new")))
         assert not adapted.done
         assert routers == {pod.name for pod in teams.pods("router")}
 
         second = Stream(as_key("new"), of_second).reach(1)
-        teams.upgrade({"extraModels": {"two": None}})
+        remove("extraModels.two")
         assert not second.done
         assert_same(second.result(), expected[1])
         assert_same(adapted.result(), expected[0])
