@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import itertools
 import json
 import random
@@ -133,6 +134,7 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     arguments, flags = parser.parse_known_args()
     tenants = [{"name": name, "keys": [name], "weight": each} for name, each in _WEIGHTS.items()]
+    gc.disable()  # a collection in this client would count as a gap in every stream
     capacity = 0.0  # in requests a second
     passed = []
     with tempfile.NamedTemporaryFile("w") as file:

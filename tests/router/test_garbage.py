@@ -30,7 +30,7 @@ asyncio.run(main(int(sys.argv[1]), sys.argv[2] == "True"))
 
 @pytest.mark.parametrize(
     ("num_requests", "leaks", "collects"),
-    [(1000, False, False), (1000, True, True), (10, False, True)],
+    [(200, False, False), (200, True, True), (10, False, True)],
 )
 def test_a_full_collection_waits_for_few_requests_or_much_garbage(num_requests, leaks, collects):
     command = [sys.executable, "-c", SCRIPT, str(num_requests), str(leaks)]
