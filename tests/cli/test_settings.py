@@ -5,7 +5,7 @@ import typer
 
 from kvbaton.errors import SetupError
 from kvbaton_cli.commands.flag_groups import as_environment
-from kvbaton_cli.commands.flags import RouterFlags, client_flag
+from kvbaton_cli.commands.flags import CommonFlags, RouterFlags, client_flag
 from kvbaton_cli.commands.settings import traces_url
 from kvbaton_cli.main import build_app
 
@@ -174,3 +174,9 @@ def test_a_stray_key_becomes_no_model_and_a_late_model_no_key_without_notice(par
 def test_a_json_value_may_have_several_lines(parse):
     value = '{"name": "a",\n "path": "b"}'
     assert parse("m", "--lora-modules", value)["lora_modules"] == [value]
+
+
+def test_serve_hands_such_a_value_to_its_children_whole(parse):
+    flags = CommonFlags(lora_modules=['{"name": "a",\n"path": "b"}'])
+    handed_down = as_environment(flags)["KVBATON_LORA_MODULES"]
+    assert parse("m", LORA_MODULES=handed_down)["lora_modules"] == ['{"name": "a", "path": "b"}']

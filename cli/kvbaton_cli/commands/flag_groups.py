@@ -36,7 +36,12 @@ def as_environment(*groups: Any) -> dict[str, str]:
     """The variables that give a child these flags. Other users could read its arguments."""
     values = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
     return {
-        variable_of(name): "\n".join(value) if isinstance(value, list) else str(value)
+        variable_of(name): _as_lines(value) if isinstance(value, list) else str(value)
         for name, value in values.items()
         if value is not None
     }
+
+
+def _as_lines(values: list[str]) -> str:
+    """Each value gets one line. Only JSON has several, and there a space means the same."""
+    return "\n".join(value.replace("\n", " ") for value in values)
