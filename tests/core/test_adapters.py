@@ -92,6 +92,7 @@ def test_a_stream_stays_on_its_prefill_worker_while_decode_has_no_room_for_its_a
     world.finish()
     assert_exact(first, second)
     assert world.total("kv_transfers") == 2
+    assert_moved(world, 2)
 
 
 def test_a_stream_outlives_a_worker_that_cannot_load_its_adapter():

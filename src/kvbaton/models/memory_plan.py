@@ -158,11 +158,13 @@ def plan_memory(
     activation_bytes = max_batch_tokens * bytes_per_token(graph, Shard(ranks - 1, ranks), gpu=gpu)
     # The C++ kernels take adapters even unasked, since that costs nothing until one is loaded.
     takes_adapters = options.enable_lora or not (gpu or widened)
-    targets = Targets(graph)
-    adapter_values = _adapter_values(targets, options, dtype) if takes_adapters else 0
-    if options.enable_lora:
-        activation_bytes += adapter_values * _VALUE_BYTES[dtype]
-        activation_bytes += max_batch_tokens * targets.scratch_bytes_per_token(Shard(0, ranks))
+    adapter_values = 0
+    if takes_adapters:
+        targets = Targets(graph)
+        adapter_values = _adapter_values(targets, options, dtype)
+        if options.enable_lora:
+            activation_bytes += adapter_values * _VALUE_BYTES[dtype]
+            activation_bytes += max_batch_tokens * targets.scratch_bytes_per_token(Shard(0, ranks))
     largest_rank = _RankMemory(
         weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
         running_bytes=activation_bytes + _overhead_bytes(graph, options, context, gpu=gpu),
