@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kvbaton.net.link import Link, LinkError
@@ -12,6 +12,7 @@ from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.record import Record
 from kvbaton_router.backlog import Backlog
 from kvbaton_router.supervision.clock import FleetClock
+from kvbaton_router.supervision.recalls import EarlierOutput, Recall
 from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.supervision.supervisor import Actions, Supervisor
 from kvbaton_router.worker_check import WorkerCheck
@@ -60,6 +61,7 @@ class Dispatcher:
         self._read_adapter = read_adapter
         self._backlog = Backlog(supervisor)
         self._readers: dict[Sequence, asyncio.Event] = {}
+        self._recalls: dict[Recall, asyncio.Event] = {}  # each is set when that has been answered
         self._loop = asyncio.get_running_loop()
         self._poll_due = False
         self._logged_at: dict[str, float] = {}  # by topic
@@ -96,6 +98,10 @@ class Dispatcher:
         self._poll_soon()
         return seq
 
+    def restore(self, seq: Sequence, earlier: EarlierOutput) -> None:
+        """Call it right after `submit`, for a choice that an earlier request began."""
+        self.supervisor.restore(seq, earlier)
+
     def start(self, seq: Sequence) -> None:
         """Queues a deferred sequence as if it had arrived only now."""
         self.supervisor.start_deferred(seq, time.time() - self._clock.skew_s)
@@ -111,6 +117,28 @@ class Dispatcher:
         for seq in list(self.supervisor.sequences):
             self.supervisor.fail(seq, code, message)
         self._poll()
+
+    # Resumable streams
+
+    async def recall(self, stream_id: str) -> Recall:
+        """Asks the workers for what they have kept of a stream. Call `close_recall` at its end."""
+        recall = self.supervisor.recalls.open(stream_id, self._loop.time())
+        self._recalls[recall] = asyncio.Event()
+        self._poll_soon()
+        try:
+            await self._recalls[recall].wait()
+        except BaseException:
+            self.close_recall(recall)
+            raise
+        return recall
+
+    def close_recall(self, recall: Recall) -> None:
+        del self._recalls[recall]
+        self.supervisor.recalls.close(recall)
+
+    def report_billed(self, billed: m.Billed, sequences: Iterable[Sequence]) -> None:
+        self.supervisor.recalls.report_billed(billed, sequences)
+        self._poll_soon()
 
     # Workers
 
@@ -237,6 +265,9 @@ class Dispatcher:
         for seq in actions.updated:
             if updated := self._readers.get(seq):
                 updated.set()
+        for recall in actions.answered:
+            if answered := self._recalls.get(recall):
+                answered.set()
         try:
             self._on_actions(actions)
         except Exception:

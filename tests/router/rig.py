@@ -117,6 +117,7 @@ class Api:
         catalog = Catalog([pool], AdapterLibrary([model], [], None))
         tenants = Tenants(api_key or [], None)
         settings = SimpleNamespace(allowed_origins=[], root_path="", metrics_on_api_port=False)
+        settings.cluster_tokens = lambda: ["secret"]
         self.app = PublicApi(
             catalog, tenants, self.admission, settings, self.observer, dialects
         ).app

@@ -78,7 +78,7 @@ class ToyDialect(Dialect[Question]):
     def to_spec(self, request, context):
         model = context.model
         turns = [{"role": "user", "content": request.question}]
-        text = render_conversation(turns, [], {}, model, NAMES.prompt)
+        text = render_conversation(turns, [], {}, model, NAMES.prompt, now=context.now)
         answer = AnswerFormat(grammars.regex(request.shape), "shape") if request.shape else None
         constraints = constrain_turn(text, answer, ToolUse(), [], model, NAMES)
         prompts = tokenize_prompts([text], model, NAMES, add_special_tokens=False)

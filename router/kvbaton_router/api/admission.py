@@ -34,6 +34,7 @@ class Ticket:
     def __init__(self, admission: "Admission", tenant: Tenant, allowance: Allowance) -> None:
         self.tenant = tenant
         self.target: Target | None = None  # once it is admitted; this keeps its adapter
+        self.prepaid_tokens = 0  # that a resumed stream's earlier requests were charged for
         self._admission = admission
         self._allowance = allowance
         self._body_bytes = 0
@@ -50,7 +51,8 @@ class Ticket:
 
     def check_tokens(self, num_prompt_tokens: int) -> None:
         """Raises ApiError if the tenant has too few tokens left for the prompt."""
-        if wait_s := self._allowance.wait_for_tokens_s(num_prompt_tokens):
+        num_tokens = max(0, num_prompt_tokens - self.prepaid_tokens)
+        if wait_s := self._allowance.wait_for_tokens_s(num_tokens):
             limit = f"{self.tenant.tokens_per_minute} tokens a minute"
             error = _rate_limited(self._allowance, limit)
             error.headers["Retry-After"] = str(math.ceil(wait_s))
@@ -58,7 +60,12 @@ class Ticket:
 
     def accept(self, target: Target, num_prompt_tokens: int) -> None:
         self.target = target
-        self._allowance.charge(num_prompt_tokens)
+        self._charge(num_prompt_tokens)
+
+    def _charge(self, num_tokens: int) -> None:
+        num_prepaid = min(num_tokens, self.prepaid_tokens)
+        self.prepaid_tokens -= num_prepaid
+        self._allowance.charge(num_tokens - num_prepaid)
 
     def count_body_bytes(self, size: int) -> None:
         """Counts more bytes of the body. Raises ApiError if the open bodies take too much."""
@@ -90,7 +97,7 @@ class Ticket:
 
         Raises ApiError if the reply, or all replies together, have reached their limit.
         """
-        self._allowance.charge(generated)
+        self._charge(generated)
         self._num_tokens += generated
         if self._num_tokens <= self._reserved_tokens:
             return

@@ -3,14 +3,16 @@
 import asyncio
 import dataclasses
 import math
+import sys
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from itertools import chain, islice, repeat
 
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.dispatcher import Dispatcher
 from kvbaton_router.supervision.placement import MOST_OF_SLOTS
+from kvbaton_router.supervision.recalls import EarlierOutput
 from kvbaton_router.supervision.state import Failure, Sequence
 from kvbaton_router.telemetry.timeline import Usage
 from kvbaton_router.text.echo import Echo
@@ -18,7 +20,7 @@ from kvbaton_router.text.output import Piece, TextOutput
 from kvbaton_router.text.tokenizer import Tokenizer
 
 # Well inside the idle timeouts of common proxies.
-_PING_PERIOD_S = 15
+PING_PERIOD_S = 15
 # A slow client's backlog is worked off in parts, so that other streams go on meanwhile.
 _TOKENS_AT_ONCE = 256
 _SHORT_DIGEST = 12
@@ -33,6 +35,7 @@ class _Choice:
         prompt = spec.prompt_of(index)
         self.seq = seq
         self.has_begun = False  # its first token has arrived
+        self.num_wanted = 0  # of its further pieces
         self._prompt_ids = prompt.token_ids
         self._echo_only = spec.echo_only
         self._echo = prompt.echo  # until all of it has been taken
@@ -73,6 +76,7 @@ class Generation:
     whole replies both read `pieces`. Only the event loop may use it.
 
     `count_tokens` is told how many more tokens have been generated, and may raise ApiError.
+    `earlier` has the choices that an earlier request began, by their index.
     """
 
     def __init__(
@@ -81,6 +85,7 @@ class Generation:
         tokenizer: Tokenizer,
         dispatcher: Dispatcher,
         count_tokens: Callable[[int], None],
+        earlier: Mapping[int, EarlierOutput] | None = None,
     ) -> None:
         self.sequences: list[Sequence] = []  # by the index of the choice
         # The finish reason and the number of tokens of each choice that has ended, by its index.
@@ -89,11 +94,12 @@ class Generation:
         self._dispatcher = dispatcher
         self._count_tokens = count_tokens
         self._deferred: deque[Sequence] = deque()
+        self._max_at_once = 1
         self._updated = asyncio.Event()
         self._ping_timer: asyncio.TimerHandle | None = None
         self._usage: Usage | None = None  # remembered until more tokens are taken
         try:
-            self._submit()
+            self._submit(earlier or {})
             self._choices = [
                 _Choice(seq, index, spec, tokenizer) for index, seq in enumerate(self.sequences)
             ]
@@ -101,38 +107,50 @@ class Generation:
             self.close()
             raise
 
-    def _submit(self) -> None:
+    def _submit(self, earlier: Mapping[int, EarlierOutput]) -> None:
         """Choices beyond a share of the fleet's slots are deferred, and start as the others end.
 
         Each then queues as a request that arrives at that time would.
         """
         spec = self._spec
-        max_at_once = 1
         if spec.num_choices > 1:
-            max_at_once = max(1, int(MOST_OF_SLOTS * self._dispatcher.num_slots()))
+            self._max_at_once = max(1, int(MOST_OF_SLOTS * self._dispatcher.num_slots()))
         siblings: list[Sequence] = []
         for index in range(spec.num_choices):
             if index % spec.choices_per_prompt == 0:
                 siblings = []
-            deferred = index >= max_at_once
+            deferred = index >= self._max_at_once and index not in earlier
             record = spec.record(index)
             seq = self._dispatcher.submit(record, siblings, self._updated, deferred=deferred)
             self.sequences.append(seq)
+            if index in earlier:
+                self._dispatcher.restore(seq, earlier[index])
             if deferred:
                 self._deferred.append(seq)
 
-    async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
+    async def pieces(
+        self, up_to: list[int] | None = None
+    ) -> AsyncIterator[list[tuple[int, Piece]]]:
         """Yields the new pieces, each with the index of its choice, until all choices have ended.
+
+        With `up_to`, it yields only that many pieces of each choice, and a second call the rest.
 
         A quiet generation yields an empty list now and then, so that its stream can send a ping.
         If a choice fails, this raises ApiError once the pieces before the failure are out.
         """
-        self._schedule_ping()
-        unfinished = dict(enumerate(self._choices))
-        while unfinished:
+        if self._ping_timer is None:
+            self._schedule_ping()
+        wanted = {}
+        for index, choice in enumerate(self._choices):
+            choice.num_wanted = sys.maxsize if up_to is None else up_to[index]
+            if choice.num_wanted and not choice.output.finished:
+                wanted[index] = choice
+                if choice.seq.output or choice.seq.failure:
+                    self._updated.set()
+        while wanted:
             await self._updated.wait()
             self._updated.clear()
-            new, failure = self._take_pieces(unfinished)
+            new, failure = self._take_pieces(wanted)
             has_more = self._updated.is_set()
             yield new
             if has_more:
@@ -141,27 +159,31 @@ class Generation:
                 raise self._as_api_error(failure)
 
     def _take_pieces(
-        self, unfinished: dict[int, _Choice]
+        self, wanted: dict[int, _Choice]
     ) -> tuple[list[tuple[int, Piece]], Failure | None]:
-        """Removes ended choices from `unfinished`, and sets `_updated` if tokens are left."""
+        """Removes the choices that are done from `wanted`. Sets `_updated` if tokens are left."""
         new: list[tuple[int, Piece]] = []
         failure = None
         num_generated = 0
-        share = math.ceil(_TOKENS_AT_ONCE / len(unfinished))
-        for index, choice in list(unfinished.items()):
+        share = math.ceil(_TOKENS_AT_ONCE / len(wanted))
+        for index, choice in list(wanted.items()):
             is_first_of_prompt = index % self._spec.choices_per_prompt == 0
             if not (is_first_of_prompt or self._choices[index - 1].has_begun):
                 continue  # the openai client's stream helper needs choices to appear in order
             seq = choice.seq
             output = choice.output
-            num_before = output.num_tokens
-            new += zip(repeat(index), islice(choice.take(), share))
-            num_generated += output.num_tokens - num_before
+            num_tokens_before = output.num_tokens
+            num_pieces_before = len(new)
+            new += zip(repeat(index), islice(choice.take(), min(share, choice.num_wanted)))
+            choice.num_wanted -= len(new) - num_pieces_before
+            num_generated += output.num_tokens - num_tokens_before
             if output.finished:
                 _, last_piece = new[-1]
                 self.finished[index] = (last_piece.finish_reason or "stop", output.num_tokens)
                 self._finish(seq)
-                del unfinished[index]
+                del wanted[index]
+            elif not choice.num_wanted:
+                del wanted[index]
             elif seq.output:
                 self._updated.set()
             elif failure is None:
@@ -173,7 +195,8 @@ class Generation:
     def _finish(self, seq: Sequence) -> None:
         self._dispatcher.release(seq)  # after a stop string it would run on
         seq.output.clear()
-        if self._deferred:
+        num_started = len(self.sequences) - len(self._deferred) - len(self.finished)
+        if self._deferred and num_started < self._max_at_once:
             self._dispatcher.start(self._deferred.popleft())
 
     def _as_api_error(self, failure: Failure) -> ApiError:
@@ -185,7 +208,7 @@ class Generation:
 
     def _schedule_ping(self) -> None:
         """The period is fixed, since a timer for each token would cost more than the token."""
-        self._ping_timer = asyncio.get_running_loop().call_later(_PING_PERIOD_S, self._ping)
+        self._ping_timer = asyncio.get_running_loop().call_later(PING_PERIOD_S, self._ping)
 
     def _ping(self) -> None:
         self._updated.set()

@@ -13,11 +13,15 @@ from kvbaton.net.request_id import with_request_ids
 from kvbaton.replica.metrics import scrape_response
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.body.queue import BodyQueue
+from kvbaton_router.api.call import Services
 from kvbaton_router.api.catalog import Catalog
 from kvbaton_router.api.dialects.interface import Dialect
+from kvbaton_router.api.dialects.messages.request_id import with_anthropic_request_id
 from kvbaton_router.api.dialects.registry import DIALECTS
 from kvbaton_router.api.errors import HANDLERS, ApiError, error_response
+from kvbaton_router.api.resuming.event_ids import RESUMABLE_HEADER
 from kvbaton_router.api.routes import openapi
+from kvbaton_router.api.routes.count_tokens import CountTokensRoute
 from kvbaton_router.api.routes.generate import GenerateRoute
 from kvbaton_router.api.routes.models import ModelRoutes
 from kvbaton_router.api.routes.probes import ProbeRoutes
@@ -27,6 +31,8 @@ from kvbaton_router.settings import RouterSettings
 from kvbaton_router.telemetry.observer import Observer
 from kvbaton_router.tenants.directory import Tenants
 from kvbaton_router.tenants.limits import HEADERS
+
+_EXPOSED_HEADERS = ("Retry-After", "X-Request-Id", "Request-Id", "X-Should-Retry", RESUMABLE_HEADER)
 
 
 class PublicApi:
@@ -53,18 +59,22 @@ class PublicApi:
             redirect_slashes=False,
             root_path=settings.root_path,
         )
-        self.app = with_request_ids(_with_cors(app, settings))
+        self.app = with_request_ids(with_anthropic_request_id(_with_cors(app, settings)))
 
+        services = Services(
+            catalog=catalog,
+            tenants=tenants,
+            admission=admission,
+            bodies=bodies,
+            observer=observer,
+            cluster_tokens=settings.cluster_tokens,
+        )
         for dialect in dialects:
-            route = GenerateRoute(
-                dialect=dialect,
-                catalog=catalog,
-                tenants=tenants,
-                admission=admission,
-                bodies=bodies,
-                observer=observer,
-            )
-            app.post(dialect.path)(route.handle)
+            app.post(dialect.path)(GenerateRoute(dialect=dialect, services=services).handle)
+            if counter := dialect.token_counter:
+                self._dialects[counter.path] = dialect
+                counting = CountTokensRoute(counter, catalog, tenants, admission, bodies)
+                app.post(counter.path)(counting.handle)
 
         tokens = TokenRoutes(catalog, tenants, admission, bodies)
         models = ModelRoutes(catalog, tenants)
@@ -109,5 +119,5 @@ def _with_cors(app: ASGIApp, settings: RouterSettings) -> ASGIApp:
         allow_origins=settings.allowed_origins,
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry", *HEADERS],
+        expose_headers=[*_EXPOSED_HEADERS, *HEADERS],
     )

@@ -51,7 +51,7 @@ class Accounts:
         elif seq.cached_tokens is None:  # no worker has started it, and so charged it
             account.debt += record.output_charge - seq.expected_output
         else:
-            account.debt += seq.num_generated - seq.expected_output
+            account.debt += seq.num_generated_here - seq.expected_output
             account.usual_output += _SMOOTHING * (seq.num_generated - account.usual_output)
 
     def has_precedence(self, record: Record, num_more: int) -> bool:

@@ -13,4 +13,6 @@ class Counters:
     handoffs: int = counter("Sequences moved from prefill to decode with their KV.")
     migrations: int = counter("Running sequences moved off a draining worker with their KV.")
     failovers: int = counter("Sequences resumed after a worker was lost.")
+    resumed_sequences: int = counter("Sequences that continue what an earlier request began.")
+    restored_tokens: int = counter("Tokens of those that did not have to be generated again.")
     transfer_breaker_trips: int = counter("Times that failing reads stopped a pair's handoffs.")

@@ -91,6 +91,9 @@ class Fleet:
         """Whether some worker fits the sequence, even one that is full."""
         return any(worker.fits(seq) for worker in self.workers.values())
 
+    def ready_fingerprints(self) -> set[Fingerprint]:
+        return {worker.hello.fingerprint for worker in self.workers.values() if worker.ready}
+
     def has_features(self, needs: tuple[str, ...]) -> bool:
         return any(worker.ready and worker.has_features(needs) for worker in self.workers.values())
 

@@ -27,7 +27,8 @@ class Outbox:
 
     def report(self, change: Change, assignment: Assignment, took_s: float = 0.0) -> None:
         seq = assignment.sequence
-        self._events.append(Event(change, seq, assignment.worker.hello, seq.num_generated, took_s))
+        worker = assignment.worker.hello
+        self._events.append(Event(change, seq, worker, seq.num_generated_here, took_s))
 
     def take_messages(self) -> dict[str, list[m.ToWorker]]:
         """Returns the messages that may be sent now, by worker id."""

@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
+from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton.targets import Targets
 from kvbaton_router.supervision.adaptive import AdaptiveRoles, Roles
 from kvbaton_router.supervision.fleet import Fleet
@@ -52,6 +53,11 @@ class Placer:
 
     def choose_start(self, seq: Sequence) -> StartDecision | None:
         """Says where to compute a sequence from its record, or None if no worker accepts it."""
+        if seq.returns_to_worker:
+            # The prefix index covers only prompts, and this worker has the output's KV too.
+            worker = self._fleet.workers.get(seq.last_worker_id or "")
+            if worker and worker.accepts(seq):
+                return StartDecision(worker, num_uncached_tokens=BLOCK_TOKENS)
         match = self._fleet.prefixes.match(seq)
         sibling_worker = _worker_of_siblings(seq)
         candidates = self._start_candidates(seq, match, sibling_worker)

@@ -230,6 +230,11 @@ class Sequence:
     handoff: Handoff | None = None
     suspended: bool = False  # it is kept off the workers until its reader asks for more
     awaits_failover: bool = False  # its worker was lost, and no other has it yet
+    last_worker_id: str | None = None  # of the one that had its latest token
+
+    # If it continues a resumed stream
+    num_restored: int = 0  # the generated tokens that it came with
+    returns_to_worker: bool = False  # its first start is to be on its last worker
 
     # What Accounts found when it came
     expected_output: int = 0
@@ -259,6 +264,11 @@ class Sequence:
     @property
     def num_generated(self) -> int:
         return len(self.record.tokens) - self.record.prompt_len
+
+    @property
+    def num_generated_here(self) -> int:
+        """Leaves out the tokens that were generated for an earlier request."""
+        return self.num_generated - self.num_restored
 
     @property
     def num_tokens_left(self) -> int:

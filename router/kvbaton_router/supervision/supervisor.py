@@ -17,6 +17,7 @@ from kvbaton_router.supervision.handoff import HandoffCoordinator
 from kvbaton_router.supervision.outbox import Outbox
 from kvbaton_router.supervision.phases import AssignmentPhase
 from kvbaton_router.supervision.placement import Placement, Placer, StartDecision
+from kvbaton_router.supervision.recalls import EarlierOutput, Recall, Recalls
 from kvbaton_router.supervision.send_queue import WINDOW_BYTES, SendQueue
 from kvbaton_router.supervision.state import Assignment, Failure, Sequence, Worker
 
@@ -32,6 +33,7 @@ class Actions:
     full_links: list[str]  # worker ids: call `on_flushed` once these messages have left
     updated: list[Sequence]  # with new output or a failure, so their readers should wake
     events: list[Event]  # for telemetry
+    answered: list[Recall]  # whose requests can go on
 
 
 class Supervisor:
@@ -71,6 +73,7 @@ class Supervisor:
         self._unplaced: dict[Sequence, float] = {}  # with the time from which its deadline runs
         self._retry_at = 0.0
         self._outbox = Outbox(self.fleet)
+        self.recalls = Recalls(self.fleet, self._outbox)
         self._assignments = Assignments(self._outbox)
         self._placer = Placer(self.fleet, placement, targets)
         self._handoffs = HandoffCoordinator(
@@ -123,6 +126,30 @@ class Supervisor:
         elif failure := siblings[0].failure:
             self.fail(seq, failure.code, failure.message)
         return seq
+
+    def restore(self, seq: Sequence, earlier: EarlierOutput) -> None:
+        """Lets a sequence that has just been submitted go on from where an earlier request left it.
+
+        Its reader gets the earlier tokens first, as if they had been generated at once.
+        """
+        if seq.failure:
+            return
+        record = seq.record
+        seq.fingerprint = earlier.fingerprint
+        seq.cached_tokens = earlier.cached_tokens
+        seq.last_worker_id = earlier.worker_id
+        self.counters.resumed_sequences += 1
+        if not earlier.tokens:
+            return
+        record.tokens += [token.token for token in earlier.tokens]
+        record.computed_before = len(record.tokens) - 1
+        seq.output += earlier.tokens
+        seq.num_restored = len(earlier.tokens)
+        seq.returns_to_worker = True
+        self.counters.restored_tokens += seq.num_restored
+        self._updated[seq] = None
+        if record.finish_reason():
+            self.end(seq)
 
     def start_deferred(self, seq: Sequence, arrived_at: float) -> None:
         """Admits a sequence that has been suspended since `submit`, as if it arrived only now."""
@@ -192,6 +219,7 @@ class Supervisor:
     def on_worker_lost(self, worker_id: str, now: float, *, fell_silent: bool) -> None:
         """A link has ended. Unless it fell silent, a sequence may have crashed the worker."""
         worker = self.fleet.remove(worker_id)
+        self.recalls.on_worker_lost(worker_id)
         if not fell_silent:
             self._blame.on_link_broken(worker, now)
         for assignment in list(worker.assignments.values()):
@@ -239,6 +267,10 @@ class Supervisor:
             worker.chunks_in_flight = message.chunks
         elif isinstance(message, m.Cached):
             self.fleet.prefixes.update(worker, message.added, message.removed)
+        elif isinstance(message, m.Recalled):
+            self.recalls.on_recalled(worker, message)
+        elif isinstance(message, m.Billed):
+            self.recalls.on_billed(message)
         elif isinstance(message, Unreadable) and message.epoch is not None:
             reason = f"the router cannot read a message about this request: {message.reason}"
             self.on_message(worker_id, m.Failed(message.epoch, reason))
@@ -327,6 +359,7 @@ class Supervisor:
             self.end(seq)
 
     def _on_first_output(self, assignment: Assignment) -> None:
+        assignment.sequence.last_worker_id = assignment.worker.hello.id
         assignment.has_output = True
         assignment.isolated = False
         assignment.worker.has_served = True
@@ -349,7 +382,8 @@ class Supervisor:
         workers = self.fleet.workers
         full_links = [worker_id for worker_id in messages if workers[worker_id].send_queue.is_full]
         updated, self._updated = self._updated, {}
-        return Actions(messages, full_links, list(updated), self._outbox.take_events())
+        events = self._outbox.take_events()
+        return Actions(messages, full_links, list(updated), events, self.recalls.take_answered(now))
 
     def _take_due(self, now: float) -> dict[Sequence, None]:
         """Sequences that have been waiting for a worker come first, in the order of age."""
@@ -415,6 +449,7 @@ class Supervisor:
 
     def _start(self, seq: Sequence, start: StartDecision, now: float) -> None:
         self._unplaced.pop(seq, None)
+        seq.returns_to_worker = False
         if seq.awaits_failover:
             seq.awaits_failover = False
             self.counters.failovers += 1

@@ -61,8 +61,8 @@ class Observer:
                 self._on_event(timeline, event, now)
         for seq in actions.updated:
             timeline = self._timelines.get(seq)
-            if timeline and timeline.num_tokens < seq.num_generated:
-                self._on_tokens(timeline, seq.num_generated - timeline.num_tokens, now)
+            if timeline and timeline.num_tokens < seq.num_generated_here:
+                self._on_tokens(timeline, seq.num_generated_here - timeline.num_tokens, now)
 
     def end(self, request: ObservedRequest, ending: str) -> None:
         # A worker of a later release may fail a request with a code that is not known here.

@@ -29,6 +29,7 @@ ENDINGS = {
     "worker_error": "error",
     "grammar_failed": "error",
     "router_stopped": "error",
+    "stream_changed": "error",
     "internal": "error",
 }
 _MAX_MILESTONES = 256

@@ -111,7 +111,6 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _tojson
         environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
             self._template = environment.from_string(text)
             self._for_tools = environment.from_string(for_tools) if for_tools else self._template
@@ -129,7 +128,14 @@ class ChatTemplate:
         text, for_tools = _read_own(checkpoint)
         return cls(text, special_tokens(checkpoint), for_tools) if text else None
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        """Raises PromptTooLong, or whatever the template itself raises."""
+    def render(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], now: float | None = None
+    ) -> str:
+        """Raises PromptTooLong, or whatever the template itself raises.
+
+        `now` is the time that the template's `strftime_now` tells, in seconds since 1970.
+        """
+        moment = datetime.now() if now is None else datetime.fromtimestamp(now)
+        variables = {"strftime_now": lambda pattern: moment.strftime(pattern)} | variables
         template = self._for_tools if variables.get("tools") else self._template
         return _join(template.generate(self._defaults | variables | {"messages": messages}))

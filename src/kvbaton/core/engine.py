@@ -11,6 +11,7 @@ from kvbaton.core.budget import Policy, TokenBudget
 from kvbaton.core.counters import Counters
 from kvbaton.core.destination import Destination
 from kvbaton.core.grammars import Grammars
+from kvbaton.core.kept_streams import KeptStreams
 from kvbaton.core.plan import Sampled
 from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.quarantine import QuarantineWatchdog
@@ -103,6 +104,7 @@ class Engine:
             config.transfer_timeout_s,
         )
         self._routers = Routers(self.prefix_cache, self._outbox)
+        self.kept_streams = KeptStreams(self._outbox, self._routers)
         self._grammars = Grammars(self._outbox)
         self._usage_meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
         self._quarantine_watchdog = QuarantineWatchdog(
@@ -152,6 +154,10 @@ class Engine:
             case m.About(epoch):
                 if seq := self.sequences.get((router_id, epoch)):
                     self._on_order(seq, message)
+            case m.Recall(stream_id):
+                self.kept_streams.on_recall(router_id, stream_id)
+            case m.Billed():
+                self.kept_streams.on_billed(message)
             case m.Forget(peer):
                 self._outbox.actions.peers_to_forget.append(peer)
             case m.Drain():
@@ -201,6 +207,7 @@ class Engine:
         """
         self.source.revoke_overdue(now)
         self.destination.abandon_overdue(now)
+        self.kept_streams.expire(now)
         self._plan_steps()
         self.adapters.start_load()
         self.source.send_leases(now)
@@ -319,6 +326,7 @@ class Engine:
             block_table=BlockTable(groups),
         )
         self.sequences[router_id, seq.epoch] = seq
+        self.kept_streams.on_added(seq)
         self._routers.apply_congestion(seq)
         if not isolated:  # the grammar may be what crashes workers, so it waits for its turn too
             self._grammars.compile(seq)
@@ -366,6 +374,7 @@ class Engine:
 
     def _remove(self, seq: Sequence) -> None:
         del self.sequences[seq.router_id, seq.epoch]
+        self.kept_streams.on_removed(seq)
         self.source.forget(seq)
         self.destination.forget(seq)
         self.scheduler.remove(seq)

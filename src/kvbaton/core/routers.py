@@ -30,6 +30,9 @@ class Routers:
         self._prefix_cache = prefix_cache
         self._outbox = outbox
 
+    def __contains__(self, router_id: object) -> bool:
+        return router_id in self._connected
+
     def add(self, router_id: int, features: frozenset[str]) -> None:
         self._connected[router_id] = _Router(features)
 

@@ -27,6 +27,8 @@ class Feature(StrEnum):
     TOKEN_FILTERS = "token-filters"
     # A worker sends Preempted.
     PREEMPTION_REPORTS = "preemption-reports"
+    # A worker keeps the output of resumable streams, and understands Recall and Billed.
+    KEPT_STREAMS = "kept-streams"
 
 
 FEATURES: tuple[str, ...] = tuple(feature.value for feature in Feature)

@@ -144,6 +144,27 @@ class Lease(About):
     final: bool = False  # this is the cut: the source has stopped, and has sent its last token
 
 
+class Billed(Message):
+    """How much of a resumable stream its routers have counted as usage, all of them together.
+
+    A router sends it when its part of the stream ends. The worker passes it on to each router that
+    recalls the stream, or has recalled it.
+    """
+
+    stream_id: str
+    prompt_tokens: Count = 0
+    cached_tokens: Count = 0
+    output_tokens: Count = 0
+
+    def merged_with(self, other: "Billed") -> "Billed":
+        return Billed(
+            self.stream_id,
+            prompt_tokens=max(self.prompt_tokens, other.prompt_tokens),
+            cached_tokens=max(self.cached_tokens, other.cached_tokens),
+            output_tokens=max(self.output_tokens, other.output_tokens),
+        )
+
+
 # Router to worker
 
 
@@ -195,6 +216,12 @@ class Resume(About):
 
 class Cancel(About):
     """End the sequence, whatever its phase. There is no answer."""
+
+
+class Recall(Message):
+    """Asks what the worker has of a stream that a client is resuming. It answers Recalled."""
+
+    stream_id: str
 
 
 class Forget(Message):
@@ -249,6 +276,13 @@ class Cached(Message):
 
     added: list[int] = []
     removed: list[int] = []
+
+
+class Recalled(Message):
+    """The generated tokens that the worker has for a stream's choices, which may be none."""
+
+    stream_id: str
+    outputs: dict[Count, list[TokenId]] = {}  # by the index of the choice
 
 
 class Computing(Message):
@@ -331,6 +365,8 @@ ToWorker = (
     | Forget
     | Drain
     | AdapterPiece
+    | Recall
+    | Billed
 )
 ToRouter = (
     Heartbeat
@@ -348,4 +384,6 @@ ToRouter = (
     | Cached
     | Computing
     | FetchAdapter
+    | Recalled
+    | Billed
 )

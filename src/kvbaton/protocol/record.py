@@ -108,6 +108,9 @@ class Record(Struct, omit_defaults=True):
     tenant: str = ""
     weight: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0  # the tenant's
     output_charge: Count = 0  # the tokens that its tenant is charged at its start, for output
+    # If its client can resume it on another router: the names under which workers keep its output.
+    stream_id: str = ""
+    stream_choice: Count = 0  # its index among the choices of all of the stream's prompts
 
     @property
     def flow(self) -> Flow:

@@ -1,12 +1,13 @@
 """What the router asks of an API dialect."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from pydantic import BaseModel
 
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.spec.context import RequestContext
+from kvbaton_router.api.spec.counting import TokenCounter
 from kvbaton_router.api.spec.routing import Routing
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api_types.fields import Fields, Json
@@ -33,6 +34,9 @@ class Formatter(ABC):
     piece, ignores what that returns, and ends with `whole`.
 
     A formatter reads no clock and draws no random number. Every id and time comes from the spec.
+    A resumed stream relies on that, and counts events. So the number of events for a piece must
+    follow from the spec and the pieces, and be at most one if there are several choices. An event
+    ends with a blank line, and has no other.
     """
 
     reply_id = ""  # the one that the client sees, by which the log finds the request
@@ -68,6 +72,7 @@ class Dialect(ABC, Generic[RequestT]):
 
     path: ClassVar[str]
     request_type: type[RequestT]  # a body is validated as this before `to_spec` sees it
+    token_counter: ClassVar[TokenCounter[Any] | None] = None  # if the API has a route for that
 
     # Only /openapi.json reads these.
     summary: ClassVar[str]

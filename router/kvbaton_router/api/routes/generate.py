@@ -1,154 +1,96 @@
 """The handler of every route that generates, whatever its dialect."""
 
-import re
-import time
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvbaton.net.request_id import REQUEST_ID, new_request_id
-from kvbaton_router.api.admission import Admission, Ticket, no_worker_for
+from kvbaton.net.request_id import REQUEST_ID
 from kvbaton_router.api.auth import require_tenant
 from kvbaton_router.api.body.parsing import parse
-from kvbaton_router.api.body.queue import BodyQueue
 from kvbaton_router.api.body.reading import read_body, while_connected
-from kvbaton_router.api.catalog import Catalog, Target
+from kvbaton_router.api.call import Call, Services
 from kvbaton_router.api.dialects.interface import Dialect
-from kvbaton_router.api.errors import ApiError
-from kvbaton_router.api.generation import Generation
-from kvbaton_router.api.routes.reply import Reply
-from kvbaton_router.api.spec.context import RequestContext
+from kvbaton_router.api.errors import bad_request
+from kvbaton_router.api.resuming.event_ids import (
+    CURSOR_HEADER,
+    MAX_CHOICES,
+    RESUMABLE_HEADER,
+    EventIds,
+    read_cursor,
+    wants_event_ids,
+)
+from kvbaton_router.api.resuming.events import TrackedEvents
+from kvbaton_router.api.routes.reply import BeforeEnd, Reply
 from kvbaton_router.api.spec.enforcement import with_checked_grammar
-from kvbaton_router.api.spec.routing import resolve_scheduling
 from kvbaton_router.api.spec.types import GenerationSpec
-from kvbaton_router.telemetry.observer import Observer
-from kvbaton_router.telemetry.timeline import ObservedRequest
-from kvbaton_router.tenants.directory import Tenants
-
-# How a request that generated nothing is counted, by its status. Any other is "invalid".
-_ENDINGS = {401: "unauthorized", 429: "overloaded", 499: "cancelled", 503: "unavailable"}
-
-
-@dataclass
-class _Call:
-    """One request, as far as it has come."""
-
-    observed: ObservedRequest
-    observer: Observer  # its model's, once that is known
-    ticket: Ticket | None = None
-    generation: Generation | None = None
-
-    def end(self, ending: str) -> None:
-        if self.ticket:
-            self.ticket.leave()
-        if self.generation:
-            self.observed.finished = self.generation.finished
-            usage = self.generation.usage()
-            if usage.output_tokens or ending == "ok":  # a request that got nothing is not billed
-                self.observed.usage = usage
-        self.observer.end(self.observed, ending)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateRoute:
     """Takes the requests of one dialect from their first byte to the start of their reply.
 
-    However a request ends, its ticket leaves and an observer hears of it, once. Until the reply
-    starts that is this class's duty, and from then on the `Reply`'s.
+    From then on, ending the call is the `Reply`'s duty.
     """
 
     dialect: Dialect[Any]
-    catalog: Catalog
-    tenants: Tenants
-    admission: Admission
-    bodies: BodyQueue
-    observer: Observer  # of the requests that end before their model is known
+    services: Services
 
     async def handle(self, request: Request) -> Response:
-        observed = ObservedRequest(
-            REQUEST_ID.get(), self.dialect.path, request.headers, time.monotonic()
-        )
-        call = _Call(observed, self.observer)
-        try:
-            tenant = require_tenant(request, self.tenants)
-            observed.tenant = tenant.name
-            call.ticket = ticket = self.admission.enter(tenant)
-            spec, target = await self._read_spec(request, call, ticket)
-            self.admission.admit(ticket, spec, target)
-            return self._start(spec, target, call, ticket)
-        except ApiError as error:
-            is_limited = error.code == "rate_limit_exceeded"
-            ending = "rate_limited" if is_limited else _ENDINGS.get(error.status, "invalid")
-            if ending != "cancelled":  # a client that has left gets no response
-                observed.set_status(error.status)
-            observed.reason = self._fault_in(error) if ending == "invalid" else str(error)
-            call.end(ending)
-            raise
-        except BaseException:
-            observed.set_status(500)
-            call.end("internal")
-            raise
+        services = self.services
+        with Call(services, self.dialect, REQUEST_ID.get(), request.headers) as call:
+            tenant = require_tenant(request, services.tenants)
+            call.enter(tenant)
+            body = await read_body(request, call.ticket.count_body_bytes)
+            if CURSOR_HEADER in request.headers:
+                call.cursor = read_cursor(request.headers, tenant.name, services.cluster_tokens())
+            return await self.respond(request, call, body)
 
-    def _fault_in(self, error: ApiError) -> str:
-        """Says why a request is invalid. The error's message may quote it, and so is not used."""
-        field = re.split(r"[.\[]", error.param or "")[0]
-        if error.code or field not in self.dialect.request_type.model_fields:
-            return error.code or "malformed_request"
-        return f"invalid_{field}"
+    async def respond(self, request: Request, call: Call, body: bytes) -> Response:
+        def to_spec(body: bytes) -> GenerationSpec:
+            return call.to_spec(parse(body, self.dialect.request_type))
 
-    async def _read_spec(
-        self, request: Request, call: _Call, ticket: Ticket
-    ) -> tuple[GenerationSpec, Target]:
-        tenant = ticket.tenant
-        has_tenants = self.tenants.file is not None
-        worker_max_lens = {pool: pool.worker_max_lens() for pool in self.catalog.pools}
+        spec = await self.services.bodies.process(request, to_spec, body)
+        return await self.reply(request, call, spec)
 
-        def to_spec(body: bytes) -> tuple[GenerationSpec, Target]:
-            fields = parse(body, self.dialect.request_type)
-            routing = self.dialect.routing(fields)
-            target = self.catalog.find(routing.model, tenant)
-            scheduling = resolve_scheduling(routing, tenant, has_tenants=has_tenants)
-            call.observer = target.pool.observer
-            call.observed.model = target.name
-            call.observed.priority = scheduling.priority
-            if not worker_max_lens[target.pool]:
-                raise no_worker_for(target.name)
-            context = RequestContext(
-                model=target.pool.model,
-                model_name=target.name,
-                adapter=target.adapter.adapter if target.adapter else None,
-                scheduling=scheduling,
-                cache_namespace=(tenant.cache_namespace or tenant.name) if has_tenants else None,
-                worker_max_lens=worker_max_lens[target.pool],
-                request_id=new_request_id(),  # not the log's, which a client can choose
-            )
-            return self.dialect.to_spec(fields, context), target
-
-        body = await read_body(request, ticket.count_body_bytes)
-        spec, target = await self.bodies.process(request, to_spec, body)
+    async def reply(
+        self,
+        request: Request,
+        call: Call,
+        spec: GenerationSpec,
+        before_end: BeforeEnd | None = None,
+    ) -> Reply:
+        """Starts the generation of a spec from `call.to_spec`. Raises ApiError if it is refused."""
         if spec.sampling.grammar:
-            spec = await while_connected(request, with_checked_grammar(spec, target.pool.checker))
-        return spec, target
+            checker = call.target.pool.checker
+            spec = await while_connected(request, with_checked_grammar(spec, checker))
+        events = None
+        if call.cursor or (wants_event_ids(request.headers) and spec.reply.stream):
+            ids = self._event_ids(call, spec)
+            spec = dataclasses.replace(spec, is_resumable=True)
+            earlier = await call.recall(spec) if call.cursor else {}
+            generation, formatter = call.start(spec, earlier)
+            start = call.cursor.position if call.cursor else None
+            events = TrackedEvents(generation, formatter, start, ids.label)
+        else:
+            generation, formatter = call.start(spec)
+        return Reply(
+            generation,
+            formatter,
+            stream=spec.reply.stream,
+            error_body=self.dialect.error_body,
+            on_status=call.observed.set_status,
+            on_end=call.end,
+            headers=call.ticket.headers() | ({RESUMABLE_HEADER.lower(): "true"} if events else {}),
+            events=events,
+            before_end=before_end,
+        )
 
-    def _start(self, spec: GenerationSpec, target: Target, call: _Call, ticket: Ticket) -> Reply:
-        model = target.pool.model
-        generation = Generation(spec, model.tokenizer, target.pool.dispatcher, ticket.count_tokens)
-        try:
-            call.generation = generation
-            call.observer.follow(call.observed, generation.sequences)
-            formatter = self.dialect.formatter(spec, model, generation)
-            call.observed.reply_id = formatter.reply_id or None
-            return Reply(
-                generation,
-                formatter,
-                stream=spec.reply.stream,
-                error_body=self.dialect.error_body,
-                on_status=call.observed.set_status,
-                on_end=call.end,
-                headers=ticket.headers(),
-            )
-        except BaseException:
-            generation.close()
-            raise
+    def _event_ids(self, call: Call, spec: GenerationSpec) -> EventIds:
+        resolved = call.resolved(spec)
+        if spec.num_choices > MAX_CHOICES:
+            message = f"a resumable stream has at most {MAX_CHOICES} choices, over all its prompts"
+            raise bad_request(spec.names.num_choices, message)
+        return EventIds(resolved, call.ticket.tenant.name, self.services.cluster_tokens()[0])

@@ -1,7 +1,7 @@
 """Writes a generation to its client, and stops as soon as the client leaves."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import starmap
 
 import msgspec
@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from kvbaton_router.api.dialects.interface import Formatter
 from kvbaton_router.api.errors import ApiError, ErrorBody, error_response
 from kvbaton_router.api.generation import Generation
+from kvbaton_router.api.resuming.events import TrackedEvents
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -18,7 +19,11 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _PING = b": ping\n\n"
+# Once the openai SDK has seen an id, it takes a blank line for an event, and fails to parse that.
+_PING_AMONG_IDS = b": ping\n"
 _SEND_TIMEOUT_S = 300
+
+BeforeEnd = Callable[[Formatter], Awaitable[None]]
 
 
 class Reply(Response):
@@ -26,6 +31,9 @@ class Reply(Response):
 
     `on_status` is given the HTTP status when that is sent. `on_end` is called exactly once, with
     "ok", "cancelled" or the code of an error.
+
+    A resumable stream is read through `events`. `before_end` runs when all choices have finished,
+    and before the client hears of that. If it raises ApiError, the client gets the error instead.
     """
 
     def __init__(
@@ -38,6 +46,8 @@ class Reply(Response):
         on_status: Callable[[int], None],
         on_end: Callable[[str], None],
         headers: Mapping[str, str] | None = None,
+        events: TrackedEvents | None = None,
+        before_end: BeforeEnd | None = None,
     ) -> None:
         super().__init__()
         self._generation = generation
@@ -46,6 +56,8 @@ class Reply(Response):
         self._error_body = error_body
         self._on_status = on_status
         self._on_end = on_end
+        self._events = events
+        self._before_end = before_end
         self._own_headers = [
             (name.encode(), value.encode()) for name, value in (headers or {}).items()
         ]
@@ -79,6 +91,8 @@ class Reply(Response):
             async for new in self._generation.pieces():
                 for index, piece in new:
                     self._formatter.add(index, piece)
+            if self._before_end:
+                await self._before_end(self._formatter)
             body = msgspec.json.encode(self._formatter.whole())
             response = Response(body, media_type="application/json")
             self._ending = "ok"
@@ -98,11 +112,17 @@ class Reply(Response):
         headers = _STREAM_HEADERS + self._own_headers
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
-            if opening := self._formatter.opening():
-                await write(opening)
-            async for new in self._generation.pieces():
-                await write(b"".join(starmap(self._formatter.add, new)) or _PING)
-            last = self._formatter.closing()
+            if self._events:
+                async for batch in self._events.batches():
+                    await write(b"".join(batch.events) or _PING_AMONG_IDS)
+            else:
+                if opening := self._formatter.opening():
+                    await write(opening)
+                async for new in self._generation.pieces():
+                    await write(b"".join(starmap(self._formatter.add, new)) or _PING)
+            if self._before_end:
+                await self._before_end(self._formatter)
+            last = b"".join(self._events.closing()) if self._events else self._formatter.closing()
             self._ending = "ok"
         except ApiError as error:
             last = self._formatter.failure(error)

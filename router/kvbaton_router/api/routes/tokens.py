@@ -71,6 +71,7 @@ def tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
             request.template_variables(),
             model,
             param,
+            now=None,
             continue_final_message=request.continue_final_message,
         )
     else:

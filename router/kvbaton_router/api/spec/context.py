@@ -11,10 +11,7 @@ from kvbaton_router.served import ServedModel
 
 @dataclass(frozen=True, kw_only=True)
 class RequestContext:
-    """The same request in the same context gives the same spec.
-
-    The one exception is a chat template that writes today's date into the prompt.
-    """
+    """The same request in the same context gives the same spec."""
 
     model: ServedModel
     model_name: str  # the one that the reply carries, which may be an adapter's

@@ -18,6 +18,7 @@ def render_conversation(
     model: ServedModel,
     param: str,
     *,
+    now: float | None,
     continue_final_message: bool = False,
 ) -> str:
     """Raises ApiError, which names `param`.
@@ -25,6 +26,7 @@ def render_conversation(
     Turns and tools have the form that transformers' `apply_chat_template` takes, and each turn's
     content is a text. `variables` are the template's further ones. With `continue_final_message`
     the text ends where the last turn's content does, so that the model goes on with that.
+    `now` is the context's, since some templates write the date. None means the present.
     """
     template = model.template
     if template is None:
@@ -40,7 +42,7 @@ def render_conversation(
         defaults = _with_thinking(model.defaults.chat_template_kwargs, template)
         variables = defaults | _with_thinking(variables, template)
         variables = tool_format.template_variables(variables, template)
-        text = template.render(turns, variables)
+        text = template.render(turns, variables, now)
         text.encode()  # a template can write half of a surrogate pair
     except PromptTooLong:
         raise too_long(param, f"it has over {MAX_CHARACTERS} characters") from None

@@ -136,6 +136,10 @@ class GenerationSpec:
     echo_only: bool  # the reply ends with its prompt, and hides the one token that is generated
     reply: ReplyOptions
 
+    # These two change no token either, and differ between a stream and its resumption.
+    is_resumable: bool = field(default=False, compare=False)  # workers keep its output for a while
+    resumed_at: float | None = field(default=None, compare=False)  # it queues as if it came then
+
     # The dialect's own words. They change no token, so they do not count in comparisons.
     names: FieldNames = field(compare=False)
     grammar_origin: GrammarOrigin = field(compare=False)
@@ -156,7 +160,7 @@ class GenerationSpec:
             self.sampling, max_tokens=prompt.max_tokens, seed=prompt.seed, choice=choice
         )
         return Record(
-            age=(self.created_at, f"{self.request_id}-{index:04}"),
+            age=(self.resumed_at or self.created_at, f"{self.request_id}-{index:04}"),
             tokens=list(prompt.token_ids),
             prompt_len=len(prompt.token_ids),
             sampling=sampling,
@@ -167,4 +171,6 @@ class GenerationSpec:
             priority=self.scheduling.priority,
             tenant=self.scheduling.tenant,
             weight=self.scheduling.weight,
+            stream_id=self.id if self.is_resumable else "",
+            stream_choice=index if self.is_resumable else 0,
         )

@@ -47,6 +47,7 @@ class ChatDialect(OpenAiDialect[ChatRequest]):
             request.template_variables(),
             model,
             _NAMES.prompt,
+            now=context.now,
             continue_final_message=request.continue_final_message,
         )
         constraints = constrain_turn(
