@@ -11,6 +11,7 @@ from kvbaton_cli.commands.flag_groups import with_groups
 from kvbaton_cli.commands.flag_kinds import flag
 from kvbaton_cli.commands.flags import AdminPort, CommonFlags, RouterFlags, WorkerFlags
 from kvbaton_cli.commands.list_flags import CommandWithListFlags
+from kvbaton_cli.commands.settings import store_settings
 from kvbaton_cli.commands.vllm.config_file import switch_use
 from kvbaton_cli.commands.vllm.foreign_flags import FOREIGN_FLAGS
 from kvbaton_cli.commands.vllm.spelling import usual_flag
@@ -77,6 +78,7 @@ def _build(
 
     if worker.ray_address:
         raise SetupError("Serve places the ranks itself; leave ray_address out")
+    store_settings(router)  # only to check it
     launch = Launch(model, router, worker, common)
     shared: dict[str, Any] = {
         "graceful_shutdown_timeout_s": common.drain_timeout + _EXIT_GRACE_S,

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from kvbaton.net.auth import Tokens
 from kvbaton.targets import Targets
+from kvbaton_router.store.settings import StoreSettings
 from kvbaton_router.supervision.placement import Placement
 
 # Of a tenant or an adapter. It goes into logs and labels, so it has no control characters.
@@ -68,6 +69,7 @@ class RouterSettings:
     lora_modules: Sequence[AdapterSettings] = ()
     adapters_file: Path | None = None
     tenants_file: Path | None = None
+    store: StoreSettings | None = None
     cluster_tokens: Tokens
     api_key: list[str] | None  # a request needs any one of them
     allowed_origins: Sequence[str] = ()

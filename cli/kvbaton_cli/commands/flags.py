@@ -1,6 +1,6 @@
 """The flags that several commands share. Each flag also reads KVBATON_<FLAG>."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import typer
@@ -20,6 +20,7 @@ from kvbaton_cli.commands.flag_kinds import (
 from kvbaton_cli.commands.list_flags import MODEL_VARIABLE, read_values
 from kvbaton_cli.runtime import logs
 from kvbaton_router.settings import RouterSettings
+from kvbaton_router.store.settings import DAY_S, StoreSettings
 from kvbaton_router.supervision.placement import Placement
 from kvbaton_router.text.tool_formats.registry import REASONING_PARSERS, TOOL_PARSERS
 
@@ -314,6 +315,25 @@ class RouterFlags:
     ] = None
     adapters: Annotated[
         str | None, flag("adapters", "A YAML file of peft adapters. Changes apply at once.")
+    ] = None
+    store: Annotated[
+        str | None,
+        flag(
+            "store",
+            "The database for stored responses: sqlite:///FILE or postgresql://...",
+            metavar="URL",
+            show_default="none; under serve a private one in memory",
+        ),
+    ] = field(default=None, repr=False)
+    store_retention_days: Annotated[
+        float, flag("store-retention-days", "Days that a response is kept.", min=1e-6, max=36500)
+    ] = StoreSettings.retention_s / DAY_S
+    store_max_response_mib: Annotated[
+        int, flag("store-max-response-mib", "The largest response that is stored.", min=1, max=256)
+    ] = StoreSettings.max_response_bytes >> 20
+    store_max_tenant_mib: Annotated[
+        int | None,
+        flag("store-max-tenant-mib", "What each tenant may store.", min=1, show_default="no limit"),
     ] = None
     allowed_origins: Annotated[
         list[str] | None,

@@ -22,7 +22,7 @@ from kvbaton.models.shard import Shard
 from kvbaton.net.sockets import join_address, listen, url_of
 from kvbaton.shared_memory import SharedMemory
 from kvbaton_cli.commands.flag_groups import as_environment
-from kvbaton_cli.commands.flag_kinds import flag
+from kvbaton_cli.commands.flag_kinds import flag, variable_of
 from kvbaton_cli.commands.flags import (
     AdminPort,
     ApiPort,
@@ -33,10 +33,11 @@ from kvbaton_cli.commands.flags import (
     WorkerFlags,
 )
 from kvbaton_cli.commands.model_flags import ExtraModel, parse_lora_module
-from kvbaton_cli.commands.settings import request_defaults
+from kvbaton_cli.commands.settings import request_defaults, store_settings
 from kvbaton_cli.processes.announce import Announcer, ready_message
 from kvbaton_cli.processes.children import Child, Deployment
 from kvbaton_cli.processes.parent import HostResources
+from kvbaton_cli.processes.private_store import private_store
 from kvbaton_cli.ray.setup import require_ray
 from kvbaton_cli.runtime import cluster_token, logs
 from kvbaton_cli.runtime.ports import Sockets
@@ -74,6 +75,10 @@ def serve(
     data_parallel_size: Annotated[
         int | None, flag("data-parallel-size", "vLLM's name for --mixed.", min=1, max=256)
     ] = None,
+    private_store_mib: Annotated[
+        int,
+        flag("private-store-mib", "Memory for responses, without --store; 0 stores none.", min=0),
+    ] = 256,
     router: RouterFlags,
     worker: WorkerFlags,
     common: CommonFlags,
@@ -122,15 +127,21 @@ def serve(
         num_api_keys=len(router.api_key or []),
         has_tenants=bool(router.tenants),
     )
-    with cluster_token.published(sockets.admin.getsockname()[1]) as token:
+    with (
+        cluster_token.published(sockets.admin.getsockname()[1]) as token,
+        private_store(0 if router.store else private_store_mib << 20) as store,
+    ):
         environment = {**os.environ, **as_environment(router, worker, common)}
         environment[cluster_token.VARIABLE] = token
+        router_environment = dict(environment)
+        environment.pop(variable_of("store"), None)  # workers have no use for its password
         workers_by_model = [
             _worker_children(roles, each, worker, environment, is_only_model=len(models) == 1)
             for each in models
         ]
         workers = list(itertools.chain.from_iterable(workers_by_model))
-        router_child = _router_child(models, workers_by_model, common, sockets, environment)
+        router_child = _router_child(models, workers_by_model, common, sockets, router_environment)
+        router_child.private_store = store
         announcer = Announcer(workers, message)
         deployment = Deployment(
             router_child,
@@ -207,6 +218,7 @@ def _name_models(locations: list[str], router: RouterFlags, common: CommonFlags)
 
 
 def _check_router_files(router: RouterFlags, common: CommonFlags) -> None:
+    store_settings(router)
     if router.tenants:
         read_tenants(Path(router.tenants).expanduser())
     for each in common.lora_modules or []:

@@ -25,7 +25,7 @@ from kvbaton_cli.commands.flags import (
     WorkerFlags,
 )
 from kvbaton_cli.commands.list_flags import read_values
-from kvbaton_cli.commands.settings import router_settings, worker_settings
+from kvbaton_cli.commands.settings import router_settings, store_settings, worker_settings
 from kvbaton_cli.processes.parent import Parent, Report
 from kvbaton_cli.processes.ranks import Processes
 from kvbaton_cli.ray.setup import require_ray
@@ -86,6 +86,7 @@ def router(
             router_settings(model, flags, common, sockets, addresses, extra_models or []),
             initial_workers=parent.num_workers if parent and not parent.is_restart else 1,
             routers=[split_address(address) for address in routers.split(",")] if routers else [],
+            store=store_settings(flags, parent.private_store if parent else None),
             on_ready=on_ready,
         )
         from kvbaton_router.service import run_router

@@ -14,9 +14,12 @@ from kvbaton.worker.ranks.launch import Launcher
 from kvbaton.worker.settings import WorkerSettings
 from kvbaton_cli.commands.flags import CommonFlags, RouterFlags, WorkerFlags
 from kvbaton_cli.commands.model_flags import parse_extra_model, parse_lora_module
+from kvbaton_cli.processes.private_store import PrivateStore
 from kvbaton_cli.runtime import cluster_token
 from kvbaton_cli.runtime.ports import Sockets
 from kvbaton_router.settings import ModelSettings, RequestDefaults, RouterSettings, WorkerName
+from kvbaton_router.store.settings import DAY_S, StoreSettings
+from kvbaton_router.store.url import SqliteUrl, StoreUrl, parse_url
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +61,7 @@ def router_settings(
         lora_modules=[parse_lora_module(each) for each in common.lora_modules or []],
         adapters_file=_path(flags.adapters),
         tenants_file=_path(flags.tenants),
+        store=store_settings(flags),
         cluster_tokens=cluster_token.required(),
         pod_uid=os.environ.get(_POD_UID),
         pod_name=os.environ.get(_POD_NAME),
@@ -87,6 +91,24 @@ def request_defaults(flags: RouterFlags) -> RequestDefaults:
         prefix_caching=flags.enable_prefix_caching,
         tokens_as_token_ids=flags.return_tokens_as_token_ids,
         force_include_usage=flags.enable_force_include_usage,
+    )
+
+
+def store_settings(flags: RouterFlags, private: PrivateStore | None = None) -> StoreSettings | None:
+    """`private` is the store that `serve` keeps if the flags name none."""
+    url: StoreUrl
+    if private:
+        url = SqliteUrl(Path(private.path))
+    elif flags.store:
+        url = parse_url(flags.store)
+    else:
+        return None
+    return StoreSettings(
+        url=url,
+        retention_s=flags.store_retention_days * DAY_S,
+        max_response_bytes=flags.store_max_response_mib << 20,
+        max_tenant_bytes=flags.store_max_tenant_mib << 20 if flags.store_max_tenant_mib else None,
+        private_bytes=private.size_bytes if private else None,
     )
 
 

@@ -18,6 +18,7 @@ from kvbaton.errors import SetupError
 from kvbaton_cli.processes import parent
 from kvbaton_cli.processes.forking import ForkRequest, ForkServer
 from kvbaton_cli.processes.parent import HostResources, Parent, Report, describe_exit
+from kvbaton_cli.processes.private_store import PrivateStore
 from kvbaton_cli.processes.reaper import ChildProcess, Reaper
 from kvbaton_cli.runtime.ports import Sockets
 
@@ -39,6 +40,7 @@ class Child:
     resources: HostResources
     num_local_ranks: int = 0  # 0 for the router
     rank_memory_bytes: int = 0
+    private_store: PrivateStore | None = None  # the router's
     process: ChildProcess | None = None  # while it runs
     # Of its latest process
     error: str | None = None  # why it failed by itself, as against being killed
@@ -207,6 +209,7 @@ class Deployment:
             admin_fd=child.sockets.admin.fileno(),
             report_fd=childs_end.fileno(),
             num_workers=len(self._workers),
+            private_store=child.private_store,
             is_restart=self._ready,
             memory_bytes=child.rank_memory_bytes * child.num_local_ranks,
             first_local_rank=sum(worker.num_local_ranks for worker in earlier),

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from kvbaton.shared_memory import SharedMemory
+from kvbaton_cli.processes.private_store import PrivateStore
 
 VARIABLE = "KVBATON_PARENT"
 _PR_SET_PDEATHSIG = 1
@@ -53,6 +54,7 @@ class Parent(Struct, kw_only=True):
     is_restart: bool  # the deployment has been ready before
     # For a router
     num_workers: int
+    private_store: PrivateStore | None = None
     # For a worker, as in WorkerSettings
     memory_bytes: int
     first_local_rank: int
