@@ -118,11 +118,11 @@ BAD_BODIES = [
         "previous_response_id",
         "not supported",
     ),
-    (RESPONSES, {"input": [{"type": "function_call"}]}, 400, "input[0]", "needs call_id"),
+    (RESPONSES, {"input": [{"type": "function_call"}]}, 400, "input[0].call_id", "required"),
     (RESPONSES, {"input": [{"type": "reasoning"}]}, 400, "input", "only reasoning without text"),
     (
         RESPONSES,
-        {"input": "a", "tools": [{"type": "web_search"}]},
+        {"input": "a", "tools": [{"type": "telepathy"}]},
         400,
         "tools[0].type",
         "not supported",

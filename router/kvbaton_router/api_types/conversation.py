@@ -46,9 +46,19 @@ class FunctionCall(Fields):
     arguments: str | Json = ""
 
 
+def _refuse_custom(tool_type: Any) -> Any:
+    """The specification's chunks of a chat stream have no form for a custom tool's call."""
+    if tool_type == "custom":
+        raise ValueError("custom tools are supported only on /v1/responses")
+    return tool_type
+
+
+_FunctionType = Annotated[Literal["function"], BeforeValidator(_refuse_custom)]
+
+
 class ToolCall(Fields):
     id: str = ""
-    type: Literal["function"] = "function"
+    type: _FunctionType = "function"
     function: FunctionCall
 
     def for_template(self) -> Json:
@@ -98,7 +108,7 @@ class Function(Fields):
 
 
 class Tool(Fields):
-    type: Literal["function"] = "function"
+    type: _FunctionType = "function"
     function: Function
     _given: Json = PrivateAttr()
 

@@ -8,19 +8,34 @@ from kvbaton_router.api.dialects.openai.described import TokenLogprob
 
 
 class OutputPart(BaseModel):
-    type: Literal["output_text", "reasoning_text"]
+    type: Literal["output_text", "reasoning_text", "summary_text"]
     text: str
     logprobs: list[TokenLogprob] = []
 
 
 class OutputItem(BaseModel):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "custom_tool_call",
+        "shell_call",
+        "local_shell_call",
+        "apply_patch_call",
+        "tool_search_call",
+    ]
     status: Literal["completed", "incomplete"]
     content: list[OutputPart] = []
+    summary: list[OutputPart] = []
+    encrypted_content: str = ""
     call_id: str = ""
     name: str = ""
-    arguments: str = ""
+    namespace: str = ""
+    arguments: str | dict[str, Any] = ""  # a tool search's are an object
+    input: str = ""  # of a custom tool
+    action: dict[str, Any] = {}  # of a shell
+    operation: dict[str, Any] = {}  # of a patch
 
 
 class ResponseUsage(BaseModel):
@@ -42,6 +57,7 @@ class Response(BaseModel):
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
     output: list[OutputItem]
     tools: list[dict[str, Any]]
+    ignored_tools: list[str] = []  # the types of the hosted tools that the request offered
     service_tier: Literal["priority", "default", "flex"] | None = None
     system_fingerprint: str
     usage: ResponseUsage

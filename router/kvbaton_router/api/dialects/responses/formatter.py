@@ -1,13 +1,21 @@
 """A response, which is a list of output items, and the events that build it."""
 
 import hashlib
-from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
 from kvbaton_router.api.dialects.interface import Progress
-from kvbaton_router.api.dialects.openai.formatter import OpenAiFormatter, encode
+from kvbaton_router.api.dialects.openai.formatter import OpenAiFormatter
+from kvbaton_router.api.dialects.responses.event_writer import EventWriter
+from kvbaton_router.api.dialects.responses.output_items import (
+    MessageOutput,
+    OutputItem,
+    OutputOptions,
+    ReasoningOutput,
+    Slot,
+    new_call,
+)
+from kvbaton_router.api.dialects.responses.toolbox import Callee
 from kvbaton_router.api.errors import ApiError, openai_error_body
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api_types.fields import Json
@@ -15,40 +23,8 @@ from kvbaton_router.served import ServedModel
 from kvbaton_router.text.output import Piece
 from kvbaton_router.text.reader import Delta
 
-# Both are by the kind of section that an item holds.
-_ID_PREFIXES = {"content": "msg", "reasoning": "rs", "arguments": "fc"}
-_TEXT_TYPES = {
-    "content": "output_text",
-    "reasoning": "reasoning_text",
-    "arguments": "function_call_arguments",
-}
-
-
-@dataclass
-class _Item:
-    """A message, the reasoning or a tool call."""
-
-    kind: str
-    id: str
-    call: Json | None  # its call_id and name
-    status: str = "in_progress"
-    texts: list[str] = field(default_factory=list)
-    logprobs: list[msgspec.Raw] = field(default_factory=list)
-
-    def part(self) -> Json:
-        part = {"type": _TEXT_TYPES[self.kind], "text": "".join(self.texts)}
-        if self.kind == "content":
-            return part | {"annotations": [], "logprobs": self.logprobs}
-        return part
-
-    def json(self) -> Json:
-        head = {"id": self.id, "status": self.status}
-        if self.call:
-            return head | {"type": "function_call", **self.call, "arguments": "".join(self.texts)}
-        content = [] if self.status == "in_progress" else [self.part()]
-        if self.kind == "reasoning":
-            return head | {"type": "reasoning", "summary": [], "content": content}
-        return head | {"type": "message", "role": "assistant", "content": content}
+# The one key of a spec's `repeated_fields` that is not a field of the response.
+OUTPUT_OPTIONS = "_output"
 
 
 class ResponsesFormatter(OpenAiFormatter):
@@ -56,12 +32,12 @@ class ResponsesFormatter(OpenAiFormatter):
 
     def __init__(self, spec: GenerationSpec, model: ServedModel, progress: Progress) -> None:
         super().__init__(spec, model, progress)
-        self._items: list[_Item] = []
+        self._items: list[OutputItem] = []
         self._num_calls = 0
         self._held_logprobs: list[msgspec.Raw] = []  # of tokens whose text has not come out yet
-        self._events: list[bytes] = []
-        self._sequence_number = 0
+        self._events = EventWriter(is_streamed=spec.reply.stream)
         repeated: Json = msgspec.json.decode(spec.repeated_fields, type=dict[str, msgspec.Raw])
+        self._output = msgspec.json.decode(repeated.pop(OUTPUT_OPTIONS), type=OutputOptions)
         self.reply_id = f"resp_{spec.id}"
         self._response: Json = repeated | {
             "id": self.reply_id,
@@ -75,9 +51,9 @@ class ResponsesFormatter(OpenAiFormatter):
         }
 
     def opening(self) -> bytes:
-        self._emit("response.created", response=self._response)
-        self._emit("response.in_progress", response=self._response)
-        return self._take_events()
+        self._events.emit("response.created", response=self._response)
+        self._events.emit("response.in_progress", response=self._response)
+        return self._events.take()
 
     def add(self, index: int, piece: Piece) -> bytes:
         if self._has_logprobs:
@@ -86,19 +62,21 @@ class ResponsesFormatter(OpenAiFormatter):
             self._add_delta(delta)
         if piece.finish_reason:
             self._finish(is_complete=piece.finish_reason != "length")
-        return self._take_events()
+        return self._events.take()
 
     def closing(self) -> bytes:
-        self._emit(f"response.{self._response['status']}", response=self.whole())
-        return self._take_events()
+        self._events.emit(f"response.{self._response['status']}", response=self.whole())
+        return self._events.take()
 
     def failure(self, error: ApiError) -> bytes:
         # The specification wants these fields at the top, and the SDKs raise only for `error`.
         fields = {"code": error.code, "message": str(error), "param": error.param}
-        self._emit("error", **fields, **openai_error_body(error))
+        self._events.emit("error", **fields, **openai_error_body(error))
         cause = {"code": "server_error", "message": str(error)}
-        self._emit("response.failed", response=self.whole() | {"status": "failed", "error": cause})
-        return self._take_events()
+        self._events.emit(
+            "response.failed", response=self.whole() | {"status": "failed", "error": cause}
+        )
+        return self._events.take()
 
     def whole(self) -> Json:
         usage = self._progress.usage()
@@ -120,72 +98,42 @@ class ResponsesFormatter(OpenAiFormatter):
     def _add_delta(self, delta: Delta) -> None:
         kind, text = delta
         if kind == "call":
-            call_id = self._call_id(0, len(self._items), text, self._num_calls)
-            self._num_calls += 1
-            self._open_item("arguments", {"call_id": call_id, "name": text})
+            self._open_call(text)
             return
         logprobs = self._held_logprobs
         self._held_logprobs = []
         if kind == "reasoning" and not self._options.include_reasoning:
             return
-        if not self._items or self._items[-1].kind != kind:
-            self._open_item(kind)
-        item = self._items[-1]
-        item.texts.append(text)
-        item.logprobs += logprobs
-        self._emit_text("delta", logprobs, delta=text)
+        last = self._items[-1] if self._items else None
+        if kind == "reasoning" and not isinstance(last, ReasoningOutput):
+            self._open_item(ReasoningOutput(self._next_slot(), self._output))
+        elif kind == "content" and not isinstance(last, MessageOutput):
+            self._open_item(MessageOutput(self._next_slot()))
+        self._items[-1].add(text, logprobs)
 
     def _finish(self, *, is_complete: bool) -> None:
         if not self._items:
-            self._open_item("content")
+            self._open_item(MessageOutput(self._next_slot()))
         self._items[-1].logprobs += self._held_logprobs
         status = "completed" if is_complete else "incomplete"
-        self._close_item(status)
+        self._items[-1].close(status)
         self._response["status"] = status
         if not is_complete:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
 
-    def _open_item(self, kind: str, call: Json | None = None) -> None:
-        if self._items:
-            self._close_item("completed")
+    def _open_call(self, function_name: str) -> None:
+        call_id = self._call_id(0, len(self._items), function_name, self._num_calls)
+        self._num_calls += 1
+        callee = self._output.callees.get(function_name, Callee("function", function_name))
+        self._open_item(new_call(self._next_slot(), call_id, callee))
+
+    def _next_slot(self) -> Slot:
         output_index = len(self._items)
         digest = hashlib.sha256(f"{self._spec.id}-{output_index}".encode()).hexdigest()
-        item = _Item(kind, f"{_ID_PREFIXES[kind]}_{digest[:32]}", call)
+        return Slot(output_index, digest[:32], self._events)
+
+    def _open_item(self, item: OutputItem) -> None:
+        if self._items:
+            self._items[-1].close("completed")
         self._items.append(item)
-        self._emit("response.output_item.added", output_index=output_index, item=item.json())
-        if not call:
-            self._emit("response.content_part.added", **self._place(), part=item.part())
-
-    def _close_item(self, status: str) -> None:
-        item = self._items[-1]
-        item.status = status
-        text = "".join(item.texts)
-        if item.call:
-            self._emit_text("done", [], name=item.call["name"], arguments=text)
-        else:
-            self._emit_text("done", item.logprobs, text=text)
-            self._emit("response.content_part.done", **self._place(), part=item.part())
-        self._emit("response.output_item.done", output_index=len(self._items) - 1, item=item.json())
-
-    def _place(self) -> Json:
-        """The fields by which an event points at the open item."""
-        item = self._items[-1]
-        place = {"item_id": item.id, "output_index": len(self._items) - 1}
-        return place if item.call else place | {"content_index": 0}
-
-    def _emit_text(self, stage: str, logprobs: list[msgspec.Raw], **fields: Any) -> None:
-        kind = self._items[-1].kind
-        if kind == "content":
-            fields["logprobs"] = logprobs
-        self._emit(f"response.{_TEXT_TYPES[kind]}.{stage}", **self._place(), **fields)
-
-    def _emit(self, event_type: str, **fields: Any) -> None:
-        if self._options.stream:
-            data = encode({"type": event_type, "sequence_number": self._sequence_number, **fields})
-            self._events.append(b"event: %s\ndata: %s\n\n" % (event_type.encode(), data))
-            self._sequence_number += 1
-
-    def _take_events(self) -> bytes:
-        events = b"".join(self._events)
-        self._events.clear()
-        return events
+        item.open()

@@ -1,110 +1,33 @@
 """A request to /v1/responses, and the chat request that means the same."""
 
-from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kvbaton_router.api.dialects.chat.request import ChatRequest, Mode, Named, as_typed
+from kvbaton_router.api.dialects.chat.request import ChatRequest, Mode, as_typed
 from kvbaton_router.api.dialects.openai.output_formats import NamedSchema
 from kvbaton_router.api.dialects.openai.request import GenerationRequest
-from kvbaton_router.api_types import schema_places
-from kvbaton_router.api_types.conversation import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Content,
-    Effort,
-    Function,
-    ToolName,
-    text_of,
+from kvbaton_router.api.dialects.responses.history import as_messages
+from kvbaton_router.api.dialects.responses.items import (
+    ConfigurationUpdate,
+    Item,
+    LoadedTools,
+    Reasoning,
+    ReasoningItem,
 )
+from kvbaton_router.api.dialects.responses.toolbox import Toolbox
+from kvbaton_router.api.dialects.responses.tools import FlatChoice, Tools
+from kvbaton_router.api.errors import bad_request
+from kvbaton_router.api_types import schema_places
+from kvbaton_router.api_types.conversation import MAX_MESSAGES, Effort
 from kvbaton_router.api_types.fields import (
     ConstraintFields,
-    Fields,
     Json,
     Many,
     TokenLimit,
     TopLogprobs,
-    UnsupportedField,
     without_nulls,
 )
-
-_FIELDS_OF_ITEM = {
-    "message": ("role", "content"),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
-    "reasoning": (),
-}
-
-
-def _supporting(types: Container[str]) -> BeforeValidator:
-    """The other types are OpenAI's hosted tools and stored items."""
-
-    def check(value: Any) -> Any:
-        if isinstance(value, str) and value not in types:
-            raise UnsupportedField
-        return value
-
-    return BeforeValidator(check)
-
-
-class Item(Fields):
-    type: Annotated[
-        Literal["message", "function_call", "function_call_output", "reasoning"],
-        _supporting(_FIELDS_OF_ITEM),
-    ] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: Content | None = None
-
-    @model_validator(mode="after")
-    def _needs_fields(self) -> Self:
-        if missing := [name for name in _FIELDS_OF_ITEM[self.type] if getattr(self, name) is None]:
-            raise ValueError(f"a {self.type} item needs {missing[0]}")
-        return self
-
-
-class FlatTool(Fields):
-    type: Annotated[Literal["function"], _supporting(["function"])]
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _find_schema(cls, data: Any) -> Any:
-        if isinstance(data, dict) and not data.get("parameters"):
-            return data | {"parameters": schema_places.tool_schema(data) or data.get("parameters")}
-        return data
-
-
-class FlatName(Named):
-    type: Literal["function"] = "function"
-
-
-class FlatChoice(Fields):
-    type: Literal[Mode, "function", "allowed_tools"]
-    name: ToolName | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: Many[FlatName] = Field(default_factory=list, max_length=MAX_TOOLS)
-
-    @model_validator(mode="after")
-    def _needs_name(self) -> Self:
-        if self.type == "function" and self.name is None:
-            raise ValueError("the type function needs a name")
-        return self
-
-    def as_chat(self) -> Json:
-        tools = [{"function": {"name": tool.name}} for tool in self.tools]
-        return {
-            "type": self.type,
-            "function": self.name and {"name": self.name},
-            "allowed_tools": {"mode": self.mode, "tools": tools},
-        }
 
 
 class TextFormat(NamedSchema):
@@ -133,16 +56,12 @@ class Text(ConstraintFields):
     format: TextFormat = Field(default_factory=lambda: TextFormat(type="text"))
 
 
-class Reasoning(Fields):
-    effort: Effort | None = None
-
-
 def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 def _with_a_turn(items: list[Item]) -> list[Item]:
-    if all(item.type == "reasoning" and not text_of(item.content) for item in items):
+    if all(isinstance(item, ReasoningItem) and not item.text() for item in items):
         raise ValueError("it holds only reasoning without text")
     return items
 
@@ -160,7 +79,7 @@ class ResponsesRequest(GenerationRequest):
     input: Annotated[_Items, BeforeValidator(_as_items, _Items | str), AfterValidator(_with_a_turn)]
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
-    tools: Annotated[Many[FlatTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tools: Tools = Field(default_factory=list)
     tool_choice: Annotated[FlatChoice, BeforeValidator(as_typed, FlatChoice | Mode)] = Field(
         default_factory=lambda: FlatChoice(type="auto")
     )
@@ -174,21 +93,26 @@ class ResponsesRequest(GenerationRequest):
     include_reasoning: bool = True
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def as_chat(self) -> ChatRequest:
+    def toolbox(self) -> Toolbox:
+        """Raises ApiError."""
+        loading = [item for item in self.input if isinstance(item, LoadedTools)]
+        return Toolbox(self.tools, [tool for item in loading for tool in item.tools])
+
+    def as_chat(self, toolbox: Toolbox) -> ChatRequest:
+        """Raises ApiError, or pydantic's ValidationError."""
         shared = {name: getattr(self, name) for name in GenerationRequest.model_fields}
         text_format = self.text.format
-        functions = [tool.model_dump(include=set(Function.model_fields)) for tool in self.tools]
         named = None
         if text_format.type == "json_schema":
             named = text_format.model_dump(by_alias=True, exclude={"type"})
         own = {
-            "messages": self._messages(),
+            "messages": self._messages(toolbox),
             "max_completion_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": function} for function in functions],
-            "tool_choice": self.tool_choice.as_chat(),
+            "tools": toolbox.chat_tools(),
+            "tool_choice": toolbox.chat_choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": {"type": text_format.type, "json_schema": named},
-            "reasoning_effort": self.reasoning.effort,
+            "reasoning_effort": self._effort(),
             "enable_thinking": self.enable_thinking,
             "include_reasoning": self.include_reasoning,
             "logprobs": "message.output_text.logprobs" in self.include or self.top_logprobs > 0,
@@ -197,32 +121,17 @@ class ResponsesRequest(GenerationRequest):
         }
         return ChatRequest.model_validate(shared | own)
 
-    def _messages(self) -> list[Json]:
-        turns: list[Json] = []
+    def _messages(self, toolbox: Toolbox) -> list[Json]:
+        turns = as_messages(self.input, toolbox)
         if self.instructions:
-            turns.append({"role": "system", "content": self.instructions})
-        for item in self.input:
-            text = text_of(item.content)
-            if item.type == "function_call_output":
-                result = {"tool_call_id": item.call_id, "content": text_of(item.output)}
-                turns.append({"role": "tool"} | result)
-            elif item.type == "reasoning":
-                if text:
-                    turn = _assistant_turn(turns)
-                    earlier = turn.get("reasoning_content")
-                    turn["reasoning_content"] = f"{earlier}\n{text}" if earlier else text
-            elif item.type == "function_call":
-                function = {"name": item.name, "arguments": item.arguments}
-                call = {"id": item.call_id, "function": function}
-                _assistant_turn(turns).setdefault("tool_calls", []).append(call)
-            elif item.role == "assistant" and turns and "content" not in turns[-1]:
-                turns[-1]["content"] = text  # the reasoning or the calls of this turn came first
-            else:
-                turns.append({"role": item.role, "content": text})
+            return [{"role": "system", "content": self.instructions}, *turns]
+        if not turns:
+            raise bad_request("input", "input holds no item that the model can read")
         return turns
 
-
-def _assistant_turn(turns: list[Json]) -> Json:
-    if not turns or turns[-1]["role"] != "assistant":
-        turns.append({"role": "assistant"})
-    return turns[-1]
+    def _effort(self) -> Effort | None:
+        effort = self.reasoning.effort
+        for item in self.input:
+            if isinstance(item, ConfigurationUpdate):
+                effort = item.reasoning.effort or effort
+        return effort
