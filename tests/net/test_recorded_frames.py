@@ -59,7 +59,8 @@ def test_the_fields_of_a_later_release_are_ignored():
         if isinstance(value, list):
             return [widen(each) for each in value]
         if isinstance(value, dict):
-            return {k: v if k == "transports" else widen(v) for k, v in value.items()} | {"new": 1}
+            mappings = ("transports", "outputs")  # their keys are data, not fields
+            return {k: v if k in mappings else widen(v) for k, v in value.items()} | {"new": 1}
         return value
 
     for label, frame in FRAMES:

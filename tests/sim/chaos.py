@@ -8,7 +8,7 @@ from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton_router.supervision.placement import Placement
-from tests.sim import invariants
+from tests.sim import invariants, resuming
 from tests.sim.devices import (
     FATAL,
     REPETITIVE,
@@ -59,6 +59,7 @@ RARE_EVENTS = {
     invariants.WINDOW_RECEIVED,
     DECODED_ON_PREFILL,
     MOVED_BEFORE_LOGPROBS,
+    *resuming.RARE_EVENTS,
     *COUNTERS,
     *MESSAGES,
     "a request crashed a worker",
@@ -83,6 +84,11 @@ def has_windows(seed):
 def has_tenants(seed):
     """Such a story has priorities and adapters too."""
     return seed % 5 >= 3
+
+
+def has_resumption(seed):
+    """Its routers die too, and its clients resume their streams."""
+    return seed % 3 == 0
 
 
 def run_seed(seed):
@@ -110,6 +116,7 @@ class Story:
             self.smallest_pool = choose.choice([4, 7, 7])
             self.has_released_workers = len(self.windows) == 1 and choose.random() < 0.5
         self.has_tenants = has_tenants(seed)
+        self.clients = [] if has_resumption(seed) else None
         self.faults = Faults(world, self.smallest_pool)
         for role in choose.choice(FLEETS):
             self.start_worker(role, choose.randrange(2) if self.two_models else 0)
@@ -127,14 +134,18 @@ class Story:
         self.plan_faults(span_s + 0.5)
         # With these, a probe of a breaker has to cut its source, and so stalls a request.
         probes_stall = self.has_released_workers or None not in self.windows
-        world.hang_reads = choose.random() < 0.06 and not probes_stall
+        world.hang_reads = choose.random() < 0.06 and not probes_stall and self.clients is None
         world.run_for(span_s + 0.5)
+        world.run_until(lambda: all(client.is_done for client in self.clients or ()))
         if world.hang_reads:
             self.outlive_hanging_reads()
         world.finish(clean_within_s=30)
         for router in world.routers:
             for seq in router.submitted:
-                self.check(seq, complete=router.alive and seq not in self.faults.cancelled)
+                was_left = seq in self.faults.cancelled or seq in router.left
+                self.check(seq, complete=router.alive and not was_left)
+        for client in self.clients or ():
+            self.check_client(client)
         return self.rare_events()
 
     def plan_faults(self, span_s):
@@ -143,6 +154,9 @@ class Story:
         kinds += [faults.kill] * 2 + [faults.drain] * 3 + [faults.wave, faults.worst_wave]
         kinds += [faults.reset_link, faults.flaky_relay, faults.partition]
         kinds += [faults.unknown_message, faults.hold_reads]
+        if self.clients is not None:
+            kinds = [kind for kind in kinds if kind not in (faults.cancel, faults.kill_router)]
+            resuming.RouterFaults(world, self.clients).plan(span_s)
         for _ in range(choose.choice([0, 1, 2, 3, 5])):
             world.after(choose.uniform(0, span_s), choose.choice(kinds))
         if choose.random() < 0.3:  # chance alone seldom lands between two steps of a handoff
@@ -185,9 +199,8 @@ class Story:
             if complete and FATAL in prompt:
                 self.world.note("a crashing request was failed")
             return
-        weights = int(seq.fingerprint.weights) if seq.fingerprint else 0
-        device = plain_device(record, weights, self.windows)
-        expected = plain_run(device, prompt, record.sampling, plain_slot(record))
+        device, expected = self.undisturbed(seq)
+        expected[: seq.num_restored] = [(t, None, None) for t, *_ in expected[: seq.num_restored]]
         assert got == expected[: len(got)], "a stream changed"
         if any(seq in router.with_prompt_logprobs for router in self.world.routers):
             logprobs = invariants.prompt_logprobs(seq)
@@ -197,6 +210,22 @@ class Story:
             assert logprobs == wanted, "a prompt's logprobs changed"
         assert not seq.failure, f"a sound request failed: {seq.failure}"
         assert not complete or got == expected, "a stream was cut short"
+
+    def check_client(self, client):
+        for seq, received in zip(client.sequences, client.received, strict=True):
+            if not expected_failure(seq):
+                _, expected = self.undisturbed(seq)
+                if not client.wants_logprobs:
+                    received, expected = ([t for t, *_ in each] for each in (received, expected))
+                assert received == expected, "a resumed stream changed"
+
+    def undisturbed(self, seq):
+        """Returns a device of its own, and the output that the sequence gives there."""
+        record = seq.record
+        weights = int(seq.fingerprint.weights) if seq.fingerprint else 0
+        device = plain_device(record, weights, self.windows)
+        prompt = record.tokens[: record.prompt_len]
+        return device, plain_run(device, prompt, record.sampling, plain_slot(record))
 
     def rare_events(self):
         world = self.world
@@ -268,8 +297,12 @@ class Story:
         }
         if self.has_tenants:
             sampling |= self.flow_and_adapter()
-        router = self.faults.some(self.world.routers)
-        router.submit_choices(prompt, choose.choice([1, 1, 1, 3]), **sampling)
+        router, n = self.faults.some(self.world.routers), choose.choice([1, 1, 1, 3])
+        if self.clients is None:
+            router.submit_choices(prompt, n, **sampling)
+        else:
+            stream_id = str(len(self.clients))
+            self.clients.append(resuming.Client(self.world, stream_id, prompt, n, sampling))
 
     def flow_and_adapter(self):
         choose = self.random

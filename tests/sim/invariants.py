@@ -126,6 +126,7 @@ def held(world):
                 f"{worker.name} adapters": sum(
                     len(resident.users) for resident in engine.adapters.residents.values()
                 ),
+                f"{worker.name} open streams": len(engine.kept_streams.open),
                 f"{worker.name} leases": len(engine.source.exports),
                 f"{worker.name} imports": len(engine.destination.imports),
                 f"{worker.name} reads": len(engine.destination.reading) + len(worker.reads),
@@ -134,6 +135,7 @@ def held(world):
         if router.alive:
             supervisor = router.supervisor
             found[f"router {index}"] = len(supervisor.sequences) + len(supervisor.unstarted)
+            found[f"router {index} recalls"] = len(supervisor.recalls.by_stream)
             found[f"router {index} accounts"] = len(supervisor.accounts._accounts)
             for name, worker in supervisor.fleet.workers.items():
                 queued = worker.prefill_queue.num_tokens + len(worker.start_queues)

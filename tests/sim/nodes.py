@@ -221,6 +221,8 @@ class SimRouter(Node):
         self.supervisor = Supervisor(placement, worker_timeout_s, world.targets, window_bytes)
         self.submitted = []
         self.with_prompt_logprobs = set()
+        self.left = set()  # the sequences whose clients have gone to resume elsewhere
+        self.answered = []  # recalls
         self.update_times = defaultdict(list)  # by sequence: when it had new output or failed
         self._on_actions = on_actions
         self._id = len(world.routers)
@@ -237,6 +239,7 @@ class SimRouter(Node):
         priority=0,
         tenant="",
         weight=1.0,
+        stream=("", 0),
         **sampling,
     ):
         arrived_at = self.world.now if arrived_at is None else arrived_at
@@ -245,6 +248,7 @@ class SimRouter(Node):
         record = Record(age, list(prompt), len(prompt), sampling, cache_salt, needs=needs)
         record.adapter, record.priority = adapter, priority
         record.tenant, record.weight = tenant, weight
+        record.stream_id, record.stream_choice = stream
         if adapter:
             record.needs += (Feature.ADAPTERS.value,)
         record.unscored = len(prompt) - 1 if prompt_logprobs else 0
@@ -274,6 +278,7 @@ class SimRouter(Node):
             self.links[name].await_drain()
         for seq in actions.updated:
             self.update_times[seq].append(self.world.now)
+        self.answered += actions.answered
         if self._on_actions:
             self._on_actions(actions)
         if CHECKED:

@@ -8,6 +8,7 @@ import pytest
 from kvbaton.core.adapters import ResidentAdapters
 from kvbaton.core.destination import Destination
 from kvbaton.core.engine import Engine
+from kvbaton.core.kept_streams import KeptStreams
 from kvbaton.core.kv_manager import KvCacheManager
 from kvbaton.core.queues import Queues
 from kvbaton.core.scheduler import Scheduler
@@ -17,9 +18,10 @@ from kvbaton.executor.runner import Runner
 from kvbaton.protocol import prefixes
 from kvbaton_router.supervision.blame import Blame
 from kvbaton_router.supervision.breakers import Breakers
+from kvbaton_router.supervision.recalls import Recall
 from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.supervisor import Supervisor
-from tests.sim.chaos import RARE_EVENTS, has_tenants, has_windows, run_seed
+from tests.sim.chaos import RARE_EVENTS, has_resumption, has_tenants, has_windows, run_seed
 from tests.support.planting import plant
 
 SEEDS = range(1500)
@@ -128,6 +130,25 @@ FAULTS_OF_ADAPTERS = {
     ),
 }
 
+FAULTS_OF_RESUMPTION = {
+    "a stream resumed on any fingerprint": (
+        (Supervisor.restore, "seq.fingerprint = earlier.fingerprint", "pass"),
+        "stream changed",
+    ),
+    "one choice's tokens kept for another": (
+        (KeptStreams.on_removed, "outputs[record.stream_choice] =", "outputs[0] ="),
+        "stream changed",
+    ),
+    "kept tokens used in place of those with logprobs": (
+        (Recall.earlier_output, "output[:limit]", "output"),
+        "a resumed stream changed|logprobs changed",
+    ),
+    "a finished stream run on": (
+        (Supervisor.restore, "if record.finish_reason():", "if False:"),
+        "stream changed|a sound request failed",
+    ),
+}
+
 
 def test_every_seed_passes_and_together_they_reach_every_rare_branch():
     reached = sum(map(run_seed, SEEDS), Counter())
@@ -170,6 +191,15 @@ def test_a_planted_fault_of_adapters_is_found_for_its_own_reason(monkeypatch, fa
     with pytest.raises(AssertionError, match="--seed") as failure:
         list(map(run_seed, filter(has_tenants, SEEDS)))
     assert re.search(reason, repr(failure.value.__cause__))
+
+
+@pytest.mark.parametrize("fault", FAULTS_OF_RESUMPTION)
+def test_a_planted_fault_of_resumption_is_found_for_its_own_reason(monkeypatch, fault):
+    change, reason = FAULTS_OF_RESUMPTION[fault]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match="--seed") as failure:
+        list(map(run_seed, filter(has_resumption, SEEDS)))
+    assert re.search(reason, str(failure.value.__cause__))
 
 
 def test_a_prefix_that_is_shared_between_adapters_is_found(monkeypatch):
