@@ -20,6 +20,7 @@ class Capabilities:
     system_after_reply: bool = True  # a system turn, though the last turn is not the user's
     several_systems: bool = True  # at the start
     later_systems: bool = True
+    systems_in_place: bool = True  # a later one stays where it is, even as the last turn
     repeated_roles: bool = True
     assistant_first: bool = True  # a reply or a call before the user has spoken
     assistant_after_system: bool = True  # the same, after a system turn
@@ -63,6 +64,17 @@ def capabilities_of(
             for kind in ("assistant", "call")
         )
 
+    def shows_last_system(*earlier: str) -> bool:
+        """The prompt must end with that turn, and then with what asks for a reply."""
+        turns, texts = _conversation((*earlier, "system"))
+        turns = list(map(turn_style, turns))
+        try:
+            prompt = template.render(turns, variables)
+            unasked = template.render(turns, variables | {"add_generation_prompt": False})
+        except Exception:  # a template is a program
+            return False
+        return prompt != unasked and prompt.find(texts[-1]) > prompt.find(texts[-2]) >= 0
+
     if not renders("user", "assistant", "user"):
         return Capabilities(turn_style)  # trials would tell nothing, so nothing is reshaped
     return Capabilities(
@@ -71,6 +83,11 @@ def capabilities_of(
         system_after_reply=renders("system", "user", "assistant"),
         several_systems=renders("system", "system", "user"),
         later_systems=renders("system", "user", "assistant", "system", "user"),
+        systems_in_place=(
+            shows_last_system("system", "user")
+            and shows_last_system("user", "call")
+            and renders("system", "user", "system", "assistant", "user")
+        ),
         repeated_roles=renders("user", "user", "assistant", "assistant", "user"),
         assistant_first=assistant_may_follow(),
         assistant_after_system=assistant_may_follow("system"),

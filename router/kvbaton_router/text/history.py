@@ -47,6 +47,28 @@ def fit_to_template(
     return [can.turn_style(_not_empty(turn, can)) for turn in turns]
 
 
+def with_systems_in_place(
+    turns: list[Turn], template: ChatTemplate, tool_format: ToolFormat, *, with_tools: bool
+) -> list[Turn]:
+    """Keeps a system turn in mid-conversation from moving to the start of the prompt.
+
+    An agent may add one at every step, and each would then cost it the whole prefix cache. If the
+    template cannot show it in place, it joins the user's turn or the tool's result before it.
+    """
+    can = capabilities_of(template, tool_format.turn_styles, with_tools=with_tools)
+    if can.later_systems and can.systems_in_place:
+        return turns
+    placed = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    for turn in turns[len(placed) :]:
+        if turn["role"] != "system":
+            placed.append(turn)
+        elif placed[-1]["role"] == "assistant":
+            placed.append(turn | {"role": "user"})
+        else:
+            placed[-1] = _merge([placed[-1], turn | {"role": placed[-1]["role"]}])
+    return placed
+
+
 def fit_tools(tools: list[dict[str, Any]], template: ChatTemplate) -> list[dict[str, Any]]:
     """Tools that the template renders come back as they are."""
     if not needs_parameters(template):

@@ -1,6 +1,7 @@
 """/v1/models, which lists the caller's models once under each of their names, and its adapters."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from starlette.requests import Request
 
@@ -12,20 +13,33 @@ from kvbaton_router.tenants.directory import Tenants
 
 @dataclass(frozen=True)
 class ModelRoutes:
+    """Anthropic's API has the same paths as OpenAI's. Its clients get its fields as well."""
+
     catalog: Catalog
     tenants: Tenants
 
     async def list_all(self, request: Request) -> Json:
         usable = self.catalog.usable_by(require_tenant(request, self.tenants))
-        return {"object": "list", "data": [_card(name, each) for name, each in usable.items()]}
+        cards = [_card(name, each, request) for name, each in usable.items()]
+        page: Json = {"object": "list", "data": cards}
+        if _is_from_anthropic_client(request):
+            first_id = next(iter(usable), None)
+            last_id = next(reversed(usable), None)
+            page |= {"has_more": False, "first_id": first_id, "last_id": last_id}
+        return page
 
     async def describe(self, request: Request, name: str) -> Json:
-        return _card(name, self.catalog.find(name, require_tenant(request, self.tenants)))
+        target = self.catalog.find(name, require_tenant(request, self.tenants))
+        return _card(name, target, request)
 
 
-def _card(name: str, target: Target) -> Json:
+def _is_from_anthropic_client(request: Request) -> bool:
+    return "anthropic-version" in request.headers
+
+
+def _card(name: str, target: Target, request: Request) -> Json:
     model = target.pool.model
-    card = {
+    card: Json = {
         "id": name,
         "object": "model",
         "created": model.created,
@@ -34,4 +48,14 @@ def _card(name: str, target: Target) -> Json:
     }
     if target.adapter:
         card |= {"created": target.adapter.created, "parent": model.name}
+    if _is_from_anthropic_client(request):
+        longest = model.max_model_len - 1  # a prompt and a reply each have at least one token
+        card |= {
+            "type": "model",
+            "display_name": name,
+            "created_at": f"{datetime.fromtimestamp(card['created'], UTC):%Y-%m-%dT%H:%M:%SZ}",
+            "lifecycle": "active",
+            "max_input_tokens": longest,
+            "max_tokens": min(longest, model.max_new_tokens or longest),
+        }
     return card

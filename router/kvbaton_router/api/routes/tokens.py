@@ -14,17 +14,15 @@ from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.body.queue import BodyQueue
 from kvbaton_router.api.body.reading import read_body
 from kvbaton_router.api.catalog import Catalog
-from kvbaton_router.api.errors import too_long
 from kvbaton_router.api.spec.checks import check_token_ids
 from kvbaton_router.api.spec.conversation import render_conversation
+from kvbaton_router.api.spec.counting import encode_to_count
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.api_types.tokens import DetokenizeRequest, TokenizeRequest
 from kvbaton_router.served import ServedModel
 from kvbaton_router.tenants.directory import Tenants
 
 Parsed = TypeVar("Parsed", TokenizeRequest, DetokenizeRequest)
-
-_MAX_TOKENS = 1 << 19  # clients count tokens to learn how much to cut, so allow more than fits
 
 
 @dataclass(frozen=True)
@@ -77,12 +75,7 @@ def tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
     else:
         param = "prompt"
         text = request.prompt
-    limit = max(model.max_model_len, _MAX_TOKENS)
-    ids = None
-    if not model.tokenizer.far_exceeds(text, limit):
-        ids = model.tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
-    if ids is None or len(ids) > limit:
-        raise too_long(param, f"it has over {limit} tokens")
+    ids = encode_to_count(text, model, param, add_special_tokens=request.add_special_tokens)
     names = [model.tokenizer.name_of(each) for each in ids] if request.return_token_strs else None
     return {
         "count": len(ids),
