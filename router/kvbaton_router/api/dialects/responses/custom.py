@@ -13,6 +13,7 @@ _ARGUMENT = "input"
 
 # An escape, a class, a group that only sets flags, or any other character.
 _REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\(\?[a-zA-Z-]+\)|.", re.DOTALL)
+_LOOK_AROUND_OR_REFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9]")
 _STARTS = ("^", r"\A")
 _ENDS = ("$", r"\z")
 
@@ -70,6 +71,8 @@ def _whole_text_pattern(regex: str, tool_name: str) -> str:
         depth += {"(": 1, ")": -1}.get(part, 0)
         if depth < 0 or part in ("[", "\\"):
             raise bad_request("tools", f"{fault}: it is malformed")
+        if _LOOK_AROUND_OR_REFERENCE.match(regex, found.start()):
+            raise bad_request("tools", f"{fault}: it has a look-around or a back-reference")
         if part.startswith("[") and part != in_rust_syntax(part):
             raise bad_request("tools", f"{fault}: a class is nested or has an operation on sets")
         is_last = depth == 0 and regex[found.end() : found.end() + 1] in ("", "|")
