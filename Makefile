@@ -6,6 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 CLIENTS := $(VENV)/clients
+NODE := $(VENV)/node
 ISOLATE := tests/rigs/isolate.sh
 # An editable install does not notice changes to the C++ sources by itself.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find src/kvbaton/kernels/cpu/csrc)
@@ -31,8 +32,10 @@ test-rdma: $(VENV)/.installed-dev
 test-cluster: test-model
 	PATH="$(abspath $(BIN)):$$PATH" tests/rigs/cluster/run.sh python -m pytest tests/cluster -v $(ARGS)
 
-test-clients: test-model $(CLIENTS)/.installed
-	CLIENTS=$(abspath $(CLIENTS))/bin $(ISOLATE) $(BIN)/pytest tests/clients -v -rP $(ARGS)
+# The first run needs micromamba, to install Node.js.
+test-clients: test-model $(CLIENTS)/.installed $(NODE)/.installed
+	CLIENTS=$(abspath $(CLIENTS))/bin NODE_CLIENTS=$(abspath $(NODE)) \
+		$(ISOLATE) $(BIN)/pytest tests/clients -v -rP $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	PYTHON=$(abspath $(BIN))/python $(ISOLATE) tests/gpu/check.sh
@@ -63,6 +66,15 @@ $(CLIENTS)/.installed: tests/clients/requirements.txt | $(VENV)/.installed-dev
 	$(PYTHON) -m venv $(CLIENTS)
 	echo $(abspath $(VENV))/lib/python3*/site-packages >"$$(echo $(CLIENTS)/lib/python3*/site-packages)/ours.pth"
 	$(CLIENTS)/bin/pip install --requirement $<
+	@touch $@
+
+# The AI SDK needs a newer Node.js than Debian has.
+$(NODE)/bin/node: | $(BIN)/pip
+	micromamba create --yes --quiet --prefix $(abspath $(NODE)) --channel conda-forge nodejs=24.16.0
+
+$(NODE)/.installed: tests/clients/package.json | $(NODE)/bin/node
+	cp $< $(NODE)/
+	cd $(NODE) && PATH="$$PWD/bin:$$PATH" npm install --no-package-lock --ignore-scripts --no-audit --no-fund
 	@touch $@
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip

@@ -1,4 +1,4 @@
-"""These run only under `make test-clients`, which installs the clients in CLIENTS."""
+"""These run only under `make test-clients`, which installs CLIENTS and NODE_CLIENTS."""
 
 import os
 import subprocess
@@ -28,9 +28,13 @@ def server():
 
 
 @pytest.fixture
-def run(server, tmp_path):
+def isolated():
     if "ISOLATED" not in os.environ:
         pytest.fail("these clients contact their makers, so they need a network namespace")
+
+
+@pytest.fixture
+def run(isolated, server, tmp_path):
     api = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "key", "MODEL": REAL_MODEL}
     environment = os.environ | QUIET | PATIENT | api | {"HF_DATASETS_CACHE": str(tmp_path)}
 
