@@ -13,6 +13,7 @@ from benchmarks.server import wait_for
 from tests.support import releases
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.pods import Pods
+from tests.support.resuming import open_events
 from tests.support.tiny_model import save_model
 from tests.support.variants import VARIANTS
 
@@ -123,6 +124,16 @@ def test_a_handoff_works_in_every_mix_of_router_prefill_and_decode(
     growth = Growth(router)
     assert_all_same(start_streams(router, 60), undisturbed(router_age, 60))
     growth.assert_moved(SEQUENCES)
+    assert_clean(router)
+    router.kill()
+
+
+def test_a_stream_on_old_workers_is_resumed_by_generating_it_again(pods, workers):
+    router = pods["new"].router([workers["old", "prefill"], workers["old", "decode"]])
+    body = request(40, 30, seed=9)
+    whole = list(open_events(router, "/v1/completions", body))
+    assert list(open_events(router, "/v1/completions", body, after=whole[9].id)) == whole[10:]
+    assert router.metric("restored_tokens_total") == 0
     assert_clean(router)
     router.kill()
 

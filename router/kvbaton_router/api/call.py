@@ -66,6 +66,7 @@ class Call:
     ) -> None:
         self.observed = ObservedRequest(request_id, dialect.path, headers, time.monotonic())
         self.cursor: Cursor | None = None
+        self.body_digest = b""  # set only if its client may resume it
         self._services = services
         self._dialect = dialect
         self._observer = services.observer  # its model's, once that is known
@@ -123,14 +124,14 @@ class Call:
     def resolved(self, spec: GenerationSpec) -> Resolved:
         """`spec` must be final. Raises ApiError if it is not the one that the cursor is for."""
         assert self._context is not None
-        resolved = Resolved.of(self._context, spec, self._dialect.path)
-        if self.cursor and self.cursor.resolved != resolved:
-            message = (
-                "the stream that is to be resumed began with another request, or the server's "
-                "settings for it have changed since, such as its chat template or its adapter"
-            )
-            raise bad_request(None, message, "cursor_mismatch")
-        return resolved
+        resolved = Resolved.of(self._context, spec, self.body_digest)
+        if not self.cursor or self.cursor.resolved == resolved:
+            return resolved
+        if self.cursor.resolved.body_digest != self.body_digest:
+            cause = "it began with another route or body"
+        else:
+            cause = "this request now gives another prompt or other settings than when it began"
+        raise bad_request(None, f"this stream cannot be resumed: {cause}", "cursor_mismatch")
 
     async def recall(self, spec: GenerationSpec) -> dict[int, EarlierOutput]:
         """Returns what workers have kept of the cursor's stream. Raises ApiError."""

@@ -15,8 +15,9 @@ from msgspec import Struct
 
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.types import GenerationSpec
+from kvbaton_router.api_types.fields import Json
 
-_DIGEST_BYTES = 12
+_DIGEST_BYTES = 8  # they catch mistakes. It is the signature that stops a forger
 _TOKEN_AT_PLACE = struct.Struct("<3I")
 
 
@@ -27,16 +28,18 @@ class Resolved(Struct, frozen=True, array_like=True):
     now: float
     random_seed: int
     worker_max_lens: tuple[int, ...]
-    digest: bytes  # of the spec that these gave
+    body_digest: bytes
+    spec_digest: bytes  # of the spec that all these gave
 
     @classmethod
-    def of(cls, context: RequestContext, spec: GenerationSpec, path: str) -> "Resolved":
+    def of(cls, context: RequestContext, spec: GenerationSpec, body_digest: bytes) -> "Resolved":
         return cls(
             spec_id=bytes.fromhex(context.spec_id),
             now=context.now,
             random_seed=context.random_seed,
             worker_max_lens=context.worker_max_lens,
-            digest=spec_digest(spec, path),
+            body_digest=body_digest,
+            spec_digest=digest_of_spec(spec),
         )
 
     def apply_to(self, context: RequestContext) -> RequestContext:
@@ -86,24 +89,30 @@ class Cursor(Struct, frozen=True):
     position: Position
 
 
-def spec_digest(spec: GenerationSpec, path: str) -> bytes:
-    """Covers all that decides a stream's tokens and events, and nothing that only orders work."""
+def digest_of_body(path: str, body: Json) -> bytes:
+    """It is the same however the JSON is spaced, escaped or ordered."""
+    return _digest([path, body])
+
+
+def digest_of_spec(spec: GenerationSpec) -> bytes:
+    """Covers what decides a stream's tokens and events, and nothing that only orders work."""
     parts = {
-        "path": path,
         "model": spec.model_name,
         "adapter": spec.adapter.digest if spec.adapter else None,
         "prompts": [_without_defaults(prompt) for prompt in spec.prompts],
         "choices": spec.choices_per_prompt,
         "sampling": spec.sampling,
         "logprobs": _without_defaults(spec.logprobs),
-        "salt": spec.cache_salt,
         "stop": spec.stop,
         "layout": _without_defaults(spec.layout),
         "echo_only": spec.echo_only,
         "reply": _without_defaults(spec.reply),
-        "repeated": spec.repeated_fields,
     }
-    encoded = msgspec.json.encode(parts, order="deterministic")
+    return _digest(parts)
+
+
+def _digest(value: Any) -> bytes:
+    encoded = msgspec.json.encode(value, order="deterministic")
     return hashlib.sha256(encoded).digest()[:_DIGEST_BYTES]
 
 

@@ -9,11 +9,12 @@ from starlette.responses import Response
 
 from kvbaton.net.request_id import REQUEST_ID
 from kvbaton_router.api.auth import require_tenant
-from kvbaton_router.api.body.parsing import parse
+from kvbaton_router.api.body.parsing import decode, parse
 from kvbaton_router.api.body.reading import read_body, while_connected
 from kvbaton_router.api.call import Call, Services
 from kvbaton_router.api.dialects.interface import Dialect
 from kvbaton_router.api.errors import bad_request
+from kvbaton_router.api.resuming.cursor import digest_of_body
 from kvbaton_router.api.resuming.event_ids import (
     CURSOR_HEADER,
     MAX_CHOICES,
@@ -46,7 +47,12 @@ class GenerateRoute:
             body = await read_body(request, call.ticket.count_body_bytes)
             if CURSOR_HEADER in request.headers:
                 call.cursor = read_cursor(request.headers, tenant.name, services.cluster_tokens())
+            if call.cursor or wants_event_ids(request.headers):
+                call.body_digest = await services.bodies.process(request, self._digest, body)
             return await self.respond(request, call, body)
+
+    def _digest(self, body: bytes) -> bytes:
+        return digest_of_body(self.dialect.path, decode(body))
 
     async def respond(self, request: Request, call: Call, body: bytes) -> Response:
         def to_spec(body: bytes) -> GenerationSpec:
