@@ -6,9 +6,12 @@ import re
 
 import httpx
 import pytest
+from starlette.requests import Request
 
+from kvbaton_router.api.auth import require_tenant
 from kvbaton_router.api.dialects.messages.described import MessageReply, MessagesError
 from kvbaton_router.api.errors import overloaded, unavailable
+from kvbaton_router.tenants.directory import Tenants
 from tests.router.rig import Api, ScriptedDispatcher, spec_of
 from tests.router.test_messages_requests import MESSAGES, NOW, TOOL, prompt, said, text
 from tests.router.test_resuming import stream as resumable_stream
@@ -223,7 +226,14 @@ def test_a_failure_in_mid_reply_is_an_error_event(model, code, status, kind):
     assert error_of(send(api, json=BODY)) == (status, kind)
     *_, delta, last = events_of(send(api, json=BODY | {"stream": True}).text)
     assert delta["delta"]["text"] == "H"
-    assert last["error"] == {"type": kind, "message": "the worker failed", "code": code}
+    codes = {"code": code, "details": {"error_code": code}}
+    assert last["error"] == {"type": kind, "message": "the worker failed"} | codes
+
+
+def test_a_thread_is_refused_with_the_code_on_which_the_sdk_does_without(model):
+    reply = send(serving(model), json=BODY | {"thread": {"type": "create"}})
+    assert error_of(reply) == (400, "invalid_request_error")
+    assert reply.json()["error"]["details"] == {"error_code": "thread_unsupported_request"}
 
 
 @pytest.mark.parametrize(
@@ -243,6 +253,18 @@ def test_a_key_counts_in_either_header_on_every_route(model, headers, status):
     for path in (PATH, COUNT, "/v1/chat/completions", "/tokenize"):
         assert send(api, path, json=BODY, headers=headers).status_code == status
     assert send(api, "/v1/models", "GET", headers=headers).status_code == status
+
+
+def test_of_two_valid_keys_the_bearer_token_decides_the_tenant(tmp_path):
+    path = tmp_path / "tenants.yaml"
+    path.write_text(json.dumps({"tenants": [{"name": each, "keys": [each]} for each in "ab"]}))
+
+    def tenant(bearer):
+        headers = [(b"x-api-key", b"a"), (b"authorization", b"Bearer " + bearer)]
+        request = Request({"type": "http", "headers": headers})
+        return require_tenant(request, Tenants([], path)).name
+
+    assert (tenant(b"b"), tenant(b"dummy")) == ("b", "a")
 
 
 def test_only_anthropics_clients_get_its_fields_in_the_list_of_models(model):

@@ -52,6 +52,7 @@ class MessagesErrorDetail(BaseModel):
     type: str
     message: str
     code: str | None
+    details: dict[Literal["error_code"], str] = {}
 
 
 class MessagesError(BaseModel):

@@ -13,6 +13,8 @@ _TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",  # the type that clients retry, even in the middle of a stream
 }
+# The SDKs' tool runners ask the server to hold the conversation. On this code, they send it all.
+_NO_THREADS = "thread_unsupported_request"
 
 
 def error_body(error: ApiError) -> Json:
@@ -21,5 +23,8 @@ def error_body(error: ApiError) -> Json:
     message = str(error)
     if error.code == "context_length_exceeded":  # some clients want "prompt is too long" first
         message = message.removeprefix("the ")
-    detail = {"type": _TYPES.get(error.status, fallback), "message": message, "code": error.code}
+    kind = _TYPES.get(error.status, fallback)
+    detail: Json = {"type": kind, "message": message, "code": error.code}
+    if error.code:  # Anthropic's SDKs look for it here
+        detail["details"] = {"error_code": _NO_THREADS if error.param == "thread" else error.code}
     return {"type": "error", "error": detail, "request_id": REQUEST_ID.get()}
