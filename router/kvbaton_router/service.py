@@ -6,6 +6,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
@@ -19,8 +20,9 @@ from kvbaton_router.adapters.library import AdapterLibrary
 from kvbaton_router.api.admin import AdminApi
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.catalog import Catalog
-from kvbaton_router.api.gauges import pool_metrics, router_metrics
+from kvbaton_router.api.gauges import pool_metrics, router_metrics, store_metrics
 from kvbaton_router.api.public import PublicApi
+from kvbaton_router.api.stored.state import ResponseState
 from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatcher import Dispatcher
 from kvbaton_router.garbage import collect_when_cheap
@@ -36,6 +38,9 @@ from kvbaton_router.tenants.directory import Tenants
 from kvbaton_router.text.checker import GrammarChecker
 from kvbaton_router.worker_check import WorkerCheck
 
+if TYPE_CHECKING:
+    from kvbaton_router.store.store import Store
+
 log = logging.getLogger(__name__)
 
 _CHECK_PERIOD_S = 0.05
@@ -49,6 +54,7 @@ async def run_router(settings: RouterSettings) -> None:
     """
     orders = Orders(settings.cluster_tokens, settings.pod_uid)
     tenants = Tenants(settings.api_key or [], settings.tenants_file)
+    store = _new_store(settings)
     models = _load_models(settings)
     adapters = AdapterLibrary(models, settings.lora_modules, settings.adapters_file)
     await adapters.update()
@@ -80,7 +86,9 @@ async def run_router(settings: RouterSettings) -> None:
         metrics.registry.register(ByModel(registries))
         observer = observers.get("") or pools[0].observer
         admin = AdminApi(pools, admission, settings, orders, metrics, observer)
-        public = PublicApi(Catalog(pools, adapters), tenants, admission, settings, observer)
+        catalog = Catalog(pools, adapters)
+        public = PublicApi(catalog, tenants, admission, settings, observer, store=store)
+        response_state = public.response_state
         settings.on_app(public.app)
         sys.setswitchinterval(0.001)  # a thread with a large request must not hold up streams
         async with (
@@ -93,6 +101,9 @@ async def run_router(settings: RouterSettings) -> None:
                 adapters.follow(),
                 collect_when_cheap(lambda: admission.open_requests),
             ]
+            if response_state:
+                metrics.registry.register(store_metrics(response_state))
+                jobs.append(response_state.run())
             for pool, model in zip(pools, settings.models, strict=True):
                 discovery = Discovery(model.workers, settings.cluster_tokens, pool.dispatcher)
                 jobs += [pool.dispatcher.run(), discovery.run()]
@@ -101,9 +112,17 @@ async def run_router(settings: RouterSettings) -> None:
             if not orders.drain.is_set():
                 settings.on_ready()
             await orders.drain.wait()
-            await _drain(admission, pools, orders, settings.drain_timeout_s)
+            await _drain(admission, pools, response_state, orders, settings.drain_timeout_s)
             for task in background:
                 task.cancel()
+
+
+def _new_store(settings: RouterSettings) -> "Store | None":
+    if settings.store is None:
+        return None
+    from kvbaton_router.store.store import Store  # slow to import
+
+    return Store(settings.store)
 
 
 def _load_models(settings: RouterSettings) -> list[ServedModel]:
@@ -133,14 +152,27 @@ def _new_pool(
 
 
 async def _drain(
-    admission: Admission, pools: list[ModelPool], orders: Orders, timeout_s: float
+    admission: Admission,
+    pools: list[ModelPool],
+    response_state: ResponseState | None,
+    orders: Orders,
+    timeout_s: float,
 ) -> None:
-    """Takes no more requests and waits for the open ones. Those that outlast the wait fail."""
+    """Takes no more requests and waits for the open ones. Those that outlast the wait fail.
+
+    Background responses are neither waited for nor failed: they go to the other routers.
+    """
+
+    def is_busy() -> bool:
+        return admission.open_requests > 0 or bool(response_state and response_state.is_busy)
+
     admission.drain()
     log.info("draining %d requests", admission.open_requests)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
-            await _until(lambda: orders.stop.is_set() or not admission.open_requests)
+            await _until(lambda: orders.stop.is_set() or not is_busy())
+    if response_state:
+        await response_state.stop()
     if admission.open_requests:
         cause = "ordered to stop" if orders.stop.is_set() else "--drain-timeout passed"
         log.warning("%s with %d requests open", cause, admission.open_requests)

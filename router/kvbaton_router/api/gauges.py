@@ -1,14 +1,24 @@
 """The router's metrics that are read from its state at each scrape."""
 
+from dataclasses import dataclass
+
+from kvbaton.counters import counter
 from kvbaton.protocol.lifecycle import Role
 from kvbaton.replica.metrics import Gauge, Labelled, Metrics, StateMetrics
 from kvbaton.replica.orders import Orders
 from kvbaton.targets import Targets
 from kvbaton_router.adapters.library import AdapterLibrary
 from kvbaton_router.api.admission import Admission
+from kvbaton_router.api.stored.state import ResponseState
 from kvbaton_router.pool import ModelPool
 from kvbaton_router.supervision.state import Worker
 from kvbaton_router.tenants.directory import Tenants
+
+
+@dataclass
+class _StoreCounters:
+    background_takeovers: int = counter("Background responses taken over from another router.")
+    store_evictions: int = counter("Responses that the private store removed to make room.")
 
 
 def router_metrics(
@@ -33,6 +43,27 @@ def router_metrics(
         return [Labelled("router_config_faults", "Files and entries refused.", "file", faults)]
 
     return Metrics(lambda: None, gauges, by_file)
+
+
+def store_metrics(state: ResponseState) -> StateMetrics:
+    """A router with no store has none of these."""
+    database = state.store.database
+
+    def counters() -> _StoreCounters:
+        return _StoreCounters(state.background.num_takeovers, state.store.num_evicted)
+
+    def gauges() -> list[Gauge]:
+        num_owned = len(state.background.owners)
+        return [
+            ("store_up", "Whether the store's database answers.", int(database.is_up)),
+            ("background_responses", "Background responses that this router runs.", num_owned),
+        ]
+
+    def by_kind() -> list[Labelled]:
+        counts = database.error_counts
+        return [Labelled("store_errors_total", "Transactions that failed.", "kind", counts)]
+
+    return StateMetrics(counters, gauges, by_kind)
 
 
 def ready_workers(pool: ModelPool) -> list[Worker]:

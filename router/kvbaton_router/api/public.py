@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -18,6 +18,7 @@ from kvbaton_router.api.catalog import Catalog
 from kvbaton_router.api.dialects.interface import Dialect
 from kvbaton_router.api.dialects.messages.request_id import with_anthropic_request_id
 from kvbaton_router.api.dialects.registry import DIALECTS
+from kvbaton_router.api.dialects.responses.dialect import ResponsesDialect
 from kvbaton_router.api.errors import HANDLERS, ApiError, error_response
 from kvbaton_router.api.resuming.event_ids import RESUMABLE_HEADER
 from kvbaton_router.api.routes import openapi
@@ -26,11 +27,18 @@ from kvbaton_router.api.routes.generate import GenerateRoute
 from kvbaton_router.api.routes.models import ModelRoutes
 from kvbaton_router.api.routes.probes import ProbeRoutes
 from kvbaton_router.api.routes.tokens import TokenRoutes
+from kvbaton_router.api.stored.create import CreateRoute
+from kvbaton_router.api.stored.owner import OwnerServices
+from kvbaton_router.api.stored.routes import DESCRIBED_ROUTES, StoredRoutes
+from kvbaton_router.api.stored.state import ResponseState
 from kvbaton_router.api.vllm_metrics import VllmMetrics
 from kvbaton_router.settings import RouterSettings
 from kvbaton_router.telemetry.observer import Observer
 from kvbaton_router.tenants.directory import Tenants
 from kvbaton_router.tenants.limits import HEADERS
+
+if TYPE_CHECKING:
+    from kvbaton_router.store.store import Store
 
 _EXPOSED_HEADERS = ("Retry-After", "X-Request-Id", "Request-Id", "X-Should-Retry", RESUMABLE_HEADER)
 
@@ -46,10 +54,13 @@ class PublicApi:
         settings: RouterSettings,
         observer: Observer,
         dialects: Sequence[Dialect[Any]] = DIALECTS,
+        store: "Store | None" = None,
     ) -> None:
+        """With a store, keep `response_state.run` running."""
         bodies = BodyQueue()
         self._dialects = {dialect.path: dialect for dialect in dialects}
-        self._openapi = msgspec.json.encode(openapi.describe(dialects, needs_key=tenants.needs_key))
+        described = openapi.describe(dialects, DESCRIBED_ROUTES, needs_key=tenants.needs_key)
+        self._openapi = msgspec.json.encode(described)
         # A scrape needs no key, and one tenant must not learn of another's adapters.
         self._vllm_metrics = VllmMetrics(catalog.pools, names_adapters=tenants.file is None)
         handlers: dict[Any, Any] = dict.fromkeys(HANDLERS, self._respond_to_error)
@@ -69,12 +80,30 @@ class PublicApi:
             observer=observer,
             cluster_tokens=settings.cluster_tokens,
         )
+        self.response_state: ResponseState | None = None
+        if store:
+            shared = OwnerServices(
+                services=services,
+                dialect=ResponsesDialect(),
+                store=store,
+                worker_timeout_s=settings.worker_timeout_s,
+            )
+            self.response_state = ResponseState(shared)
         for dialect in dialects:
-            app.post(dialect.path)(GenerateRoute(dialect=dialect, services=services).handle)
+            route = GenerateRoute(dialect=dialect, services=services)
+            if isinstance(dialect, ResponsesDialect):
+                route = CreateRoute(dialect=dialect, services=services, state=self.response_state)
+            app.post(dialect.path)(route.handle)
             if counter := dialect.token_counter:
                 self._dialects[counter.path] = dialect
                 counting = CountTokensRoute(counter, catalog, tenants, admission, bodies)
                 app.post(counter.path)(counting.handle)
+
+        stored = StoredRoutes(services, self.response_state)
+        app.get("/v1/responses/{response_id}")(stored.retrieve)
+        app.delete("/v1/responses/{response_id}")(stored.delete)
+        app.post("/v1/responses/{response_id}/cancel")(stored.cancel)
+        app.get("/v1/responses/{response_id}/input_items")(stored.input_items)
 
         tokens = TokenRoutes(catalog, tenants, admission, bodies)
         models = ModelRoutes(catalog, tenants)

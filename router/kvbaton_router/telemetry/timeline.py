@@ -18,7 +18,9 @@ READER_CHANGES = (Change.TRANSFER, Change.ABANDONED)
 ENDINGS = {
     "ok": "ok",
     "cancelled": "cancelled",
+    "handed_over": "cancelled",  # a background response, which another router continues
     "invalid": "invalid",
+    "response_too_large": "invalid",
     "unauthorized": "invalid",
     "reply_too_large": "invalid",
     "rate_limited": "refused",
@@ -30,6 +32,9 @@ ENDINGS = {
     "grammar_failed": "error",
     "router_stopped": "error",
     "stream_changed": "error",
+    "store_unavailable": "error",
+    "store_full": "error",
+    "store_too_new": "error",
     "internal": "error",
 }
 _MAX_MILESTONES = 256

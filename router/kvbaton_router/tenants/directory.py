@@ -35,6 +35,12 @@ class Tenants:
         by_name = self.file.value.by_name if self.file else {}
         return by_name.get(DEFAULT_TENANT, self._default)
 
+    def named(self, name: str) -> Tenant | None:
+        """Finds the tenant of work that goes on without its client, and so without a key."""
+        if self.file and name in self.file.value.by_name:
+            return self.file.value.by_name[name]
+        return self._default if name == DEFAULT_TENANT else None
+
     def names(self) -> list[str]:
         names = list(self.file.value.by_name) if self.file else []
         has_default = self._api_key_hashes or not self.file

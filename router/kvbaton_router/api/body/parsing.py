@@ -18,8 +18,18 @@ Parsed = TypeVar("Parsed", bound=Fields)
 
 def parse(body: bytes, request_type: type[Parsed]) -> Parsed:
     """Raises ApiError. The Content-Type is not looked at, since `curl -d` sends the wrong one."""
+    return validate(decode(body), request_type)
+
+
+def decode(body: bytes) -> Json:
+    """Raises ApiError."""
     data = _decode_object(body)
     _check_depth(data)
+    return data
+
+
+def validate(data: Json, request_type: type[Parsed]) -> Parsed:
+    """Raises ApiError."""
     try:
         return request_type.model_validate(data)
     except pydantic.ValidationError as error:

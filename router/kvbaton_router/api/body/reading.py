@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from kvbaton_router.api.errors import ApiError, client_left
 
-_MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 8 << 20
 _BODY_TIMEOUT_S = 60
 
 Result = TypeVar("Result")
@@ -20,7 +20,7 @@ async def read_body(request: Request, count_bytes: Callable[[int], None]) -> byt
     `count_bytes` is told the size of each chunk, and may refuse it by raising ApiError too.
     """
     length = request.headers.get("content-length", "")
-    announces_too_much = length.isdecimal() and int(length) > _MAX_BODY_BYTES
+    announces_too_much = length.isdecimal() and int(length) > MAX_BODY_BYTES
     if announces_too_much and "expect" in request.headers:
         raise _too_large()  # this client waits for 100 Continue before it sends the body
     body = bytearray()
@@ -29,7 +29,7 @@ async def read_body(request: Request, count_bytes: Callable[[int], None]) -> byt
             async for chunk in request.stream():
                 count_bytes(len(chunk))
                 body += chunk
-                if len(body) > _MAX_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise _too_large()
     except ClientDisconnect:
         raise client_left() from None
@@ -54,4 +54,4 @@ async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
 
 
 def _too_large() -> ApiError:
-    return ApiError(413, f"the body is larger than {_MAX_BODY_BYTES >> 20} MiB")
+    return ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")

@@ -1,1 +1,1 @@
-"""OpenAI's Responses, without stored state."""
+"""OpenAI's Responses. What it stores, and what it refers to, is the concern of api/stored/."""

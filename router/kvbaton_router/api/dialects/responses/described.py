@@ -53,11 +53,29 @@ class Response(BaseModel):
     object: Literal["response"]
     created_at: int
     model: str
-    status: Literal["completed", "incomplete"]
+    status: Literal["completed", "incomplete", "in_progress", "cancelled", "failed"]
+    store: bool
+    background: bool = False
+    previous_response_id: str | None = None
+    error: dict[Literal["code", "message"], str] | None
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
     output: list[OutputItem]
     tools: list[dict[str, Any]]
     ignored_tools: list[str] = []  # the types of the hosted tools that the request offered
     service_tier: Literal["priority", "default", "flex"] | None = None
-    system_fingerprint: str
-    usage: ResponseUsage
+    system_fingerprint: str = ""  # a background response has these once it has finished
+    usage: ResponseUsage | None = None
+
+
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response.deleted"]
+    deleted: Literal[True]
+
+
+class InputItems(BaseModel):
+    object: Literal["list"]
+    data: list[dict[str, Any]]
+    has_more: bool
+    first_id: str
+    last_id: str

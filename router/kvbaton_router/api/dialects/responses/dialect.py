@@ -14,10 +14,10 @@ from kvbaton_router.api.dialects.responses.described import Response
 from kvbaton_router.api.dialects.responses.formatter import OUTPUT_OPTIONS, ResponsesFormatter
 from kvbaton_router.api.dialects.responses.output_items import OutputOptions
 from kvbaton_router.api.dialects.responses.request import ResponsesRequest
-from kvbaton_router.api.dialects.responses.toolbox import Toolbox
+from kvbaton_router.api.dialects.responses.toolbox import Callee, Toolbox
 from kvbaton_router.api.errors import ApiError, bad_request
 from kvbaton_router.api.spec.context import RequestContext
-from kvbaton_router.api.spec.types import GenerationSpec
+from kvbaton_router.api.spec.types import GenerationSpec, GrammarOrigin
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
 
@@ -28,7 +28,7 @@ _OWN_NAMES = {"messages": "input", "response_format": "text.format"}
 class ResponsesDialect(OpenAiDialect[ResponsesRequest]):
     path = "/v1/responses"
     request_type = ResponsesRequest
-    summary = "Answer, storing nothing"
+    summary = "Create a response"
     reply_type = Response
 
     def to_spec(self, request: ResponsesRequest, context: RequestContext) -> GenerationSpec:
@@ -38,11 +38,12 @@ class ResponsesDialect(OpenAiDialect[ResponsesRequest]):
         except ValidationError as error:
             raise describe_invalid(error) from None
         spec = ChatDialect().to_spec(chat_request, context)
-        repeated = _repeated_fields(request, toolbox, spec.sampling)
-        repeated[OUTPUT_OPTIONS] = _output_options(request, toolbox)
+        output = _output_options(request, toolbox)
+        repeated = _repeated_fields(request, toolbox, spec.sampling) | {OUTPUT_OPTIONS: output}
         return replace(
             spec,
             reply=replace(spec.reply, repeats_at_end=request.stream),
+            grammar_origin=_without_advice_on_strict(spec.grammar_origin, output.callees),
             repeated_fields=msgspec.json.encode(repeated),
         )
 
@@ -65,21 +66,34 @@ def _output_options(request: ResponsesRequest, toolbox: Toolbox) -> OutputOption
     )
 
 
+def _without_advice_on_strict(origin: GrammarOrigin, callees: dict[str, Callee]) -> GrammarOrigin:
+    """Only a function has the field `strict`, which an error about a schema would suggest."""
+    others = {name for name, callee in callees.items() if callee.type != "function"}
+    schemas = [replace(use, when_loose="") if use.tool in others else use for use in origin.schemas]
+    return replace(origin, schemas=tuple(schemas))
+
+
 def _repeated_fields(request: ResponsesRequest, toolbox: Toolbox, sampling: Sampling) -> Json:
     """A response repeats the settings of its request, without the tools that were left out."""
     given_format = request.text.format
     text_format: Json = {"type": given_format.type}
     if given_format.type == "json_schema":
         text_format |= {"name": given_format.name, "schema": given_format.schema_}
-    unchanged = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
-    repeated = request.model_dump(include=unchanged) | {
+    repeated: Json = {
+        "instructions": request.instructions,
+        "max_output_tokens": request.max_output_tokens,
         "tools": [tool.repeated() for tool in toolbox.offered],
+        "parallel_tool_calls": request.parallel_tool_calls,
+        "metadata": request.metadata,
         "tool_choice": request.tool_choice.repeated(),
         "text": {"format": text_format},
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "store": False,
+        "store": bool(request.store),
     }
+    repeated |= request.model_dump(
+        include={"background", "previous_response_id"}, exclude_defaults=True
+    )
     if toolbox.left_out:
         repeated["ignored_tools"] = toolbox.left_out
     return repeated

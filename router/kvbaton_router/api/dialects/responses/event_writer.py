@@ -8,10 +8,10 @@ from kvbaton_router.api.dialects.openai.formatter import encode
 class EventWriter:
     """Collects server-sent events until they are taken. If there is no stream, it drops them."""
 
-    def __init__(self, *, is_streamed: bool) -> None:
+    def __init__(self, *, is_streamed: bool, first_number: int = 0) -> None:
         self._is_streamed = is_streamed
         self._events: list[bytes] = []
-        self._sequence_number = 0
+        self._sequence_number = first_number
 
     def emit(self, event_type: str, /, **fields: Any) -> None:
         if self._is_streamed:

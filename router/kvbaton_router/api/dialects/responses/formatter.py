@@ -27,6 +27,20 @@ from kvbaton_router.text.reader import Delta
 OUTPUT_OPTIONS = "_output"
 
 
+def response_id_of(spec: GenerationSpec) -> str:
+    return f"resp_{spec.id}"
+
+
+def error_fields(error: ApiError) -> Json:
+    """The specification wants an error event's fields at the top, and the SDKs within `error`."""
+    fields = {"code": error.code, "message": str(error), "param": error.param}
+    return fields | openai_error_body(error)
+
+
+def failed_fields(error: ApiError) -> Json:
+    return {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+
+
 class ResponsesFormatter(OpenAiFormatter):
     """A response has one choice. Each section of it becomes an item, and only the last is open."""
 
@@ -38,7 +52,7 @@ class ResponsesFormatter(OpenAiFormatter):
         self._events = EventWriter(is_streamed=spec.reply.stream)
         repeated: Json = msgspec.json.decode(spec.repeated_fields, type=dict[str, msgspec.Raw])
         self._output = msgspec.json.decode(repeated.pop(OUTPUT_OPTIONS), type=OutputOptions)
-        self.reply_id = f"resp_{spec.id}"
+        self.reply_id = response_id_of(spec)
         self._response: Json = repeated | {
             "id": self.reply_id,
             "object": "response",
@@ -69,14 +83,13 @@ class ResponsesFormatter(OpenAiFormatter):
         return self._events.take()
 
     def failure(self, error: ApiError) -> bytes:
-        # The specification wants these fields at the top, and the SDKs raise only for `error`.
-        fields = {"code": error.code, "message": str(error), "param": error.param}
-        self._events.emit("error", **fields, **openai_error_body(error))
-        cause = {"code": "server_error", "message": str(error)}
-        self._events.emit(
-            "response.failed", response=self.whole() | {"status": "failed", "error": cause}
-        )
+        self._events.emit("error", **error_fields(error))
+        self._events.emit("response.failed", response=self.whole() | failed_fields(error))
         return self._events.take()
+
+    def amend(self, fields: Json) -> None:
+        """Changes fields of the response, for `whole` and for the events that are yet to come."""
+        self._response |= fields
 
     def whole(self) -> Json:
         usage = self._progress.usage()

@@ -22,6 +22,7 @@ from kvbaton_router.api_types import schema_places
 from kvbaton_router.api_types.conversation import MAX_MESSAGES, Effort
 from kvbaton_router.api_types.fields import (
     ConstraintFields,
+    Fields,
     Json,
     Many,
     TokenLimit,
@@ -69,7 +70,15 @@ def _with_a_turn(items: list[Item]) -> list[Item]:
 _Items = Annotated[Many[Item], Field(min_length=1, max_length=MAX_MESSAGES - 1)]
 
 
-class ResponsesRequest(GenerationRequest):
+class StateFields(Fields):
+    """These need a store. api/stored/ acts on them, and the dialect only repeats them."""
+
+    store: bool | None = None
+    background: bool = False
+    previous_response_id: str | None = None
+
+
+class ResponsesRequest(GenerationRequest, StateFields):
     unsupported = GenerationRequest.unsupported | {
         "max_completion_tokens": (),
         "max_tokens": (),

@@ -1,0 +1,1 @@
+"""Stateful Responses: stored, continued, and run in the background. See docs/responses.md."""
