@@ -188,6 +188,7 @@ class Owner:
 
         request = earlier.request
         call.ticket.count_body_bytes(len(request.body))
+        call.body_digest = request.resolved.body_digest
         call.cursor = Cursor(request.resolved, earlier.position)
         spec = await self._shared.services.bodies.run(to_spec, request.body)
         if spec.sampling.grammar:
