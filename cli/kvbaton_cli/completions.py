@@ -16,6 +16,8 @@ from kvbaton.net.http_client import REQUEST_ERRORS, request
 from kvbaton.net.sockets import join_address
 
 _MAX_ERROR_BYTES = 1 << 16
+_RETRIED_STATUSES = (429, 502, 503, 504)
+_RETRY_PAUSE_S = 0.1
 
 
 @dataclass
@@ -44,11 +46,17 @@ class Completion:
     retry_after: str | None = None
     error: str | None = None  # also for a stream that just breaks off
     sent_at: float = field(default_factory=time.monotonic)
+    cursor: str | None = None  # the id of a resumable stream's last event
+    num_resumes: int = 0  # how often a request with that id was accepted
 
 
 @dataclass(frozen=True)
 class CompletionsClient:
-    """Each request has a connection of its own, so any number of threads may share a client."""
+    """Each request has a connection of its own, so any number of threads may share a client.
+
+    With `resume_within_s` it asks for resumable streams. It resumes one that breaks, and gives up
+    when no event has come for that long since the break.
+    """
 
     host: str
     port: int
@@ -57,6 +65,7 @@ class CompletionsClient:
     model: str | None = None
     path: str = "/v1"
     secure: bool = False
+    resume_within_s: float = 0
 
     @classmethod
     def at(cls, url: str, api_key: str | None, model: str | None) -> "CompletionsClient":
@@ -81,7 +90,11 @@ class CompletionsClient:
                 raise ValueError(f"it lists no model (status {response.status})") from None
 
     def _send(
-        self, method: str, route: str, json_body: str | None = None
+        self,
+        method: str,
+        route: str,
+        json_body: str | None = None,
+        headers: dict[str, str] | None = None,
     ) -> contextlib.AbstractContextManager[HTTPResponse]:
         return request(
             join_address(self.host, self.port),
@@ -91,6 +104,7 @@ class CompletionsClient:
             bearer=self.api_key or None,
             json_body=json_body,
             secure=self.secure,
+            headers=headers,
         )
 
     def complete(
@@ -98,7 +112,8 @@ class CompletionsClient:
     ) -> Completion:
         """Streams one request to its end. A failure is not raised, but put in the result's `error`.
 
-        `on_chunk` sees the result so far after each chunk. It may raise OSError to give up.
+        `on_chunk` sees the result so far after each chunk. It may raise OSError to break the
+        connection, which gives the stream up unless this client resumes.
         """
         result = Completion()
         body = body | {
@@ -108,17 +123,48 @@ class CompletionsClient:
         }
         if self.model:
             body["model"] = self.model
+        json_body = json.dumps(body)
+        deadline = None
+        while True:
+            cursor = result.cursor
+            is_worth_retrying = self._attempt(json_body, result, on_chunk)
+            if not (is_worth_retrying and self.resume_within_s):
+                return result
+            if deadline is None and result.status in _RETRIED_STATUSES:  # it never began
+                return result
+            if result.choices and not result.cursor:  # this server cannot resume
+                return result
+            if deadline is None or result.cursor != cursor:
+                deadline = time.monotonic() + self.resume_within_s
+            elif time.monotonic() < deadline:
+                time.sleep(_RETRY_PAUSE_S)
+            else:
+                return result
+
+    def _attempt(
+        self, json_body: str, result: Completion, on_chunk: Callable[[Completion], object]
+    ) -> bool:
+        """Adds what one connection brings to the result. Says whether another may bring more."""
+        headers = {"Kvbaton-Resumable": "true"} if self.resume_within_s else {}
+        if result.cursor:
+            headers["Last-Event-ID"] = result.cursor
+        result.error = None
         try:
-            with self._send("POST", "/completions", json.dumps(body)) as response:
+            with self._send("POST", "/completions", json_body, headers) as response:
                 result.status = response.status
                 result.retry_after = response.getheader("Retry-After")
-                if response.status == 200:
-                    _read_events(response, result, on_chunk)
-                else:
+                if response.status != 200:
                     result.error = _read_error(response)
+                    return response.status in _RETRIED_STATUSES
+                if result.cursor and not response.getheader("Kvbaton-Resumable"):
+                    result.error = "the server ignored Last-Event-ID"
+                    return True
+                if result.cursor:
+                    result.num_resumes += 1
+                return _read_events(response, result, on_chunk)
         except (*REQUEST_ERRORS, ValueError, KeyError, TypeError) as error:
             result.error = f"{type(error).__name__}: {error}"
-        return result
+            return isinstance(error, REQUEST_ERRORS)
 
 
 def _read_error(response: HTTPResponse) -> Any:
@@ -131,21 +177,29 @@ def _read_error(response: HTTPResponse) -> Any:
 
 def _read_events(
     response: HTTPResponse, result: Completion, on_chunk: Callable[[Completion], object]
-) -> None:
+) -> bool:
+    """Says whether the stream broke off in a way that can be resumed."""
+    event_id = None
     for line in response:
         if line.startswith(b"data: [DONE]"):
-            return
+            return False
+        if not line.endswith(b"\n"):
+            break
+        if line.startswith(b"id: "):
+            event_id = line.removeprefix(b"id: ").strip().decode()
         if not line.startswith(b"data: "):
             continue
         chunk = json.loads(line.removeprefix(b"data: "))
         if "error" in chunk:
             result.error = chunk["error"]["message"]
-            return
+            return bool(chunk["error"].get("code") == "router_stopped")
+        result.cursor = event_id
         result.usage = chunk.get("usage") or result.usage
         for delta in chunk["choices"]:
             _extend(result.choices[delta["index"]], delta)
             on_chunk(result)
     result.error = "the stream ended without [DONE]"
+    return True
 
 
 def _extend(choice: Choice, delta: dict[str, Any]) -> None:

@@ -1,16 +1,20 @@
 import copy
+import dataclasses
 import os
 import random
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.server import KVBATON, Server
 from kvbaton.errors import SetupError
 from kvbaton_cli.completions import Choice, Completion
-from kvbaton_cli.tools.drill.command import Tally, drill
-from kvbaton_cli.tools.drill.faults import FAULTS, order_faults
+from kvbaton_cli.tools.drill.command import Tally, choose_kinds, drill
+from kvbaton_cli.tools.drill.faults import FAULTS, Saboteur, order_faults
+from tests.support import releases
+from tests.support.pods import Pods
 
 
 def completion():
@@ -37,7 +41,7 @@ def test_a_round_has_each_chosen_kind_once_in_an_order_that_the_seed_fixes():
     rounds = [order_faults(FAULTS, random.Random(seed)) for seed in (0, 0, 1)]
     assert rounds[0] == rounds[1] != rounds[2]
     assert set(rounds[0][:5]) == {"kill", "freeze", "pause", "terminate", "drain"}
-    assert rounds[0][5:] == ["disconnect", "wave"]
+    assert rounds[0][5:] == ["disconnect", "wave", "router", "router-and-worker"]
     assert order_faults(["wave", "kill", "wave"], random.Random(0)) == ["kill", "wave"]
 
 
@@ -53,8 +57,7 @@ def server(tiny):
         yield started
 
 
-def run_drill(server, *flags):
-    """Returns the line of each fault."""
+def run_drill_for_output(server, *flags):
     ports = (f"--port={server.client.port}", f"--admin-port={server.admin_port}")
     command = [*KVBATON, "drill", *ports, "--tokens=150", "--clients=8", *flags]
     environment = os.environ | {"KVBATON_CLUSTER_TOKEN": server.token}
@@ -62,7 +65,12 @@ def run_drill(server, *flags):
     assert run.returncode == 0, run.stdout + run.stderr
     for line in ("streams lost      0", "streams changed   0", "blocks leaked     0"):
         assert line in run.stdout
-    return re.findall(r"^\d+/\d+: (.*)", run.stdout, re.MULTILINE)
+    return run.stdout
+
+
+def run_drill(server, *flags):
+    """Returns the line of each fault."""
+    return re.findall(r"^\d+/\d+: (.*)", run_drill_for_output(server, *flags), re.MULTILINE)
 
 
 def pids(server):
@@ -88,3 +96,40 @@ def test_a_wave_kills_three_workers_of_four_and_loses_no_stream(server):
     assert (len(victims), len(after)) == (3, 4)
     assert before.keys() - after.keys() == set(victims)
     assert server.total("failovers_total") > failovers
+
+
+def test_a_killed_router_loses_no_stream_and_the_counts_go_on(server):
+    before = pids(server)
+    output = run_drill_for_output(server, "--fault-kinds=router,router-and-worker", "--faults=2")
+    assert server.process.log().count("router was ended by signal 9") == 2
+    victim = re.search(r"2/2: router-and-worker kill of process \d+ and (\S+),", output)[1]
+    assert before.keys() - pids(server).keys() == {victim}
+    assert int(re.search(r"streams resumed +(\d+)", output)[1]) > 0
+    handoffs = int(re.search(r"with (-?\d+) handoffs", output)[1])
+    assert handoffs > server.admin.metrics()["handoffs_total"] > 0
+
+
+def test_a_router_that_nothing_would_start_again_is_spared(server, tiny):
+    workers = [SimpleNamespace(address=worker["address"]) for worker in server.workers()]
+    with Pods(tiny, token=server.token) as pods:
+        router = pods.router(workers)
+        assert_router_is_spared(router, "would not restart it", FAULTS[:7])
+
+
+def test_the_router_of_the_first_release_is_spared(tiny, monkeypatch):
+    if not releases.is_installed("0.1.0"):
+        pytest.skip("run make test-releases")
+    monkeypatch.setattr(
+        "benchmarks.server.KVBATON", releases.programs_of("0.1.0")["router_program"]
+    )
+    with Server(tiny, "--mixed=1", "--threads=1") as old:
+        assert_router_is_spared(old, "cannot resume streams", [*FAULTS[:5], "wave"])
+
+
+def assert_router_is_spared(front, reason, default_kinds):
+    saboteur = Saboteur(front.admin, front.admin_port, random.Random(0))
+    client = dataclasses.replace(front.client, resume_within_s=1)
+    assert choose_kinds(None, saboteur, client) == list(default_kinds)
+    assert choose_kinds(["kill"], saboteur, client) == ["kill"]
+    with pytest.raises(SetupError, match=f"--fault-kinds has 'router', but .*{reason}"):
+        choose_kinds(["kill", "router"], saboteur, client)

@@ -33,6 +33,11 @@ class AdminClient:
         """Has the router abort its link to the worker, which it then dials again."""
         self._call("POST", f"/admin/workers/{quote(worker_id, safe='')}/disconnect")
 
+    def can_disconnect(self) -> bool:
+        """The first release lacks the route. A router that has it refuses only the method."""
+        status, _ = fetch(self._address, "GET", "/admin/workers/any/disconnect")
+        return status == 405
+
     def metrics(self) -> dict[str, float]:
         """The router's own metrics, as `scrape` gives them."""
         return scrape(f"http://{self._address}/metrics")

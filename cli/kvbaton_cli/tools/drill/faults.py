@@ -1,4 +1,4 @@
-"""The faults that `kvbaton drill` injects, into workers of a `serve` on this host only.
+"""The faults that `kvbaton drill` injects, into the processes of a `serve` on this host only.
 
 kill        SIGKILL to one rank of a worker
 freeze      SIGSTOP to one rank, until a second after the router has given the worker up
@@ -7,6 +7,9 @@ terminate   SIGTERM to a worker, which then drains
 drain       a drain, ordered through the router
 disconnect  the router aborts its link to a worker
 wave        SIGKILL to up to three workers, half a second apart
+
+router             SIGKILL to the router
+router-and-worker  SIGKILL to the router and to a worker at once
 """
 
 import contextlib
@@ -27,13 +30,14 @@ _WAVE_WORKERS = 3
 _WAVE_GAP_S = 0.5
 _PROCESS_FAULTS = ("kill", "freeze", "pause", "terminate", "drain")
 _OTHER_FAULTS = ("disconnect", "wave")
-FAULTS = _PROCESS_FAULTS + _OTHER_FAULTS
+ROUTER_FAULTS = ("router", "router-and-worker")
+FAULTS = _PROCESS_FAULTS + _OTHER_FAULTS + ROUTER_FAULTS
 
 
 def order_faults(kinds: Collection[str], rng: random.Random) -> list[str]:
-    """One round of the given kinds. Those that strike a single process come first, shuffled."""
+    """One round of the given kinds. Those that strike a single worker come first, shuffled."""
     shuffled = rng.sample(_PROCESS_FAULTS, len(_PROCESS_FAULTS))
-    return [fault for fault in (*shuffled, *_OTHER_FAULTS) if fault in kinds]
+    return [fault for fault in (*shuffled, *_OTHER_FAULTS, *ROUTER_FAULTS) if fault in kinds]
 
 
 class _Strike(NamedTuple):
@@ -45,16 +49,37 @@ class _Strike(NamedTuple):
 class Saboteur:
     """Injects one fault at a time. It raises SetupError if the fleet does not recover from one."""
 
-    def __init__(self, admin: AdminClient, rng: random.Random) -> None:
+    def __init__(self, admin: AdminClient, admin_port: int, rng: random.Random) -> None:
         """Raises SetupError unless every worker belongs to a `serve` on this host."""
         self._admin = admin
+        self._admin_port = admin_port
         self._rng = rng
+        self._metrics_of_killed_routers: dict[str, float] = {}
         workers = admin.workers()
         self._num_workers = len(workers)
         if not workers:
             raise SetupError("the router has no workers")
         for worker in workers:
             _process_of(worker)
+
+    def find_router(self) -> psutil.Process | None:
+        """The router's process, or None unless the workers' `serve` would start it again."""
+        with contextlib.suppress(psutil.Error):
+            serve = _process_of(self._admin.workers()[0]).parent()
+            for child in serve.children() if serve else []:
+                with contextlib.suppress(psutil.Error):
+                    if "router" in child.cmdline() and _listens_at(child, self._admin_port):
+                        return child
+        return None
+
+    def can_disconnect(self) -> bool:
+        return self._admin.can_disconnect()
+
+    def metrics(self) -> dict[str, float]:
+        """The router's metrics, added to those that each killed router had just before."""
+        earlier = self._metrics_of_killed_routers
+        now = self._admin.metrics()
+        return {name: earlier.get(name, 0) + now.get(name, 0) for name in {*earlier, *now}}
 
     def strike(self, fault: str) -> str:
         """Injects a fault, waits until the fleet is whole and serving, and says what it did."""
@@ -65,6 +90,10 @@ class Saboteur:
             strike = self._kill_in_a_wave(victim)
         elif fault == "disconnect":
             strike = self._disconnect(victim)
+        elif fault == "router":
+            strike = self._kill_router([])
+        elif fault == "router-and-worker":
+            strike = self._kill_router([victim])
         else:
             strike = self._strike_process(fault, victim)
         _wait_until(
@@ -120,6 +149,28 @@ class Saboteur:
         held = sum(victim["running"] for victim in victims)
         return _Strike(f"of kills: {', '.join(ended)}", held, ended)
 
+    def _kill_router(self, victims: list[dict[str, Any]]) -> _Strike:
+        """Kills these workers with it, and returns once the next router answers."""
+        router = self.find_router()
+        if router is None:
+            raise SetupError("the router is no longer a process of the workers' `kvbaton serve`")
+        processes = [router, *map(_process_of, victims)]
+        self._metrics_of_killed_routers = self.metrics()
+        held = sum(worker["running"] for worker in self._admin.workers())
+        for process in processes:
+            process.kill()
+        _wait_until(lambda: not router.is_running(), "the killed router has not ended")
+        _wait_until(self._router_answers, "the router has not come back")
+        ended = [victim["id"] for victim in victims]
+        return _Strike(f"kill of {' and '.join([f'process {router.pid}', *ended])}", held, ended)
+
+    def _router_answers(self) -> bool:
+        try:
+            self._admin.workers()
+        except SetupError:
+            return False
+        return True
+
     def _busy_worker(self, role: str) -> dict[str, Any]:
         """A worker of that role, with running sequences if any has some within 10 seconds."""
         deadline = time.monotonic() + 10
@@ -168,6 +219,11 @@ def _process_of(worker: dict[str, Any]) -> psutil.Process:
         if split_address(worker["address"]) in listening and parent and "serve" in parent.cmdline():
             return process
     raise SetupError(f"{worker['id']} is not a worker of a `kvbaton serve` of yours on this host")
+
+
+def _listens_at(process: psutil.Process, port: int) -> bool:
+    sockets = process.net_connections("tcp")
+    return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets)
 
 
 def _wait_until(condition: Callable[[], bool], failure: str, within_s: float = _RECOVERY_S) -> None:
