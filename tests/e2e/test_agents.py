@@ -15,7 +15,7 @@ from benchmarks.server import Server
 from tests.e2e.test_specification import modernise, validate
 from tests.support.agent_tools import ALL_TOOLS, HOSTED, KINDS, with_regex, without_ids
 from tests.support.live import Growth, assert_clean
-from tests.support.tool_caller import ANSWER, THOUGHT, Errand, ask, save_tool_caller
+from tests.support.tool_caller import ANSWER, LOST, THOUGHT, Errand, ask, save_tool_caller
 
 SETTINGS = {
     "tools": [*ALL_TOOLS, *HOSTED[:2]],
@@ -78,6 +78,13 @@ def test_a_call_comes_in_its_own_form_and_its_result_gets_an_answer(loops, name)
     assert without_ids(call) == KINDS[name].call
     assert Response.model_validate(answering).output_text == ANSWER
     assert answering["ignored_tools"] == ["web_search", "file_search"]
+
+
+def test_the_model_answers_only_if_it_reads_the_result(server, loops):
+    body, _, _ = loops["namespace"][1]
+    *earlier, result = body["input"]
+    reply = post(server, body | {"input": [*earlier, result | {"output": "wet"}]})
+    assert Response.model_validate(reply.json()).output_text == LOST
 
 
 def test_replies_fit_our_description_and_the_types_of_the_sdk(server, exchanges):

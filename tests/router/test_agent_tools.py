@@ -364,5 +364,5 @@ def test_chat_says_where_custom_tools_work(model):
         {"messages": HELLO, "tools": [{"type": "custom", "custom": {"name": "a"}}]},
         {"messages": [{"role": "assistant", "tool_calls": [call]}]},
     ]:
-        with pytest.raises(ApiError, match=r"type: custom tools .* only on /v1/responses"):
+        with pytest.raises(ApiError, match="custom tools need /v1/responses"):
             spec_of(CHAT, model, **fields)

@@ -49,7 +49,7 @@ class FunctionCall(Fields):
 def _refuse_custom(tool_type: Any) -> Any:
     """The specification's chunks of a chat stream have no form for a custom tool's call."""
     if tool_type == "custom":
-        raise ValueError("custom tools are supported only on /v1/responses")
+        raise ValueError("a tool must be a function here; custom tools need /v1/responses")
     return tool_type
 
 
