@@ -1,7 +1,9 @@
 """The router's API with no server and no worker."""
 
 import asyncio
+import dataclasses
 import json
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -41,6 +43,12 @@ def context(model):
 def spec_of(dialect, model, /, **fields):
     request = parse(json.dumps(fields).encode(), dialect.request_type)
     return dialect.to_spec(request, context(model))
+
+
+def spec_of_today(dialect, model, /, **fields):
+    """For a comparison with transformers, which gives a template the present date."""
+    request = parse(json.dumps(fields).encode(), dialect.request_type)
+    return dialect.to_spec(request, dataclasses.replace(context(model), now=time.time()))
 
 
 class ScriptedDispatcher:

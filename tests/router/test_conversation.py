@@ -9,7 +9,7 @@ from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.routes.tokens import tokenize
 from kvbaton_router.api_types.tokens import TokenizeRequest
 from kvbaton_router.text.tool_formats.json_calls import HERMES, LLAMA3, MISTRAL
-from tests.router.rig import CHAT, RESPONSES, spec_of
+from tests.router.rig import CHAT, RESPONSES, spec_of_today
 from tests.support.templates import HELLO, TEMPLATE_STYLES, TOOLS, WEATHER, served, with_template
 
 ARGUMENTS = {"city": "Zürich <&>", "days": [1]}
@@ -29,7 +29,7 @@ def history(arguments, call_id="abcdefghi", content="", text=str):
 
 
 def ids(model, dialect=CHAT, **fields):
-    return spec_of(dialect, model, **fields).record(0).tokens
+    return spec_of_today(dialect, model, **fields).record(0).tokens
 
 
 @pytest.fixture(params=TEMPLATE_STYLES)

@@ -19,7 +19,7 @@ from kvbaton_router.text.template import ChatTemplate
 from kvbaton_router.text.tool_formats import typescript
 from kvbaton_router.text.tool_formats.mistral import MISTRAL_ARGS
 from kvbaton_router.text.tool_formats.registry import TOOL_PARSERS, choose_tool_format
-from tests.router.rig import CHAT, spec_of
+from tests.router.rig import CHAT, spec_of_today
 from tests.support.replies import allows, encode, parse_tokens, random_replies
 from tests.support.templates import HELLO, served
 from tests.support.tool_formats import CALLS, FAMILIES
@@ -73,7 +73,7 @@ def real(request, tiny, tmp_path_factory):
 
 
 def prompt(model, messages, **fields):
-    spec = spec_of(CHAT, model, messages=messages, **fields)
+    spec = spec_of_today(CHAT, model, messages=messages, **fields)
     return model.tokenizer.decode(list(spec.prompts[0].token_ids))
 
 
@@ -158,7 +158,7 @@ def test_a_call_as_the_template_writes_it_is_parsed_and_allowed(real):
         end = tool_format.call_closing if name == "deepseek_v3" else tool_format.closing
         call = text[text.index(tool_format.opening) : text.index(end) + len(end)]
         call += tool_format.closing if end != tool_format.closing else ""
-    spec = spec_of(CHAT, model, messages=HELLO, tools=TOOLS, tool_choice="required")
+    spec = spec_of_today(CHAT, model, messages=HELLO, tools=TOOLS, tool_choice="required")
     thought = {"begun": "Hm</think>", "maybe": "", "never": ""}[spec.layout.thinking]
     written = (family.thought % "Hm" if name == "openai" else thought) + call
     reply = parse_tokens(model, spec, encode(model, written))
@@ -234,7 +234,7 @@ def test_a_continued_message_ends_the_prompt_as_in_transformers(real, start):
     options = {"continue_final_message": True, "add_generation_prompt": False}
     assert prompt(model, messages, **options) == oracle(model, messages, **options)
     reply = parse_tokens(
-        model, spec_of(CHAT, model, messages=messages, **options), encode(model, " rain.")
+        model, spec_of_today(CHAT, model, messages=messages, **options), encode(model, " rain.")
     )
     assert (reply.reasoning, reply.content) == ("", " rain.")
 
@@ -242,7 +242,7 @@ def test_a_continued_message_ends_the_prompt_as_in_transformers(real, start):
 def test_a_clients_grammar_holds_for_the_answer_in_every_format(real):
     _, model = real
     fields = {"guided_grammar": 'root ::= "yes" | "no"', "enable_thinking": False}
-    spec = spec_of(CHAT, model, messages=HELLO, **fields)
+    spec = spec_of_today(CHAT, model, messages=HELLO, **fields)
     hopes = ["yes", model.reasoning_format.closing, "<|end|>"]
     answers = {reply.content for reply in random_replies(model, spec, hopes, 4)}
     assert answers <= {"yes", "no"}
@@ -252,5 +252,7 @@ def test_a_clients_grammar_holds_for_the_answer_in_every_format(real):
 def test_a_continued_message_takes_a_constraint_with_no_further_header(real, start):
     _, model = real
     messages = [*HELLO, {"role": "assistant", "content": start}]
-    spec = spec_of(CHAT, model, messages=messages, continue_final_message=True, guided_choice=["a"])
+    spec = spec_of_today(
+        CHAT, model, messages=messages, continue_final_message=True, guided_choice=["a"]
+    )
     assert allows(model, spec, "a")

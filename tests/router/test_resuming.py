@@ -162,6 +162,12 @@ def test_no_character_of_an_id_can_be_changed():
                 read_cursor({"Last-Event-ID": forged}, "own", ["secret"])
 
 
+def test_a_genuine_id_in_another_format_is_refused():
+    labelled = EventIds({"new": 1}, "own", "secret").label(b"", Position.at_start(1))
+    with pytest.raises(ApiError, match="another release"):
+        read_cursor({"Last-Event-ID": labelled.decode().removeprefix("id: ")}, "own", ["secret"])
+
+
 def test_the_ids_and_digests_of_this_release_hold_in_later_ones(tiny):
     """A rollout replaces routers, which is just when streams are resumed."""
     event_id = (

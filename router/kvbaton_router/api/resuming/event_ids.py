@@ -54,13 +54,21 @@ def read_cursor(
         signer = _signer(tenant, token)
         signer.update(signed)
         if hmac.compare_digest(signature, _to_base64(signer.digest())):
-            head, tail = signed.split(b".")
-            return Cursor(
-                msgspec.msgpack.decode(_from_base64(head), type=Resolved),
-                msgspec.msgpack.decode(_from_base64(tail), type=Position),
-            )
+            return _decode(signed)
     message = f"{CURSOR_HEADER} is not the id of an event that this server sent to this tenant"
     raise bad_request(None, message, "invalid_cursor")
+
+
+def _decode(signed: bytes) -> Cursor:
+    try:
+        head, tail = signed.split(b".")
+        return Cursor(
+            msgspec.msgpack.decode(_from_base64(head), type=Resolved),
+            msgspec.msgpack.decode(_from_base64(tail), type=Position),
+        )
+    except ValueError:
+        message = f"{CURSOR_HEADER} is from another release, and this router cannot read it"
+        raise bad_request(None, message, "invalid_cursor") from None
 
 
 def _signer(tenant: str, cluster_token: str) -> hashlib.blake2b:
