@@ -130,10 +130,15 @@ class Dispatcher:
         except BaseException:
             self.close_recall(recall)
             raise
+        finally:
+            del self._recalls[recall]
         return recall
 
+    def listen(self, stream_id: str) -> Recall:
+        """Like `recall`, for a new stream. It only hears of what other requests bill."""
+        return self.supervisor.recalls.listen(stream_id)
+
     def close_recall(self, recall: Recall) -> None:
-        del self._recalls[recall]
         self.supervisor.recalls.close(recall)
 
     def report_billed(self, billed: m.Billed, sequences: Iterable[Sequence]) -> None:

@@ -2,6 +2,7 @@
 
 from kvbaton.core import kept_streams
 from kvbaton.protocol import messages as m
+from kvbaton_router.telemetry.timeline import ObservedRequest, Timeline
 from tests.sim.nodes import fingerprint
 from tests.sim.world import World
 
@@ -102,3 +103,33 @@ def test_a_worker_of_the_first_release_is_not_asked():
     assert kept_tokens(world, second, "a") == []
     world.run_for(0.1)
     assert not world.seen(m.Recall | m.Billed)
+
+
+def test_a_choice_that_is_restored_whole_settles_no_debt_and_is_not_late():
+    world, first, second = world_with_routers()
+    finished(world, first, "a")
+    earlier = recalled(world, second, "a").earlier_output(
+        0, fingerprint(), 0, prompt_len=3, limit=99
+    )
+    running = second.submit([4], max_tokens=500, tenant="t")
+    account = second.supervisor.accounts._accounts[running.record.flow]
+    account.debt = 5000
+    seq = second.submit([1, 2, 3], max_tokens=10, tenant="t")
+    second.supervisor.restore(seq, earlier)
+    assert (seq.record.finish_reason(), account.debt) == ("length", 5000)
+
+    request = ObservedRequest("id", "route", {}, arrived_at=1, admitted_at=1.5, ended_at=60)
+    request.timelines = [Timeline(request, seq, 0), Timeline(request, running, 1, first_token_at=2)]
+    assert request.first_token_s() == 1
+
+
+def test_a_fingerprint_is_expected_back_only_for_a_while():
+    world, router, _ = world_with_routers()
+    fleet, short = router.supervisor.fleet, fingerprint().short
+    world.run_for(1)
+    world.workers[0].kill()
+    world.run_for(50)
+    assert fleet.expects_back(short)
+    assert not fleet.expects_back(fingerprint(1).short)
+    world.run_for(20)
+    assert not fleet.expects_back(short)

@@ -41,12 +41,13 @@ SINGLE_CHOICE = {
 def fleet(tiny, tmp_path_factory):
     tenants = tmp_path_factory.mktemp("resuming") / "tenants.yaml"
     keys = [{"name": "own", "keys": ["key"]}, {"name": "other", "keys": ["other-key"]}]
+    keys.append({"name": "limited", "keys": ["limited-key"], "tokens_per_minute": 60})
     tenants.write_text(json.dumps({"tenants": keys}))
     with Pods(tiny) as pods:
         workers = [pods.worker(role, "--max-num-seqs=4") for role in ("prefill", "decode")]
         flags = (f"--tenants={tenants}", "--served-model-name=tiny")
         first, second = (pods.router(workers, *flags) for _ in range(2))
-        yield SimpleNamespace(first=first, second=second, workers=workers)
+        yield SimpleNamespace(first=first, second=second, workers=workers, pods=pods, flags=flags)
 
 
 def revive(fleet):
@@ -158,6 +159,43 @@ def test_a_client_whose_connection_breaks_again_and_again_is_billed_once(fleet):
     assert_clean(fleet.second)
 
 
+def test_a_first_request_that_outlives_its_resumption_bills_only_the_rest(fleet):
+    body = request(40, 400, seed=3)
+    before = billed(fleet.first, fleet.second)
+    head = take(first := open_events(fleet.first, COMPLETIONS, body), 20)
+    take(second := open_events(fleet.second, COMPLETIONS, body, after=head[-1].id), 20)
+    second.close()
+    assert list(first)[-1].data == "[DONE]"
+    after = billed(fleet.first, fleet.second)
+    assert (after["prompt"] - before["prompt"], after["output"] - before["output"]) == (40, 400)
+
+
+def test_a_stream_that_a_stopping_router_ends_goes_on_and_is_billed_once(fleet):
+    flags = (*fleet.flags, "--drain-timeout=0.1", "--log-format=json")
+    stopping, body = fleet.pods.router(fleet.workers, *flags), request(10, 500)
+    before = billed(fleet.second)
+    head = take(events := open_events(stopping, COMPLETIONS, body), 5)
+    stopping.stop()
+    *more, error, _ = events
+    assert error.data["error"]["code"] == "router_stopped"
+    assert stopping.exit_status() == 0
+    head += more
+    rest = list(open_events(fleet.second, COMPLETIONS, body, after=head[-1].id))
+    assert len(head + rest) == 500 + 1
+    after = billed(fleet.second)
+    assert after == {"prompt": before["prompt"], "output": before["output"] + 500 - len(head)}
+
+
+def test_a_tenants_limit_is_charged_for_kept_tokens_but_not_for_delivered_ones(fleet):
+    body, key = request(50, 200, logprobs=None), "limited-key"
+    whole = list(open_events(fleet.first, COMPLETIONS, body, key=key))
+    assert refusal(fleet.first, body, whole[-3].id, key) == (429, "rate_limit_exceeded")
+    for _ in range(3):  # the other router's bucket is full, and these take one token each
+        assert len(list(open_events(fleet.second, COMPLETIONS, body, whole[-3].id, key))) == 2
+    list(open_events(fleet.second, COMPLETIONS, body, whole[0].id, key))
+    assert refusal(fleet.second, body, whole[-3].id, key) == (429, "rate_limit_exceeded")
+
+
 def test_a_cursor_that_does_not_fit_is_refused_by_name(fleet):
     body = request(10, 4)
     cursor = list(open_events(fleet.first, COMPLETIONS, body))[1].id
@@ -196,3 +234,6 @@ def test_with_router_and_worker_gone_it_is_generated_again_but_only_with_its_fin
     router = pods.router([other_numerics, larger])
     assert list(open_events(router, COMPLETIONS, body, after=whole[50].id)) == whole[51:]
     assert router.metric("restored_tokens_total") == 0
+    larger.kill()
+    router.wait_for_workers(1)
+    assert refusal(router, body, whole[50].id) == (503, "unavailable")  # it may be restarting

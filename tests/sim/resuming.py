@@ -45,6 +45,8 @@ class Client:
         def notice():
             for seq in sequences:
                 router.cancel(seq)
+            billed = m.Billed(self._stream_id, len(self._prompt))
+            router.act(router.supervisor.recalls.report_billed, billed, sequences)
             if recall:
                 router.act(router.supervisor.recalls.close, recall)
 

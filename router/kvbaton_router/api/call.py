@@ -17,7 +17,7 @@ from kvbaton_router.api.catalog import Catalog, Target
 from kvbaton_router.api.dialects.interface import Dialect, Formatter
 from kvbaton_router.api.errors import ApiError, bad_request
 from kvbaton_router.api.generation import Generation
-from kvbaton_router.api.resuming.cursor import Cursor, Resolved
+from kvbaton_router.api.resuming.cursor import Cursor, Position, Resolved
 from kvbaton_router.api.resuming.earlier import pinned_fingerprints, recalled_outputs
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.routing import resolve_scheduling
@@ -75,7 +75,6 @@ class Call:
         self._context: RequestContext | None = None
         self._recall: Recall | None = None
         self._generation: Generation | None = None
-        self._stream_id: str | None = None  # if workers keep its output
 
     def __enter__(self) -> Self:
         return self
@@ -136,6 +135,7 @@ class Call:
     async def recall(self, spec: GenerationSpec) -> dict[int, EarlierOutput]:
         """Returns what workers have kept of the cursor's stream. Raises ApiError."""
         assert self.cursor is not None
+        self.ticket.check_tokens(0)  # a refusal should come before the workers' work
         pool = self.target.pool
         fingerprints = pinned_fingerprints(self.cursor.position, pool.supervisor.fleet)
         self._recall = await pool.dispatcher.recall(spec.id)
@@ -151,9 +151,10 @@ class Call:
         if self.cursor:
             resumed_at = max(spec.created_at, time.time() - _MAX_SENIORITY_S)
             spec = dataclasses.replace(spec, resumed_at=resumed_at)
-            self.ticket.prepaid_tokens = _num_known_tokens(spec, earlier or {})
+            self.ticket.prepaid_tokens = _num_prepaid(spec, self.cursor.position, earlier or {})
         self._services.admission.admit(self.ticket, spec, self.target)
-        self._stream_id = spec.id if spec.is_resumable else None
+        if spec.is_resumable and not self._recall:
+            self._recall = pool.dispatcher.listen(spec.id)
         self._generation = generation = Generation(
             spec, pool.model.tokenizer, pool.dispatcher, self.ticket.count_tokens, earlier
         )
@@ -177,12 +178,13 @@ class Call:
         self._observer.end(self.observed, ending)
 
     def _bill(self, generation: Generation) -> None:
-        """Counts what no earlier request for the stream has. A router that died counted nothing."""
+        """Counts what no other request for the stream has. A router that died counted nothing."""
         usage = generation.usage()
-        self.observed.usage = _beyond(usage, self._recall.billed) if self._recall else usage
-        if self._stream_id:
+        self.observed.usage = usage
+        if recall := self._recall:
+            self.observed.usage = _beyond(usage, recall.billed)
             billed = Billed(
-                self._stream_id, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens
+                recall.stream_id, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens
             )
             self.target.pool.dispatcher.report_billed(billed, generation.sequences)
 
@@ -202,9 +204,15 @@ class Call:
         return f"invalid_{field}"
 
 
-def _num_known_tokens(spec: GenerationSpec, earlier: Mapping[int, EarlierOutput]) -> int:
-    """Counts the tokens that need not be generated again, with their prompts."""
-    restored = {index: len(each.tokens) for index, each in earlier.items() if each.tokens}
+def _num_prepaid(
+    spec: GenerationSpec, position: Position, earlier: Mapping[int, EarlierOutput]
+) -> int:
+    """Counts the tokens that were delivered and need not be generated again, with their prompts."""
+    restored = {
+        index: min(len(each.tokens), position.choices[index].num_pieces)
+        for index, each in earlier.items()
+        if each.tokens
+    }
     prompts = {index // spec.choices_per_prompt for index in restored}
     return sum(restored.values()) + sum(len(spec.prompts[each].token_ids) for each in prompts)
 

@@ -42,13 +42,13 @@ class Accounts:
             account.debt -= settled
             record.output_charge = seq.expected_output + settled
 
-    def close(self, seq: Sequence) -> None:
+    def close(self, seq: Sequence, *, was_started: bool) -> None:
         record = seq.record
         account = self._accounts[record.flow]
         account.num_sequences -= 1
         if not account.num_sequences:
             del self._accounts[record.flow]
-        elif seq.cached_tokens is None:  # no worker has started it, and so charged it
+        elif not was_started:  # and so no worker has charged it
             account.debt += record.output_charge - seq.expected_output
         else:
             account.debt += seq.num_generated_here - seq.expected_output

@@ -1,6 +1,7 @@
 """The workers that a router is connected to."""
 
 import itertools
+import math
 from collections import Counter
 
 from kvbaton.protocol.fingerprint import Fingerprint
@@ -12,6 +13,7 @@ from kvbaton_router.supervision.prefixes import PrefixIndex
 from kvbaton_router.supervision.state import Sequence, Worker
 
 _SAMPLE_SIZE = 8  # of each role
+_RETURN_S = 60.0  # for which a fingerprint that has left is expected back
 _GOLDEN_RATIO_FRACTION = 0.6180339887498949
 
 
@@ -34,6 +36,7 @@ class Fleet:
         self._with_windows: dict[Worker, None] = {}  # a set that keeps its order
         self._num_released: Counter[Fingerprint] = Counter()  # workers that know no cache groups
         self._holders: dict[str, dict[Worker, None]] = {}  # by the digest of an adapter
+        self._left_at: dict[str, float] = {}  # when a ready worker last left, by short fingerprint
         self._draws = itertools.count()
 
     def add(self, worker: Worker) -> None:
@@ -94,6 +97,10 @@ class Fleet:
     def ready_fingerprints(self) -> set[Fingerprint]:
         return {worker.hello.fingerprint for worker in self.workers.values() if worker.ready}
 
+    def expects_back(self, short_fingerprint: str) -> bool:
+        """Whether a ready worker had it so recently that it may only be restarting."""
+        return self.now - self._left_at.get(short_fingerprint, -math.inf) < _RETURN_S
+
     def has_features(self, needs: tuple[str, ...]) -> bool:
         return any(worker.ready and worker.has_features(needs) for worker in self.workers.values())
 
@@ -142,6 +149,8 @@ class Fleet:
 
     def _remove_ready(self, worker: Worker) -> None:
         self._ready_in_role_of(worker).remove(worker)
+        self._left_at = {each: at for each, at in self._left_at.items() if self.expects_back(each)}
+        self._left_at[worker.hello.fingerprint.short] = self.now
         self.limits -= Counter([worker.hello.max_len])  # which also drops a count of 0
 
     def _ready_in_role_of(self, worker: Worker) -> list[Worker]:

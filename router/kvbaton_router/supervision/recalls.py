@@ -25,12 +25,12 @@ class EarlierOutput:
 
 @dataclass(eq=False, slots=True)
 class Recall:
-    """One resumed request's question to the workers, and their answers."""
+    """What one request for a resumable stream has heard from the workers about that stream."""
 
     stream_id: str
-    deadline: float
-    awaited: set[str]  # the ids of the workers that have yet to answer
     billed: m.Billed  # it can grow until the recall is closed
+    awaited: set[str] = field(default_factory=set)  # the ids of the workers that have yet to answer
+    deadline: float = 0.0  # for those
     answers: list[tuple[Worker, m.Recalled]] = field(default_factory=list)
 
     def earlier_output(
@@ -77,10 +77,16 @@ class Recalls:
         workers = _keeping_streams(self._fleet.workers.values())
         for worker in workers:
             self._outbox.send(worker, m.Recall(stream_id))
-        awaited = {worker.hello.id for worker in workers}
-        recall = Recall(stream_id, now + _ANSWER_TIMEOUT_S, awaited, m.Billed(stream_id))
-        self.by_stream.setdefault(stream_id, []).append(recall)
+        recall = self.listen(stream_id)
+        recall.awaited = {worker.hello.id for worker in workers}
+        recall.deadline = now + _ANSWER_TIMEOUT_S
         self._unanswered.append(recall)
+        return recall
+
+    def listen(self, stream_id: str) -> Recall:
+        """For a stream's first request, which asks nothing, but may end after a later one."""
+        recall = Recall(stream_id, m.Billed(stream_id))
+        self.by_stream.setdefault(stream_id, []).append(recall)
         return recall
 
     def close(self, recall: Recall) -> None:

@@ -139,6 +139,8 @@ class Supervisor:
         seq.cached_tokens = earlier.cached_tokens
         seq.last_worker_id = earlier.worker_id
         self.counters.resumed_sequences += 1
+        if seq is seq.siblings[0]:
+            self.counters.cached_prompt_tokens += earlier.cached_tokens
         if not earlier.tokens:
             return
         record.tokens += [token.token for token in earlier.tokens]
@@ -161,7 +163,7 @@ class Supervisor:
         self._take_off_workers(seq)
         if seq in self.sequences:
             del self.sequences[seq]
-            self.accounts.close(seq)
+            self.accounts.close(seq, was_started=seq not in self.unstarted)
         self.unstarted.pop(seq, None)
         self._due.pop(seq, None)
 

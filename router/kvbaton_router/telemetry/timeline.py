@@ -108,8 +108,16 @@ class Timeline:
         if self.started_at == start.at:
             self.started_at = at
 
+    @property
+    def had_finished_before(self) -> bool:
+        """Whether its stream was resumed when nothing was left to generate for this choice."""
+        has_finished = self.index in self.request.finished or self.sequence.record.finish_reason()
+        return bool(has_finished and self.sequence.num_restored and not self.num_tokens)
+
     def ended_at(self) -> float:
         """A choice that has finished ends with its last token, and any other with its request."""
+        if self.had_finished_before:
+            return self.request.admitted_at or self.request.ended_at
         has_finished = self.index in self.request.finished or self.sequence.record.finish_reason()
         if not (has_finished and self.num_tokens):
             return self.request.ended_at
@@ -151,7 +159,7 @@ class ObservedRequest:
 
     def first_token_s(self) -> float:
         """Returns the TTFT of its slowest choice. One with no token has waited until the end."""
-        times = [timeline.first_token_at or self.ended_at for timeline in self.timelines]
+        times = [timeline.first_token_at or timeline.ended_at() for timeline in self.timelines]
         return max(times, default=self.ended_at) - self.arrived_at
 
     def longest_gap_s(self) -> float:

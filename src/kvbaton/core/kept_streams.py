@@ -20,7 +20,7 @@ class _KeptStream:
     billed: m.Billed
     expires_at: float = 0.0
     outputs: dict[int, "array[int]"] = field(default_factory=dict)  # by the index of the choice
-    recalled_by: set[int] = field(default_factory=set)  # router ids
+    routers: dict[int, None] = field(default_factory=dict)  # those that have had a part in it
 
 
 class KeptStreams:
@@ -43,6 +43,7 @@ class KeptStreams:
     def on_added(self, seq: Sequence) -> None:
         if stream_id := seq.record.stream_id:
             self.open.setdefault(stream_id, {})[seq] = None
+            self._join(seq.router_id, stream_id)
 
     def on_removed(self, seq: Sequence) -> None:
         record = seq.record
@@ -51,7 +52,7 @@ class KeptStreams:
         del self.open[record.stream_id][seq]
         if not self.open[record.stream_id]:
             del self.open[record.stream_id]
-        outputs = self._use(record.stream_id).outputs
+        outputs = self._join(seq.router_id, record.stream_id).outputs
         output = record.tokens[record.prompt_len :]
         num_gained = len(output) - len(outputs.get(record.stream_choice, ()))
         if num_gained > 0:
@@ -59,23 +60,20 @@ class KeptStreams:
             self.num_tokens += num_gained
 
     def on_recall(self, router_id: int, stream_id: str) -> None:
-        stream = self._use(stream_id)
-        stream.recalled_by.add(router_id)
+        stream = self._join(router_id, stream_id)
         outputs = {choice: output.tolist() for choice, output in stream.outputs.items()}
         for seq in self.open.get(stream_id, ()):  # its router may be dead, and not yet given up
             record = seq.record
             output = record.tokens[record.prompt_len :]
             if len(output) > len(outputs.get(record.stream_choice, ())):
                 outputs[record.stream_choice] = output
-        if stream.billed.prompt_tokens:
-            self._outbox.send(router_id, stream.billed)
         self._outbox.send(router_id, m.Recalled(stream_id, _within_limit(outputs)))
 
     def on_billed(self, billed: m.Billed) -> None:
-        """A client can resume before its old router has noticed that it left, and counted."""
+        """A stream's requests can end in any order, since a router may not notice a client go."""
         stream = self._use(billed.stream_id)
         stream.billed = stream.billed.merged_with(billed)
-        for router_id in sorted(stream.recalled_by):
+        for router_id in stream.routers:
             if router_id in self._routers:
                 self._outbox.send(router_id, stream.billed)
 
@@ -88,6 +86,14 @@ class KeptStreams:
                 return
             self._kept.popitem(last=False)
             self.num_tokens -= sum(map(len, oldest.outputs.values()))
+
+    def _join(self, router_id: int, stream_id: str) -> _KeptStream:
+        """From now on the router hears of the stream's usage, beginning with that so far."""
+        stream = self._use(stream_id)
+        stream.routers[router_id] = None
+        if stream.billed.prompt_tokens and router_id in self._routers:
+            self._outbox.send(router_id, stream.billed)
+        return stream
 
     def _use(self, stream_id: str) -> _KeptStream:
         if stream_id not in self._kept:

@@ -148,7 +148,7 @@ class Billed(Message):
     """How much of a resumable stream its routers have counted as usage, all of them together.
 
     A router sends it when its part of the stream ends. The worker passes it on to each router that
-    recalls the stream, or has recalled it.
+    runs or recalls the stream there, before or later.
     """
 
     stream_id: str

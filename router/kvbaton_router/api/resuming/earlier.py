@@ -1,7 +1,7 @@
 """Finds out where each choice of a resumed stream can go on from."""
 
 from kvbaton.protocol.fingerprint import Fingerprint
-from kvbaton_router.api.errors import ApiError
+from kvbaton_router.api.errors import ApiError, unavailable
 from kvbaton_router.api.resuming.cursor import Position
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.supervision.fleet import Fleet
@@ -12,12 +12,13 @@ def pinned_fingerprints(position: Position, fleet: Fleet) -> list[Fingerprint]:
     """Returns those that the position names. Raises ApiError if no ready worker has one of them."""
     available = {fingerprint.short: fingerprint for fingerprint in fleet.ready_fingerprints()}
     for short in position.fingerprints:
-        if short not in available:
-            message = (
-                f"this stream began on workers with the fingerprint {short}, and none of them is "
-                "left; others would give other tokens, so send the request anew"
-            )
-            raise ApiError(410, message, code="fingerprint_gone")
+        if short in available:
+            continue
+        cause = f"this stream began on workers with the fingerprint {short}"
+        if fleet.expects_back(short):
+            raise unavailable(f"{cause}, and none of them is ready just now")
+        advice = "others would give other tokens, so send the request anew"
+        raise ApiError(410, f"{cause}, and none is left; {advice}", code="fingerprint_gone")
     return [available[short] for short in position.fingerprints]
 
 
