@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -12,10 +11,11 @@ from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.auth import require_tenant
 from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.body.queue import BodyQueue
-from kvbaton_router.api.body.reading import read_body
 from kvbaton_router.api.catalog import Catalog
+from kvbaton_router.api.routes.without_workers import respond_without_workers
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.counting import TokenCounter
+from kvbaton_router.api_types.fields import Json
 from kvbaton_router.tenants.directory import Tenants
 
 
@@ -31,7 +31,7 @@ class CountTokensRoute:
         tenant = require_tenant(request, self.tenants)
         request_id = REQUEST_ID.get()
 
-        def count(body: bytes) -> bytes:
+        def count(body: bytes) -> Json:
             fields = parse(body, self.counter.request_type)
             target = self.catalog.find(self.counter.model_name(fields), tenant)
             context = RequestContext(
@@ -40,12 +40,6 @@ class CountTokensRoute:
                 worker_max_lens=(),
                 request_id=request_id,
             )
-            return msgspec.json.encode(self.counter.count(fields, context))
+            return self.counter.count(fields, context)
 
-        ticket = self.admission.enter_without_workers(tenant)
-        try:
-            body = await read_body(request, ticket.count_body_bytes)
-            reply = await self.bodies.process(request, count, body)
-            return Response(reply, media_type="application/json")
-        finally:
-            ticket.leave()
+        return await respond_without_workers(request, tenant, self.admission, self.bodies, count)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -12,8 +11,8 @@ from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.auth import require_tenant
 from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.body.queue import BodyQueue
-from kvbaton_router.api.body.reading import read_body
 from kvbaton_router.api.catalog import Catalog
+from kvbaton_router.api.routes.without_workers import respond_without_workers
 from kvbaton_router.api.spec.checks import check_token_ids
 from kvbaton_router.api.spec.conversation import render_conversation
 from kvbaton_router.api.spec.counting import encode_to_count
@@ -46,18 +45,12 @@ class TokenRoutes:
     ) -> Response:
         tenant = require_tenant(request, self.tenants)
 
-        def work(body: bytes) -> bytes:
+        def work(body: bytes) -> Json:
             fields = parse(body, request_type)
             model = self.catalog.find(fields.model, tenant).pool.model
-            return msgspec.json.encode(answer(fields, model))
+            return answer(fields, model)
 
-        ticket = self.admission.enter_without_workers(tenant)
-        try:
-            body = await read_body(request, ticket.count_body_bytes)
-            reply = await self.bodies.process(request, work, body)
-            return Response(reply, media_type="application/json")
-        finally:
-            ticket.leave()
+        return await respond_without_workers(request, tenant, self.admission, self.bodies, work)
 
 
 def tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
