@@ -131,7 +131,7 @@ def test_two_requests_with_one_gateway_id_do_not_disturb_each_other(fleet):
 @pytest.mark.parametrize(
     ("fields", "key", "expected"),
     [
-        ({}, "wrong", (401, "unauthorized", "send the API key as a bearer token")),
+        ({}, "wrong", (401, "unauthorized", "send the API key as a bearer token or in X-Api-Key")),
         ({"model": "s3cret"}, "key", (404, "invalid", "model_not_found")),
         ({"prompt": [5] * 9000}, "key", (400, "invalid", "context_length_exceeded")),
         ({"logit_bias": {"s3cret": 101}}, "key", (400, "invalid", "invalid_logit_bias")),

@@ -255,6 +255,11 @@ def test_a_key_counts_in_either_header_on_every_route(model, headers, status):
     assert send(api, "/v1/models", "GET", headers=headers).status_code == status
 
 
+def test_a_wrong_key_is_not_blamed_on_its_header(model):
+    reply = send(serving(model, api_key=["key"]), json=BODY, headers={"x-api-key": "wrong"})
+    assert "X-Api-Key" in reply.json()["error"]["message"]
+
+
 def test_of_two_valid_keys_the_bearer_token_decides_the_tenant(tmp_path):
     path = tmp_path / "tenants.yaml"
     path.write_text(json.dumps({"tenants": [{"name": each, "keys": [each]} for each in "ab"]}))

@@ -7,6 +7,7 @@ import pytest
 
 from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.dialects.messages.dialect import MessagesDialect
+from kvbaton_router.api.dialects.messages.request import CountTokensRequest
 from kvbaton_router.api.dialects.messages.signatures import sign
 from kvbaton_router.api.errors import ApiError
 from tests.router.rig import CHAT, context, spec_of
@@ -106,6 +107,10 @@ SAME_AS_CHAT = {
         {"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}},
         {"reasoning_effort": "none", "include_reasoning": False},
     ),
+    "a budget of nothing": (
+        {"thinking": {"type": "disabled", "budget_tokens": 0}},
+        {"reasoning_effort": "none", "include_reasoning": False},
+    ),
     "nulls": ({"system": None, "tools": None, "thinking": None, "stop_sequences": None}, {}),
 }
 
@@ -149,6 +154,25 @@ def test_results_follow_the_order_of_their_calls_and_come_before_the_users_text(
     )
 
 
+def test_the_turns_after_many_calls_do_not_each_go_through_the_calls(model):
+    looked_up = []
+
+    class WatchedId(str):
+        def __hash__(self):
+            looked_up.append(self)
+            return super().__hash__()
+
+    def num_lookups(num_turns):
+        messages = [*loop(result("dry")), *[said("system"), *HELLO] * num_turns]
+        request = parse(json.dumps({"messages": messages}).encode(), CountTokensRequest)
+        request.messages[1].content[0].id = WatchedId(CALL_ID)
+        looked_up.clear()
+        MESSAGES.token_counter.count(request, context(model))
+        return len(looked_up)
+
+    assert num_lookups(50) == num_lookups(1) > 0
+
+
 @pytest.mark.parametrize(
     ("block", "shown"),
     [
@@ -173,6 +197,13 @@ def test_documents_become_text_and_a_tools_image_becomes_a_note(model):
     rendered = prompt(model, loop(result([text("Read"), IMAGE, PDF])))
     assert "Read\n[Left out: an image." in rendered
     assert "[Left out: a PDF" in rendered
+
+
+def test_an_image_within_a_document_is_treated_as_one_beside_it(model):
+    document = {"type": "document", "source": {"type": "content", "content": [text("a"), IMAGE]}}
+    assert "a\n[Left out: an image." in prompt(model, loop(result([document])))
+    with pytest.raises(ApiError, match="an image is not supported"):
+        spec(model, [said("user", document)])
 
 
 def test_the_billing_line_never_reaches_the_prompt(model):
@@ -301,6 +332,10 @@ REFUSED = [
     ({"output_format": FORMAT, "output_config": {"format": FORMAT}}, "cannot be used together"),
     ({"output_format": FORMAT, "messages": PREFILLED}, "with a prefilled answer"),
     ({"output_format": FORMAT | {"schema": {"city": {"type": "string"}}}}, "would be ignored"),
+    (
+        {"messages": [*HELLO, said("system", output_config={"format": FORMAT})]},
+        "output_config.format is not supported",
+    ),
     ({"thinking": {"type": "sometimes"}}, "thinking.type: "),
 ]
 
@@ -311,3 +346,9 @@ def test_a_bad_request_is_refused_with_its_cause(model, fields, words):
         spec(model, **fields)
     assert refusal.value.status == 400
     assert words in str(refusal.value)
+
+
+def test_a_refusal_does_not_repeat_all_of_a_long_value(model):
+    with pytest.raises(ApiError, match=r"messages\[0\]: Input tag 'aaa") as refusal:
+        spec(model, [said("a" * 100_000)])
+    assert len(str(refusal.value)) < 1000

@@ -19,13 +19,13 @@ def require_tenant(request: Request, tenants: Tenants) -> Tenant:
     """
     tenant = tenants.find(bearer_of(request)) or tenants.find(_api_key_of(request))
     if tenant is None:
-        raise _unauthorized("API key")
+        raise _unauthorized("send the API key as a bearer token or in X-Api-Key")
     return tenant
 
 
 def require_cluster_token(request: Request, tokens: Sequence[str]) -> None:
     if not has_bearer(request, tokens):
-        raise _unauthorized("cluster token")
+        raise _unauthorized("send the cluster token as a bearer token")
 
 
 def _api_key_of(request: Request) -> bytes | None:
@@ -33,5 +33,5 @@ def _api_key_of(request: Request) -> bytes | None:
     return request.headers.get("x-api-key", "").encode("latin-1").strip() or None
 
 
-def _unauthorized(what: str) -> ApiError:
-    return ApiError(401, f"send the {what} as a bearer token", code="invalid_api_key")
+def _unauthorized(message: str) -> ApiError:
+    return ApiError(401, message, code="invalid_api_key")

@@ -11,6 +11,7 @@ from kvbaton_router.api_types.fields import Fields, Json, UnsupportedField
 
 _MAX_DEPTH = 100
 _MAX_BRACKETS = 500_000  # decoding holds up every stream, and lists and objects cost the most
+_MAX_MESSAGE_CHARACTERS = 500  # pydantic quotes an unknown type or role in full
 _TOO_DEEP = f"the body's JSON is nested too deeply: the limit is {_MAX_DEPTH} levels"
 
 Parsed = TypeVar("Parsed", bound=Fields)
@@ -74,7 +75,8 @@ def describe_invalid(error: pydantic.ValidationError) -> ApiError:
         param = _spell_path([*path, *cause.args])
         return bad_request(param, f"{param} is not supported", "unsupported_parameter")
     param = _spell_path(path)
-    return bad_request(param or None, f"{param or 'the body'}: {cause or fault['msg']}")
+    message = cause or fault["msg"][:_MAX_MESSAGE_CHARACTERS]
+    return bad_request(param or None, f"{param or 'the body'}: {message}")
 
 
 def _spell_path(path: list[int | str]) -> str:

@@ -1,5 +1,6 @@
 """From a request's messages to the turns, tools and variables that a chat template reads."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -59,16 +60,17 @@ def render_prompt(request: CountTokensRequest, context: RequestContext) -> Rende
 def _turns(request: CountTokensRequest) -> list[Json]:
     """As in Anthropic's API, messages in a row with one role are one turn."""
     turns = _system_turns(request.system)
-    call_ids: list[str] = []  # of the assistant's latest turn
+    call_places: dict[str, int] = {}  # in the assistant's latest turn, by the call's id
     for role, run in groupby(_shown_messages(request.messages), lambda message: message.role):
         blocks: list[Any] = [block for message in run for block in message.content]
         if role == "system":
             turns += _system_turns(blocks)
         elif role == "user":
-            turns += _user_turns(blocks, call_ids)
+            turns += _user_turns(blocks, call_places)
         else:
             turns.append(_assistant_turn(blocks))
-            call_ids = [block.id for block in blocks if block.type == "tool_use"]
+            calls = (block for block in blocks if block.type == "tool_use")
+            call_places = {call.id: place for place, call in enumerate(calls)}
     if turns and turns[-1]["role"] == "assistant":
         if "tool_calls" in turns[-1]:
             cause = "the last message has a tool_use block, but no tool_result follows it"
@@ -98,11 +100,10 @@ def _system_turns(blocks: Iterable[SystemBlock]) -> list[Json]:
     return [{"role": "system", "content": content}] if content else []
 
 
-def _user_turns(blocks: list[UserBlock], call_ids: list[str]) -> list[Json]:
+def _user_turns(blocks: list[UserBlock], call_places: dict[str, int]) -> list[Json]:
     """The results come first, in the order of their calls, since many templates show no ids."""
-    places = {call_id: place for place, call_id in enumerate(call_ids)}
     results = [block for block in blocks if block.type == "tool_result"]
-    results.sort(key=lambda result: places.get(result.tool_use_id, len(call_ids)))
+    results.sort(key=lambda result: call_places.get(result.tool_use_id, math.inf))
     turns = [
         {"role": "tool", "content": result.as_text(), "tool_call_id": result.tool_use_id}
         for result in results

@@ -6,7 +6,6 @@ from kvbaton_router.api_types.fields import Json
 
 _TYPES = {
     401: "authentication_error",
-    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

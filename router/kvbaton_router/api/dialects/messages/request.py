@@ -20,7 +20,6 @@ from kvbaton_router.api_types.fields import (
     Json,
     Many,
     SamplingFields,
-    TokenLimit,
 )
 from kvbaton_router.api_types.schema_places import refuse_buried_schema
 
@@ -37,8 +36,11 @@ class JsonOutputFormat(Fields):
         return self
 
 
-class OutputConfig(ConstraintFields):
+class EffortConfig(ConstraintFields):
     effort: Effort | None = None
+
+
+class OutputConfig(EffortConfig):
     format: JsonOutputFormat | None = None
 
 
@@ -56,7 +58,7 @@ class SystemMessageParam(Fields):
     role: Literal["system"]
     content: SystemContent = Field(default_factory=list)
     clear_at: Literal["never", "next_user_message"] = "never"
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_config: EffortConfig = Field(default_factory=EffortConfig)
 
 
 MessageParam = Annotated[
@@ -66,7 +68,6 @@ MessageParam = Annotated[
 
 class ThinkingConfig(Fields):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: TokenLimit | None = None  # nothing enforces it
     display: str = "summarized"
 
     @property
