@@ -27,7 +27,7 @@ PNG = bytes.fromhex(
 CODEX_ERRANDS = {
     "function": Errand("exec_command", {"cmd": "cat secret.txt"}, SECRET),
     "namespace": Errand("goals__get_goal", {}, "remainingTokens"),
-    "image": Errand("view_image", {"path": "dot.png"}, "The image was left out"),
+    "image": Errand("view_image", {"path": "dot.png"}, "Left out: an image"),
     "patch": Errand("apply_patch", {"input": PATCH}, "A new.txt"),
     "search": Errand("tool_search", {"query": "goal"}, "goals__get_goal"),
     "script": Errand("exec", {"input": SCRIPT}, SECRET),

@@ -140,6 +140,12 @@ def test_a_member_is_also_found_by_its_own_name_if_no_other_tool_has_that(model)
     assert '<tool_call>{"name": "files__read"' in prompt(model, input=[call], tools=[files])
 
 
+def test_an_earlier_call_in_the_default_namespace_is_one_to_the_plain_tool(model):
+    call = {"type": "function_call", "call_id": "1", "name": "read", "arguments": "{}"}
+    in_default = prompt(model, input=[call | {"namespace": "functions"}], tools=[READ])
+    assert in_default == prompt(model, input=[call], tools=[READ])
+
+
 def test_the_model_reads_descriptions_grammars_and_skills(model):
     skill = {"name": "pdf", "description": "Fills forms.", "path": "/skills/pdf"}
     tools = [
@@ -252,7 +258,7 @@ def test_outputs_and_messages_of_agents_become_text(model):
         {"type": "agent_message", "author": "/root", "content": [parts[0], payload]},
     ]
     turns = [
-        ("tool", "a\n[The image was left out, since you can read only text.]"),
+        ("tool", "a\n[Left out: an image. This model reads only text.]"),
         ("tool", "c"),
         ("user", "Output of watch:\nd"),
         ("user", "a\nDo it."),
@@ -281,6 +287,14 @@ def test_reasoning_has_a_summary_and_can_be_carried_only_on_request(model):
     assert "<think>Grüße</think>" in replayed()
     assert replayed(content=None) == replayed()
     assert "<think>" not in replayed(content=None, encrypted_content=item["encrypted_content"][:-1])
+
+
+def test_the_reasoning_items_of_a_turn_are_joined(model):
+    def replayed(*texts):
+        items = [{"type": "reasoning", "content": text} for text in texts]
+        return prompt(model, input=[*HELLO, *items, {"role": "assistant", "content": "c"}, *HELLO])
+
+    assert "<think>a\nb</think>" in replayed("a", "", "b")
 
 
 def items_and_events(model, written, **fields):

@@ -27,6 +27,14 @@ def test_any_text_is_read_back(text, is_ascii):
     assert read([arguments]) == read(arguments) == text
 
 
+def test_arguments_that_are_cut_anywhere_give_a_start_of_the_text():
+    text = 'a "b"\n🙂\\'
+    arguments = json.dumps({"input": text, "why": "c"})
+    texts = [read(arguments[:length]) for length in range(len(arguments) + 1)]
+    assert [each for each in texts if not text.startswith(each)] == []
+    assert texts[-1] == text
+
+
 @given(st.lists(st.sampled_from(["\\", "u", "d83d", "de42", "\\u", '"', "n", "0", "}", "é"])))
 def test_no_text_depends_on_how_the_arguments_are_cut(bits):
     bits = ['{"input": "', *bits]
@@ -44,7 +52,14 @@ def test_no_text_depends_on_how_the_arguments_are_cut(bits):
         ('{"patch": "a"}', "a"),
         ('{"why": "b", "input": "a"}', "a"),
         ("{}", ""),
-        ('{"input": {"a": 1}}', '{"input": {"a": 1}}'),
+        ('{"input": {"a": 1}}', '{"a": 1}'),
+        ('{"input": 1.50}', "1.50"),
+        ('{"input": "print("a\\tb")\\n"}', 'print("a\tb")\n'),
+        ('{"input": "print(", ".join(a))" }', 'print(", ".join(a))'),
+        ('{"input": "a 5" disk"}}\n</tool_call>', 'a 5" disk'),
+        ('{"input": "print("a', 'print("a'),
+        ('{"input": "a" , "why": "b\nc"}', "a"),
+        ('{"input": "a",\n}', "a"),
         ('{"a": "b", "c": "d"}', '{"a": "b", "c": "d"}'),
         ("*** Begin Patch", "*** Begin Patch"),
     ],

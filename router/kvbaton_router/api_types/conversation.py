@@ -30,11 +30,11 @@ class TextPart(Fields):
         return self
 
 
-def _as_parts(value: Any) -> Any:
+def as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-Content = Annotated[Many[TextPart], BeforeValidator(_as_parts, list[TextPart] | str)]
+Content = Annotated[Many[TextPart], BeforeValidator(as_parts, list[TextPart] | str)]
 
 
 def text_of(content: list[TextPart] | None) -> str:

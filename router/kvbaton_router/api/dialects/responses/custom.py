@@ -3,6 +3,8 @@
 import json
 import re
 
+import msgspec
+
 from kvbaton_router.api.dialects.responses.tools import CustomTool, InputGrammar
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api_types.fields import Json
@@ -19,6 +21,9 @@ _ENDS = ("$", r"\z")
 
 _HEAD = re.compile(rf'\s*\{{\s*"{_ARGUMENT}"\s*:\s*"')
 _MAX_HEAD_LENGTH = 256
+# One of these follows the quote that ends the text. Either may be cut short.
+_NO_FURTHER_ARGUMENT = re.compile(r"[\s,}]*")
+_FURTHER_ARGUMENT = re.compile(r'\s*,\s*"[^"]*+("\s*:|"?\s*\Z)')
 _HEX = "[0-9a-fA-F]"
 _HIGH_SURROGATE = rf"\\u[dD][89abAB]{_HEX}{{2}}"
 _ESCAPE = re.compile(
@@ -88,19 +93,20 @@ class InputReader:
     """Takes the text out of a call's arguments while they arrive, however they are cut.
 
     Arguments that begin as `{"input": "` give their text as it comes. Any others are held until
-    they end, since a model may rename the argument, or write the text with no JSON around it.
+    they end, since a model may rename the argument, or write the text with no JSON around it. So is
+    all that follows the text's first unescaped quote, since a model may forget to escape one.
     """
 
     def __init__(self) -> None:
         self._unread = ""
         self._in_text = False
-        self._has_ended = False
+        self._is_at_quote = False
 
     def add(self, arguments: str) -> str:
         """Returns the text that has become certain."""
-        if self._has_ended:
-            return ""
         self._unread += arguments
+        if self._is_at_quote:
+            return ""
         if not self._in_text and (head := _HEAD.match(self._unread, 0, _MAX_HEAD_LENGTH)):
             self._in_text = True
             self._unread = self._unread[head.end() :]
@@ -108,15 +114,9 @@ class InputReader:
 
     def finish(self) -> str:
         """Returns the rest of the text. An escape that was cut short is lost."""
-        if self._in_text:
-            return ""
-        arguments = decode_json(self._unread)
-        if not isinstance(arguments, dict):
-            return self._unread
-        values = [arguments[_ARGUMENT]] if _ARGUMENT in arguments else list(arguments.values())
-        if not values:
-            return ""
-        return values[0] if len(values) == 1 and isinstance(values[0], str) else self._unread
+        if self._is_at_quote:
+            return _text_from_quote(self._unread)
+        return "" if self._in_text else _text_in_other_form(self._unread)
 
     def _take_text(self) -> str:
         """A backslash that begins no escape of JSON stays as it is."""
@@ -126,19 +126,51 @@ class InputReader:
         while special := _QUOTE_OR_BACKSLASH.search(unread, position):
             pieces.append(unread[position : special.start()])
             position = special.start()
-            self._has_ended = special[0] == '"'
-            if self._has_ended or _UNFINISHED_ESCAPE.fullmatch(unread, position):
+            self._is_at_quote = special[0] == '"'
+            if self._is_at_quote or _UNFINISHED_ESCAPE.fullmatch(unread, position):
                 self._unread = unread[position:]
                 return "".join(pieces)
             escape = _ESCAPE.match(unread, position)
             assert escape
-            pieces.append(_unescaped(escape[0]))
+            pieces.append(_unescaped(escape))
             position = escape.end()
         self._unread = ""
         return "".join(pieces) + unread[position:]
 
 
-def _unescaped(escape: str) -> str:
-    if escape == "\\":
-        return escape
-    return _SURROGATE.sub("\ufffd", json.loads(f'"{escape}"'))
+def _text_from_quote(rest: str) -> str:
+    """`rest` begins with a quote. If that does not end the text, the one before the brace does."""
+    if _NO_FURTHER_ARGUMENT.fullmatch(rest, 1) or _FURTHER_ARGUMENT.match(rest, 1):
+        return ""
+    before_last_quote, _, after_last_quote = rest.rpartition('"')
+    is_closed = after_last_quote.lstrip().startswith("}")
+    return _ESCAPE.sub(_unescaped, before_last_quote if is_closed else rest)
+
+
+def _text_in_other_form(written: str) -> str:
+    """The text is the argument `input`, or the only argument if that is a string, or everything."""
+    if f'{{"{_ARGUMENT}":'.startswith("".join(written.split())):
+        return ""  # the arguments were cut short before the text
+    try:
+        arguments = msgspec.json.decode(written, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return written
+    values = {name: bytes(value).decode() for name, value in arguments.items()}
+    if _ARGUMENT in values:
+        return _without_quotes(values[_ARGUMENT], default=values[_ARGUMENT])
+    if len(values) == 1:
+        (value,) = values.values()
+        return _without_quotes(value, default=written)
+    return written if values else ""
+
+
+def _without_quotes(value: str, default: str) -> str:
+    """Returns the default if the JSON value is not a string."""
+    text = decode_json(value)
+    return text if isinstance(text, str) else default
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    if escape[0] == "\\":
+        return escape[0]
+    return _SURROGATE.sub("\ufffd", json.loads(f'"{escape[0]}"'))

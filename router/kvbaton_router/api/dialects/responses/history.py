@@ -29,8 +29,8 @@ def as_messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
             _add_message(turns, item)
         elif isinstance(item, AgentMessage):
             turns.append({"role": "user", "content": item.text()})
-        elif isinstance(item, ReasoningItem):
-            _add_reasoning(turns, item.text())
+        elif isinstance(item, ReasoningItem) and (thought := item.text()):
+            _assistant_turn(turns).setdefault("reasoning_content", []).append(thought)
         elif isinstance(item, CallItem) and item.call_id is not None:
             callee, arguments = _callee_and_arguments(item)
             function = {"name": toolbox.name_in_history(callee), "arguments": arguments}
@@ -45,6 +45,9 @@ def as_messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
             names = ", ".join(toolbox.names_of(item.tools))
             found = f"You can now call: {names}" if names else "No tool was found."
             turns.append({"role": "tool", "tool_call_id": item.call_id, "content": found})
+    for turn in turns:
+        if "reasoning_content" in turn:  # joined only now, since a turn may have thousands
+            turn["reasoning_content"] = "\n".join(turn["reasoning_content"])
     return turns
 
 
@@ -54,13 +57,6 @@ def _add_message(turns: list[Json], item: MessageItem) -> None:
         turns[-1]["content"] = text  # the reasoning or the calls of this turn came first
     else:
         turns.append({"role": item.role, "content": text})
-
-
-def _add_reasoning(turns: list[Json], text: str) -> None:
-    if text:
-        turn = _assistant_turn(turns)
-        earlier = turn.get("reasoning_content")
-        turn["reasoning_content"] = f"{earlier}\n{text}" if earlier else text
 
 
 def _assistant_turn(turns: list[Json]) -> Json:

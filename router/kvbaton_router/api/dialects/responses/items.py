@@ -4,11 +4,13 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from kvbaton_router.api.dialects.resent import left_out_note, unpack_reasoning
 from kvbaton_router.api.dialects.responses.by_type import by_type
-from kvbaton_router.api.dialects.responses.carried_reasoning import unpack_reasoning
 from kvbaton_router.api.dialects.responses.tools import Tools
-from kvbaton_router.api_types.conversation import Content, Effort, TextPart, text_of
+from kvbaton_router.api_types.conversation import Content, Effort, TextPart, as_parts, text_of
 from kvbaton_router.api_types.fields import Fields, Json, Many
+
+_MEDIA = {"input_image": "an image", "input_file": "a file", "input_audio": "audio"}
 
 
 class MediaPart(Fields):
@@ -25,23 +27,15 @@ class AgentPayload(Fields):
 
 
 _Part = Annotated[TextPart | MediaPart | AgentPayload, by_type(TextPart, MediaPart, AgentPayload)]
-
-
-def _as_parts(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-# What a tool or another agent wrote. An agent sends it with every later request, so to refuse an
-# image here would end its conversation for good.
-_Output = Annotated[Many[_Part], BeforeValidator(_as_parts, list[_Part] | str)]
+# What a tool or another agent wrote.
+_Output = Annotated[Many[_Part], BeforeValidator(as_parts, list[_Part] | str)]
 
 
 def _text_of_output(parts: list[_Part]) -> str:
     texts = []
     for part in parts:
         if isinstance(part, MediaPart):
-            medium = part.type.removeprefix("input_")
-            texts.append(f"[The {medium} was left out, since you can read only text.]")
+            texts.append(left_out_note(_MEDIA[part.type]))
         elif isinstance(part, AgentPayload):
             texts.append(part.encrypted_content)
         else:

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
+from kvbaton_router.api.dialects.resent import pack_reasoning
 from kvbaton_router.api.dialects.responses.built_ins import BUILT_INS
-from kvbaton_router.api.dialects.responses.carried_reasoning import pack_reasoning
 from kvbaton_router.api.dialects.responses.custom import InputReader
 from kvbaton_router.api.dialects.responses.event_writer import EventWriter
 from kvbaton_router.api.dialects.responses.toolbox import Callee

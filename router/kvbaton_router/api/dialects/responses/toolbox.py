@@ -166,10 +166,13 @@ class Toolbox:
         return [self._names[key] for key in keys]
 
     def _matches(self, callee: Callee) -> list[_Key]:
-        """Not every client repeats a tool's namespace."""
+        """A client may leave out a tool's namespace, or give a plain tool the default one."""
         key = _Key.of(callee)
         if key in self._entries:
             return [key]
+        plain = key._replace(namespace="")
+        if key.namespace == _DEFAULT_NAMESPACE and plain in self._entries:
+            return [plain]
         return [] if key.namespace or key.is_built_in else self._members.get(key.name, [])
 
     def _name(self, key: _Key) -> str:
