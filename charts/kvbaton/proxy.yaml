@@ -4,7 +4,7 @@
 paths: [/v1, /tokenize, /detokenize, /health, /ready, /ping, /version]
 
 # With an InferencePool, the endpoint picker chooses a router for these.
-generationPaths: [/v1/completions, /v1/chat/completions, /v1/responses]
+generationPaths: [/v1/completions, /v1/chat/completions, /v1/responses, /v1/messages]
 
 # Each ingress controller reads its own and ignores the others. A reply that is not streamed is
 # silent until it is whole. The limit on bodies is above the router's, whose refusal is JSON.

@@ -41,6 +41,14 @@ tenants:
   existingSecret: ""
   key: tenants.yaml
 
+# The Secret holds the URL of a PostgreSQL database. Without one, no response is stored.
+store:
+  existingSecret: ""
+  key: url
+  retentionDays: 30
+  maxResponseMiB: 64
+  maxTenantMiB: 0
+
 allowedOrigins: []
 
 clusterToken:

@@ -192,7 +192,7 @@ def test_dashboards_and_alerts_are_shipped_whole():
     rules = objects["PrometheusRule", "demo-kvbaton"]
     assert rules["metadata"]["labels"]["team"] == "a"
     expressions = [rule["expr"] for rule in rules["spec"]["groups"][0]["rules"]]
-    assert ['release="demo"' in each and ".+" not in each for each in expressions] == [True] * 13
+    assert ['release="demo"' in each and ".+" not in each for each in expressions] == [True] * 14
 
 
 def test_a_tag_may_be_a_number():

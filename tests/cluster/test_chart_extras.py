@@ -20,6 +20,7 @@ EVERYTHING = {
     "monitoring": {"podMonitor": {"enabled": True}, "alerts": {"enabled": True}},
     "controller": {"nodes": {"enabled": True}},
     "clusterToken": {"existingSecret": "token"},
+    "store": {"existingSecret": "database"},
 }
 
 
@@ -207,7 +208,7 @@ def test_a_route_outlasts_streams_and_sends_only_generation_to_the_pool():
         for rule in rules(EVERYTHING)
         for match in rule["matches"]
     }
-    assert backends["/v1/chat/completions"] == ("InferencePool", "1h")
+    assert backends["/v1/chat/completions"] == backends["/v1/messages"] == ("InferencePool", "1h")
     assert backends["/v1"] == backends["/tokenize"] == ("Service", "1h")
     assert not {"/", "/metrics"} & backends.keys()
     own = {"matches": [{"path": {"value": "/llm"}}]}

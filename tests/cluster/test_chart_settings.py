@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvbaton_cli.commands.model_flags import parse_extra_model
+from kvbaton_router.store.settings import DAY_S, StoreSettings
 from tests.cluster.release import pod_of, render
 
 pytestmark = pytest.mark.core
@@ -66,6 +67,42 @@ def test_origins_and_keep_alive_reach_the_routers_only_when_set():
     for unset in ({}, {"allowedOrigins": None}):
         names = environment(render(unset), "router").keys()
         assert not names & {"KVBATON_ALLOWED_ORIGINS", "KVBATON_TIMEOUT_KEEP_ALIVE"}
+
+
+def store_variables(objects, role="router"):
+    return {name: value for name, value in environment(objects, role).items() if "STORE" in name}
+
+
+def test_only_the_routers_get_the_store_and_only_when_a_secret_names_it():
+    limits = {"retentionDays": 0.5, "maxResponseMiB": 8, "maxTenantMiB": 2_000_000}
+    objects = render({"store": {"existingSecret": "123", "key": "uri", **limits}})
+    assert store_variables(objects) == {
+        "KVBATON_STORE": {"secretKeyRef": {"name": "123", "key": "uri"}},
+        "KVBATON_STORE_RETENTION_DAYS": "0.5",
+        "KVBATON_STORE_MAX_RESPONSE_MIB": "8",
+        "KVBATON_STORE_MAX_TENANT_MIB": "2000000",
+    }
+    for role in (*WORKERS, "controller"):
+        assert store_variables(objects, role) == {}
+    for unset in ({}, {"store": None}, {"store": limits}):
+        assert store_variables(render(unset)) == {}
+
+
+def test_the_stores_defaults_are_the_routers_own():
+    told = store_variables(render({"store": {"existingSecret": "db"}}))
+    assert told.pop("KVBATON_STORE")["secretKeyRef"]["key"] == "url"
+    assert told == {
+        "KVBATON_STORE_RETENTION_DAYS": f"{StoreSettings.retention_s / DAY_S:g}",
+        "KVBATON_STORE_MAX_RESPONSE_MIB": str(StoreSettings.max_response_bytes >> 20),
+    }
+
+
+@pytest.mark.parametrize(
+    "store", [{"url": "postgresql://db"}, {"retentionDays": 0}, {"maxResponseMiB": 257}]
+)
+def test_a_store_value_that_a_router_would_not_take_is_refused(store):
+    with pytest.raises(AssertionError, match=next(iter(store))):
+        render({"store": store})
 
 
 def test_a_worker_with_no_memory_limit_is_told_its_request():

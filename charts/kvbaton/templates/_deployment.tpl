@@ -75,7 +75,7 @@ spec:
       {{- toYaml . | nindent 6 }}
       {{- end }}
       {{- if and (eq $role "router") (not (hasKey $values "topologySpreadConstraints")) }}
-      # A lost node takes its routers' streams with it.
+      # A lost node breaks its routers' streams, which another router must then resume.
       topologySpreadConstraints:
         - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway, labelSelector: {matchLabels: {{ toJson $labels }}}}
       {{- end }}

@@ -36,6 +36,16 @@ container:
   {{- if $tenants.existingSecret }}
   - {name: KVBATON_TENANTS, value: /etc/kvbaton-router/tenants.yaml}
   {{- end }}
+  {{- $store := .Values.store | default dict }}
+  {{- if $store.existingSecret }}
+  - name: KVBATON_STORE
+    valueFrom: {secretKeyRef: {name: {{ quote $store.existingSecret }}, key: {{ $store.key | default "url" | quote }}}}
+  - {name: KVBATON_STORE_RETENTION_DAYS, value: "{{ $store.retentionDays | default 30 }}"}
+  - {name: KVBATON_STORE_MAX_RESPONSE_MIB, value: "{{ $store.maxResponseMiB | default 64 | int }}"}
+  {{- with $store.maxTenantMiB }}
+  - {name: KVBATON_STORE_MAX_TENANT_MIB, value: "{{ int . }}"}
+  {{- end }}
+  {{- end }}
   {{- $model := .Values.model }}
   {{- if and $model.toolCallParser (ne $model.toolCallParser "auto") }}
   - {name: KVBATON_TOOL_CALL_PARSER, value: {{ quote $model.toolCallParser }}}
