@@ -16,6 +16,7 @@ from kvbaton_cli.tools.admin_client import AdminClient, scrape
 
 CHART = Path(__file__).parents[2] / "charts/kvbaton"
 STATE = Path(os.environ.get("KVBATON_RIG_STATE", ""))
+NODE = "10.244.0.1"
 IMAGE = {"repository": "localhost/kvbaton", "tag": "dev", "pullPolicy": "Never"}
 ADMIN_PORTS = {"router": 8001, "prefill": 8011, "decode": 8011, "mixed": 8011, "controller": 8031}
 WORKER = {"minReadySeconds": 3, "resources": {"requests": {"cpu": "150m"}}}  # DNS has no cache here

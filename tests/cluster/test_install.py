@@ -8,9 +8,7 @@ import threading
 import httpx
 import pytest
 
-from tests.cluster.release import Release, run, until
-
-NODE = "10.244.0.1"
+from tests.cluster.release import NODE, Release, run, until
 
 
 @pytest.mark.core

@@ -1,5 +1,6 @@
 """Streams that the openai SDK reads on threads, and how two runs of one request are compared."""
 
+import math
 import threading
 from concurrent.futures import Future
 
@@ -7,7 +8,7 @@ from benchmarks.server import wait_for
 
 _IDS = ("id", "item_id", "call_id")
 # The clock and the prefix cache decide these.
-_INCIDENTAL = ("created", "created_at", "completed_at", "cached_tokens", "cache_read_input_tokens")
+_INCIDENTAL = ("created", "created_at", "completed_at", "cached_tokens")
 
 
 def comparable(events):
@@ -15,13 +16,19 @@ def comparable(events):
     numbers = {}
 
     def clean(value, name=None):
+        if isinstance(value, dict) and "cache_read_input_tokens" in value:  # Messages' usage
+            value = dict(value)
+            value["input_tokens"] += value.pop("cache_read_input_tokens")
         if isinstance(value, dict):
             return {key: clean(each, key) for key, each in value.items() if key not in _INCIDENTAL}
         if isinstance(value, list):
             return [clean(each) for each in value]
         return numbers.setdefault(value, len(numbers)) if name in _IDS else value
 
-    return clean(events)
+    def choice_of(event):
+        return event["choices"][0]["index"] if event.get("choices") else math.inf
+
+    return clean(sorted(events, key=choice_of))  # choices take turns as their workers happen to
 
 
 class Reading:
