@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CHECK_PERIOD_S = 0.05
+_LAST_REPLIES_S = 1.0  # for failed requests to end, before the links to the workers close
 
 
 async def run_router(settings: RouterSettings) -> None:
@@ -89,6 +90,7 @@ async def run_router(settings: RouterSettings) -> None:
         catalog = Catalog(pools, adapters)
         public = PublicApi(catalog, tenants, admission, settings, observer, store=store)
         response_state = public.response_state
+        metrics.registry.register(store_metrics(response_state))
         settings.on_app(public.app)
         sys.setswitchinterval(0.001)  # a thread with a large request must not hold up streams
         async with (
@@ -102,7 +104,6 @@ async def run_router(settings: RouterSettings) -> None:
                 collect_when_cheap(lambda: admission.open_requests),
             ]
             if response_state:
-                metrics.registry.register(store_metrics(response_state))
                 jobs.append(response_state.run())
             for pool, model in zip(pools, settings.models, strict=True):
                 discovery = Discovery(model.workers, settings.cluster_tokens, pool.dispatcher)
@@ -180,6 +181,10 @@ async def _drain(
             pool.dispatcher.fail_all(
                 "router_stopped", "the router stopped before this request ended"
             )
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_REPLIES_S):
+                await _until(lambda: not admission.open_requests)
+    await asyncio.sleep(_CHECK_PERIOD_S)  # so that the workers hear what has been billed
 
 
 @contextlib.asynccontextmanager

@@ -11,6 +11,7 @@ from kvbaton_router.adapters.library import AdapterLibrary
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.stored.state import ResponseState
 from kvbaton_router.pool import ModelPool
+from kvbaton_router.store.errors import ERROR_KINDS
 from kvbaton_router.supervision.state import Worker
 from kvbaton_router.tenants.directory import Tenants
 
@@ -45,22 +46,23 @@ def router_metrics(
     return Metrics(lambda: None, gauges, by_file)
 
 
-def store_metrics(state: ResponseState) -> StateMetrics:
-    """A router with no store has none of these."""
-    database = state.store.database
+def store_metrics(state: ResponseState | None) -> StateMetrics:
+    """With no store they stay at 0, but for `store_up`, which is then left out."""
 
     def counters() -> _StoreCounters:
+        if state is None:
+            return _StoreCounters()
         return _StoreCounters(state.background.num_takeovers, state.store.num_evicted)
 
     def gauges() -> list[Gauge]:
-        num_owned = len(state.background.owners)
-        return [
-            ("store_up", "Whether the store's database answers.", int(database.is_up)),
-            ("background_responses", "Background responses that this router runs.", num_owned),
-        ]
+        num_owned = len(state.background.owners) if state else 0
+        owned = ("background_responses", "Background responses that this router runs.", num_owned)
+        if state is None:
+            return [owned]
+        return [owned, ("store_up", "Whether the store answers.", int(state.store.database.is_up))]
 
     def by_kind() -> list[Labelled]:
-        counts = database.error_counts
+        counts = state.store.database.error_counts if state else dict.fromkeys(ERROR_KINDS, 0)
         return [Labelled("store_errors_total", "Transactions that failed.", "kind", counts)]
 
     return StateMetrics(counters, gauges, by_kind)

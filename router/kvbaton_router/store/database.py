@@ -16,9 +16,9 @@ from kvbaton_router.store import migrations
 from kvbaton_router.store.engines import TIMEOUT_S, backend_for
 from kvbaton_router.store.errors import (
     DATABASE_ERRORS,
+    ERROR_KINDS,
     FullError,
     StoreError,
-    TooNewError,
     UnavailableError,
 )
 from kvbaton_router.store.settings import StoreSettings
@@ -29,6 +29,7 @@ Result = TypeVar("Result")
 
 _MAX_PENDING = 1024  # in each lane
 _LOG_PERIOD_S = 60.0
+_FAILED = "the store's database is unavailable; the router's log has the cause"
 
 
 class Lane(Enum):
@@ -60,7 +61,7 @@ class Database:
 
     def __init__(self, settings: StoreSettings) -> None:
         self.is_up = True  # by the latest `check`
-        self.error_counts = {error.kind: 0 for error in DATABASE_ERRORS}
+        self.error_counts = dict.fromkeys(ERROR_KINDS, 0)
         self._url = settings.url
         self._backend = backend = backend_for(settings)
         self._num_threads = dict.fromkeys(Lane, 1)
@@ -161,11 +162,11 @@ class Database:
         except DBAPIError as error:
             if self._backend.is_full(error.orig):
                 raise FullError("the store's database is full") from error.orig
-            message = "the store's database is unavailable; the router's log has the cause"
-            raise UnavailableError(message) from error.orig
-        except TooNewError:
-            self._is_migrated = False
+            raise UnavailableError(_FAILED) from error.orig
+        except StoreError:
             raise
+        except Exception as error:  # as for damaged tables, which must not end the router
+            raise UnavailableError(_FAILED) from error
         finally:
             self._on_connection(None)
 

@@ -32,3 +32,4 @@ class OverQuotaError(StoreError):
 
 
 DATABASE_ERRORS = (UnavailableError, FullError, TooNewError)
+ERROR_KINDS = tuple(error.kind for error in DATABASE_ERRORS)

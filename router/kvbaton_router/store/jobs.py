@@ -84,7 +84,12 @@ def append(
         connection.execute(insert(batches), new_rows)
     if renewals:
         connection.execute(_RENEW, renewals)
-    return _how_ended(connection, lost) if lost else {}
+    if not lost:
+        return {}
+    # This owner is alive, so the response is not killing routers. The database may be slow.
+    is_lost = jobs.c.response_id.in_([lease.response_id for lease in lost])
+    connection.execute(update(jobs).where(is_lost).values(num_takeovers=0))
+    return _how_ended(connection, lost)
 
 
 def _how_ended(connection: Connection, leases: Collection[Lease]) -> dict[Lease, LeaseEnd]:
@@ -201,7 +206,7 @@ def claim(connection: Connection, ids: Collection[str]) -> list[Lease]:
 def load(connection: Connection, lease: Lease) -> Job | None:
     """Returns None if the lease has ended."""
     query = select(responses.c.tenant, responses.c.request, responses.c.body, jobs.c.num_events)
-    query = query.add_columns((responses.c.item_bytes + jobs.c.num_bytes).label("num_bytes"))
+    query = query.add_columns((responses.c.num_bytes + jobs.c.num_bytes).label("num_bytes"))
     query = query.join_from(jobs, responses, responses.c.id == jobs.c.response_id)
     is_held = and_(jobs.c.response_id == lease.response_id, jobs.c.epoch == lease.epoch)
     row = connection.execute(query.where(is_held)).first()

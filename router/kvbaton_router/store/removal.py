@@ -4,18 +4,20 @@ The items of a response are part of the input of those that continue it. So whil
 its row stays with nothing but those items, and cannot be found by its id.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, Row, delete, select, update
 
 from kvbaton_router.store.engines import PAGE_BYTES
+from kvbaton_router.store.errors import FullError
 from kvbaton_router.store.responses import bytes_by_tenant, is_visible
 from kvbaton_router.store.tables import Now, batches, items, jobs, responses
 from kvbaton_router.store.types import IN_PROGRESS
 
 _MAX_AT_ONCE = 200
 _MAX_BYTES_AT_ONCE = 32 << 20
-# A private store keeps the rest free for its indexes and for the unused ends of its pages.
+# A private store keeps the rest free for indexes, for the unused ends of pages, and to end
+# responses when it is full.
 _USABLE_SHARE = 0.8
 _SHARE_FREED_AT_ONCE = 0.05
 
@@ -31,7 +33,7 @@ def remove_expired(connection: Connection) -> int:
     """Removes some, and returns how many. Several routers can do so at once."""
     query = select(responses.c.id, responses.c.num_bytes).where(responses.c.expires_at <= Now())
     query = query.order_by(responses.c.expires_at).limit(_MAX_AT_ONCE)
-    rows = connection.execute(query.with_for_update(skip_locked=True)).tuples().all()
+    rows = connection.execute(query.with_for_update(skip_locked=True)).all()
     ids = _first_that_hold(rows, _MAX_BYTES_AT_ONCE)
     _remove(connection, ids)
     return len(ids)
@@ -40,7 +42,7 @@ def remove_expired(connection: Connection) -> int:
 def make_room(connection: Connection, num_bytes: int, capacity_bytes: int) -> int:
     """Removes the oldest ended responses of the tenant that has the most. Returns how many.
 
-    It is for a private store alone, which is always SQLite.
+    It is for a private store alone, which is always SQLite. Raises FullError if too few have ended.
     """
     num_evicted = 0
     while (excess := _used_bytes(connection) + num_bytes - _USABLE_SHARE * capacity_bytes) > 0:
@@ -48,7 +50,7 @@ def make_room(connection: Connection, num_bytes: int, capacity_bytes: int) -> in
             continue
         ids = _oldest_of_largest_tenant(connection, excess + _SHARE_FREED_AT_ONCE * capacity_bytes)
         if not ids:
-            break  # the write fails if it really does not fit
+            raise FullError("background responses have filled the private store; see --store")
         _remove(connection, ids)
         num_evicted += len(ids)
     return num_evicted
@@ -63,7 +65,7 @@ def _oldest_of_largest_tenant(connection: Connection, num_bytes: float) -> list[
             responses.c.status != IN_PROGRESS,
         )
         query = query.order_by(responses.c.expires_at).limit(_MAX_AT_ONCE)
-        if rows := connection.execute(query).tuples().all():
+        if rows := connection.execute(query).all():
             return _first_that_hold(rows, num_bytes)
     return []
 
@@ -74,7 +76,7 @@ def _used_bytes(connection: Connection) -> int:
     return (num_pages - num_free) * PAGE_BYTES
 
 
-def _first_that_hold(sizes: Collection[tuple[str, int]], num_bytes: float) -> list[str]:
+def _first_that_hold(sizes: Iterable[Row[str, int]], num_bytes: float) -> list[str]:
     ids = []
     for response_id, size in sizes:
         ids.append(response_id)

@@ -116,11 +116,12 @@ class Store:
     # Background responses
 
     async def create_job(self, new: NewResponse, model: str, request: bytes, body: bytes) -> Lease:
-        self.check_size(new.num_bytes + len(body))
+        num_bytes = new.num_bytes + len(request) + len(body)
+        self.check_size(num_bytes)
         keep_s = max(self.settings.retention_s, DAY_S)  # it must not expire while it runs
         await self._add(
             Lane.WRITE,
-            new.num_bytes + len(request) + len(body),
+            num_bytes,
             lambda db: jobs.create(db, new, model, request, body, keep_s),
         )
         return Lease(new.id, jobs.FIRST_EPOCH)
@@ -136,6 +137,11 @@ class Store:
             Lane.WRITE, num_bytes, lambda db: jobs.finish(db, lease, last, outcome, keep_s)
         )
 
+    async def abort(self, lease: Lease, outcome: Outcome) -> LeaseEnd:
+        """Like `finish`, with nothing added. It works in a private store that is full."""
+        keep_s = self.settings.retention_s
+        return await self._write(lambda db: jobs.finish(db, lease, [], outcome, keep_s))
+
     async def cancel(self, tenant: str, response_id: str) -> StoredResponse | None:
         def work(db: Connection) -> StoredResponse | None:
             jobs.cancel(db, tenant, response_id, self.settings.retention_s)
@@ -146,8 +152,12 @@ class Store:
     async def release(self, leases: Collection[Lease], delay_s: float = 0.0) -> None:
         await self.database.run(Lane.LEASES, lambda db: jobs.release(db, leases, delay_s))
 
-    async def claim(self, models: Collection[str], limit: int) -> list[Lease]:
-        ids = await self._read(lambda db: jobs.lapsed(db, models, limit))
+    async def claim(
+        self, models: Collection[str], limit: int, held: Collection[str] = ()
+    ) -> list[Lease]:
+        """It leaves alone the responses with the ids in `held`, whose leases the caller renews."""
+        lapsed = await self._read(lambda db: jobs.lapsed(db, models, limit))
+        ids = [response_id for response_id in lapsed if response_id not in held]
         return await self.database.run(Lane.LEASES, lambda db: jobs.claim(db, ids)) if ids else []
 
     async def load(self, lease: Lease) -> Job | None:
@@ -166,7 +176,7 @@ class Store:
         self, lane: Lane, num_bytes: int, work: Callable[[Connection], Result]
     ) -> Result:
         """Runs a write that takes about that much room."""
-        capacity_bytes = self.settings.private_bytes
+        capacity_bytes = self.settings.private_bytes if num_bytes else None
 
         def with_room(db: Connection) -> tuple[int, Result]:
             num_evicted = removal.make_room(db, num_bytes, capacity_bytes) if capacity_bytes else 0

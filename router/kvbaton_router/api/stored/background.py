@@ -16,7 +16,7 @@ from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api.stored.errors import as_api_error
 from kvbaton_router.api.stored.journal import Journal, StoredRequest
 from kvbaton_router.api.stored.owner import Owner, OwnerServices, Running
-from kvbaton_router.store.errors import StoreError, UnavailableError
+from kvbaton_router.store.errors import FullError, StoreError, UnavailableError
 from kvbaton_router.store.types import Batch, Lease, NewResponse
 
 log = logging.getLogger(__name__)
@@ -59,15 +59,16 @@ class Background:
         del whole["usage"], whole["system_fingerprint"]
         first_body = msgspec.json.encode(whole)
         model = call.target.pool.model.name
+        encoded = msgspec.msgpack.encode(request)
+        journal = Journal(num_bytes=new.num_bytes + len(encoded) + len(first_body))
         try:
-            encoded = msgspec.msgpack.encode(request)
             lease = await self._store.create_job(new, model, encoded, first_body)
         except StoreError as error:
             if isinstance(error, UnavailableError):
                 self._unacknowledged.append((new.tenant, new.id))
             raise as_api_error(error) from None
         call.observed.set_status(200)
-        owner = Owner(self._shared, lease, Journal(num_bytes=new.num_bytes))
+        owner = Owner(self._shared, lease, journal)
         self._spawn(owner, owner.generate(Running(call, generation, formatter), first_body))
         return first_body
 
@@ -93,12 +94,22 @@ class Background:
                 await self.hand_over()
                 continue
             renews_all = loop.time() - renewed_at >= _RENEWAL_PERIOD_S
-            started_at = loop.time()
-            with contextlib.suppress(StoreError):
+            if renews_all:
+                renewed_at = loop.time()
+            try:
                 async with self._writing:
                     await self._write(list(self.owners), renews_all=renews_all)
-                if renews_all:
-                    renewed_at = started_at
+            except StoreError as error:
+                await self._on_failed_write(error)
+
+    async def _on_failed_write(self, error: StoreError) -> None:
+        if self.owners and isinstance(error, FullError) and self._store.settings.is_private:
+            # Only responses in progress are left in it, so waiting would free nothing.
+            largest = max(self.owners, key=lambda owner: owner.journal.num_bytes)
+            largest.journal.refuse_more(error)
+        # A database that is too full or too slow for events may still renew leases.
+        with contextlib.suppress(StoreError):
+            await self._store.append({owner.lease: [] for owner in self.owners})
 
     async def _write(self, owners: Sequence[Owner], *, renews_all: bool) -> None:
         """Raises StoreError. An owner that is finishing writes its last batches by itself."""
@@ -168,7 +179,8 @@ class Background:
             return []
         pools = self._shared.services.catalog.pools
         models = [pool.model.name for pool in pools if pool.worker_max_lens()]
-        return await self._store.claim(models, _CLAIMS_AT_ONCE)
+        held = {owner.lease.response_id for owner in self.owners}
+        return await self._store.claim(models, _CLAIMS_AT_ONCE, held)
 
     async def _delete_unacknowledged(self) -> None:
         """Their clients have had an error, so no router should run them."""

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from kvbaton.protocol.messages import Token
 from kvbaton_router.api.resuming.cursor import Position, Resolved
+from kvbaton_router.store.errors import StoreError
 from kvbaton_router.store.types import Batch, Job
 from kvbaton_router.text.output import Piece
 
@@ -73,6 +74,7 @@ class Journal:
         self._batches: list[Batch] = []
         self._num_unwritten_bytes = 0
         self._has_room = asyncio.Event()
+        self._refusal: StoreError | None = None
 
     def add(
         self, events: Sequence[bytes], pieces: Sequence[tuple[int, Piece]], position: Position
@@ -92,9 +94,16 @@ class Journal:
         self._num_unwritten_bytes += num_bytes
 
     async def wait_for_room(self) -> None:
-        while self._num_unwritten_bytes > _MAX_UNWRITTEN_BYTES:
+        """Raises the error that `refuse_more` was given."""
+        while self._num_unwritten_bytes > _MAX_UNWRITTEN_BYTES and not self._refusal:
             self._has_room.clear()
             await self._has_room.wait()
+        if self._refusal:
+            raise self._refusal
+
+    def refuse_more(self, error: StoreError) -> None:
+        self._refusal = error
+        self._has_room.set()
 
     def unwritten(self) -> list[Batch]:
         """Tokens that have given no event yet wait for the next batch that has one."""

@@ -20,9 +20,9 @@ from kvbaton_router.api.resuming.events import TrackedEvents
 from kvbaton_router.api.spec.enforcement import with_checked_grammar
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api.stored.endings import error_event, failure_of, outcome_of
-from kvbaton_router.api.stored.errors import store_errors
+from kvbaton_router.api.stored.errors import as_api_error, store_errors
 from kvbaton_router.api.stored.journal import EarlierWork, Journal
-from kvbaton_router.store.errors import StoreError
+from kvbaton_router.store.errors import FullError, StoreError
 from kvbaton_router.store.types import Job, Lease, LeaseEnd, Outcome
 
 if TYPE_CHECKING:
@@ -76,26 +76,28 @@ class Owner:
         self.journal = journal or Journal()
         self.lease_end = LeaseEnd.PASSED_ON  # unless something else is known by the end
         self.is_finishing = False
+        self._ending = "ok"
         self._shared = shared
         self._store = shared.store
 
     async def generate(self, running: Running, first_body: bytes) -> None:
         """It ends the call, whatever happens."""
-        ending = "ok"
         try:
             try:
                 outcome = await self._read_all(running)
             except Exception as cause:
                 error = _as_failure(cause)
-                ending = error.code or "internal"
+                self._ending = error.code or "internal"
                 outcome = self._failure(first_body, error)
             running.generation.close()
-            await self._finish(outcome)
+            await self._finish(outcome, first_body)
         finally:
             if self.lease_end is LeaseEnd.PASSED_ON:
                 running.call.end("handed_over", is_billed=False)
+            elif self.lease_end is LeaseEnd.WITHDRAWN:
+                running.call.end("cancelled")
             else:
-                running.call.end(ending if self.lease_end is LeaseEnd.FINISHED else "cancelled")
+                running.call.end(self._ending)
 
     async def take_over(self) -> None:
         job = await self._until_stored(lambda: self._store.load(self.lease))
@@ -110,7 +112,7 @@ class Owner:
                 await self._until_stored(lambda: self._store.release([self.lease], _BUSY_RETRY_S))
             else:
                 log.warning("%s cannot be continued: %s", self.lease.response_id, error.code)
-                await self._finish(self._failure(job.body, error))
+                await self._finish(self._failure(job.body, error), job.body)
             return
         log.info("took over %s at event %d", self.lease.response_id, job.num_events)
         await self.generate(running, job.body)
@@ -130,11 +132,21 @@ class Owner:
         self.journal.add_events([error_event(error, self.journal.num_events)])
         return failure_of(first_body, error)
 
-    async def _finish(self, outcome: Outcome) -> None:
+    async def _finish(self, outcome: Outcome, first_body: bytes) -> None:
         self.is_finishing = True
         last = self.journal.unwritten()
-        lease_end = await self._until_stored(lambda: self._store.finish(self.lease, last, outcome))
-        self.lease_end = lease_end or LeaseEnd.PASSED_ON
+
+        async def attempt() -> LeaseEnd:
+            try:
+                return await self._store.finish(self.lease, last, outcome)
+            except FullError as error:
+                if not self._store.settings.is_private:
+                    raise  # the operator can make room
+                self._ending = "store_full"
+                failure = failure_of(first_body, as_api_error(error))
+                return await self._store.abort(self.lease, failure)
+
+        self.lease_end = await self._until_stored(attempt) or LeaseEnd.PASSED_ON
 
     async def _until_stored(self, attempt: Callable[[], Awaitable[Result]]) -> Result | None:
         """Waits out an outage. A draining router does not: it gives None, and the lease lapses."""

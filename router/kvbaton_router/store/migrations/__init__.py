@@ -1,4 +1,7 @@
-"""Brings a database to this release's format. Each file in `versions/` is one step, for Alembic."""
+"""Brings a database to this release's format. Each file in `versions/` is one step, for Alembic.
+
+The steps run in one transaction, with the time limit of any other. So none may rewrite a table.
+"""
 
 from pathlib import Path
 
