@@ -114,9 +114,9 @@ BAD_BODIES = [
     (
         RESPONSES,
         {"input": "a", "previous_response_id": "x"},
-        400,
+        404,
         "previous_response_id",
-        "not supported",
+        "not found",
     ),
     (RESPONSES, {"input": [{"type": "function_call"}]}, 400, "input[0].call_id", "required"),
     (RESPONSES, {"input": [{"type": "reasoning"}]}, 400, "input", "only reasoning without text"),
@@ -127,7 +127,7 @@ BAD_BODIES = [
         "tools[0].type",
         "not supported",
     ),
-    (RESPONSES, {"input": [{"type": "item_reference"}]}, 400, "input[0].type", "not supported"),
+    (RESPONSES, {"input": [{"type": "item_reference"}]}, 400, "input[0].id", "needs an id"),
     (RESPONSES, {"input": "a", "text": {"format": {"schema": {}}}}, 400, "text.format.type", "req"),
     (
         RESPONSES,

@@ -63,11 +63,13 @@ def test_a_workers_ranks_span_two_nodes_and_losing_one_loses_no_stream(cluster):
 def test_under_serve_streams_are_handed_over_and_outlast_a_scale_down(
     cluster, tiny, tmp_path, assert_exact
 ):
+    store = f"sqlite:///{tmp_path}/store.db"
+
     def deploy(decoders):
         application = {
             "name": "llm",
             "import_path": "kvbaton_cli.ray_serve:app",
-            "args": {"model": str(tiny), "placement": "split", "decode_tp": 2},
+            "args": {"model": str(tiny), "placement": "split", "decode_tp": 2, "store": store},
             "deployments": [{"name": "Decode", "num_replicas": decoders}],
         }
         config = {"http_options": {"host": HOST_A}, "applications": [application]}
@@ -99,6 +101,11 @@ def test_under_serve_streams_are_handed_over_and_outlast_a_scale_down(
         growth.assert_moved(1)
         whole = client.chat.completions.create(**question).choices[0].message.content
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+        events = list(
+            client.responses.create(input="a", max_output_tokens=9, background=True, stream=True)
+        )
+        stored = client.responses.retrieve(events[0].response.id)
+        assert (stored, stored.usage.output_tokens > 0) == (events[-1].response, True)
 
     proxy = Front(HOST_A, 8000, 0, cluster.token)
     fronts = (router, router, proxy, proxy)
@@ -136,7 +143,11 @@ def test_the_example_holds_a_valid_serve_config():
     (application,) = ServeDeploySchema.model_validate(config).applications
     assert {each.name for each in application.deployments} == {"Router", "Prefill", "Decode"}
     assert app(application.args)
-    for args, cause in (({"decode_tp": 0}, "decode-tp"), ({"colour": 1}, "colour")):
+    for args, cause in (
+        ({"decode_tp": 0}, "decode-tp"),
+        ({"colour": 1}, "colour"),
+        ({"store": "a"}, "--store"),
+    ):
         with pytest.raises(SetupError, match=cause):
             app(application.args | args)
 

@@ -73,7 +73,9 @@ def validate(value, document, schema):
 
 def test_our_description_fits_what_is_sent_and_answered(http):
     document = http.get("/openapi.json").json()
-    assert set(document["paths"]) == {path for path, _ in REQUESTS + OTHERS} | {"/v1/models/{name}"}
+    stored = {f"{RESPONSES}/{{response_id}}{tail}" for tail in ("", "/cancel", "/input_items")}
+    tested_elsewhere = {*stored, "/v1/messages", "/v1/messages/count_tokens", "/v1/models/{name}"}
+    assert set(document["paths"]) == {path for path, _ in REQUESTS + OTHERS} | tested_elsewhere
     for path, body in REQUESTS + OTHERS:
         ((method, operation),) = document["paths"][path].items()
         if body:

@@ -1,5 +1,6 @@
 """A real PostgreSQL, in a folder of the test's own."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -30,23 +31,17 @@ def binaries():
 
 
 class Postgres:
-    """Use it in a `with` block, which starts it. With `disk_mib`, it gets a disk that can fill."""
+    """Use it in a `with` block, which starts it."""
 
-    def __init__(self, host="127.0.0.1", port=None, *, disk_mib=None):
+    def __init__(self, host="127.0.0.1", port=None):
         self.host, self.port = host, port or _free_port(host)
         self._bin = binaries()
-        self._disk_mib = disk_mib
         self._numbers = itertools.count()
         self._server = None
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="postgres-"))
-        if self._disk_mib:
-            size = f"size={self._disk_mib}m"
-            subprocess.run(["mount", "-t", "tmpfs", "-o", size, "tmpfs", self.folder], check=True)
-        self.folder.chmod(0o777)
         (self.folder / "password").write_text(PASSWORD)
-        (self.folder / "password").chmod(0o644)
         options = [f"--username={USER}", "--pwfile=password", "--auth=scram-sha-256", "--no-sync"]
         options += ["--wal-segsize=1", "--no-locale", "--encoding=UTF8"]
         assert self._spawn("initdb", *options, "data").wait() == 0, self.log()
@@ -57,8 +52,6 @@ class Postgres:
 
     def __exit__(self, *_):
         self.crash()
-        if self._disk_mib:
-            subprocess.run(["umount", "--lazy", self.folder], check=True)
         shutil.rmtree(self.folder)
 
     def _spawn(self, program, *arguments):
@@ -95,29 +88,47 @@ class Postgres:
     def freeze(self):
         self._signal_all(signal.SIGSTOP)
 
-    def thaw(self):
-        self._signal_all(signal.SIGCONT)
+    def thaw(self, *, only_new_connections=False):
+        """The old connections may go on hanging, as they do after a failover behind a proxy."""
+        if only_new_connections:
+            self._server.send_signal(signal.SIGCONT)
+        else:
+            self._signal_all(signal.SIGCONT)
 
     def _signal_all(self, signum):
         self._server.send_signal(signum)
         for child in psutil.Process(self._server.pid).children():
-            try:
+            with contextlib.suppress(psutil.NoSuchProcess):
                 child.send_signal(signum)
-            except psutil.NoSuchProcess:
-                continue
 
     def url(self, database):
         return f"postgresql://{USER}:{quote(PASSWORD, safe='')}@{self.host}:{self.port}/{database}"
 
-    def connect(self, database="postgres"):
-        return psycopg.connect(self.url(database), autocommit=True)
+    def connect(self, url=None):
+        return psycopg.connect(url or self.url("postgres"), autocommit=True)
 
-    def new_database(self):
+    def new_database(self, tablespace="pg_default"):
         """Returns its URL."""
         name = f"store{next(self._numbers)}"
         with self.connect() as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TABLESPACE {tablespace}")
         return self.url(name)
+
+    @contextlib.contextmanager
+    def database_on_small_disk(self, mib):
+        """Yields its URL and its folder. An empty database takes about 8 MiB."""
+        disk = self.folder / f"disk{next(self._numbers)}"
+        disk.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={mib}m", "tmpfs", disk], check=True)
+        try:
+            with self.connect() as connection:
+                connection.execute(f"CREATE TABLESPACE {disk.name} LOCATION '{disk}'")
+                url = self.new_database(disk.name)
+                yield url, disk
+                connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} (FORCE)")
+                connection.execute(f"DROP TABLESPACE {disk.name}")
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
 
     def run(self, program, *arguments):
         command = [self._bin / program, *arguments]
