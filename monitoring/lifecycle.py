@@ -103,6 +103,23 @@ BOARD = Board(
                 },
             ),
         ],
+        "Stored responses": [
+            Graph(
+                "Background responses",
+                "Those that run now, and within 5 minutes those that changed their router.",
+                "short",
+                {
+                    "running": "sum(kvbaton_background_responses)",
+                    "taken over": recent("background_takeovers"),
+                },
+            ),
+            Graph(
+                "Store errors",
+                "Transactions that failed within 5 minutes.",
+                "short",
+                {"{{kind}}": recent("store_errors", "kind")},
+            ),
+        ],
         "Controller": [
             Graph(
                 "Actions",

@@ -133,6 +133,18 @@ groups:
             A router's log has the cause, after "keeping the last good version" or "is refused". Routers
             go on with what they had, but one that restarts cannot start with a broken file of tenants.
 
+      - alert: KvbatonStoreFailing
+        expr: sum by (namespace, release, kind) (increase(kvbaton_store_errors_total{release=~".+"}[2m])) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "The database of stored responses fails as {{ $labels.kind }}."
+          runbook: >-
+            Requests to /v1/responses that store or refer to anything get a 503, and background responses
+            pause; all else is served. A router's log has the cause, after "the store". For full, give the
+            database more disk, or lower store.retentionDays. For too_new, a later release has changed the
+            tables: upgrade again, or name another database.
+
       - alert: KvbatonRouterRestarting
         # A container that restarts keeps its pod's name, while a rollout makes new pods.
         expr: |
