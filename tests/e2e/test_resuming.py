@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import httpx
 import openai
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -127,6 +128,18 @@ def test_a_killed_routers_stream_goes_on_from_its_kv_and_is_billed_once(fleet, l
     assert {event.data["id"] for event in (head + rest)[:-1]} == {head[0].data["id"]}
     assert_clean(fleet.second)
     revive(fleet)
+
+
+def test_a_router_does_not_wait_to_check_a_schema_that_another_has_checked(fleet):
+    router = fleet.pods.router(fleet.workers, *fleet.flags)
+    children = psutil.Process(router.process.popen.pid).children
+    path, body = SINGLE_CHOICE["chat with logprobs and a schema"]
+    whole = list(open_events(fleet.first, path, body))
+    assert list(open_events(router, path, body, after=whole[2].id)) == whole[3:]
+    assert not children()
+    list(open_events(router, path, body))
+    assert children()  # the process that checks schemas
+    router.kill()
 
 
 def test_a_stream_whose_router_is_frozen_goes_on_at_once_beside_its_first_copy(fleet):

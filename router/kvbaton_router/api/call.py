@@ -17,7 +17,7 @@ from kvbaton_router.api.catalog import Catalog, Target
 from kvbaton_router.api.dialects.interface import Dialect, Formatter
 from kvbaton_router.api.errors import ApiError, bad_request
 from kvbaton_router.api.generation import Generation
-from kvbaton_router.api.resuming.cursor import Cursor, Position, Resolved
+from kvbaton_router.api.resuming.cursor import Cursor, Position, Resolved, digest_of_spec
 from kvbaton_router.api.resuming.earlier import pinned_fingerprints, recalled_outputs
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.routing import resolve_scheduling
@@ -119,6 +119,12 @@ class Call:
         )
         self._context = self.cursor.resolved.apply_to(context) if self.cursor else context
         return self._dialect.to_spec(fields, self._context)
+
+    def needs_grammar_check(self, spec: GenerationSpec) -> bool:
+        """A spec that a cursor already stands for has passed. A router's first check is slow."""
+        if not spec.sampling.grammar:
+            return False
+        return not self.cursor or self.cursor.resolved.spec_digest != digest_of_spec(spec)
 
     def resolved(self, spec: GenerationSpec) -> Resolved:
         """`spec` must be final. Raises ApiError if it is not the one that the cursor is for."""

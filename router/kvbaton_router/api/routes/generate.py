@@ -69,7 +69,7 @@ class GenerateRoute:
         before_end: BeforeEnd | None = None,
     ) -> Reply:
         """Starts the generation of a spec from `call.to_spec`. Raises ApiError if it is refused."""
-        if spec.sampling.grammar:
+        if call.needs_grammar_check(spec):
             checker = call.target.pool.checker
             spec = await while_connected(request, with_checked_grammar(spec, checker))
         events = None

@@ -37,7 +37,7 @@ def _refuse_unreadable(block: Any) -> Any:
 def _note_unreadable(block: Any) -> Any:
     """An agent sends a tool's result again with each request, so a refusal would end its work."""
     if kind := _unreadable_kind(block):
-        return {"type": "text", "text": f"[Left out: {kind}. This model reads only text.]"}
+        return {"type": "text", "text": left_out_note(kind)}
     match block:
         case {"type": "document", "source": {"content": list(parts)} as source}:
             noted = [_note_unreadable(part) for part in parts]

@@ -16,7 +16,7 @@ from kvbaton_router.api.dialects.messages.blocks import (
     text_of,
 )
 from kvbaton_router.api.dialects.messages.request import CountTokensRequest, MessageParam
-from kvbaton_router.api.dialects.messages.signatures import omitted_thinking
+from kvbaton_router.api.dialects.resent import unpack_reasoning
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.conversation import render_conversation
@@ -119,7 +119,7 @@ def _assistant_turn(blocks: list[AssistantBlock]) -> Json:
     texts: list[TextBlock] = [block for block in blocks if block.type == "text"]
     turn: Json = {"role": "assistant", "content": text_of(texts)}
     thoughts = (
-        block.thinking or omitted_thinking(block.signature)
+        block.thinking or unpack_reasoning(block.signature)
         for block in blocks
         if block.type == "thinking"
     )
