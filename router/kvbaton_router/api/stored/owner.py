@@ -203,7 +203,7 @@ class Owner:
         call.body_digest = request.resolved.body_digest
         call.cursor = Cursor(request.resolved, earlier.position)
         spec = await self._shared.services.bodies.run(to_spec, request.body)
-        if spec.sampling.grammar:
+        if call.needs_grammar_check(spec):
             spec = await with_checked_grammar(spec, call.target.pool.checker)
         call.resolved(spec)
         spec = dataclasses.replace(spec, is_resumable=True)
