@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import BeforeValidator, Field, model_validator
 
+from kvbaton_router.api.dialects.resent import left_out_note
 from kvbaton_router.api_types.conversation import ToolName
 from kvbaton_router.api_types.fields import Fields, Json, Many
 
