@@ -1,7 +1,9 @@
 """Stored responses under `serve`, which keeps a private store, and on a router that has none."""
 
+import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -212,11 +214,24 @@ def test_a_full_private_store_fails_no_request(server, client):
 
 
 def test_background_responses_cannot_wedge_the_private_store(client):
-    followers = [
-        client.stream(story(200, seed, background=True, top_logprobs=20)) for seed in range(12)
-    ]
-    assert "filled the private store" in str([follower.result()[-1] for follower in followers])
-    assert client.stream(story(5, background=True)).result()[-1]["type"] == "response.incomplete"
+    def last_event(seed):
+        body = story(80, seed, background=True, stream=True, top_logprobs=20)
+        reply = client.post(body)
+        if reply.is_error:  # it came when the others had filled the store
+            assert code_of(reply) == (503, "store_full")
+            return None
+        return json.loads(reply.text.rpartition("\ndata: ")[2])
+
+    with ThreadPoolExecutor(20) as pool:
+        ends = [event for event in pool.map(last_event, range(20)) if event]
+    assert {event["type"] for event in ends} <= {"response.failed", "response.incomplete"}
+    assert "filled the private store" in str([event["response"]["error"] for event in ends])
+
+    def works_again():
+        reply = client.post(story(5, background=True))
+        return reply.is_success and client.ended(reply.json()["id"])["status"] == "incomplete"
+
+    wait_for(works_again, 10)
 
 
 def test_the_private_store_outlives_the_router_and_not_serve(tiny):

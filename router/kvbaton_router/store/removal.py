@@ -20,6 +20,7 @@ _MAX_BYTES_AT_ONCE = 32 << 20
 # responses when it is full.
 _USABLE_SHARE = 0.8
 _SHARE_FREED_AT_ONCE = 0.05
+_GRACE_S = 2.0  # for the clients of a background response to read its end
 
 
 def delete_response(connection: Connection, tenant: str, response_id: str) -> bool:
@@ -39,7 +40,7 @@ def remove_expired(connection: Connection) -> int:
     return len(ids)
 
 
-def make_room(connection: Connection, num_bytes: int, capacity_bytes: int) -> int:
+def make_room(connection: Connection, num_bytes: int, capacity_bytes: int, keep_s: float) -> int:
     """Removes the oldest ended responses of the tenant that has the most. Returns how many.
 
     It is for a private store alone, which is always SQLite. Raises FullError if too few have ended.
@@ -48,7 +49,9 @@ def make_room(connection: Connection, num_bytes: int, capacity_bytes: int) -> in
     while (excess := _used_bytes(connection) + num_bytes - _USABLE_SHARE * capacity_bytes) > 0:
         if remove_expired(connection):
             continue
-        ids = _oldest_of_largest_tenant(connection, excess + _SHARE_FREED_AT_ONCE * capacity_bytes)
+        ids = _oldest_of_largest_tenant(
+            connection, excess + _SHARE_FREED_AT_ONCE * capacity_bytes, keep_s
+        )
         if not ids:
             raise FullError("background responses have filled the private store; see --store")
         _remove(connection, ids)
@@ -56,13 +59,15 @@ def make_room(connection: Connection, num_bytes: int, capacity_bytes: int) -> in
     return num_evicted
 
 
-def _oldest_of_largest_tenant(connection: Connection, num_bytes: float) -> list[str]:
+def _oldest_of_largest_tenant(connection: Connection, num_bytes: float, keep_s: float) -> list[str]:
+    has_just_ended = responses.c.expires_at > Now() + (keep_s - _GRACE_S)
     totals = bytes_by_tenant(connection)
     for tenant in sorted(totals, key=totals.__getitem__, reverse=True):
         query = select(responses.c.id, responses.c.num_bytes).where(
             responses.c.tenant == tenant,
             responses.c.expires_at > 0,
             responses.c.status != IN_PROGRESS,
+            ~(responses.c.is_background & has_just_ended),
         )
         query = query.order_by(responses.c.expires_at).limit(_MAX_AT_ONCE)
         if rows := connection.execute(query).all():

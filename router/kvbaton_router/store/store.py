@@ -179,7 +179,11 @@ class Store:
         capacity_bytes = self.settings.private_bytes if num_bytes else None
 
         def with_room(db: Connection) -> tuple[int, Result]:
-            num_evicted = removal.make_room(db, num_bytes, capacity_bytes) if capacity_bytes else 0
+            if capacity_bytes is None:
+                return 0, work(db)
+            num_evicted = removal.make_room(
+                db, num_bytes, capacity_bytes, self.settings.retention_s
+            )
             return num_evicted, work(db)
 
         num_evicted, result = await self.database.run(lane, with_room)
