@@ -19,7 +19,7 @@ class RequestMetrics:
             return counter
 
         outcomes = set(ENDINGS.values())
-        causes = ENDINGS.keys() - {"ok", "cancelled"}
+        causes = {name for name, outcome in ENDINGS.items() if outcome not in ("ok", "cancelled")}
         self._requests = counters("requests", "Requests, by how they ended.", "outcome", outcomes)
         self._errors = counters("request_errors", "Requests that got an error.", "cause", causes)
         self._verdicts = counters(
@@ -63,7 +63,7 @@ class RequestMetrics:
         self._requests.labels(ENDINGS[request.ending]).inc()
         if request.ending == "ok":
             self._duration.observe(request.ended_at - request.arrived_at)
-        elif request.ending != "cancelled":
+        elif ENDINGS[request.ending] != "cancelled":
             self._errors.labels(request.ending).inc()
         if request.tenant:
             self._tenant_requests.labels(request.tenant, ENDINGS[request.ending]).inc()

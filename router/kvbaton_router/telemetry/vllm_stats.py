@@ -5,7 +5,7 @@ buckets have vLLM's bounds, since dashboards and alerts select some by their `le
 """
 
 from kvbaton_router.telemetry.buckets import Buckets
-from kvbaton_router.telemetry.timeline import ObservedRequest, Timeline
+from kvbaton_router.telemetry.timeline import ENDINGS, ObservedRequest, Timeline
 
 _FIRST_TOKEN_S = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
@@ -53,7 +53,7 @@ class VllmStats:
 
     def on_end(self, request: ObservedRequest) -> None:
         """A request that was refused has no choices, and so does not count."""
-        unfinished_reason = "abort" if request.ending == "cancelled" else "error"
+        unfinished_reason = "abort" if ENDINGS[request.ending] == "cancelled" else "error"
         lengths_by_prompt: dict[object, list[int]] = {}
         for timeline in request.timelines:
             if timeline.index not in request.finished:
