@@ -34,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self)
         self.close_connection = True
         answer = self.server.script.pop(0)
+        if callable(answer):
+            answer = answer(self)
         if answer is not None:  # or else the connection closes with no response
             with contextlib.suppress(ConnectionError):
                 self._answer(answer)

@@ -187,6 +187,40 @@ def test_a_server_that_sends_no_ids_may_be_silent_and_is_never_asked_again(read,
     assert len(server.requests) == 1
 
 
+def test_another_servers_ids_are_not_taken_for_cursors(read, server):
+    """It would answer Last-Event-ID with a new reply, and need not send [DONE]."""
+    for chunks in ([chunk(0), chunk(1)], []):
+        with pytest.raises(openai.APIConnectionError):
+            read(Answer(chunks, "break", headers={}), rest(0))
+        assert (len(read.seen), len(server.requests)) == (len(chunks), 1)
+    assert texts(read(Answer([chunk(0)], headers={}))) == WORDS[:1]
+
+
+def test_a_proxy_that_drops_the_cursor_repeats_no_event(read, server):
+    def router_behind_proxy(request):
+        is_resumable = "Kvbaton-Resumable" in request.headers
+        chunks = [chunk(number, with_id=is_resumable) for number in range(2)]
+        return rest(0) if is_resumable else Answer(chunks, headers={})
+
+    with pytest.raises(openai.APIError, match="ignored Last-Event-ID"):
+        read(Answer([chunk(0)], "break"), router_behind_proxy, max_attempts=1)
+    assert texts(read.seen) == WORDS[:1]
+
+
+def test_a_gateway_that_drops_the_ids_cannot_end_a_stream_silently(read, server):
+    chunks = [chunk(number, with_id=False) for number in range(2)]
+    assert texts(read(Answer([*chunks, b"data: [DONE]\n\n"]))) == WORDS[:2]
+    with pytest.raises(openai.APIError, match="could not be resumed"):
+        read(Answer(chunks))
+    assert (texts(read.seen), len(server.requests)) == (WORDS[:2], 1)
+
+
+def test_a_callers_own_cursor_is_never_answered_with_a_new_reply(read, server):
+    old = Answer([chunk(0, with_id=False)], headers={})
+    assert texts(read(old, rest(1), headers={"Last-Event-ID": "c0"})) == WORDS[1:]
+    assert server.cursors() == ["c0", "c0"]
+
+
 def test_a_first_refusal_is_the_sdks_own(read):
     with pytest.raises(openai.RateLimitError):
         read(refusal(429))

@@ -13,7 +13,7 @@ import anyio
 import httpx2
 
 from kvbaton_client.positions import start_of
-from kvbaton_client.resumption import Limits, Resumption, is_event_stream
+from kvbaton_client.resumption import Limits, Resumption, needs_resumption
 
 _MAX_ATTEMPTS = 24  # their pauses add up to about two minutes
 _MAX_SILENCE_S = 45.0  # a router pings every 15 s
@@ -32,8 +32,8 @@ class ResumingClient(httpx2.Client):
 
     The caller gets every event of a stream exactly once, or else an error. The client gives up
     after `max_attempts` attempts in a row that bring no new event. A connection that is silent for
-    `max_silence_s` counts as broken. Requests for anything but a stream are sent as they are, and
-    all other arguments are those of `httpx2.Client`.
+    `max_silence_s` counts as broken. Other requests, and the streams of servers that cannot resume
+    them, are left alone. All other arguments are those of `httpx2.Client`.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class ResumingClient(httpx2.Client):
     ) -> httpx2.Response:
         position = start_of(request) if stream else None
         response = super().send(request, stream=stream, **options)
-        if position is None or not is_event_stream(response):
+        if position is None or not needs_resumption(response, position):
             return response
         send = functools.partial(super().send, stream=True, **options)
         resumption = Resumption(request, position, self._resume_limits)
@@ -76,7 +76,7 @@ class AsyncResumingClient(httpx2.AsyncClient):
     ) -> httpx2.Response:
         position = start_of(request) if stream else None
         response = await super().send(request, stream=stream, **options)
-        if position is None or not is_event_stream(response):
+        if position is None or not needs_resumption(response, position):
             return response
         send = functools.partial(super().send, stream=True, **options)
         resumption = Resumption(request, position, self._resume_limits)

@@ -1,7 +1,6 @@
 """How far a stream has been delivered, and the request that asks for the rest."""
 
 import re
-from enum import Enum, auto
 from typing import Protocol
 from urllib.parse import quote
 
@@ -9,61 +8,53 @@ import httpx2
 
 from kvbaton_client.events import Event, json_object
 
-RESUMABLE_HEADER = "Kvbaton-Resumable"
+CURSOR_HEADER = "Last-Event-ID"
+_RESUMABLE_HEADER = "Kvbaton-Resumable"
 _GENERATING_PATH = re.compile(r"/(completions|responses|messages)$")
 _STORED_RESPONSE_PATH = re.compile(r"/responses/[^/]+$")
-
-
-class Verdict(Enum):
-    NEW = auto()
-    DELIVERED = auto()  # the caller has had this event
-    RESTARTED = auto()  # the server has ignored the position, and begun another reply
 
 
 class Position(Protocol):
     """Follows the events that the caller has been given."""
 
-    # The server does not resume streams, so its stream ends or fails as it would without us.
-    is_foreign: bool
+    def is_followed_by(self, response: httpx2.Response) -> bool:
+        """Whether this event stream goes on from here. If not, it is a reply of its own."""
 
-    def advance(self, event: Event) -> Verdict:
-        """Moves past the event if it is new."""
+    def advance(self, event: Event) -> bool:
+        """Moves past the event. Returns False if the caller has had it or does not want it."""
 
     def request_for_rest(self) -> httpx2.Request | None:
         """None if no request is sure to give exactly the rest."""
-
-    def may_limit_silence(self, response: httpx2.Response) -> bool:
-        """Whether it does no harm to give up this connection when it is silent."""
 
 
 class CursorPosition:
     """The id of the last event. The same request with that id as Last-Event-ID gives the rest."""
 
     def __init__(self, request: httpx2.Request) -> None:
-        self.is_foreign = False
         self._request = request
-        self._cursor = request.headers.get("Last-Event-ID", "")
+        self._cursor = request.headers.get(CURSOR_HEADER, "")
+        self._has_advanced = False
 
-    def advance(self, event: Event) -> Verdict:
-        cursor = event.field(b"id").decode("ascii", errors="replace")
-        if self._cursor and not cursor:  # as from a router that is too old to resume
-            return Verdict.RESTARTED
-        if cursor and not self.is_foreign:
-            self._cursor = cursor
-        else:
-            self.is_foreign = True
-        return Verdict.NEW
+    def is_followed_by(self, response: httpx2.Response) -> bool:
+        return _RESUMABLE_HEADER in response.headers  # other servers' ids are not cursors
+
+    def advance(self, event: Event) -> bool:
+        self._cursor = event.field(b"id").decode("ascii", errors="replace")
+        self._has_advanced = True
+        return True
 
     def request_for_rest(self) -> httpx2.Request | None:
+        if self._has_advanced and not self._cursor:  # a gateway has dropped the id
+            return None
         headers = self._request.headers.copy()
         if self._cursor:
-            headers["Last-Event-ID"] = self._cursor
+            headers[CURSOR_HEADER] = self._cursor
+            # The cursor alone asks for ids. If a proxy drops it, the new reply that the router
+            # begins is then not marked as resumable, and cannot be taken for the rest.
+            headers.pop(_RESUMABLE_HEADER, None)
         return httpx2.Request(
             "POST", self._request.url, headers=headers, content=self._request.content
         )
-
-    def may_limit_silence(self, response: httpx2.Response) -> bool:
-        return RESUMABLE_HEADER in response.headers  # other servers may send no pings
 
 
 class BackgroundPosition:
@@ -72,8 +63,6 @@ class BackgroundPosition:
     The rest comes by GET, since a second POST would start a second response.
     """
 
-    is_foreign = False
-
     def __init__(self, request: httpx2.Request) -> None:
         self._request = request
         self._url = request.url if request.method == "GET" else None
@@ -81,7 +70,10 @@ class BackgroundPosition:
         starting_after = request.url.params.get("starting_after", "")
         self._last_unwanted = int(starting_after) if starting_after.isdecimal() else -1
 
-    def advance(self, event: Event) -> Verdict:
+    def is_followed_by(self, response: httpx2.Response) -> bool:
+        return True  # its events have numbers, so none is passed on twice
+
+    def advance(self, event: Event) -> bool:
         data = json_object(event.field(b"data"))
         if self._url is None and (response_id := data.get("response", {}).get("id")):
             url = self._request.url
@@ -89,10 +81,10 @@ class BackgroundPosition:
             self._url = url.copy_with(path=path).copy_set_param("stream", "true")
         number = data.get("sequence_number")
         if not isinstance(number, int):
-            return Verdict.NEW
+            return True
         is_new = number > max(self._last_number, self._last_unwanted)
         self._last_number = max(self._last_number, number)
-        return Verdict.NEW if is_new else Verdict.DELIVERED
+        return is_new
 
     def request_for_rest(self) -> httpx2.Request | None:
         if self._url is None:
@@ -106,9 +98,6 @@ class BackgroundPosition:
         for name in ("Content-Length", "Content-Type"):
             headers.pop(name, None)
         return httpx2.Request("GET", url, headers=headers)
-
-    def may_limit_silence(self, response: httpx2.Response) -> bool:
-        return True
 
 
 def start_of(request: httpx2.Request) -> Position | None:
@@ -127,5 +116,6 @@ def start_of(request: httpx2.Request) -> Position | None:
         return None
     if body.get("background") and path.endswith("/responses"):
         return BackgroundPosition(request)
-    request.headers.setdefault(RESUMABLE_HEADER, "true")
+    if not request.headers.get(CURSOR_HEADER):
+        request.headers.setdefault(_RESUMABLE_HEADER, "true")
     return CursorPosition(request)

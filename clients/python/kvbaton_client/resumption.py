@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import httpx2
 
 from kvbaton_client.events import Event, EventReader, json_object
-from kvbaton_client.positions import Position, Verdict
+from kvbaton_client.positions import CURSOR_HEADER, Position
 
 log = logging.getLogger("kvbaton_client")
 
@@ -43,9 +44,17 @@ class Attempt:
     request: httpx2.Request
 
 
-def is_event_stream(response: httpx2.Response) -> bool:
+def _is_event_stream(response: httpx2.Response) -> bool:
     content_type: str = response.headers.get("Content-Type", "")
     return response.status_code == 200 and content_type.lower().startswith("text/event-stream")
+
+
+def needs_resumption(first: httpx2.Response, position: Position) -> bool:
+    """If not, the response is a refusal or another server's stream, and is left as it is."""
+    if not _is_event_stream(first):
+        return False
+    # A caller that has sent a cursor of its own must not get a new reply in place of the rest.
+    return position.is_followed_by(first) or CURSOR_HEADER in first.request.headers
 
 
 class Resumption:
@@ -62,10 +71,11 @@ class Resumption:
         self._position = position
         self._limits = limits
         self._timeouts: dict[str, float | None] = dict(request.extensions.get("timeout", {}))
+        callers_s = self._timeouts.get("read") or math.inf
+        self._timeouts["read"] = min(callers_s, limits.max_silence_s)
         self._extensions = dict(request.extensions)
         self._num_attempts = 0
         self._is_complete = False
-        self._limits_silence = False
         # Of the latest connection
         self._reader = EventReader()
         self._refusal: httpx2.Response | None = None
@@ -75,13 +85,13 @@ class Resumption:
     def begin(self, response: httpx2.Response) -> None:
         self.wants_more = True
         self._reader = EventReader()
-        self._refusal = None if is_event_stream(response) else response
+        self._refusal = None if _is_event_stream(response) else response
         self._refusal_body = b""
         self._cause = "the stream ended before its last event"
-        if self._position.may_limit_silence(response):
-            self._limits_silence = True
-            # httpx2 looks the timeout up again when it starts to read the body.
-            response.request.extensions["timeout"]["read"] = self._read_timeout_s()
+        if self._refusal is None and not self._position.is_followed_by(response):
+            self._abandon_connection(f"the server ignored {CURSOR_HEADER}")
+        # httpx2 looks the timeout up again when it starts to read the body.
+        response.request.extensions["timeout"]["read"] = self._timeouts["read"]
 
     def feed(self, chunk: bytes) -> bytes:
         """Takes a piece of the decompressed body, and gives the whole events to pass on."""
@@ -96,23 +106,18 @@ class Resumption:
         return b"".join(passed)
 
     def broke(self, error: Exception) -> None:
-        """Raises the error again if it must reach the caller as it is."""
-        is_callers_timeout = isinstance(error, httpx2.ReadTimeout) and not self._limits_silence
-        if not self._is_complete and (self._position.is_foreign or is_callers_timeout):
-            raise error
         self._cause = f"{type(error).__name__}: {error}".removesuffix(": ")
 
     def next_attempt(self) -> Attempt | None:
         """None if the stream is complete, or cannot be resumed."""
-        if self._is_complete or self._position.is_foreign:
+        if self._is_complete:
             return None
         if self._refusal is not None and self._refusal.status_code not in _RETRIED_STATUSES:
             return None
         request = self._position.request_for_rest()
         if request is None or self._num_attempts >= self._limits.max_attempts:
             return None
-        timeouts = self._timeouts | {"read": self._read_timeout_s()}
-        request.extensions = self._extensions | {"timeout": timeouts}
+        request.extensions = self._extensions | {"timeout": dict(self._timeouts)}
         attempt = Attempt(self._pause_s(), request)
         log.info("resuming a stream in %.2f s: %s", attempt.pause_s, self._error()["message"])
         self._num_attempts += 1
@@ -121,7 +126,7 @@ class Resumption:
 
     def last_words(self) -> bytes:
         """Nothing, or an error event in a form that both SDKs raise for, in every dialect."""
-        if self._is_complete or self._position.is_foreign:
+        if self._is_complete:
             return b""
         error = self._error()
         error["message"] = f"the stream broke and could not be resumed: {error['message']}"
@@ -129,32 +134,24 @@ class Resumption:
         return Event([b"event: error", b"data: " + json.dumps(data).encode()]).encode()
 
     def _should_pass(self, event: Event) -> bool:
-        if self._is_complete or self._position.is_foreign:
+        if self._is_complete:
             return True
         error = _error_in(event)
+        if error is not None and error.get("code") == "router_stopped":
+            self._abandon_connection("the router stopped")
+            return False
         if error is not None:
-            if error.get("code") == "router_stopped":
-                return self._abandon_connection("the router stopped")
             self._is_complete = True
             return True
-        verdict = self._position.advance(event)
-        if verdict is Verdict.RESTARTED:
-            return self._abandon_connection("the server ignored Last-Event-ID")
+        is_new = self._position.advance(event)
         self._is_complete = _is_last(event)
-        if verdict is Verdict.NEW:
+        if is_new:
             self._num_attempts = 0
-        return verdict is Verdict.NEW
+        return is_new
 
-    def _abandon_connection(self, cause: str) -> bool:
+    def _abandon_connection(self, cause: str) -> None:
         self.wants_more = False
         self._cause = cause
-        return False
-
-    def _read_timeout_s(self) -> float | None:
-        callers_s = self._timeouts.get("read")
-        if not self._limits_silence:
-            return callers_s
-        return min(callers_s or self._limits.max_silence_s, self._limits.max_silence_s)
 
     def _pause_s(self) -> float:
         """The first attempt goes at once. Jitter then spreads the clients of a lost router."""
