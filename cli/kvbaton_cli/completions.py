@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -46,6 +47,7 @@ class Completion:
     retry_after: str | None = None
     error: str | None = None  # also for a stream that just breaks off
     sent_at: float = field(default_factory=time.monotonic)
+    was_accepted: bool = False  # it got status 200, though a later attempt may have been refused
     cursor: str | None = None  # the id of a resumable stream's last event
     num_resumes: int = 0  # how often a request with that id was accepted
 
@@ -108,12 +110,16 @@ class CompletionsClient:
         )
 
     def complete(
-        self, body: dict[str, Any], on_chunk: Callable[[Completion], object] = lambda _: None
+        self,
+        body: dict[str, Any],
+        on_chunk: Callable[[Completion], object] = lambda _: None,
+        give_up: threading.Event | None = None,
     ) -> Completion:
         """Streams one request to its end. A failure is not raised, but put in the result's `error`.
 
         `on_chunk` sees the result so far after each chunk. It may raise OSError to break the
-        connection, which gives the stream up unless this client resumes.
+        connection, which gives the stream up unless this client resumes. Once `give_up` is set,
+        a stream that breaks is not resumed.
         """
         result = Completion()
         body = body | {
@@ -130,6 +136,8 @@ class CompletionsClient:
             is_worth_retrying = self._attempt(json_body, result, on_chunk)
             if not (is_worth_retrying and self.resume_within_s):
                 return result
+            if give_up and give_up.is_set():
+                return result
             if deadline is None and result.status in _RETRIED_STATUSES:  # it never began
                 return result
             if result.choices and not result.cursor:  # this server cannot resume
@@ -145,9 +153,11 @@ class CompletionsClient:
         self, json_body: str, result: Completion, on_chunk: Callable[[Completion], object]
     ) -> bool:
         """Adds what one connection brings to the result. Says whether another may bring more."""
-        headers = {"Kvbaton-Resumable": "true"} if self.resume_within_s else {}
-        if result.cursor:
+        headers = {}
+        if self.resume_within_s and result.cursor:
             headers["Last-Event-ID"] = result.cursor
+        elif self.resume_within_s:
+            headers["Kvbaton-Resumable"] = "true"
         result.error = None
         try:
             with self._send("POST", "/completions", json_body, headers) as response:
@@ -156,6 +166,7 @@ class CompletionsClient:
                 if response.status != 200:
                     result.error = _read_error(response)
                     return response.status in _RETRIED_STATUSES
+                result.was_accepted = True
                 if result.cursor and not response.getheader("Kvbaton-Resumable"):
                     result.error = "the server ignored Last-Event-ID"
                     return True

@@ -1,18 +1,21 @@
+import contextlib
 import copy
 import dataclasses
 import os
 import random
 import re
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.server import KVBATON, Server
 from kvbaton.errors import SetupError
-from kvbaton_cli.completions import Choice, Completion
-from kvbaton_cli.tools.drill.command import Tally, choose_kinds, drill
+from kvbaton_cli.completions import Choice, Completion, CompletionsClient
+from kvbaton_cli.tools.drill.command import Tally, _under_load, choose_kinds, drill
 from kvbaton_cli.tools.drill.faults import FAULTS, Saboteur, order_faults
+from tests.python_client.scripted import Answer, Scripted, refusal
 from tests.support import releases
 from tests.support.pods import Pods
 
@@ -35,6 +38,28 @@ def test_the_tally_tells_lost_changed_and_refused_streams_apart():
     assert (tally.streams, tally.changed, tally.refused) == (10, 2, 1)
     assert tally.lost == ["no finish reason", "gone", "gone"]
     assert max(tally.pauses_s) == 9
+
+
+def test_a_stream_that_was_accepted_is_lost_and_not_refused():
+    with Scripted() as server:
+        server.script += [Answer([], "break"), refusal(503)]
+        client = CompletionsClient("127.0.0.1", server.server_port, resume_within_s=1e-9)
+        result = client.complete({})
+    tally = Tally()
+    tally.add(result, completion())
+    assert (tally.refused, set(tally.lost)) == (0, {"refused with 503"})
+
+
+def test_an_interrupted_drill_does_not_wait_for_its_router():
+    with Scripted() as server:
+        server.script += [Answer([], "break"), *50 * [refusal(503)], refusal(400)]
+        client = CompletionsClient("127.0.0.1", server.server_port, resume_within_s=600)
+        load = _under_load(client, [({}, completion())], Tally())
+        with contextlib.suppress(KeyboardInterrupt), load:
+            while len(server.requests) < 2:
+                time.sleep(0.01)
+            raise KeyboardInterrupt
+    assert server.script
 
 
 def test_a_round_has_each_chosen_kind_once_in_an_order_that_the_seed_fixes():
@@ -107,6 +132,17 @@ def test_a_killed_router_loses_no_stream_and_the_counts_go_on(server):
     assert int(re.search(r"streams resumed +(\d+)", output)[1]) > 0
     handoffs = int(re.search(r"with (-?\d+) handoffs", output)[1])
     assert handoffs > server.admin.metrics()["handoffs_total"] > 0
+
+
+def test_another_server_at_the_admin_port_is_spared(server, monkeypatch):
+    """As when one of two servers on a host is named by --port alone."""
+    monkeypatch.setenv("KVBATON_CLUSTER_TOKEN", server.token)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(Saboteur, "strike", lambda *_: pytest.fail("it struck the other server"))
+    with Scripted() as named:
+        named.script += 100 * [Answer([b"data: [DONE]\n\n"])]
+        with pytest.raises(SetupError, match="belong to different servers"):
+            drill(port=named.server_port, admin_port=server.admin_port, fault_kinds="kill")
 
 
 def test_a_router_that_nothing_would_start_again_is_spared(server, tiny):

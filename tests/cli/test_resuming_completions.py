@@ -1,6 +1,7 @@
 """The tools' completions client, against a server that breaks as told."""
 
 import json
+import threading
 
 import pytest
 
@@ -49,3 +50,17 @@ def test_each_kind_of_break_is_resumed_after_the_last_whole_chunk():
 def test_what_cannot_be_resumed_is_an_error(script, within_s, error):
     result, cursors = complete(*script, resume_within_s=within_s)
     assert (result.error, len(cursors)) == (error, len(script))
+
+
+def test_a_client_that_is_told_to_give_up_resumes_no_more():
+    give_up = threading.Event()
+
+    def refuse(_):
+        give_up.set()
+        return refusal(503)
+
+    with Scripted() as server:
+        server.script += [Answer([chunk(1)]), refuse, Answer([chunk(2), DONE])]
+        client = CompletionsClient("127.0.0.1", server.server_port, resume_within_s=60)
+        result = client.complete({}, give_up=give_up)
+    assert (result.error, len(server.requests)) == ("refused with 503", 2)

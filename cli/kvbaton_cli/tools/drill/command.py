@@ -47,7 +47,7 @@ class Tally:
     pauses_s: list[float] = field(default_factory=list)  # each stream's longest gap
 
     def add(self, result: Completion, expected: Completion) -> None:
-        if result.status in (429, 503) and not result.cursor:
+        if result.status in (429, 503) and not result.was_accepted:
             self.refused += 1
             return
         self.streams += len(expected.choices)
@@ -92,6 +92,7 @@ def drill(
     client = CompletionsClient("127.0.0.1", port, api_key)
     resuming_client = replace(client, resume_within_s=_RESUME_WITHIN_S)
     saboteur = Saboteur(admin, admin_port, rng)
+    saboteur.check_api_port(port)
     bodies = [_request(rng, tokens, index) for index in range(clients)]
     print(f"Recording {len(bodies)} undisturbed requests", flush=True)
     expected = [client.complete(body) for body in bodies]
@@ -159,12 +160,13 @@ def _under_load(
 ) -> Iterator[None]:
     """Repeats each request on its own thread during the block, then waits for the last replies."""
     done = threading.Event()
+    aborted = threading.Event()  # the router may be gone for good, so no stream waits for it
     lock = threading.Lock()
 
     def repeat(body: dict[str, Any], wanted: Completion) -> None:
         while not done.is_set():
             # A fresh salt, or the prefix cache would spare the handoff its work.
-            result = client.complete(body | {"cache_salt": secrets.token_hex(8)})
+            result = client.complete(body | {"cache_salt": secrets.token_hex(8)}, give_up=aborted)
             with lock:
                 tally.add(result, wanted)
             if result.error:
@@ -174,6 +176,9 @@ def _under_load(
         repeating = [threads.submit(repeat, *case) for case in cases]
         try:
             yield
+        except BaseException:
+            aborted.set()
+            raise
         finally:
             done.set()
     for each in repeating:

@@ -72,6 +72,13 @@ class Saboteur:
                         return child
         return None
 
+    def check_api_port(self, port: int) -> None:
+        """Raises SetupError if the faults would strike another server than the one at that port."""
+        router = self.find_router()
+        if router and not _listens_at(router, port):
+            ports = f"--port {port} and --admin-port {self._admin_port}"
+            raise SetupError(f"{ports} belong to different servers")
+
     def can_disconnect(self) -> bool:
         return self._admin.can_disconnect()
 
