@@ -3,17 +3,22 @@
 import asyncio
 import os
 import random
+import socket
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from kvbaton_router.store import database, migrations
+from kvbaton_router.store.database import Lane
 from kvbaton_router.store.errors import FullError, TooNewError, UnavailableError
 from kvbaton_router.store.tables import metadata
 from tests.store.test_store import done, new, run
+from tests.support.postgres import Postgres
 
 STARTING_ROUTER = """
 import asyncio, sys
@@ -112,6 +117,79 @@ async def test_a_connection_that_hangs_for_ever_is_given_up(open_store, postgres
         assert store.database.is_up
     finally:
         postgres.thaw()
+
+
+def test_closing_ends_the_threads_that_wait_for_a_frozen_database(open_store, postgres):
+    store = open_store(postgres.new_database())
+    others = set(threading.enumerate())
+
+    async def stop_while_waiting():
+        await store.ping()
+        postgres.freeze()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(store.ping(), 0.2)
+        store.database.close()
+
+    try:
+        asyncio.run(stop_while_waiting())
+        for thread in set(threading.enumerate()) - others:
+            thread.join(5)
+            assert not thread.is_alive()
+    finally:
+        postgres.thaw()
+
+
+@run
+async def test_of_several_hosts_a_silent_one_is_passed_over(open_store, postgres):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        first_host = f"127.0.0.1:{silent.getsockname()[1]}"
+        store = open_store(postgres.new_database().replace("@", f"@{first_host},"))
+        for _ in range(3):  # on a busy machine, too little time may be left to migrate
+            await store.database.check()
+        assert store.database.is_up
+
+
+@run
+async def test_of_several_hosts_a_standby_is_passed_over(open_store, postgres):
+    with Postgres() as standby:
+        standby.crash()
+        (standby.folder / "data/standby.signal").touch()
+        standby.start()
+        url = postgres.new_database().replace("@", f"@{standby.host}:{standby.port},")
+        with standby.connect() as connection:
+            assert connection.execute("SELECT pg_is_in_recovery()").fetchone() == (True,)
+        store = open_store(url.rpartition("/")[0] + "/postgres")
+        assert await store.save(new("a"), done("a")) is None
+
+
+@run
+async def test_a_connection_that_may_only_read_is_replaced(open_store, postgres):
+    """After a failover, a name may lead to the old primary for a while."""
+    url = postgres.new_database()
+    await open_store(url).ping()
+    store = open_store(url)
+    alter = f"ALTER DATABASE {url.rpartition('/')[2]}"
+    with postgres.connect() as connection:
+        connection.execute(f"{alter} SET default_transaction_read_only = on")
+        assert await store.get("t", "a") is None
+        connection.execute(f"{alter} RESET default_transaction_read_only")
+    assert await store.save(new("a"), done("a")) is None
+
+
+@run
+async def test_in_sqlite_a_lease_does_not_wait_behind_all_clients(open_store, tmp_path):
+    store = open_store(f"sqlite:///{tmp_path}/a.db")
+    lease = await store.create_job(new("a"), "m", b"", b"")
+    writes = [
+        asyncio.create_task(store.database.run(Lane.WRITE, lambda _: time.sleep(0.05)))
+        for _ in range(30)
+    ]
+    await writes[0]
+    for _ in range(3):
+        await store.append({lease: []})
+    assert not writes[-1].done()
+    for write in writes:
+        write.cancel()
 
 
 async def fill_and_check(store):

@@ -5,8 +5,9 @@ import functools
 import random
 
 import pytest
+import sqlalchemy
 
-from kvbaton_router.store.errors import TooLargeError
+from kvbaton_router.store.errors import OverQuotaError, TooLargeError
 from kvbaton_router.store.types import Batch, Item, LeaseEnd, NewResponse, Outcome
 
 TABLES = ("responses", "items", "jobs", "batches")
@@ -130,6 +131,63 @@ async def test_a_response_is_gone_when_it_expires_even_before_a_sweep(open_store
 
 
 @run
+async def test_routers_that_sweep_at_once_do_not_deadlock(open_store, postgres):
+    url = postgres.new_database()
+    stores = [open_store(url) for _ in range(3)]
+    for store in stores:
+        await store.ping()
+    with postgres.connect(url) as connection:
+        # Each turn of these conversations has expired, in no particular order.
+        connection.execute(
+            """INSERT INTO kvbaton_responses (id, previous_id, expires_at, tenant, status,
+                is_background, num_bytes, item_bytes, num_items, num_events)
+            SELECT n, CASE WHEN n % 2 = 1 THEN n - 1 END, random(), 't', '', false, 0, 0, 0, 0
+            FROM generate_series(0, 1999) AS n"""
+        )
+        await asyncio.gather(*(store.sweep() for store in stores))
+        await stores[0].sweep()
+        assert connection.execute("SELECT count(*) FROM kvbaton_responses").fetchone() == (0,)
+
+
+@run
+async def test_a_quota_follows_every_change_without_reading_all_responses(open_store, url, sql):
+    store = open_store(url, max_tenant_bytes=1)
+    statements = []
+
+    def on_statement(connection, cursor, statement, *_):
+        statements.append(statement)
+
+    async def check():
+        sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", on_statement)
+        try:
+            await store.sweep()
+        finally:
+            sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", on_statement)
+        assert all("WHERE" in each for each in statements if "kvbaton_responses" in each)
+        actual = sql("SELECT tenant, sum(num_bytes) FROM kvbaton_responses GROUP BY 1 ORDER BY 1")
+        assert sql("SELECT tenant, num_bytes FROM kvbaton_usage ORDER BY 1") == actual
+
+    for name, previous, tenant in (("a", None, "t"), ("b", "a", "t"), ("c", None, "other")):
+        for _ in range(2):
+            await store.save(new(name, previous, tenant), done(name))
+    finished, cancelled, deleted = [
+        await store.create_job(new(name), "m", b"request", b"begun") for name in "def"
+    ]
+    await store.append({lease: [FIRST] for lease in (finished, cancelled, deleted)})
+    await check()
+    await store.finish(finished, [SECOND], done("d"))
+    await store.cancel("t", "e")
+    for name in "af":
+        await store.delete("t", name)
+    await check()
+    with pytest.raises(OverQuotaError):
+        store.check_quota("t")
+    sql("UPDATE kvbaton_responses SET expires_at = 1 WHERE tenant = 't' AND expires_at > 0")
+    await check()
+    store.check_quota("t")
+
+
+@run
 async def test_sizes_are_bounded(open_store, url, sql):
     store = open_store(url, max_response_bytes=100)
     with pytest.raises(TooLargeError):
@@ -182,6 +240,14 @@ async def test_a_takeover_fences_the_owner_off_and_repeated_writes_do_no_harm(st
     tails = await store.read_tails([("a", 0), ("a", 1), ("a", 2), ("a", 2**62), ("b", 0)])
     assert [tail and tail.events for tail in tails] == [b"abcd", b"abcd", b"cd", b"", None]
     assert sql("SELECT request FROM kvbaton_responses") == [(None,)]
+
+
+@run
+async def test_a_job_has_its_first_events_from_the_start(store):
+    for _ in range(2):
+        await store.create_job(new("a"), "m", b"", b"", [FIRST])
+    await store.cancel("t", "a")
+    assert await store.read_tails([("a", 0)]) == [(b"ab", 2, 2, "cancelled", False)]
 
 
 @run

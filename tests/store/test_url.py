@@ -50,6 +50,8 @@ def test_sqlite_paths_are_as_in_sqlalchemy():
         "sqlite://",
         "sqlite:///:memory:",
         "sqlite:////dev/null/a.db",
+        "sqlite:////tmp/",
+        "sqlite:///~no-such-user/a.db",
         "postgres://me:secret",
         "postgres://me:secret?a=b@db/app",
         "postgres://me:1?secret=b@db/app",

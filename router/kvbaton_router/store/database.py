@@ -1,6 +1,7 @@
 """Runs transactions on threads of their own, so that a database can delay only who needs it."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError
@@ -51,7 +53,7 @@ class _Attempt:
 
 
 class Database:
-    """Connects when it is first used, migrates, and connects anew after any failure.
+    """Connects when it is first used, migrates, and connects anew when a connection is lost.
 
     `run` returns or raises StoreError within TIMEOUT_S, whatever the database does. It may run
     its work twice, and work that timed out may have been committed. So all work is idempotent.
@@ -71,6 +73,7 @@ class Database:
             for lane, count in self._num_threads.items()
         }
         self._num_pending = dict.fromkeys(Lane, 0)
+        self._attempts: WeakSet[_Attempt] = WeakSet()  # each stays while a thread works on it
         self._is_migrated = False
         self._migrating = threading.Lock()
         self._of_thread = threading.local()
@@ -87,6 +90,7 @@ class Database:
     ) -> Result:
         """While the database is down, no work queues: it fails at once unless a thread is free."""
         attempt = _Attempt()
+        self._attempts.add(attempt)
         max_pending = _MAX_PENDING if self.is_up else self._num_threads[lane]
         self._num_pending[lane] += 1
         try:
@@ -113,8 +117,11 @@ class Database:
         self.is_up = True
 
     def close(self) -> None:
+        """It interrupts the transactions that still run, since Python waits for threads at exit."""
         for executor in self._executors.values():
             executor.shutdown(wait=False, cancel_futures=True)
+        for attempt in self._attempts:
+            self._abandon(attempt)
         self._backend.engine.dispose()
 
     async def _run_in_time(
@@ -185,7 +192,8 @@ class Database:
 
     def _transact(self, work: Callable[[Connection], Result], writes: bool) -> Result:
         self._give_up_if_abandoned()
-        with self._backend.engine.begin() as connection:
+        turn = self._backend.write_turn if writes else contextlib.nullcontext()
+        with turn, self._backend.engine.begin() as connection:
             self._give_up_if_abandoned()
             self._backend.begin(connection, writes=writes)
             result = work(connection)

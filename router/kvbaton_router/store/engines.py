@@ -4,10 +4,13 @@ import contextlib
 import os
 import socket
 import sqlite3
+import threading
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, text
+from sqlalchemy.engine import ExceptionContext
 
 from kvbaton.errors import SetupError
 from kvbaton_router.store.settings import StoreSettings
@@ -20,7 +23,7 @@ PAGE_BYTES = 4096  # SQLite's
 _POOL: dict[str, Any] = {"pool_size": MAX_CONNECTIONS, "max_overflow": 0, "hide_parameters": True}
 _POSTGRES_DEFAULTS = {
     "application_name": "kvbaton",
-    "connect_timeout": str(TIMEOUT_S),
+    "connect_timeout": "3",  # for each address; it must leave time for the next within TIMEOUT_S
     "keepalives_idle": "30",
 }
 # These last for one transaction, which suits PgBouncer too. The second frees the locks of a router
@@ -30,6 +33,7 @@ _POSTGRES_TIMEOUTS = text(
     f"set_config('idle_in_transaction_session_timeout', '{TIMEOUT_S}s', true)"
 )
 _POSTGRES_DISK_FULL = "53100"
+_POSTGRES_READ_ONLY = "25006"
 
 
 class Backend(ABC):
@@ -38,6 +42,7 @@ class Backend(ABC):
     engine: Engine
     num_readers: int  # threads
     num_writers: int
+    write_turn: AbstractContextManager[Any]  # is held for each transaction that writes
 
     @abstractmethod
     def begin(self, connection: Connection, *, writes: bool) -> None:
@@ -58,12 +63,16 @@ class Sqlite(Backend):
     def __init__(self, url: SqliteUrl, max_bytes: int | None) -> None:
         try:
             url.path.parent.mkdir(parents=True, exist_ok=True)
+            if url.path.is_dir():
+                raise SetupError(f"--store needs a file, and {url.path} is a folder")
             # Opening a database that exists, and closing it, would drop this process's locks on it.
             with contextlib.suppress(FileExistsError):
                 url.path.touch(mode=0o600, exist_ok=False)
         except OSError as error:
             raise SetupError(f"--store cannot make {url.path}: {error.strerror}") from None
         self._max_bytes = max_bytes
+        # SQLite's own lock has no queue: who waits for it polls, and loses to a busy thread.
+        self.write_turn = threading.Lock()
         self.engine = create_engine(
             URL.create("sqlite", database=str(url.path)),
             connect_args={"timeout": TIMEOUT_S, "isolation_level": None},
@@ -94,6 +103,7 @@ class Sqlite(Backend):
 class Postgres(Backend):
     num_readers = 4
     num_writers = 4
+    write_turn = contextlib.nullcontext()
 
     def __init__(self, url: PostgresUrl) -> None:
         from psycopg.pq import Conninfo
@@ -104,13 +114,22 @@ class Postgres(Backend):
                 "--store has a parameter that PostgreSQL's client library does not know; in a "
                 "password, write ? as %3F"
             )
+        options = _POSTGRES_DEFAULTS | url.options
+        if "," in options.get("host", ""):
+            options.setdefault("target_session_attrs", "read-write")  # and not the first that is up
         self.engine = create_engine(
             "postgresql+psycopg://",
-            connect_args=_POSTGRES_DEFAULTS | url.options | {"prepare_threshold": None},
+            connect_args=options | {"prepare_threshold": None},
             isolation_level="READ COMMITTED",
             use_native_hstore=False,
             **_POOL,
         )
+        event.listen(self.engine, "handle_error", self._reconnect_if_read_only)
+
+    def _reconnect_if_read_only(self, context: ExceptionContext) -> None:
+        """After a failover, the connections may lead to what is now a standby, and stay open."""
+        if getattr(context.original_exception, "sqlstate", None) == _POSTGRES_READ_ONLY:
+            context.is_disconnect = True
 
     def begin(self, connection: Connection, *, writes: bool) -> None:
         connection.execute(_POSTGRES_TIMEOUTS)

@@ -21,6 +21,7 @@ from sqlalchemy import (
     update,
 )
 
+from kvbaton_router.store import usage
 from kvbaton_router.store.responses import add, add_items, is_visible
 from kvbaton_router.store.tables import Now, batches, jobs, responses
 from kvbaton_router.store.types import (
@@ -134,16 +135,15 @@ def finish(
     add_items(
         connection, row.tenant, lease.response_id, outcome.output, row.num_items, is_output=True
     )
-    ending = update(responses).where(is_this)
-    connection.execute(
-        ending.values(
-            body=outcome.body,
-            num_items=responses.c.num_items + len(outcome.output),
-            item_bytes=responses.c.item_bytes + size_of(outcome.output),
-            num_bytes=responses.c.item_bytes + outcome.num_bytes,
-        )
-    )
-    _end(connection, lease.response_id, outcome.status, keep_s)
+    with_output = {
+        "body": outcome.body,
+        "num_items": responses.c.num_items + len(outcome.output),
+        "item_bytes": responses.c.item_bytes + size_of(outcome.output),
+        "num_bytes": responses.c.item_bytes + outcome.num_bytes,
+    }
+    with usage.recording(connection, [lease.response_id]):
+        connection.execute(update(responses).where(is_this).values(with_output))
+        _end(connection, lease.response_id, outcome.status, keep_s)
     return LeaseEnd.FINISHED
 
 
@@ -151,7 +151,8 @@ def cancel(connection: Connection, tenant: str, response_id: str, keep_s: float)
     """It does nothing unless the response is in progress."""
     query = select(responses.c.status).where(is_visible(tenant, response_id))
     if connection.scalar(query.with_for_update()) == IN_PROGRESS:
-        _end(connection, response_id, CANCELLED, keep_s)
+        with usage.recording(connection, [response_id]):
+            _end(connection, response_id, CANCELLED, keep_s)
 
 
 def _end(connection: Connection, response_id: str, status: str, keep_s: float) -> None:

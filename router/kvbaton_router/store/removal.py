@@ -6,11 +6,12 @@ its row stays with nothing but those items, and cannot be found by its id.
 
 from collections.abc import Collection, Iterable
 
-from sqlalchemy import Connection, Row, delete, select, update
+from sqlalchemy import Connection, Row, delete, func, select, update
 
+from kvbaton_router.store import usage
 from kvbaton_router.store.engines import PAGE_BYTES
 from kvbaton_router.store.errors import FullError
-from kvbaton_router.store.responses import bytes_by_tenant, is_visible
+from kvbaton_router.store.responses import is_visible
 from kvbaton_router.store.tables import Now, batches, items, jobs, responses
 from kvbaton_router.store.types import IN_PROGRESS
 
@@ -21,6 +22,7 @@ _MAX_BYTES_AT_ONCE = 32 << 20
 _USABLE_SHARE = 0.8
 _SHARE_FREED_AT_ONCE = 0.05
 _GRACE_S = 2.0  # for the clients of a background response to read its end
+_SWEEP_LOCK = int.from_bytes(b"kvbsweep")
 
 
 def delete_response(connection: Connection, tenant: str, response_id: str) -> bool:
@@ -31,7 +33,14 @@ def delete_response(connection: Connection, tenant: str, response_id: str) -> bo
 
 
 def remove_expired(connection: Connection) -> int:
-    """Removes some, and returns how many. Several routers can do so at once."""
+    """Removes some, and returns how many. It removes none while another router is doing so.
+
+    Two at once would deadlock, when each has locked a response that one of the other's continues.
+    """
+    if connection.dialect.name == "postgresql":  # in SQLite, writers take turns anyway
+        has_turn = connection.scalar(select(func.pg_try_advisory_xact_lock(_SWEEP_LOCK)))
+        if not has_turn:
+            return 0
     query = select(responses.c.id, responses.c.num_bytes).where(responses.c.expires_at <= Now())
     query = query.order_by(responses.c.expires_at).limit(_MAX_AT_ONCE)
     rows = connection.execute(query.with_for_update(skip_locked=True)).all()
@@ -61,8 +70,8 @@ def make_room(connection: Connection, num_bytes: int, capacity_bytes: int, keep_
 
 def _oldest_of_largest_tenant(connection: Connection, num_bytes: float, keep_s: float) -> list[str]:
     has_just_ended = responses.c.expires_at > Now() + (keep_s - _GRACE_S)
-    totals = bytes_by_tenant(connection)
-    for tenant in sorted(totals, key=totals.__getitem__, reverse=True):
+    totals = usage.bytes_by_tenant(connection)
+    for tenant, _ in totals.most_common():
         query = select(responses.c.id, responses.c.num_bytes).where(
             responses.c.tenant == tenant,
             responses.c.expires_at > 0,
@@ -106,10 +115,11 @@ def _remove(connection: Connection, ids: Collection[str]) -> None:
     connection.execute(delete(jobs).where(jobs.c.response_id.in_(ids)))
     connection.execute(delete(batches).where(batches.c.response_id.in_(ids)))
     connection.execute(delete(items).where(items.c.response_id.in_(dropped)))
-    connection.execute(delete(responses).where(responses.c.id.in_(dropped)))
     only_items = {"expires_at": None, "body": None, "request": None}
     keeping = update(responses).where(responses.c.id.in_(kept))
-    connection.execute(keeping.values(num_bytes=responses.c.item_bytes, **only_items))
+    with usage.recording(connection, ids):
+        connection.execute(delete(responses).where(responses.c.id.in_(dropped)))
+        connection.execute(keeping.values(num_bytes=responses.c.item_bytes, **only_items))
     # Those that were kept for the dropped ones expire again, and go unless others need them.
     was_kept = responses.c.id.in_(previous_ids) & responses.c.expires_at.is_(None)
     connection.execute(update(responses).where(was_kept).values(expires_at=0))

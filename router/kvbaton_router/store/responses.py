@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, and_, func, insert, literal, select
 from sqlalchemy.dialects import postgresql, sqlite
 
+from kvbaton_router.store import usage
 from kvbaton_router.store.errors import TooLargeError
 from kvbaton_router.store.tables import Now, items, responses
 from kvbaton_router.store.types import (
@@ -45,13 +46,14 @@ def add(
         previous = select(responses.c.id).where(responses.c.id == previous_id)
         if connection.scalar(previous.with_for_update(read=True)) is None:
             previous_id, inputs = None, [*new.history, *new.input]
+    num_bytes = size_of(inputs) + outcome.num_bytes
     row = {
         "id": new.id,
         "tenant": new.tenant,
         "previous_id": previous_id,
         "status": outcome.status,
         "is_background": False,
-        "num_bytes": size_of(inputs) + outcome.num_bytes,
+        "num_bytes": num_bytes,
         "item_bytes": size_of(inputs) + size_of(outcome.output),
         "num_items": len(inputs) + len(outcome.output),
         "num_events": 0,
@@ -64,6 +66,7 @@ def add(
         return False
     add_items(connection, new.tenant, new.id, inputs, first_position=0, is_output=False)
     add_items(connection, new.tenant, new.id, outcome.output, len(inputs), is_output=True)
+    usage.record(connection, {new.tenant: num_bytes})
     return True
 
 
@@ -150,12 +153,6 @@ def find_items(connection: Connection, tenant: str, ids: Collection[str]) -> dic
         raise TooLargeError("the items that the input refers to are too large to be read")
     rows = connection.execute(select(items.c.key, items.c.body).where(is_best))
     return {ids_by_key[key]: body for key, body in rows}
-
-
-def bytes_by_tenant(connection: Connection) -> dict[str, int]:
-    query = select(responses.c.tenant, func.sum(responses.c.num_bytes))
-    rows = connection.execute(query.group_by(responses.c.tenant))
-    return {tenant: int(num_bytes) for tenant, num_bytes in rows}
 
 
 def _key(tenant: str, item_id: str) -> bytes:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
-from kvbaton_router.store import jobs, removal, responses
+from kvbaton_router.store import jobs, removal, responses, usage
 from kvbaton_router.store.database import Database, Lane
 from kvbaton_router.store.errors import OverQuotaError, StoreError, TooLargeError
 from kvbaton_router.store.settings import DAY_S, StoreSettings
@@ -66,8 +66,9 @@ class Store:
             if loop.time() > deadline:
                 break
         if self.settings.max_tenant_bytes:
-            measure = responses.bytes_by_tenant
+            measure = usage.bytes_by_tenant
             self._bytes_by_tenant = await self.database.run(Lane.UPKEEP, measure, writes=False)
+        await self.database.run(Lane.UPKEEP, usage.merge)
 
     def check_quota(self, tenant: str) -> None:
         limit = self.settings.max_tenant_bytes
@@ -115,16 +116,22 @@ class Store:
 
     # Background responses
 
-    async def create_job(self, new: NewResponse, model: str, request: bytes, body: bytes) -> Lease:
+    async def create_job(
+        self, new: NewResponse, model: str, request: bytes, body: bytes, first: Sequence[Batch] = ()
+    ) -> Lease:
+        """The batches in `first` are stored with it, so that it never lacks its first events."""
         num_bytes = new.num_bytes + len(request) + len(body)
+        num_bytes += sum(batch.num_bytes for batch in first)
         self.check_size(num_bytes)
         keep_s = max(self.settings.retention_s, DAY_S)  # it must not expire while it runs
-        await self._add(
-            Lane.WRITE,
-            num_bytes,
-            lambda db: jobs.create(db, new, model, request, body, keep_s),
-        )
-        return Lease(new.id, jobs.FIRST_EPOCH)
+        lease = Lease(new.id, jobs.FIRST_EPOCH)
+
+        def work(db: Connection) -> None:
+            jobs.create(db, new, model, request, body, keep_s)
+            jobs.append(db, {lease: first})
+
+        await self._add(Lane.WRITE, num_bytes, work)
+        return lease
 
     async def append(self, pending: Mapping[Lease, Sequence[Batch]]) -> dict[Lease, LeaseEnd]:
         num_bytes = sum(batch.num_bytes for batches in pending.values() for batch in batches)

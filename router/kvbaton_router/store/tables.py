@@ -47,7 +47,6 @@ responses = Table(
     Column("request", LargeBinary),  # while it runs in the background
     Index("kvbaton_responses_by_expiry", "expires_at"),
     Index("kvbaton_responses_by_previous", "previous_id"),
-    Index("kvbaton_responses_by_tenant", "tenant", "num_bytes"),
 )
 
 items = Table(
@@ -83,6 +82,15 @@ batches = Table(
     Column("first_event", Integer, nullable=False),
     Column("events", LargeBinary, nullable=False),
     Column("progress", LargeBinary, nullable=False),
+)
+
+# A tenant's rows add up to the `num_bytes` of its responses.
+usage = Table(
+    "kvbaton_usage",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("num_bytes", BigInteger, nullable=False),
 )
 
 

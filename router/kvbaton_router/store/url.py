@@ -52,7 +52,10 @@ def _parse_sqlite(rest: str) -> SqliteUrl:
     path = _QUERY.split(rest)[0].removeprefix("/")
     if not rest.startswith("/") or path in ("", ":memory:"):
         raise SetupError("--store needs a file, as in sqlite:///relative.db or sqlite:////abs.db")
-    return SqliteUrl(Path(path).expanduser().absolute())
+    try:
+        return SqliteUrl(Path(path).expanduser().absolute())
+    except RuntimeError:
+        raise SetupError("--store begins with a home folder that is not known") from None
 
 
 def _parse_postgres(rest: str) -> PostgresUrl:

@@ -30,7 +30,6 @@ def upgrade() -> None:
     )
     op.create_index("kvbaton_responses_by_expiry", "kvbaton_responses", ["expires_at"])
     op.create_index("kvbaton_responses_by_previous", "kvbaton_responses", ["previous_id"])
-    op.create_index("kvbaton_responses_by_tenant", "kvbaton_responses", ["tenant", "num_bytes"])
     op.create_table(
         "kvbaton_items",
         Column("response_id", Text, primary_key=True),
@@ -58,4 +57,10 @@ def upgrade() -> None:
         Column("first_event", Integer, nullable=False),
         Column("events", LargeBinary, nullable=False),
         Column("progress", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "kvbaton_usage",
+        Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("num_bytes", BigInteger, nullable=False),
     )
