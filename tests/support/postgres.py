@@ -67,6 +67,7 @@ class Postgres:
     def start(self):
         settings = [f"listen_addresses={self.host}", f"port={self.port}", "shared_buffers=16MB"]
         settings += ["unix_socket_directories=", "fsync=off", "dynamic_shared_memory_type=mmap"]
+        settings += ["jit=off"]  # a PostgreSQL that is only unpacked may lack LLVM
         self._server = self._spawn("postgres", "-D", "data", *(f"--{each}" for each in settings))
         wait_for(self._answers)
 
