@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import jsonschema
 import openai
 import psutil
 import pytest
@@ -58,6 +59,17 @@ def test_the_sdk_stores_retrieves_and_deletes(client):
 def test_a_stream_is_stored_by_the_time_of_its_last_event(client):
     events = client.stream(story(9)).result()
     assert client.get(events[0]["response"]["id"]).json() == events[-1]["response"]
+
+
+def test_the_sdk_streams_a_response_that_was_cancelled_at_once(client):
+    created = client.create(story(5000, background=True))
+    cancelled = client.cancel(created["id"]).json()
+    with client.sdk.stream(response_id=created["id"]) as stream:
+        events = list(stream)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert [event.type for event in events[:2]] == ["response.created", "response.in_progress"]
+    assert events[0].response.to_dict() == created
+    assert events[-1].response.to_dict() == cancelled
 
 
 def test_store_false_stores_nothing_but_may_continue_a_response(client):
@@ -185,6 +197,17 @@ def test_replies_fit_our_description(server, replies):
         validate(reply, document, content["application/json"]["schema"])
 
 
+def test_our_description_allows_references(server):
+    document = httpx.get(f"{server.url}/openapi.json").json()
+    content = document["paths"]["/v1/responses"]["post"]["requestBody"]["content"]
+    schema = content["application/json"]["schema"]
+    references = [{"type": "item_reference", "id": "a"}, {"id": "b"}]
+    for body in ({"previous_response_id": UNKNOWN}, {"input": [user("a"), *references]}):
+        validate(body, document, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        validate({"input": [{"id": "a", "role": "nobody"}]}, document, schema)
+
+
 @pytest.mark.skipif("OPENAI_SPEC" not in os.environ, reason="OPENAI_SPEC is not set")
 def test_replies_fit_the_specification_of_openai(replies):
     document = modernise(yaml.load(Path(os.environ["OPENAI_SPEC"]).read_text(), yaml.CSafeLoader))
@@ -234,9 +257,9 @@ def test_background_responses_cannot_wedge_the_private_store(client):
     wait_for(works_again, 10)
 
 
-def test_the_private_store_outlives_the_router_and_not_serve(tiny):
+def test_the_private_store_outlives_the_router_has_quotas_and_ends_with_serve(tiny):
     others = private_folders()
-    with Server(tiny, "--mixed=1") as server:
+    with Server(tiny, "--mixed=1", "--store-max-tenant-mib=2") as server:
         (folder,) = [each for each in private_folders() - others if is_used_by(server, each)]
         assert folder.stat().st_mode & 0o077 == 0
         client = Responses(server)
@@ -249,6 +272,12 @@ def test_the_private_store_outlives_the_router_and_not_serve(tiny):
         assert client.get(stored["id"]).json() == stored
         expected = client.create(story(2000))
         assert in_general(client.ended(follower.id)["output"]) == in_general(expected["output"])
+
+        # Its quota holds for a request that does not mention `store` too, and does not fail it.
+        client.create(story(1, metadata={"a": "x" * 2_200_000}))
+        wait_for(lambda: client.post(story(1, store=True)).status_code == 429, 10)
+        assert client.create(story(1))["store"] is False
+
         server.process.send(signal.SIGKILL)
         wait_for(lambda: not folder.exists(), 10)
 

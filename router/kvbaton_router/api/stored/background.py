@@ -5,14 +5,16 @@ import contextlib
 import dataclasses
 import logging
 from collections import deque
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from kvbaton.protocol.lifecycle import State
 from kvbaton_router.api.call import Call
+from kvbaton_router.api.resuming.cursor import Position
 from kvbaton_router.api.spec.types import GenerationSpec
+from kvbaton_router.api.stored.endings import opening_events
 from kvbaton_router.api.stored.errors import as_api_error
 from kvbaton_router.api.stored.journal import Journal, StoredRequest
 from kvbaton_router.api.stored.owner import Owner, OwnerServices, Running
@@ -61,15 +63,23 @@ class Background:
         model = call.target.pool.model.name
         encoded = msgspec.msgpack.encode(request)
         journal = Journal(num_bytes=new.num_bytes + len(encoded) + len(first_body))
+        # These are stored with it, so that its stream has a beginning however soon it ends.
+        opening = opening_events(first_body)
+        position = Position.at_start(1)
+        position.num_events = len(opening)
+        journal.add(opening, [], position)
+        first_batches = journal.unwritten()
         try:
-            lease = await self._store.create_job(new, model, encoded, first_body)
+            lease = await self._store.create_job(new, model, encoded, first_body, first_batches)
         except StoreError as error:
             if isinstance(error, UnavailableError):
                 self._unacknowledged.append((new.tenant, new.id))
             raise as_api_error(error) from None
+        journal.mark_written(first_batches)
         call.observed.set_status(200)
         owner = Owner(self._shared, lease, journal)
-        self._spawn(owner, owner.generate(Running(call, generation, formatter), first_body))
+        running = Running(call, generation, formatter, position)
+        self._spawn(owner, owner.generate(running, first_body))
         return first_body
 
     async def run(self) -> None:
@@ -109,7 +119,7 @@ class Background:
             largest.journal.refuse_more(error)
         # A database that is too full or too slow for events may still renew leases.
         with contextlib.suppress(StoreError):
-            await self._store.append({owner.lease: [] for owner in self.owners})
+            await self._append({owner: [] for owner in self.owners})
 
     async def _write(self, owners: Sequence[Owner], *, renews_all: bool) -> None:
         """Raises StoreError. An owner that is finishing writes its last batches by itself."""
@@ -123,8 +133,11 @@ class Background:
                 chosen[owner] = batches
             if batches:  # it goes last, so that the others have their turn if not all fit
                 self.owners[owner] = self.owners.pop(owner)
-        if not chosen:
-            return
+        if chosen:
+            await self._append(chosen)
+
+    async def _append(self, chosen: Mapping[Owner, Sequence[Batch]]) -> None:
+        """Renews their leases, and stops those whose lease has ended. Raises StoreError."""
         ended = await self._store.append({owner.lease: each for owner, each in chosen.items()})
         for owner, batches in chosen.items():
             if owner.lease not in ended:

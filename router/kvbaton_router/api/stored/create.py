@@ -19,11 +19,11 @@ from kvbaton_router.api.routes.generate import GenerateRoute
 from kvbaton_router.api.spec.enforcement import with_checked_grammar
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api.stored.endings import outcome_of
-from kvbaton_router.api.stored.errors import as_api_error, store_errors
+from kvbaton_router.api.stored.errors import store_errors
 from kvbaton_router.api.stored.state import ResponseState
 from kvbaton_router.api.stored.turn import Turn, without_state
 from kvbaton_router.api_types.fields import Json
-from kvbaton_router.store.errors import StoreError
+from kvbaton_router.store.errors import OverQuotaError
 from kvbaton_router.store.types import NewResponse
 
 if TYPE_CHECKING:
@@ -58,10 +58,8 @@ class CreateRoute(GenerateRoute):
         turn, prepared = await bodies.process(request, partial(self._read, call), body)
         if prepared is None:
             with store_errors():
-                await turn.look_up(store, call.ticket.tenant.name)
-            expanded = turn.expanded()
-            call.ticket.count_body_bytes(max(0, len(expanded) - len(body)))
-            body = expanded
+                await turn.look_up(store, call.ticket)
+            body = turn.expanded()
             prepared = await bodies.process(request, partial(self._read_expanded, call, turn), body)
         spec, new = prepared
         if new is None:
@@ -124,10 +122,8 @@ class CreateRoute(GenerateRoute):
 async def _save(store: "Store", new: NewResponse, formatter: Formatter) -> None:
     """A resumed stream has its first request's id, and may find that one's response stored."""
     outcome = outcome_of(formatter.whole())
-    try:
+    with store_errors():
         earlier_body = await store.save(new, outcome)
-    except StoreError as error:
-        raise as_api_error(error) from None
     if earlier_body and _output_of(earlier_body) != _output_of(outcome.body):
         message = "this response is stored already, with other tokens; retrieve it by its id"
         raise ApiError(500, message, code="stream_changed")
@@ -135,7 +131,8 @@ async def _save(store: "Store", new: NewResponse, formatter: Formatter) -> None:
 
 async def _save_if_possible(store: "Store", new: NewResponse, formatter: Formatter) -> None:
     """Nobody has asked for this store, so it must not fail a request. The reply tells the truth."""
-    with contextlib.suppress(ApiError):
+    with contextlib.suppress(ApiError, OverQuotaError):
+        store.check_quota(new.tenant)
         await _save(store, new, formatter)
         return
     assert isinstance(formatter, ResponsesFormatter)

@@ -1,4 +1,4 @@
-"""How a stored response ends, and the events that say so without a formatter.
+"""How a stored response ends, and the events that need no formatter.
 
 The last event of a background response repeats the whole response, and so is not stored.
 """
@@ -27,6 +27,12 @@ def body_of(stored: StoredResponse) -> bytes:
     if stored.status == CANCELLED:
         return _amended(stored.body, {"status": CANCELLED})
     return stored.body
+
+
+def opening_events(first_body: bytes) -> list[bytes]:
+    """They are the same as a formatter's."""
+    fields = {"response": msgspec.Raw(first_body)}
+    return [_event("response.created", 0, fields), _event("response.in_progress", 1, fields)]
 
 
 def last_event(stored: StoredResponse, sequence_number: int) -> bytes:

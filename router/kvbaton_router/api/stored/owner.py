@@ -59,7 +59,7 @@ class Running:
     call: Call
     generation: Generation
     formatter: Formatter
-    start: Position | None = None
+    start: Position  # of the events that are stored
 
 
 class Owner:

@@ -18,19 +18,19 @@ from kvbaton_router.api.auth import require_tenant
 from kvbaton_router.api.body.parsing import describe_invalid
 from kvbaton_router.api.call import Services
 from kvbaton_router.api.dialects.responses import described
+from kvbaton_router.api.dialects.responses.dialect import ResponsesDialect
 from kvbaton_router.api.errors import ApiError, bad_request, overloaded
 from kvbaton_router.api.routes.openapi import Route
 from kvbaton_router.api.stored.endings import body_of
 from kvbaton_router.api.stored.errors import is_response_id, not_found, store_errors
 from kvbaton_router.api.stored.items import as_array, list_page
-from kvbaton_router.api.stored.sending import PacedReply
+from kvbaton_router.api.stored.sending import PART_BYTES, HeldBytes, PacedReply, in_parts
 from kvbaton_router.api.stored.state import ResponseState
+from kvbaton_router.api.stored.unexpanded import ResponsesRequest
 
 Query = TypeVar("Query", bound=BaseModel)
 
 _MAX_WAITING = 256  # of one tenant's requests, so that they cannot fill the store's queues
-_PART_BYTES = 256 << 10  # a larger body is sent in parts, and counts against the next limit
-_MAX_HELD_BYTES = 512 << 20
 
 
 class RetrieveQuery(BaseModel):
@@ -49,6 +49,12 @@ def _described(summary: str, reply: type[BaseModel], **details: Any) -> Route:
 
 
 DESCRIBED_ROUTES = {
+    ("post", ResponsesDialect.path): Route(
+        ResponsesDialect.summary,
+        described.Response,
+        ResponsesRequest,
+        events_summary=ResponsesDialect.events_summary,
+    ),
     ("get", "/v1/responses/{response_id}"): _described(
         "Retrieve a stored response",
         described.Response,
@@ -73,7 +79,6 @@ class StoredRoutes:
         self._services = services
         self._state = state
         self._num_waiting: Counter[str] = Counter()  # by tenant
-        self._held_bytes = 0  # of the large bodies that are being listed or sent
 
     async def retrieve(self, request: Request, response_id: str) -> Response:
         with self._entered(request, response_id) as (state, tenant):
@@ -82,7 +87,7 @@ class StoredRoutes:
         if stored is None:
             raise not_found("response", response_id)
         if not query.stream:
-            return self._json(body_of(stored))
+            return _json(state.held, tenant, body_of(stored))
         if not stored.is_background:
             raise bad_request("stream", "only a background response can be streamed again")
         state.followers.check_room(tenant)
@@ -102,7 +107,7 @@ class StoredRoutes:
             raise not_found("response", response_id)
         if not stored.is_background:
             raise bad_request(None, "only a background response can be cancelled")
-        return self._json(body_of(stored))
+        return _json(state.held, tenant, body_of(stored))
 
     async def input_items(self, request: Request, response_id: str) -> Response:
         with self._entered(request, response_id) as (state, tenant):
@@ -116,9 +121,10 @@ class StoredRoutes:
             work = partial(
                 list_page, after=query.after, limit=query.limit, is_ascending=is_ascending
             )
-            self._check_room(array)
-            with self._holding(array):
-                return self._json(await self._services.bodies.run(work, array))
+            state.held.check_room(tenant, array)
+            with state.held.holding(tenant, array):
+                page = await self._services.bodies.run(work, array)
+        return _json(state.held, tenant, page)
 
     @contextlib.contextmanager
     def _entered(self, request: Request, response_id: str) -> Iterator[tuple[ResponseState, str]]:
@@ -138,29 +144,20 @@ class StoredRoutes:
         finally:
             self._num_waiting[tenant] -= 1
 
-    def _json(self, body: bytes) -> Response:
-        if len(body) <= _PART_BYTES:
-            return Response(body, media_type="application/json")
-        self._check_room(body)
-        headers = {"content-type": "application/json", "content-length": str(len(body))}
-        return PacedReply(self._in_parts(body), headers)
 
-    async def _in_parts(self, body: bytes) -> AsyncGenerator[bytes, None]:
-        with self._holding(body):
-            for start in range(0, len(body), _PART_BYTES):
-                yield body[start : start + _PART_BYTES]
+def _json(held: HeldBytes, tenant: str, body: bytes) -> Response:
+    """Raises ApiError if the body is large and there is no room for it."""
+    if len(body) <= PART_BYTES:
+        return Response(body, media_type="application/json")
 
-    def _check_room(self, body: bytes) -> None:
-        if len(body) > _PART_BYTES and self._held_bytes + len(body) > _MAX_HELD_BYTES:
-            raise overloaded(f"stored responses of {_MAX_HELD_BYTES >> 20} MiB are being sent")
+    async def parts() -> AsyncGenerator[bytes, None]:
+        with held.holding(tenant, body):
+            for part in in_parts(body):
+                yield part
 
-    @contextlib.contextmanager
-    def _holding(self, body: bytes) -> Iterator[None]:
-        self._held_bytes += len(body)
-        try:
-            yield
-        finally:
-            self._held_bytes -= len(body)
+    held.check_room(tenant, body)
+    headers = {"content-type": "application/json", "content-length": str(len(body))}
+    return PacedReply(parts(), headers)
 
 
 def _read_query(request: Request, query_type: type[Query]) -> Query:

@@ -1,13 +1,51 @@
-"""A reply that is sent in parts, as fast as its client reads them."""
+"""Replies that are sent in parts, as fast as their clients read, and the memory that they hold."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator, Mapping
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvbaton_router.api.errors import overloaded
+
+PART_BYTES = 256 << 10
+_MAX_HELD_BYTES = 512 << 20  # one tenant may hold half
 _SEND_TIMEOUT_S = 300
+
+
+class HeldBytes:
+    """Counts what has been read from the store for clients that have yet to take it.
+
+    Data that fits in one part always has room, so that large replies cannot shut the others out.
+    """
+
+    def __init__(self) -> None:
+        self._by_tenant: Counter[str] = Counter()
+
+    def check_room(self, tenant: str, data: bytes) -> None:
+        """Raises ApiError."""
+        if len(data) <= PART_BYTES:
+            return
+        tenants_room = _MAX_HELD_BYTES // 2 - self._by_tenant[tenant]
+        routers_room = _MAX_HELD_BYTES - self._by_tenant.total()
+        if len(data) > min(tenants_room, routers_room):
+            raise overloaded("too many large stored responses are being sent")
+
+    @contextlib.contextmanager
+    def holding(self, tenant: str, data: bytes) -> Iterator[None]:
+        self._by_tenant[tenant] += len(data)
+        try:
+            yield
+        finally:
+            self._by_tenant[tenant] -= len(data)
+
+
+def in_parts(data: bytes) -> Iterator[bytes]:
+    """The server buffers all that it is given at once, however slow its client is."""
+    for start in range(0, len(data), PART_BYTES):
+        yield data[start : start + PART_BYTES]
 
 
 class PacedReply(Response):

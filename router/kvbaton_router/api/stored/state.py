@@ -6,6 +6,7 @@ import contextlib
 from kvbaton_router.api.stored.background import Background
 from kvbaton_router.api.stored.followers import Followers
 from kvbaton_router.api.stored.owner import OwnerServices
+from kvbaton_router.api.stored.sending import HeldBytes
 
 _STOP_TIMEOUT_S = 1.0
 _CHECK_PERIOD_S = 0.02
@@ -17,7 +18,8 @@ class ResponseState:
     def __init__(self, shared: OwnerServices) -> None:
         self.store = shared.store
         self.background = Background(shared)
-        self.followers = Followers(shared.store, shared.services.admission)
+        self.held = HeldBytes()
+        self.followers = Followers(shared.store, shared.services.admission, self.held)
 
     @property
     def is_busy(self) -> bool:

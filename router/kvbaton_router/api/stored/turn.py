@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from kvbaton_router.api.admission import Ticket
 from kvbaton_router.api.body.parsing import validate
 from kvbaton_router.api.body.reading import MAX_BODY_BYTES
 from kvbaton_router.api.dialects.responses.request import StateFields
@@ -69,11 +70,13 @@ class Turn:
                 if name != "input"
             }
 
-    async def look_up(self, store: "Store", tenant: str) -> None:
-        """Raises ApiError and StoreError."""
+    async def look_up(self, store: "Store", ticket: Ticket) -> None:
+        """What it finds counts as a part of the ticket's body. Raises ApiError and StoreError."""
+        tenant = ticket.tenant.name
         try:
             if self._previous_id is not None:
                 self._history = await _load_history(store, tenant, self._previous_id)
+                _count(self._history, ticket)
             if self._references:
                 self._found = await store.find_items(tenant, set(self._references.values()))
         except TooLargeError as error:
@@ -81,6 +84,7 @@ class Turn:
         for index, item_id in self._references.items():
             if item_id not in self._found:
                 raise not_found("item", item_id, f"input[{index}].id")
+        _count([self._found[item_id] for item_id in self._references.values()], ticket)
 
     def expanded(self) -> bytes:
         """Raises ApiError if that body would be too large to be sent."""
@@ -88,8 +92,7 @@ class Turn:
         for index, encoded in enumerate(self._encoded_given):
             is_reference = index in self._references
             items.append(self._found[self._references[index]] if is_reference else encoded)
-        if sum(map(len, items)) > MAX_BODY_BYTES:
-            raise too_long("input", f"with its stored items it has over {MAX_BODY_BYTES >> 20} MiB")
+        _check_size(items)
         raw_items = [msgspec.Raw(item) for item in items]
         return msgspec.json.encode(self._encoded_fields | {"input": raw_items})
 
@@ -119,6 +122,16 @@ class Turn:
             previous_id=self._previous_id,
             history=history,
         )
+
+
+def _count(items: list[bytes], ticket: Ticket) -> None:
+    _check_size(items)  # first, since a client would retry the other refusal in vain
+    ticket.count_body_bytes(sum(map(len, items)))
+
+
+def _check_size(items: list[bytes]) -> None:
+    if sum(map(len, items)) > MAX_BODY_BYTES:
+        raise too_long("input", f"with its stored items it has over {MAX_BODY_BYTES >> 20} MiB")
 
 
 async def _load_history(store: "Store", tenant: str, response_id: str) -> list[bytes]:
