@@ -72,6 +72,11 @@ def test_the_sdk_streams_a_response_that_was_cancelled_at_once(client):
     assert events[-1].response.to_dict() == cancelled
 
 
+def test_numbers_count_as_booleans_as_in_the_first_release(client):
+    created = client.create(story(2, store=0, background=0))
+    assert (created["store"], created["usage"]["output_tokens"]) == (False, 2)
+
+
 def test_store_false_stores_nothing_but_may_continue_a_response(client):
     first = client.create(story(3))
     second = client.create(story(3, store=False, previous_response_id=first["id"]))

@@ -61,6 +61,7 @@ class Site:
         routes = [
             Route("/echo", echo, methods=["POST"]),
             Route("/hold", hold, methods=["POST"]),
+            Route("/v1/responses/held", hold),
             Route("/health", Response(b"ok")),
             Route("/large", Response(b"x" * (16 << 20))),
             Route("/slow", lambda _: StreamingResponse(slow_parts())),
@@ -246,6 +247,17 @@ def test_waiting_connections_make_room_for_real_ones(start, sent):
     assert ask(site.client(), "POST", "/echo", b"hello") == (200, b"hello")
     wait_for(lambda: site.open_connections() <= 16, 10)
     assert site.held == 1
+
+
+def test_followers_of_stored_responses_leave_room_for_probes(start):
+    site = start(max_connections=16)
+    follow = GET.replace(b"/health", b"/v1/responses/held")
+    for _ in range(14):
+        site.connect(follow)
+    wait_for(lambda: site.held == 14, 10)
+    for _ in range(2):
+        assert read_reply(site.connect(follow)).status == 429
+    assert ask(site.client(), "GET", "/health") == (200, b"ok")
 
 
 def test_long_replies_leave_room_for_probes(start, caplog):

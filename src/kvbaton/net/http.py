@@ -66,7 +66,7 @@ async def serving(
 
 
 def _within_max_replies(app: ASGIApp, port: Port) -> ASGIApp:
-    """Answers 429 while the port is full. Only a POST can take long, so no probe is refused."""
+    """Answers 429 while the port is full. It refuses only what can take long, so no probe."""
     message = f"the server is overloaded: it is answering {port.table.max_replies} connections"
     error = {"message": message, "type": "rate_limit_error", "param": None, "code": "overloaded"}
     refusal = JSONResponse({"error": error}, 429, {"Retry-After": "1", "Connection": "close"})
@@ -79,10 +79,15 @@ def _within_max_replies(app: ASGIApp, port: Port) -> ASGIApp:
 
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         is_full = len(port.replying) > port.table.max_replies
-        respond = refuse if is_full and scope["method"] == "POST" else app
+        respond = refuse if is_full and _can_take_long(scope) else app
         await respond(scope, receive, send)
 
     return limited
+
+
+def _can_take_long(scope: Scope) -> bool:
+    """A stored response may be large, or be followed until it ends."""
+    return scope["method"] == "POST" or "/v1/responses/" in scope["path"]
 
 
 def probe_response(*, passed: bool, status: str) -> Response:

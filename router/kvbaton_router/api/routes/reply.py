@@ -13,12 +13,12 @@ from kvbaton_router.api.errors import ApiError, ErrorBody, error_response
 from kvbaton_router.api.generation import Generation
 from kvbaton_router.api.resuming.events import TrackedEvents
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-_PING = b": ping\n\n"
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+PING = b": ping\n\n"
 # Once the openai SDK has seen an id, it takes a blank line for an event, and fails to parse that.
 _PING_AMONG_IDS = b": ping\n"
 _SEND_TIMEOUT_S = 300
@@ -58,9 +58,7 @@ class Reply(Response):
         self._on_end = on_end
         self._events = events
         self._before_end = before_end
-        self._own_headers = [
-            (name.encode(), value.encode()) for name, value in (headers or {}).items()
-        ]
+        self._own_headers = headers or {}
         self._ending = "cancelled"
         self._num_writes = 0
 
@@ -99,7 +97,7 @@ class Reply(Response):
         except ApiError as error:
             response = error_response(error, self._error_body)
             self._ending = error.code or "internal"
-        response.raw_headers += self._own_headers
+        response.raw_headers += _encoded(self._own_headers)
         self._on_status(response.status_code)
         await response(scope, receive, send)
 
@@ -109,7 +107,7 @@ class Reply(Response):
             self._num_writes += 1
 
         self._on_status(200)
-        headers = _STREAM_HEADERS + self._own_headers
+        headers = _encoded({**STREAM_HEADERS, **self._own_headers})
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             if self._events:
@@ -119,7 +117,7 @@ class Reply(Response):
                 if opening := self._formatter.opening():
                     await write(opening)
                 async for new in self._generation.pieces():
-                    await write(b"".join(starmap(self._formatter.add, new)) or _PING)
+                    await write(b"".join(starmap(self._formatter.add, new)) or PING)
             if self._before_end:
                 await self._before_end(self._formatter)
             last = b"".join(self._events.closing()) if self._events else self._formatter.closing()
@@ -128,3 +126,7 @@ class Reply(Response):
             last = self._formatter.failure(error)
             self._ending = error.code or "internal"
         await write(last, more=False)
+
+
+def _encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from kvbaton.protocol.lifecycle import State
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.errors import ApiError, overloaded
+from kvbaton_router.api.routes.reply import PING, STREAM_HEADERS
 from kvbaton_router.api.stored.endings import error_event, last_event
 from kvbaton_router.api.stored.errors import as_api_error, not_found
 from kvbaton_router.api.stored.sending import HeldBytes, PacedReply, in_parts
@@ -19,12 +20,6 @@ from kvbaton_router.store.types import IN_PROGRESS, Tail
 if TYPE_CHECKING:
     from kvbaton_router.store.store import Store
 
-_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
-_PING = b": ping\n\n"
 _END_OF_EVENT = b"\n\n"
 _PING_PERIOD_S = 5.0  # a read that hangs may add as much again
 _POLL_PERIOD_S = 0.1
@@ -76,7 +71,7 @@ class Followers:
     ) -> PacedReply:
         """The response must be a background one, and the tenant's."""
         follower = _Follower(tenant, response_id, first_event)
-        return PacedReply(self._stream(follower), {**_HEADERS, **headers})
+        return PacedReply(self._stream(follower), {**STREAM_HEADERS, **headers})
 
     def stop(self) -> None:
         """Ends every stream with an error that tells its client to resume."""
@@ -113,7 +108,7 @@ class Followers:
             while True:
                 events = await self._next_events(follower)
                 if not events and time.monotonic() - sent_at > _PING_PERIOD_S:
-                    events = _PING
+                    events = PING
                 with self._held.holding(follower.tenant, events):
                     for part in in_parts(events):
                         yield part

@@ -97,7 +97,7 @@ class StoredRoutes:
         with self._entered(request, response_id) as (state, tenant):
             if not await state.store.delete(tenant, response_id):
                 raise not_found("response", response_id)
-        return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     async def cancel(self, request: Request, response_id: str) -> Response:
         """A response that has ended stays as it is, so a late cancellation is no error."""

@@ -69,7 +69,7 @@ class Response(BaseModel):
 
 class DeletedResponse(BaseModel):
     id: str
-    object: Literal["response.deleted"]
+    object: Literal["response"]
     deleted: Literal[True]
 
 

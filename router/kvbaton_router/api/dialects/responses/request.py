@@ -73,8 +73,9 @@ _Items = Annotated[Many[Item], Field(min_length=1, max_length=MAX_MESSAGES - 1)]
 class StateFields(Fields):
     """These need a store. api/stored/ acts on them, and the dialect only repeats them."""
 
-    store: bool | None = None
-    background: bool = False
+    # The first release also took other values for these, such as 0.
+    store: Annotated[bool, Field(strict=False)] | None = None
+    background: Annotated[bool, Field(strict=False)] = False
     previous_response_id: str | None = None
 
 
