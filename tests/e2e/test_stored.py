@@ -139,7 +139,7 @@ def test_input_items_come_in_pages_even_if_ids_repeat(client):
 def test_bad_requests_name_their_fault(client):
     stored = client.create(story(2))["id"]
     faults = [
-        (client.post(story(2, store="yes")), 400, "store"),
+        (client.post(story(2, store="perhaps")), 400, "store"),
         (client.post(story(2, background=True, store=False)), 400, "store"),
         (client.post(story(2, background=True, stream="yes")), 400, "stream"),
         (client.post(story(2, previous_response_id=5)), 400, "previous_response_id"),
