@@ -127,7 +127,7 @@ def test_output_counts_as_well_as_prompts():
     assert shares_of(fleet, [(100, 10), (10, 100)]) == pytest.approx(3, rel=0.1)
 
 
-@catches(Accounts.close, "seq.num_generated - seq.expected_output", "0")
+@catches(Accounts.close, "seq.num_generated_here - seq.expected_output", "0")
 def test_a_wrong_guess_of_the_output_is_settled_by_later_requests():
     world, router = scene("mixed", blocks=64)
     router.supervisor.suspend(router.submit([1], max_tokens=1, tenant="a"))  # keeps the account
