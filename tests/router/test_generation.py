@@ -10,7 +10,7 @@ from tests.support.templates import HELLO, served
 
 
 def test_a_client_that_never_reads_is_dropped_and_a_quiet_stream_is_not(monkeypatch):
-    monkeypatch.setattr(reply, "_SEND_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(reply, "SEND_TIMEOUT_S", 0.2)
 
     async def outcome(reads):
         async def pieces():

@@ -1,6 +1,6 @@
 """The base classes of request bodies. A field that is null counts as absent."""
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, overload
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -14,9 +14,15 @@ Element = TypeVar("Element")
 Many = Annotated[list[Element], Field(fail_fast=True)]
 TokenLimit = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+StopStrings = Annotated[Many[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+CacheSalt = Annotated[str, Field(max_length=1024)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
+@overload
+def without_nulls(data: Json) -> Json: ...
+@overload
+def without_nulls(data: Any) -> Any: ...
 def without_nulls(data: Any) -> Any:
     if isinstance(data, dict):
         return {name: value for name, value in data.items() if value is not None}

@@ -108,17 +108,11 @@ class Timeline:
         if self.started_at == start.at:
             self.started_at = at
 
-    @property
-    def had_finished_before(self) -> bool:
-        """Whether its stream was resumed when nothing was left to generate for this choice."""
-        has_finished = self.index in self.request.finished or self.sequence.record.finish_reason()
-        return bool(has_finished and self.sequence.num_restored and not self.num_tokens)
-
     def ended_at(self) -> float:
         """A choice that has finished ends with its last token, and any other with its request."""
-        if self.had_finished_before:
-            return self.request.admitted_at or self.request.ended_at
         has_finished = self.index in self.request.finished or self.sequence.record.finish_reason()
+        if has_finished and self.sequence.num_restored and not self.num_tokens:
+            return self.request.admitted_at or self.request.ended_at  # it was resumed at its end
         if not (has_finished and self.num_tokens):
             return self.request.ended_at
         return max([self.last_token_at, *(milestone.at for milestone in self.milestones[-1:])])

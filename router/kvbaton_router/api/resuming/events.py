@@ -10,7 +10,7 @@ from kvbaton_router.api.generation import PING_PERIOD_S, Generation
 from kvbaton_router.api.resuming.cursor import Position
 from kvbaton_router.text.output import Piece
 
-_END_OF_EVENT = b"\n\n"
+END_OF_EVENT = b"\n\n"
 
 Label = Callable[[bytes, Position], bytes]
 
@@ -97,4 +97,4 @@ class TrackedEvents:
 
 
 def _split(data: bytes) -> list[bytes]:
-    return [event + _END_OF_EVENT for event in data.split(_END_OF_EVENT)[:-1]]
+    return [event + END_OF_EVENT for event in data.split(END_OF_EVENT)[:-1]]

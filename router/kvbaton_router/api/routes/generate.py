@@ -69,9 +69,7 @@ class GenerateRoute:
         before_end: BeforeEnd | None = None,
     ) -> Reply:
         """Starts the generation of a spec from `call.to_spec`. Raises ApiError if it is refused."""
-        if call.needs_grammar_check(spec):
-            checker = call.target.pool.checker
-            spec = await while_connected(request, with_checked_grammar(spec, checker))
+        spec = await self.checked(request, call, spec)
         events = None
         if call.cursor or (wants_event_ids(request.headers) and spec.reply.stream):
             ids = self._event_ids(call, spec)
@@ -93,6 +91,12 @@ class GenerateRoute:
             events=events,
             before_end=before_end,
         )
+
+    async def checked(self, request: Request, call: Call, spec: GenerationSpec) -> GenerationSpec:
+        """Returns the final spec. Raises ApiError if its grammar is refused, or the client left."""
+        if not call.needs_grammar_check(spec):
+            return spec
+        return await while_connected(request, with_checked_grammar(spec, call.target.pool.checker))
 
     def _event_ids(self, call: Call, spec: GenerationSpec) -> EventIds:
         resolved = call.resolved(spec)

@@ -21,7 +21,7 @@ STREAM_HEADERS = {
 PING = b": ping\n\n"
 # Once the openai SDK has seen an id, it takes a blank line for an event, and fails to parse that.
 _PING_AMONG_IDS = b": ping\n"
-_SEND_TIMEOUT_S = 300
+SEND_TIMEOUT_S = 300
 
 BeforeEnd = Callable[[Formatter], Awaitable[None]]
 
@@ -71,7 +71,7 @@ class Reply(Response):
             while not (writing.done() or leaving.done()):
                 writes_before = self._num_writes
                 await asyncio.wait(
-                    [writing, leaving], timeout=_SEND_TIMEOUT_S, return_when="FIRST_COMPLETED"
+                    [writing, leaving], timeout=SEND_TIMEOUT_S, return_when="FIRST_COMPLETED"
                 )
                 if self._stream and self._num_writes == writes_before:
                     break  # even a quiet stream writes pings, so this client has stopped reading
@@ -97,7 +97,7 @@ class Reply(Response):
         except ApiError as error:
             response = error_response(error, self._error_body)
             self._ending = error.code or "internal"
-        response.raw_headers += _encoded(self._own_headers)
+        response.raw_headers += encode_headers(self._own_headers)
         self._on_status(response.status_code)
         await response(scope, receive, send)
 
@@ -107,7 +107,7 @@ class Reply(Response):
             self._num_writes += 1
 
         self._on_status(200)
-        headers = _encoded({**STREAM_HEADERS, **self._own_headers})
+        headers = encode_headers({**STREAM_HEADERS, **self._own_headers})
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             if self._events:
@@ -128,5 +128,5 @@ class Reply(Response):
         await write(last, more=False)
 
 
-def _encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode()) for name, value in headers.items()]

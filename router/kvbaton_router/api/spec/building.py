@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -17,6 +17,7 @@ from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.prompts import TokenizedPrompts
 from kvbaton_router.api.spec.token_filters import with_token_filter
 from kvbaton_router.api.spec.types import FieldNames, GenerationSpec, Logprobs, Prompt, ReplyOptions
+from kvbaton_router.api_types.fields import SamplingFields
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text.echo import Echo
 
@@ -46,6 +47,11 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] = ()  # empty allows all
     bad_words: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, request: SamplingFields) -> Self:
+        """Takes the fields that every dialect has under these names. The dialect adds the rest."""
+        return cls(**{name: getattr(request, name) for name in SamplingFields.model_fields})
 
 
 def build_spec(

@@ -1,7 +1,10 @@
 """The generation spec: what a request asks for, in no dialect and with nothing left to decide."""
 
+import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import msgspec
 from msgspec.structs import replace
 
 from kvbaton.protocol.record import Adapter, Record, Sampling
@@ -18,6 +21,11 @@ class Prompt:
     max_tokens: int
     seed: int
     echo: Echo | None  # if the reply begins with the prompt's text or its logprobs
+
+    @cached_property
+    def digest_with_seed(self) -> bytes:
+        """The ids of tool calls follow from this, so that a seeded request repeats in full."""
+        return hashlib.sha256(msgspec.json.encode([self.seed % 2**64, self.token_ids])).digest()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from kvbaton_router.api.body.parsing import decode, validate
-from kvbaton_router.api.body.reading import while_connected
 from kvbaton_router.api.call import Call
 from kvbaton_router.api.dialects.interface import Formatter
 from kvbaton_router.api.dialects.responses.formatter import ResponsesFormatter, response_id_of
 from kvbaton_router.api.errors import ApiError, bad_request
 from kvbaton_router.api.routes.generate import GenerateRoute
-from kvbaton_router.api.spec.enforcement import with_checked_grammar
 from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api.stored.endings import outcome_of
 from kvbaton_router.api.stored.errors import store_errors
@@ -108,9 +106,7 @@ class CreateRoute(GenerateRoute):
         if call.cursor:
             message = "a background response is resumed by GET, with stream and starting_after"
             raise bad_request(None, message, "cursor_mismatch")
-        if spec.sampling.grammar:
-            checker = call.target.pool.checker
-            spec = await while_connected(request, with_checked_grammar(spec, checker))
+        spec = await self.checked(request, call, spec)
         first_body = await self.state.background.start(call, spec, new, body)
         # The call now belongs to the background, so nothing below may raise.
         headers = call.ticket.headers()

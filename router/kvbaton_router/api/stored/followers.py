@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from kvbaton.protocol.lifecycle import State
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.errors import ApiError, overloaded
+from kvbaton_router.api.resuming.events import END_OF_EVENT
 from kvbaton_router.api.routes.reply import PING, STREAM_HEADERS
 from kvbaton_router.api.stored.endings import error_event, last_event
 from kvbaton_router.api.stored.errors import as_api_error, not_found
@@ -20,7 +21,6 @@ from kvbaton_router.store.types import IN_PROGRESS, Tail
 if TYPE_CHECKING:
     from kvbaton_router.store.store import Store
 
-_END_OF_EVENT = b"\n\n"
 _PING_PERIOD_S = 5.0  # a read that hangs may add as much again
 _POLL_PERIOD_S = 0.1
 _POLLED_AT_ONCE = 100
@@ -179,5 +179,5 @@ class Followers:
 
 
 def _last_events(events: bytes, count: int) -> bytes:
-    parts = events.split(_END_OF_EVENT)  # the last is empty
-    return _END_OF_EVENT.join(parts[-count - 1 :])
+    parts = events.split(END_OF_EVENT)  # the last is empty
+    return END_OF_EVENT.join(parts[-count - 1 :])

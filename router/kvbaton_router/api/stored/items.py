@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from kvbaton_router.api.stored.errors import not_found
-from kvbaton_router.api_types.fields import Json
+from kvbaton_router.api_types.fields import Json, without_nulls
 from kvbaton_router.store.types import Item
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
@@ -71,7 +71,7 @@ def _make_ids_unique(items: list[Json]) -> None:
 
 def _in_full_form(item: Json) -> Json:
     """Fills in what a request may leave out, and the specification requires of a listed item."""
-    item = {"type": "message", "status": "completed"} | _without_nulls(item)
+    item = {"type": "message", "status": "completed"} | without_nulls(item)
     if item["type"] == "message":
         is_output = item["role"] == "assistant"
         parts = _as_parts(item["content"])
@@ -83,17 +83,13 @@ def _in_full_form(item: Json) -> Json:
     return item
 
 
-def _without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def _as_parts(content: Any) -> list[Json]:
     parts = [content] if isinstance(content, str) else content
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
 def _message_part(part: Json, *, is_output: bool) -> Json:
-    part = _without_nulls(part)
+    part = without_nulls(part)
     if part.get("type") not in _TEXT_PARTS:
         return part
     if is_output:

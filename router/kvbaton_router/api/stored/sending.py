@@ -9,10 +9,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvbaton_router.api.errors import overloaded
+from kvbaton_router.api.routes.reply import SEND_TIMEOUT_S, encode_headers
 
 PART_BYTES = 256 << 10
 _MAX_HELD_BYTES = 512 << 20  # one tenant may hold half
-_SEND_TIMEOUT_S = 300
 
 
 class HeldBytes:
@@ -54,7 +54,7 @@ class PacedReply(Response):
     def __init__(self, parts: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
         super().__init__()
         self._parts = parts
-        self.raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        self.raw_headers = encode_headers(headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writing = asyncio.ensure_future(self._write(send))
@@ -72,7 +72,7 @@ class PacedReply(Response):
         with contextlib.suppress(TimeoutError):
             async with contextlib.aclosing(self._parts) as parts:
                 async for part in parts:
-                    async with asyncio.timeout(_SEND_TIMEOUT_S):
+                    async with asyncio.timeout(SEND_TIMEOUT_S):
                         await send({"type": "http.response.body", "body": part, "more_body": True})
             await send({"type": "http.response.body", "body": b""})
 

@@ -7,15 +7,11 @@ import msgspec
 from pydantic import BeforeValidator, Field, model_validator
 
 from kvbaton_router.api.dialects.resent import left_out_note
-from kvbaton_router.api_types.conversation import ToolName
+from kvbaton_router.api_types.conversation import ToolName, as_parts
 from kvbaton_router.api_types.fields import Fields, Json, Many
 
 _TOOL_SEARCH = "tool_search_tool_"
 _TEXT_SOURCES = ("text", "content")
-
-
-def _as_blocks(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
 def _unreadable_kind(block: Any) -> str:
@@ -55,7 +51,7 @@ class TextBlock(Fields):
 
 
 _Text = Annotated[TextBlock, BeforeValidator(_refuse_unreadable)]
-Texts = Annotated[Many[_Text], BeforeValidator(_as_blocks, list[TextBlock] | str)]
+Texts = Annotated[Many[_Text], BeforeValidator(as_parts, list[TextBlock] | str)]
 
 
 class PlainTextSource(Fields):
@@ -109,7 +105,7 @@ def text_of(blocks: Iterable[Readable]) -> str:
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Many[_InResult], BeforeValidator(_as_blocks, list[Readable] | str)] = Field(
+    content: Annotated[Many[_InResult], BeforeValidator(as_parts, list[Readable] | str)] = Field(
         default_factory=list
     )
     is_error: bool = False
@@ -207,13 +203,13 @@ _BY_TYPE = Field(discriminator="type")
 _READABLE = BeforeValidator(_refuse_unreadable)
 UserContent = Annotated[
     Many[Annotated[UserBlock, _BY_TYPE, _READABLE]],
-    BeforeValidator(_as_blocks, list[UserBlock] | str),
+    BeforeValidator(as_parts, list[UserBlock] | str),
 ]
 AssistantContent = Annotated[
     Many[Annotated[AssistantBlock, _BY_TYPE, _READABLE]],
-    BeforeValidator(_as_blocks, list[AssistantBlock] | str),
+    BeforeValidator(as_parts, list[AssistantBlock] | str),
 ]
 SystemContent = Annotated[
     Many[Annotated[SystemBlock, _BY_TYPE, _READABLE]],
-    BeforeValidator(_as_blocks, list[SystemBlock] | str),
+    BeforeValidator(as_parts, list[SystemBlock] | str),
 ]

@@ -146,17 +146,9 @@ def _sampling_params(request: MessagesRequest, room: int) -> SamplingParams:
 
     As in Anthropic's API, such a reply may fill the context and is not refused.
     """
-    return SamplingParams(
+    return replace(
+        SamplingParams.of(request),
         max_tokens=request.max_tokens if request.max_tokens <= room else None,
-        min_tokens=request.min_tokens,
         stop=request.stop_sequences,
         ignore_eos=request.ignore_eos,
-        seed=request.seed,
-        temperature=request.temperature,
-        top_p=request.top_p,
-        top_k=request.top_k,
-        min_p=request.min_p,
-        repetition_penalty=request.repetition_penalty,
-        frequency_penalty=request.frequency_penalty,
-        presence_penalty=request.presence_penalty,
     )

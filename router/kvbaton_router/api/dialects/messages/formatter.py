@@ -1,6 +1,5 @@
 """A message, and the events of its stream."""
 
-import functools
 import hashlib
 
 import msgspec
@@ -75,16 +74,11 @@ class MessagesFormatter(Formatter):
         A template that needs ids of its own form gets them when the call comes back as history.
         """
         self._has_calls = True
-        key = b"%d " % len(self._blocks) + self._seed_and_prompt_digest
+        key = b"%d " % len(self._blocks) + self._spec.prompts[0].digest_with_seed
         call_id = f"toolu_{hashlib.sha256(key).hexdigest()[:24]}"
         is_sure_to_be_json = bool(self._spec.sampling.grammar)
         is_eager = is_sure_to_be_json or name in self._options.eager_tools
         return ToolCall(call_id, name, is_eager=is_eager)
-
-    @functools.cached_property
-    def _seed_and_prompt_digest(self) -> bytes:
-        prompt = self._spec.prompts[0]
-        return hashlib.sha256(_encode([prompt.seed % 2**64, prompt.token_ids])).digest()
 
     def _start_block(self, block: ReplyBlock, kind: str) -> bytes:
         events = self._end_block(is_cut_off=False)
@@ -100,6 +94,8 @@ class MessagesFormatter(Formatter):
         return events + self._block_event("stop")
 
     def _block_event(self, what: str, **fields: Json) -> bytes:
+        if not self._spec.reply.stream:
+            return b""
         return _event(f"content_block_{what}", index=len(self._blocks) - 1, **fields)
 
     def _why_stopped(self, last: Piece) -> Json:

@@ -14,16 +14,16 @@ from kvbaton_router.api.dialects.messages.blocks import (
 )
 from kvbaton_router.api_types.conversation import MAX_MESSAGES, MAX_TOOLS, Effort, ToolName
 from kvbaton_router.api_types.fields import (
+    CacheSalt,
     ConstraintFields,
     Fields,
     HarmlessValues,
     Json,
     Many,
     SamplingFields,
+    StopStrings,
 )
 from kvbaton_router.api_types.schema_places import refuse_buried_schema
-
-_StopSequences = Annotated[Many[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
 
 
 class JsonOutputFormat(Fields):
@@ -125,10 +125,10 @@ class CountTokensRequest(ConstraintFields):
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
     max_tokens: Annotated[int, Field(ge=0)]  # 0 only puts the prompt into the prefix cache
-    stop_sequences: _StopSequences = Field(default_factory=list)
+    stop_sequences: StopStrings = Field(default_factory=list)
     stream: bool = False
 
     # As in vLLM's other routes.
     priority: int | None = None
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    cache_salt: CacheSalt = ""
     ignore_eos: bool = False

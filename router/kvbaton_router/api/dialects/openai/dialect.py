@@ -1,6 +1,7 @@
 """The base of OpenAI's dialects, and how their shared fields map to a spec's parts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,21 +68,13 @@ def sampling_params(
         if not (key.isascii() and key.isdigit() and len(key) < 10):
             message = f"the keys of logit_bias must be token ids, unlike {key[:64]!r}"
             raise bad_request("logit_bias", message)
-    return SamplingParams(
+    return replace(
+        SamplingParams.of(request),
         max_tokens=request.token_limit,
         default_max_tokens=default_max_tokens,
-        min_tokens=request.min_tokens,
         stop=request.stop,
         stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,
-        seed=request.seed,
-        temperature=request.temperature,
-        top_p=request.top_p,
-        top_k=request.top_k,
-        min_p=request.min_p,
-        repetition_penalty=request.repetition_penalty,
-        frequency_penalty=request.frequency_penalty,
-        presence_penalty=request.presence_penalty,
         logit_bias={int(key): bias for key, bias in request.logit_bias.items()},
         allowed_token_ids=request.allowed_token_ids or (),
         bad_words=request.bad_words,

@@ -1,6 +1,5 @@
 """How all of OpenAI's replies write logprobs and the ids of tool calls."""
 
-import functools
 import hashlib
 import struct
 
@@ -55,14 +54,9 @@ class OpenAiFormatter(Formatter):
 
         `position` is the call's place in the dialect's list, and `number` that among the calls.
         """
-        key = struct.pack("<2Q", index, position) + self._seed_and_prompt_digest
+        prompt = self._spec.prompts[0]  # only a conversation has calls, and that is one prompt
+        key = struct.pack("<2Q", index, position) + prompt.digest_with_seed
         digest = hashlib.sha256(key).hexdigest()
         layout = self._spec.layout
         call_ids = layout.tool_format.call_ids if layout.tool_format else CallIds()
         return call_ids.new(digest, name, layout.first_call_number + number)
-
-    @functools.cached_property
-    def _seed_and_prompt_digest(self) -> bytes:
-        """Only a conversation has calls, and that is a single prompt."""
-        prompt = self._spec.prompts[0]
-        return hashlib.sha256(encode([prompt.seed % 2**64, prompt.token_ids])).digest()

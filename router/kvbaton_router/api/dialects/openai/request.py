@@ -18,17 +18,18 @@ from kvbaton_router.api.dialects.openai.output_formats import (
     StructuredOutputs,
 )
 from kvbaton_router.api_types.fields import (
+    CacheSalt,
     ConstraintFields,
     Fields,
     HarmlessValues,
     Many,
     SamplingFields,
+    StopStrings,
     TokenLimit,
     TopLogprobs,
     UnsupportedField,
 )
 
-_Stops = Annotated[Many[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
 _BadWords = Annotated[Many[Annotated[str, Field(max_length=256)]], Field(max_length=1024)]
 
 
@@ -83,7 +84,9 @@ class GenerationRequest(SamplingFields, ConstraintFields):
     model: str | None = None
     priority: Annotated[int | None, WrapValidator(_ignore_if_malformed)] = None
     service_tier: Annotated[str | None, WrapValidator(_ignore_if_malformed)] = None
-    stop: Annotated[_Stops, BeforeValidator(_listed, _Stops | str)] = Field(default_factory=list)
+    stop: Annotated[StopStrings, BeforeValidator(_listed, StopStrings | str)] = Field(
+        default_factory=list
+    )
     stop_token_ids: Annotated[Many[int], Field(max_length=1024)] = Field(default_factory=list)
     ignore_eos: bool = False
     logit_bias: Annotated[
@@ -96,7 +99,7 @@ class GenerationRequest(SamplingFields, ConstraintFields):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     stream: bool = False
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    cache_salt: CacheSalt = ""
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
     guided_json: StrictSchema | None = None
     guided_regex: str | None = None
