@@ -275,6 +275,7 @@ def test_the_private_store_outlives_the_router_has_quotas_and_ends_with_serve(ti
         wait_for(lambda: has_ended(router))
         assert follower.result()[-1]["type"] == "response.output_text.delta"
         assert client.get(stored["id"]).json() == stored
+        server.wait_for_workers(1)  # the new router reads its store before it can generate
         expected = client.create(story(2000))
         assert in_general(client.ended(follower.id)["output"]) == in_general(expected["output"])
 
