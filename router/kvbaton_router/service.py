@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CHECK_PERIOD_S = 0.05
-_LAST_REPLIES_S = 1.0  # for failed requests to end, before the links to the workers close
+_LAST_REPLIES_S = 1.0  # for stopped replies to end, before the links to the workers close
 
 
 async def run_router(settings: RouterSettings) -> None:
@@ -169,11 +169,10 @@ async def _drain(
 
     admission.drain()
     log.info("draining %d requests", admission.open_requests)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await _until(lambda: orders.stop.is_set() or not is_busy())
+    await _until(lambda: orders.stop.is_set() or not is_busy(), at_most_s=timeout_s)
     if response_state:
         await response_state.stop()
+        await _until(lambda: not response_state.is_busy, at_most_s=_LAST_REPLIES_S)
     if admission.open_requests:
         cause = "ordered to stop" if orders.stop.is_set() else "--drain-timeout passed"
         log.warning("%s with %d requests open", cause, admission.open_requests)
@@ -181,9 +180,7 @@ async def _drain(
             pool.dispatcher.fail_all(
                 "router_stopped", "the router stopped before this request ended"
             )
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_REPLIES_S):
-                await _until(lambda: not admission.open_requests)
+        await _until(lambda: not admission.open_requests, at_most_s=_LAST_REPLIES_S)
     await asyncio.sleep(_CHECK_PERIOD_S)  # so that the workers hear what has been billed
 
 
@@ -204,6 +201,9 @@ async def _trace_exporter(
         await asyncio.to_thread(tracing.close)
 
 
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(_CHECK_PERIOD_S)
+async def _until(condition: Callable[[], bool], at_most_s: float | None = None) -> None:
+    """Returns when the condition holds, or when the time has passed."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(at_most_s):
+            while not condition():
+                await asyncio.sleep(_CHECK_PERIOD_S)

@@ -9,7 +9,7 @@ import pytest
 
 from kvbaton_router.api.body import queue as body_queue
 from kvbaton_router.api.errors import ApiError
-from kvbaton_router.api.routes import generate, tokens
+from kvbaton_router.api.routes import tokens
 from kvbaton_router.supervision.state import Sequence
 from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, Api
 from tests.support.templates import HELLO, served
@@ -54,7 +54,7 @@ async def queue_up(api, count, path, body, leave=None):
 
 def test_the_bodies_of_clients_that_left_are_never_tokenised(api, gate, monkeypatch):
     parse = mock.Mock()
-    monkeypatch.setattr(generate, "parse", parse)
+    monkeypatch.setattr("kvbaton_router.api.call.parse", parse)
 
     async def run():
         leave = asyncio.Event()

@@ -12,6 +12,7 @@ from kvbaton.net.auth import Tokens
 from kvbaton.net.request_id import new_request_id
 from kvbaton.protocol.messages import Billed
 from kvbaton_router.api.admission import Admission, Ticket, no_worker_for
+from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.body.queue import BodyQueue
 from kvbaton_router.api.catalog import Catalog, Target
 from kvbaton_router.api.dialects.interface import Dialect, Formatter
@@ -119,6 +120,10 @@ class Call:
         )
         self._context = self.cursor.resolved.apply_to(context) if self.cursor else context
         return self._dialect.to_spec(fields, self._context)
+
+    def body_to_spec(self, body: bytes) -> GenerationSpec:
+        """Like `to_spec`, for a body that has yet to be parsed."""
+        return self.to_spec(parse(body, self._dialect.request_type))
 
     def needs_grammar_check(self, spec: GenerationSpec) -> bool:
         """A spec that a cursor already stands for has passed. A router's first check is slow."""

@@ -30,6 +30,11 @@ class TextPart(Fields):
         return self
 
 
+def effort_variables(effort: Effort) -> Json:
+    """Returns what a chat template is told for this reasoning effort."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+
 def as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
@@ -157,8 +162,7 @@ class Conversation(Fields):
         if self.documents:
             variables["documents"] = self.documents
         if self.reasoning_effort:
-            variables["reasoning_effort"] = self.reasoning_effort
-            variables["enable_thinking"] = self.reasoning_effort != "none"
+            variables |= effort_variables(self.reasoning_effort)
         if self.enable_thinking is not None:
             variables["enable_thinking"] = self.enable_thinking
         return variables | self.chat_template_kwargs

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from kvbaton.net.request_id import REQUEST_ID
 from kvbaton_router.api.auth import require_tenant
-from kvbaton_router.api.body.parsing import decode, parse
+from kvbaton_router.api.body.parsing import decode
 from kvbaton_router.api.body.reading import read_body, while_connected
 from kvbaton_router.api.call import Call, Services
 from kvbaton_router.api.dialects.interface import Dialect
@@ -55,10 +55,7 @@ class GenerateRoute:
         return digest_of_body(self.dialect.path, decode(body))
 
     async def respond(self, request: Request, call: Call, body: bytes) -> Response:
-        def to_spec(body: bytes) -> GenerationSpec:
-            return call.to_spec(parse(body, self.dialect.request_type))
-
-        spec = await self.services.bodies.process(request, to_spec, body)
+        spec = await self.services.bodies.process(request, call.body_to_spec, body)
         return await self.reply(request, call, spec)
 
     async def reply(

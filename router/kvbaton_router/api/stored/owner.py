@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvbaton.net.request_id import REQUEST_ID
 from kvbaton.protocol.lifecycle import State
-from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.call import Call, Services
 from kvbaton_router.api.dialects.interface import Dialect, Formatter
 from kvbaton_router.api.errors import ApiError
@@ -18,7 +17,6 @@ from kvbaton_router.api.generation import Generation
 from kvbaton_router.api.resuming.cursor import Cursor, Position
 from kvbaton_router.api.resuming.events import TrackedEvents
 from kvbaton_router.api.spec.enforcement import with_checked_grammar
-from kvbaton_router.api.spec.types import GenerationSpec
 from kvbaton_router.api.stored.endings import error_event, failure_of, outcome_of
 from kvbaton_router.api.stored.errors import as_api_error, store_errors
 from kvbaton_router.api.stored.journal import EarlierWork, Journal
@@ -195,14 +193,11 @@ class Owner:
                 raise
 
     async def _start(self, call: Call, earlier: EarlierWork) -> Running:
-        def to_spec(body: bytes) -> GenerationSpec:
-            return call.to_spec(parse(body, self._shared.dialect.request_type))
-
         request = earlier.request
         call.ticket.count_body_bytes(len(request.body))
         call.body_digest = request.resolved.body_digest
         call.cursor = Cursor(request.resolved, earlier.position)
-        spec = await self._shared.services.bodies.run(to_spec, request.body)
+        spec = await self._shared.services.bodies.run(call.body_to_spec, request.body)
         if call.needs_grammar_check(spec):
             spec = await with_checked_grammar(spec, call.target.pool.checker)
         call.resolved(spec)

@@ -1,15 +1,11 @@
 """All that a router with a store has beyond one without."""
 
 import asyncio
-import contextlib
 
 from kvbaton_router.api.stored.background import Background
 from kvbaton_router.api.stored.followers import Followers
 from kvbaton_router.api.stored.owner import OwnerServices
 from kvbaton_router.api.stored.sending import HeldBytes
-
-_STOP_TIMEOUT_S = 1.0
-_CHECK_PERIOD_S = 0.02
 
 
 class ResponseState:
@@ -27,13 +23,9 @@ class ResponseState:
         return bool(self.background.owners) or self.followers.counts.total() > 0
 
     async def stop(self) -> None:
-        """Ends a drain. The store must still be running."""
+        """Hands the responses over and ends their streams. Keep `run` running while `is_busy`."""
         await self.background.hand_over()
         self.followers.stop()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_STOP_TIMEOUT_S):
-                while self.is_busy:
-                    await asyncio.sleep(_CHECK_PERIOD_S)
 
     async def run(self) -> None:
         try:

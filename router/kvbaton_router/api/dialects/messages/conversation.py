@@ -20,7 +20,7 @@ from kvbaton_router.api.dialects.resent import unpack_reasoning
 from kvbaton_router.api.errors import bad_request
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.conversation import render_conversation
-from kvbaton_router.api_types.conversation import MAX_MESSAGES, MAX_TOOLS
+from kvbaton_router.api_types.conversation import MAX_MESSAGES, MAX_TOOLS, effort_variables
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.text.history import with_systems_in_place
 from kvbaton_router.text.tool_formats.json_calls import HERMES
@@ -170,7 +170,7 @@ def _template_variables(request: CountTokensRequest) -> Json:
         effort = "none"
     variables: Json = {}
     if effort:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables = effort_variables(effort)
     elif request.thinking:
         variables = {"enable_thinking": True}
     return variables | request.chat_template_kwargs
