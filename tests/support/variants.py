@@ -6,6 +6,8 @@ for any number of ranks.
 
 import torch
 
+from tests.support.families import nemotron, qwen_hybrids, sparse
+
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -171,6 +173,9 @@ VARIANTS = {
     "minimax m2": MINIMAX_M2,
     "gpt-oss": GPT_OSS,
     "gemma3": GEMMA3,
+    **qwen_hybrids.VARIANTS,
+    **nemotron.VARIANTS,
+    **sparse.VARIANTS,
 }
 # The slower tests choose among the variants of these families, and take all those of any other.
 _CHOSEN_AMONG = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"}

@@ -14,9 +14,19 @@ from kvbaton.executor.adapters import AdapterStore
 from kvbaton.executor.sharding import ShardedActivation, Sharder
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.ops import CacheOp, Embedding, Matrix, Op, RmsNorm
+from kvbaton.kernels.recurrent_ops import RecurrentOp
 from kvbaton.models.buffers import assign_buffers
 from kvbaton.models.graph import Graph, Parameter, weight_of
-from kvbaton.models.symbols import Activation, Constant, KvCache, KvScales, Symbol, Weight
+from kvbaton.models.symbols import (
+    Activation,
+    Constant,
+    KvCache,
+    KvScales,
+    RecurrentState,
+    Symbol,
+    Weight,
+)
+from kvbaton.state_layout import page_bytes
 
 
 def bind(
@@ -49,6 +59,8 @@ def bind(
                 return graph.kv_layout.layer_of(pool, operand.layer)
             case KvScales():
                 return kv_scales[operand] if kv_scales else None
+            case RecurrentState():
+                return _as_pages(pool)
         return operand  # a setting
 
     ops: list[Op[Tensor]] = []
@@ -69,11 +81,20 @@ def bind(
         if isinstance(op, CacheOp) and isinstance(op.kv_cache, KvCache):
             fields["cache_group"] = graph.kv_layout.place_of(op.kv_cache.layer).cache_group
             fields["num_cache_groups"] = graph.kv_layout.num_cache_groups
+        if isinstance(op, RecurrentOp) and graph.state_layout:
+            fields["state_offset"] = graph.state_layout.offset_of(graph.recurrent_ops.index(op))
+            fields["state_stride"] = graph.state_layout.values_per_head
         kind: type[Op[Any]] = type(op)
         ops.append(kind(**fields))
         if op not in written_again:
             ops += out.exchange(ops[-1])
     return ops
+
+
+def _as_pages(pool: Tensor) -> Tensor:
+    """Returns the pool as recurrent layers see it: float32 [block, page]."""
+    blocks = pool.view(len(pool), -1).view(torch.uint8)
+    return blocks[:, : page_bytes(blocks.shape[1])].view(torch.float32)
 
 
 def _written_again(graph: Graph) -> set[Op[Symbol]]:

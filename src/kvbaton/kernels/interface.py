@@ -32,6 +32,26 @@ class Span(NamedTuple):
     blocks: Sequence[int]
 
 
+class SpanState(NamedTuple):
+    """Where a span's recurrent state is read and written. Each place is a list of blocks.
+
+    A span that starts at position 0 begins with a state of zeros, whatever the blocks hold. A list
+    may have more blocks than this rank's part of a state fills.
+    """
+
+    # The sequence's own. They get the state after the span's last token that is no draft token.
+    # They never change under one sequence key.
+    blocks: Sequence[int]
+    # The state before the span, if that is not in `blocks`. It is only read, and may be shared.
+    initial: Sequence[int] = ()
+    # These last tokens of the span get their results like any other, but leave no trace in a state.
+    num_draft_tokens: int = 0
+    # If there are such blocks, they get the state that the sequence has after `checkpoint_at`
+    # tokens. The last of those tokens is in the span, and is no draft token.
+    checkpoint: Sequence[int] = ()
+    checkpoint_at: int = 0
+
+
 class Batch(NamedTuple):
     """The input of one forward pass. Each token is one row of the buffers.
 
@@ -45,6 +65,7 @@ class Batch(NamedTuple):
     logits_indices: Sequence[int]  # the rows that need logits
     sequence_keys: Sequence[int] = ()  # one for each span, or none at all
     adapter_slots: Sequence[int] = ()  # likewise; see `ops.Lora`
+    states: Sequence[SpanState] = ()  # one for each span if the model has recurrent layers
 
     def adapter_slots_by_row(self) -> list[int]:
         slots = self.adapter_slots or [NO_ADAPTER] * len(self.spans)

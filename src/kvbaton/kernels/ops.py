@@ -172,6 +172,13 @@ class AddNorm(Op[T]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class SigmoidGate(Op[T]):
+    """Multiplies `out` by `sigmoid(gate)` in place. `out` may be float32 or an operand."""
+
+    gate: T  # with the columns of `out`, or with one column for all of them
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class HeadSquares(Op[T]):
     """Writes two sums of squares for each query head of `qkv`: its own, and its key head's.
 

@@ -93,6 +93,7 @@ class Architecture(Struct, frozen=True):
     tie_word_embeddings: bool = False
     family_settings: FamilySettings | None = None
     latent: Latent | None = None  # with it there is one KV head, and `head_dim` is what rope turns
+    num_state_heads: int = 0  # of each recurrent layer; see StateLayout
 
 
 class ConfigReader:
@@ -120,6 +121,7 @@ class ConfigReader:
         experts: Experts | None = None,
         family_settings: type[FamilySettings] | None = None,
         latent: Latent | None = None,
+        num_state_heads: int = 0,
     ) -> Architecture:
         """Reads the sizes that all families have, and adds what this one has decided."""
         num_heads = self.get("num_attention_heads", Size)
@@ -134,6 +136,7 @@ class ConfigReader:
             "experts": experts,
             "family_settings": None,
             "latent": latent,
+            "num_state_heads": num_state_heads,
         }
         if latent:
             decided |= {"num_key_value_heads": 1, "head_dim": latent.qk_rope_head_dim}

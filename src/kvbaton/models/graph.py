@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from kvbaton.kernels.ops import Attention, CacheOp, ExpertsOp, LatentAttention, Matrix, Op, RmsNorm
+from kvbaton.kernels.recurrent_ops import RecurrentOp
 from kvbaton.kv_layout import KvLayout
 from kvbaton.models.architecture import Architecture
-from kvbaton.models.symbols import Activation, Symbol, Weight
+from kvbaton.models.symbols import Activation, RecurrentState, Symbol, Weight
+from kvbaton.state_layout import StateLayout
 
 # What an operation reads from the checkpoint. A bare Weight is a vector, such as a bias.
 Parameter = Matrix[Symbol] | RmsNorm[Symbol] | Weight
@@ -85,6 +87,19 @@ class Graph:
     def cache_ops(self) -> list[CacheOp[Symbol]]:
         """Lists the attention of every kind, by the pool's layers."""
         return [op for op in self.ops if isinstance(op, CacheOp)]
+
+    @cached_property
+    def recurrent_ops(self) -> list[RecurrentOp[Symbol]]:
+        return [op for op in self.ops if isinstance(op, RecurrentOp)]
+
+    @cached_property
+    def state_layout(self) -> StateLayout | None:
+        """Is None for a model without recurrent layers."""
+        states = [op.state for op in self.recurrent_ops if isinstance(op.state, RecurrentState)]
+        if not states:
+            return None
+        sizes = tuple(state.size for state in states)
+        return StateLayout(num_heads=self.architecture.num_state_heads, layer_sizes=sizes)
 
     @cached_property
     def kv_layout(self) -> KvLayout:

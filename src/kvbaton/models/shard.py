@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from kvbaton.errors import SetupError
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.symbols import Outputs, Split
+from kvbaton.state_layout import state_heads
 
 _PANEL = 32  # the kernels compute outputs in runs of this many
 
@@ -37,6 +38,11 @@ class Shard:
             case Split.BY_KV_HEAD:
                 heads = self.kv_heads(architecture)
                 head_size = outputs.size // architecture.num_key_value_heads
+            case Split.BY_STATE_HEAD:
+                heads = self.state_heads(architecture)
+                head_size = outputs.size // architecture.num_state_heads
+            case Split.WITH_STATE_HEAD:
+                return range(outputs.size if outputs.owner in self.state_heads(architecture) else 0)
             case Split.WITH_EXPERT:
                 return range(outputs.size if outputs.owner in self.experts(architecture) else 0)
             case Split.WITH_QUERY_HEAD:
@@ -59,6 +65,9 @@ class Shard:
         heads = _part(architecture.num_key_value_heads, self.rank, self.ranks)
         return range(heads.start, max(heads.stop, heads.start + 1))
 
+    def state_heads(self, architecture: Architecture) -> range:
+        return state_heads(architecture.num_state_heads, self.rank, self.ranks)
+
     def query_heads(self, architecture: Architecture) -> range:
         """Ranks that have the same KV head share out that head's query heads."""
         kv_heads = self.kv_heads(architecture)
@@ -76,6 +85,8 @@ class Shard:
             architecture.intermediate_size,
             architecture.vocab_size,
         ]
+        if architecture.num_state_heads:
+            sizes.append(architecture.num_state_heads)
         if experts := architecture.experts:
             sizes.append(experts.num_experts if expert_parallel else experts.intermediate_size)
             if experts.shared_size:

@@ -12,9 +12,11 @@ class Split(Enum):
     EVENLY = auto()
     BY_QUERY_HEAD = auto()
     BY_KV_HEAD = auto()
-    # With these two, one rank has the whole run: the one that has its `owner`.
+    BY_STATE_HEAD = auto()  # see StateLayout
+    # With these, one rank has the whole run: the one that has its `owner`.
     WITH_EXPERT = auto()
     WITH_QUERY_HEAD = auto()
+    WITH_STATE_HEAD = auto()
 
 
 class Outputs(NamedTuple):
@@ -22,7 +24,7 @@ class Outputs(NamedTuple):
 
     size: int
     split: Split
-    owner: int | None = None  # the expert or the query head, if the run goes with one
+    owner: int | None = None  # the expert or the head, if the run goes with one
 
 
 class Stored(NamedTuple):
@@ -103,7 +105,14 @@ class KvScales:
     module: str  # the attention, below which a checkpoint may store them
 
 
-Symbol = Weight | Constant | Activation | KvCache | KvScales
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """One recurrent layer's part of every sequence's state."""
+
+    size: int  # the float32 values of one state head: a multiple of STATE_RUN
+
+
+Symbol = Weight | Constant | Activation | KvCache | KvScales | RecurrentState
 
 
 def module_of(name: str) -> str:

@@ -1,0 +1,3 @@
+"""Variants."""
+
+VARIANTS = {}
