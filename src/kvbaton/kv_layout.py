@@ -34,6 +34,10 @@ class KvLayout:
 
     A latent cache has one head, and only keys, which are [token, head size] everywhere.
 
+    With sparse attention, each indexer's keys count as one more layer of the latent cache, with a
+    head size of its own. Their order is that of keys: [head size, token] on a CPU. Layers of
+    different sizes lie one after another in the last dimension, as if they were one layer.
+
     A block has the layers of one cache group. Layers with the same window are dealt into groups of
     one size, so that any block can serve any group. Gemma 3 27B has 10 full layers and 52 with a
     window, which gives one full group and six window groups, the last with 8 unused layers.
@@ -44,6 +48,8 @@ class KvLayout:
     head_dim: int
     is_latent: bool = False
     windows: tuple[int | None, ...] = ()  # by layer; if it is empty, all are in one full group
+    # By layer, for a latent cache whose layers do not all have `head_dim`.
+    head_dims: tuple[int, ...] = ()
 
     @cached_property
     def layers_per_group(self) -> int:
@@ -75,14 +81,21 @@ class KvLayout:
     @property
     def values_per_token(self) -> int:
         """Counts those of all layers."""
-        return self.vectors_per_head * self.num_layers * self.num_kv_heads * self.head_dim
+        return sum(self.values_per_key(layer) for layer in range(self.num_layers))
 
     @property
     def values_per_block(self) -> int:
         return math.prod(self.block_shape(self.num_kv_heads))
 
+    def values_per_key(self, layer: int) -> int:
+        """Counts what one layer caches of a token: the keys of all heads, and their values."""
+        head_dim = self.head_dims[layer] if self.head_dims else self.head_dim
+        return self.vectors_per_head * self.num_kv_heads * head_dim
+
     def block_shape(self, num_kv_heads: int) -> list[int]:
         """Returns the shape of one block on a rank that holds that many heads."""
+        if self.head_dims:
+            return [num_kv_heads, 1, 1, BLOCK_TOKENS * sum(self.head_dims)]
         num_layers = self.layers_per_group
         return [num_kv_heads, num_layers, self.vectors_per_head, BLOCK_TOKENS * self.head_dim]
 
@@ -100,6 +113,9 @@ class KvLayout:
 
     def layer_of(self, pool: _Pool, layer: int) -> _Pool:
         """Returns attention's view: [block, KV head, keys or values, 16 tokens * head size]."""
+        if self.head_dims:
+            start = BLOCK_TOKENS * sum(self.head_dims[:layer])
+            return pool[:, :, 0, :, start : start + BLOCK_TOKENS * self.head_dims[layer]]
         return pool[:, :, self.place_of(layer).slot]
 
     @property

@@ -56,7 +56,7 @@ class Sharder:
             self._limits.max_logits_rows if activation.logits_only else self._limits.max_tokens
         )
         max_rows *= activation.rows_per_token
-        dtype = self._operand_dtype if activation.is_operand else torch.float32
+        dtype = self._dtype_of(activation)
         parts = [self._shard.part_of(run, self._architecture) for run in activation.columns]
         own = self._backend.zeros([max_rows, sum(map(len, parts))], dtype)
         if not is_exchanged(activation, self._shard):
@@ -101,6 +101,11 @@ class Sharder:
             look_up,
             HostCall(action=sum_over_ranks, out=hidden.read),
         ]
+
+    def _dtype_of(self, activation: Activation) -> torch.dtype:
+        if activation.is_integer:
+            return torch.int32
+        return self._operand_dtype if activation.is_operand else torch.float32
 
     def _gather_columns(self, activation: Activation, own: Tensor, whole: Tensor) -> Op[Tensor]:
         (run,) = activation.columns

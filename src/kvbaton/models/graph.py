@@ -6,6 +6,7 @@ from functools import cached_property
 
 from kvbaton.kernels.ops import Attention, CacheOp, ExpertsOp, LatentAttention, Matrix, Op, RmsNorm
 from kvbaton.kernels.recurrent_ops import RecurrentOp
+from kvbaton.kernels.sparse_ops import Indexer, SparseLatentAttention
 from kvbaton.kv_layout import KvLayout
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.symbols import Activation, RecurrentState, Symbol, Weight
@@ -76,8 +77,9 @@ class Graph:
 
     def multiplications_per_key(self, op: CacheOp[Symbol]) -> int:
         """Each query head multiplies by a key for its score, and by a value for its result."""
-        assert isinstance(op.out, Activation)
-        return self.architecture.num_attention_heads * self.kv_layout.head_dim + op.out.width
+        if isinstance(op, Indexer):
+            return _width(op.queries) + _width(op.head_weights)
+        return self.architecture.num_attention_heads * self.kv_layout.head_dim + _width(op.out)
 
     @property
     def attentions(self) -> list[Attention[Symbol]]:
@@ -85,7 +87,7 @@ class Graph:
 
     @property
     def cache_ops(self) -> list[CacheOp[Symbol]]:
-        """Lists the attention of every kind, by the pool's layers."""
+        """Lists the attention of every kind and the indexers, by the pool's layers."""
         return [op for op in self.ops if isinstance(op, CacheOp)]
 
     @cached_property
@@ -103,13 +105,18 @@ class Graph:
 
     @cached_property
     def kv_layout(self) -> KvLayout:
-        first = self.cache_ops[0]
-        if isinstance(first, LatentAttention) and isinstance(first.latent, Activation):
+        latents = [op.latent for op in self.cache_ops if isinstance(op, LatentAttention)]
+        if latents:
+            head_dim = _width(latents[0])
+            head_dims = tuple(
+                _width(op.key) if isinstance(op, Indexer) else head_dim for op in self.cache_ops
+            )
             return KvLayout(
                 num_layers=len(self.cache_ops),
                 num_kv_heads=1,
-                head_dim=first.latent.width,
+                head_dim=head_dim,
                 is_latent=True,
+                head_dims=head_dims if len(set(head_dims)) > 1 else (),
             )
         windows = tuple(attention.window for attention in self.attentions)
         if len(set(windows)) > 1 and self.class_name in _RELEASED_WITH_MIXED_LAYERS:
@@ -135,6 +142,10 @@ def weight_of(parameter: Parameter) -> Weight:
 
 def num_keys_seen(op: CacheOp[Symbol], length: float) -> float:
     """Counts the keys that this layer reads for the last token of a sequence of that length."""
+    if isinstance(op, Indexer):
+        return length if length > _width(op.out) else 0
+    if isinstance(op, SparseLatentAttention):
+        return min(_width(op.chosen), length)
     window = op.window if isinstance(op, Attention) else None
     return min(window or length, length)
 
@@ -142,6 +153,11 @@ def num_keys_seen(op: CacheOp[Symbol], length: float) -> float:
 def activations_of(op: Op[Symbol]) -> list[Activation]:
     """Lists those that the operation reads or writes."""
     return [operand for operand in vars(op).values() if isinstance(operand, Activation)]
+
+
+def _width(activation: Symbol) -> int:
+    assert isinstance(activation, Activation)
+    return activation.width
 
 
 def _parameters_of(op: Op[Symbol]) -> Iterator[Parameter]:

@@ -83,6 +83,7 @@ class Activation:
     # After a reduce-scatter, the reader gets its rank's columns of all rows.
     is_scattered: bool = False
     is_operand: bool = False  # only matrix multiplications read it, so it may have 16 bits
+    is_integer: bool = False  # it holds int32, such as positions
     rows_per_token: int = 1
     logits_only: bool = False  # it has a row for each of the batch's `logits_indices` instead
 
@@ -93,7 +94,7 @@ class Activation:
 
 @dataclass(frozen=True, eq=False)
 class KvCache:
-    """One layer of the KV pool. Only layers that have attention are counted."""
+    """One layer of the KV pool. Only layers that have attention are counted, and indexers."""
 
     layer: int
 
