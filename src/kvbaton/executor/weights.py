@@ -18,6 +18,7 @@ from kvbaton.kernels.ops import Matrix
 from kvbaton.kernels.quantize import dequantize, quantize_to_int8
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.graph import Graph, weight_of
+from kvbaton.models.layers.recurrent import ConvWeight
 from kvbaton.models.quantization.rules import Quantization
 from kvbaton.models.shard import Shard
 from kvbaton.models.symbols import Outputs, Stored, Symbol, Weight, module_of
@@ -74,12 +75,17 @@ class WeightLoader:
         pieces = []
         for part in weight.parts:
             size = part.outputs.size
-            values = self._read(part, range(size))
+            if isinstance(weight, ConvWeight):
+                values = self._read_conv_weight(part, weight.conv_size)
+            else:
+                values = self._read(part, range(size))
             self.hasher.add_common(values)
             self._on_values(size)
             own = self._share_of(part.outputs).rows
             pieces.append(values[own.start : own.stop])
         vector = torch.cat(pieces).to(torch.float32)
+        if isinstance(weight, ConvWeight):
+            return vector.view(-1, weight.conv_size).t().flatten()
         return vector + weight.offset if weight.offset else vector
 
     def load_matrix(self, declared: Matrix[Symbol]) -> Matrix[Tensor]:
@@ -193,6 +199,12 @@ class WeightLoader:
     def _read(self, part: Stored, rows: range, *row_shape: int) -> Tensor:
         stored_rows = range(part.rows_before + rows.start, part.rows_before + rows.stop)
         return self._tensors.read(part.name, [part.tensor_rows, *row_shape], stored_rows)
+
+    def _read_conv_weight(self, part: Stored, conv_size: int) -> Tensor:
+        first = part.rows_before // conv_size
+        channels = range(first, first + part.outputs.size // conv_size)
+        shape = [part.tensor_rows // conv_size, 1, conv_size]
+        return self._tensors.read(part.name, shape, channels).flatten()
 
 
 def has_own_head(tensors: StoredTensors, graph: Graph) -> bool:
