@@ -70,10 +70,14 @@ def save_model(folder, *, family="llama", seed=0, dtype=torch.bfloat16, shard_si
 def randomize_vectors(model):
     """Their initial ones and zeros would hide a vector that is left out."""
     for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
-        elif name.endswith("bias"):
+        if name.endswith(("bias", "conv1d.weight", ".D")):
             parameter.data.uniform_(-1, 1)
+        elif "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+        elif name.endswith("A_log"):
+            # In each layer, some heads forget within a few tokens, and some remember hundreds.
+            log_rates = torch.linspace(-7, -1, len(parameter))
+            parameter.data.copy_(log_rates[torch.randperm(len(parameter))])
         elif name.endswith("sinks"):
             parameter.data.uniform_(0, 6)
     for name, buffer in model.named_buffers():

@@ -4,9 +4,9 @@ import re
 
 _MIXTRAL_WORDS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # What may come before the decoder's own modules, also in a multimodal wrapper.
-_PREFIX = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
+_PREFIX = re.compile(r"^(?:(?:model|language_model|text_model|backbone)\.)+")
 _VISION_MODULES = {
-    *("vision_tower", "vision_model"),
+    *("vision_tower", "vision_model", "visual"),
     *("multi_modal_projector", "mm_projector", "connector", "image_newline"),
 }
 

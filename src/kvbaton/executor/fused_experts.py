@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from kvbaton.errors import SetupError
 from kvbaton.executor.stored_tensor import DTYPES, FLOATS, StoredTensor
 
-_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_MATRICES = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
 # The endings of a fused tensor's name, with the last word of our name for each expert's part.
 _KINDS = {
     "": "weight",

@@ -16,13 +16,15 @@ from kvbaton.models.symbols import module_of
 
 log = logging.getLogger(__name__)
 
-# Multi-token prediction (MTP) layers are numbered after the decoder's, and only they have this.
+# Multi-token prediction (MTP) layers are either below a module of their own, or numbered after the
+# decoder's. Then only they have this mark.
+_MTP_PREFIX = "mtp."
 _MTP_MARK = re.compile(r"(layers\.\d+\.)enorm\.weight")
-_DECODER_MODULES = {"embed_tokens", "layers", "norm", "lm_head"}
+_DECODER_MODULES = {"embed_tokens", "embeddings", "layers", "norm", "norm_f", "lm_head"}
 _REDUNDANT = "rotary_emb"  # old checkpoints store rope's frequencies and tables
 
 # The sets below have the last words of tensors' names.
-_PARAMETER_KINDS = {"weight", "bias", "sinks", "e_score_correction_bias"}
+_PARAMETER_KINDS = {"weight", "bias", "sinks", "e_score_correction_bias", "A_log", "dt_bias", "D"}
 _PACKED_CODES = ("qweight", "weight_packed", "weight_blocks")
 # The weights mean something else without these.
 _QUANTIZATION_KINDS = {
@@ -141,7 +143,7 @@ class StoredTensors:
 
     def _drop_other_models(self) -> None:
         marks = filter(None, map(_MTP_MARK.fullmatch, self._tensors))
-        mtp_layers = tuple(mark[1] for mark in marks)
+        mtp_layers = (_MTP_PREFIX, *(mark[1] for mark in marks))
         self._tensors = {
             key: tensor
             for key, tensor in self._tensors.items()

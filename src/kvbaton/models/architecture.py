@@ -1,6 +1,7 @@
 """The settings that decide a model's arithmetic, and how a family reads them from config.json."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,6 +11,8 @@ from kvbaton.models.fields import Count, Settings, Size, field
 from kvbaton.models.rope import Rope
 
 Windows = tuple[int | None, ...]  # by layer: how many keys a token sees, or None for all
+# The `layer_types` of a hybrid model's two ways to mix tokens.
+ATTENTION, RECURRENT = "full_attention", "linear_attention"
 
 
 class Experts(Struct, frozen=True):
@@ -169,10 +172,37 @@ class ConfigReader:
             latent=latent,
         )
 
+    def hybrid_architecture(
+        self,
+        layer_types: Sequence[str],
+        *,
+        num_state_heads: int,
+        family_settings: type[FamilySettings],
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        experts: Experts | None = None,
+    ) -> Architecture:
+        """Is for a model with both recurrent layers and attention.
+
+        Its states are kept in blocks of the KV pool, so it cannot do without attention.
+        """
+        if len(layer_types) != self.num_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        if ATTENTION not in layer_types:
+            raise ValueError(f"a model with no {ATTENTION} in its layer_types is not supported")
+        self._refuse_window()
+        return self.architecture(
+            windows=(None,) * self.num_layers,
+            qkv_bias=qkv_bias,
+            output_bias=output_bias,
+            experts=experts,
+            family_settings=family_settings,
+            num_state_heads=num_state_heads if RECURRENT in layer_types else 0,
+        )
+
     def no_windows(self) -> Windows:
         """Refuses a sliding window, for a family that has none."""
-        if self._effective(self._sliding_window()):
-            raise ValueError(f"sliding_window is not supported for {self._class_name}")
+        self._refuse_window()
         return self.sliding_windows()
 
     def sliding_windows(
@@ -200,6 +230,10 @@ class ConfigReader:
             return None
         size = self.get("moe_intermediate_size", Size, self.get("intermediate_size", Size))
         return Experts(num_experts, top_k, size, self.get("norm_topk_prob", bool), layers)
+
+    def _refuse_window(self) -> None:
+        if self._effective(self._sliding_window()):
+            raise ValueError(f"sliding_window is not supported for {self._class_name}")
 
     def _sliding_window(self) -> int | None:
         if "sliding_window" not in self._settings or not self.get("use_sliding_window", bool, True):

@@ -27,6 +27,8 @@ _SETTINGS = {
     "longrope": {"factor", "short_factor", "long_factor", "attention_factor"},
 }
 _UNSUPPORTED = {"llama_4_scaling_beta"}  # a model that has it was trained with other arithmetic
+# These share the pairs among an image's three axes. A text token has one position on all three.
+_FOR_IMAGES = {"mrope_section", "mrope_interleaved"}
 
 
 class Rope(Struct, frozen=True):
@@ -154,7 +156,7 @@ class Rope(Struct, frozen=True):
 
 
 def read_rope(settings: Settings, declared_context: int, type_aliases: Mapping[str, str]) -> Rope:
-    given = _gather(settings)
+    given = {name: value for name, value in _gather(settings).items() if name not in _FOR_IMAGES}
     kind = field(given, "rope_type", str)
     kind = type_aliases.get(kind, kind)
     given["rope_type"] = kind

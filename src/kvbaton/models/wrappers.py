@@ -8,6 +8,8 @@ _DEFAULT_TEXT_TYPES = {
     "kimi_k25": "deepseek_v3",
     "llava": "llama",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _GENERATING_CLASSES = ("ForConditionalGeneration", "ForCausalLM", "Model")
 

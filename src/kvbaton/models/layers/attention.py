@@ -2,18 +2,26 @@
 
 from kvbaton.kernels import ops
 from kvbaton.kernels.ops import RmsNorm
-from kvbaton.models.layers.basic import BasicLayers, Normed
+from kvbaton.models.layers.basic import Normed
+from kvbaton.models.layers.gates import GateLayers
 from kvbaton.models.symbols import Activation, KvCache, KvScales, Outputs, Split, Symbol, Weight
 
 
-class AttentionLayers(BasicLayers):
+class AttentionLayers(GateLayers):
     def qkv_linear(self, x: Normed, *names: str, bias: bool = False) -> Activation:
         """Projects to queries, keys and values. `names` has their modules, or one fused module."""
+        return self._project(x, names, self._qkv(), bias)
+
+    def gated_qkv_linear(
+        self, x: Normed, *names: str, bias: bool = False
+    ) -> tuple[Activation, Activation]:
+        """Is `qkv_linear` where each head's query is followed by a gate. Returns the gates too."""
+        projected = self._project(x, names, self._qkv(vectors_per_query_head=2), bias)
+        qkv = self._qkv()
+        gates = Activation(columns=qkv.columns[:1], stays_on_rank=True)
         head_dim = self.architecture.head_dim
-        queries = Outputs(self.architecture.num_attention_heads * head_dim, Split.BY_QUERY_HEAD)
-        keys = Outputs(self.architecture.num_key_value_heads * head_dim, Split.BY_KV_HEAD)
-        qkv = Activation(columns=(queries, keys, keys), stays_on_rank=True)
-        return self._project(x, names, qkv, bias)
+        self.add(ops.SplitGates(x=projected, gates=gates, head_dim=head_dim, out=qkv))
+        return qkv, gates
 
     def head_norm(self, name: str, *, offset: float = 0.0) -> RmsNorm[Symbol]:
         """Returns an RMS norm over one head. `offset` is added to the stored weights."""
@@ -32,7 +40,7 @@ class AttentionLayers(BasicLayers):
     def attention(
         self,
         qkv: Activation,
-        cos_sin: Activation,
+        cos_sin: Activation | None,
         *,
         name: str = "self_attn",
         query_norm: RmsNorm[Symbol] | None = None,
@@ -41,7 +49,10 @@ class AttentionLayers(BasicLayers):
         scale: float | None = None,
         sinks: Weight | None = None,
     ) -> Activation:
-        """Rotates, caches and attends, within this layer's sliding window if it has one."""
+        """Rotates, caches and attends, within this layer's sliding window if it has one.
+
+        Without `cos_sin`, nothing is rotated.
+        """
         queries = qkv.columns[0]
         heads = Activation(columns=(queries,), is_operand=True)
         self.add(
@@ -60,3 +71,10 @@ class AttentionLayers(BasicLayers):
             )
         )
         return heads
+
+    def _qkv(self, vectors_per_query_head: int = 1) -> Activation:
+        sizes = self.architecture
+        query_size = sizes.num_attention_heads * vectors_per_query_head * sizes.head_dim
+        queries = Outputs(query_size, Split.BY_QUERY_HEAD)
+        keys = Outputs(sizes.num_key_value_heads * sizes.head_dim, Split.BY_KV_HEAD)
+        return Activation(columns=(queries, keys, keys), stays_on_rank=True)
