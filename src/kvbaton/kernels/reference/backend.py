@@ -16,6 +16,7 @@ from kvbaton.kernels.interface import (
 )
 from kvbaton.kernels.ops import Matrix, Op
 from kvbaton.kernels.quantize import dequantize
+from kvbaton.kernels.reference import recurrent  # noqa: F401 (it registers its operations)
 from kvbaton.kernels.reference.ops import Indices, compute
 from kvbaton.kernels.reference.sampler import sample_row
 
@@ -67,6 +68,7 @@ class _Loop(Program):
 
     def run(self, batch: Batch) -> None:
         indices = Indices(batch)
+        indices.states = batch.states
         for op in self._ops:
             compute(op, indices)
             self._on_op_finished()
