@@ -17,7 +17,8 @@ def save_adapter(base, folder, *, seed=0, dtype=torch.float32, spread=0.1, **set
 
     model = auto_model().from_pretrained(base, dtype=torch.float32, experts_implementation="eager")
     names = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
-    of_experts = [name for name, each in model.named_parameters() if each.dim() == 3]
+    cubes = [name for name, each in model.named_parameters() if each.dim() == 3]
+    of_experts = [name for name in cubes if ".experts." in name]
     targets = {"target_modules": [name for name in names if name != "lm_head"]}
     if of_experts and "target_modules" not in settings:
         targets["target_parameters"] = of_experts

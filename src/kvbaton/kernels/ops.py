@@ -141,13 +141,15 @@ class RotaryTable(Op[T]):
 class Linear(Projection[T]):
     """Computes `norm(x) @ weight.T + bias`.
 
-    For a gated matrix it computes `glu` of that product, and there is no bias.
+    For a gated matrix it computes `glu` of that product. With `squared_relu`, whose matrix is not
+    gated, it computes `relu(product) ** 2`. Neither of the two has a bias.
     """
 
     x: T
     norm: RmsNorm[T] | None = None
     bias: T | None = None
     glu: Glu = SWIGLU
+    squared_relu: bool = False
     accumulate: bool = False  # add the result to `out`, as a residual connection does
     logits_only: bool = False  # take only those rows of `x` that the batch's `logits_indices` name
 
@@ -169,6 +171,19 @@ class AddNorm(Op[T]):
 
     x: T
     norm: RmsNorm[T]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SplitGates(Op[T]):
+    """Takes apart a projection to queries, keys and values in which a gate follows each query head.
+
+    `out` gets all but the gates, as `Attention` reads them. It writes `gates` too. All three
+    buffers have only this rank's heads.
+    """
+
+    x: T
+    gates: T
+    head_dim: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -214,7 +229,8 @@ class Attention(CacheOp[T]):
     qkv: T
     # From a RotaryTable. If it is narrower than a head, only that many of a head's first values
     # are rotated: value i of the first half of those pairs with value i of the second half.
-    cos_sin: T
+    # With None, nothing is rotated.
+    cos_sin: T | None
     # Each query head and each key head is normalised before its rotation. Give both or neither.
     query_norm: RmsNorm[T] | None = None
     key_norm: RmsNorm[T] | None = None
@@ -276,14 +292,17 @@ class ExpertsOp(Op[T]):
 class ExpertsGateUp(Projection[T], ExpertsOp[T]):
     """Computes `glu(norm(x) @ weight.T + bias)` for each token and each expert that it chose.
 
+    With `squared_relu`, the matrix is not gated, and `relu(...) ** 2` takes the place of `glu`.
+
     `out` gets `top_k` rows for each token, in an order that only the routing decides. If `weight`
     has only some of the experts, the rows of the others are left undefined.
     """
 
     x: T
-    norm: RmsNorm[T]
+    norm: RmsNorm[T] | None  # without one, `x` may be an operand
     bias: T | None = None  # a value for each row of `weight`
     glu: Glu = SWIGLU
+    squared_relu: bool = False
     first_expert: int = 0  # of those in `weight`
 
 
@@ -296,6 +315,7 @@ class ExpertsDown(Projection[T], ExpertsOp[T]):
 
     x: T
     bias: T | None = None  # a value for each row of `weight`
+    accumulate: bool = True  # if this is false, the sum replaces `out`, which may be an operand
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -316,6 +336,7 @@ class ExpertsSum(ExpertsOp[T]):
     """The second half of ExpertsDown, with the same bits: adds the weighted results to `out`."""
 
     results: T  # the ExpertsResults of all ranks, but only the columns that `out` has
+    accumulate: bool = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

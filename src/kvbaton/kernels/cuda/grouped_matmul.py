@@ -24,6 +24,7 @@ class Experts(NamedTuple):
     packed: PackedMatrix | None
     bias: Tensor | None  # in the order in which the rows are stored
     glu: Glu | None  # if the matrix is gated
+    squared_relu: bool = False
 
 
 def multiply_tasks(
@@ -69,6 +70,7 @@ def multiply_tasks(
         EXPERTS=matrix.num_experts,
         HEIGHT=height,
         GLU=experts.glu,
+        SQUARED_RELU=experts.squared_relu,
         TASKS_PER_ROW=tasks_per_row,
         MAX_ROWS=max_rows,
         TAKES_TURNS=num_shares > 1,
@@ -82,9 +84,9 @@ def multiply_tasks(
 def _multiply(
     x: tl.tensor, weights: tl.tensor, bias: tl.tensor, deltas: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, counts: tl.tensor, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr, GLU: tl.constexpr, TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr,
-    TAKES_TURNS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, GLU: tl.constexpr, SQUARED_RELU: tl.constexpr, TASKS_PER_ROW: tl.constexpr,
+    MAX_ROWS: tl.constexpr, TAKES_TURNS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     tiles = _count_tiles(counts, EXPERTS, BLOCK, ROWS)
@@ -96,7 +98,10 @@ def _multiply(
             column_tile = tl.program_id(0)
             own = weights + expert.to(tl.int64) * HEIGHT * WIDTH
             total = sum_tile(x_rows, live, own, column_tile, HEIGHT, WIDTH, ROWS, COLUMNS, DEPTH)
-            _store_tasks(total, out, task, live, bias, deltas, expert, HEIGHT, GLU, ROWS, COLUMNS)
+            _store_tasks(
+                total, out, task, live, bias, deltas, expert,
+                HEIGHT, GLU, SQUARED_RELU, ROWS, COLUMNS,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -104,9 +109,9 @@ def _multiply_quantized(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, groups: tl.tensor, row_scales: tl.tensor,
     bias: tl.tensor, deltas: tl.tensor, out: tl.tensor, tasks: tl.tensor, counts: tl.tensor,
     PACKING: tl.constexpr, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr, GLU: tl.constexpr,
-    TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr, TAKES_TURNS: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, PDL: tl.constexpr,
+    SQUARED_RELU: tl.constexpr, TASKS_PER_ROW: tl.constexpr, MAX_ROWS: tl.constexpr,
+    TAKES_TURNS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     tiles = _count_tiles(counts, EXPERTS, BLOCK, ROWS)
@@ -118,7 +123,10 @@ def _multiply_quantized(
                 x, x_scales, task // TASKS_PER_ROW, live, None, codes, groups, row_scales,
                 expert, tl.program_id(0), PACKING, ROWS, COLUMNS, DEPTH, STAGES,
             )  # fmt: skip
-            _store_tasks(total, out, task, live, bias, deltas, expert, HEIGHT, GLU, ROWS, COLUMNS)
+            _store_tasks(
+                total, out, task, live, bias, deltas, expert,
+                HEIGHT, GLU, SQUARED_RELU, ROWS, COLUMNS,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -163,9 +171,12 @@ def _load_tasks(
 def _store_tasks(
     total: tl.tensor, out: tl.tensor, task: tl.tensor, live: tl.tensor, bias: tl.tensor,
     deltas: tl.tensor, expert: tl.tensor, HEIGHT: tl.constexpr, GLU: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SQUARED_RELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     total = add_deltas(total, deltas, task, live, tl.program_id(0), HEIGHT, COLUMNS)
     out_rows = out + task * (HEIGHT if GLU is None else HEIGHT // 2)
     own_bias = None if bias is None else bias + expert * HEIGHT
-    store_tile(total, out_rows, live, own_bias, tl.program_id(0), HEIGHT, GLU, False, ROWS, COLUMNS)
+    store_tile(
+        total, out_rows, live, own_bias, tl.program_id(0),
+        HEIGHT, GLU, False, ROWS, COLUMNS, SQUARED_RELU,
+    )  # fmt: skip

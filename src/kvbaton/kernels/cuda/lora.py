@@ -17,7 +17,14 @@ from kvbaton.kernels.cuda.batch import DeviceBatch
 from kvbaton.kernels.cuda.device import pdl_wait
 from kvbaton.kernels.cuda.lowering import Workspace
 from kvbaton.kernels.cuda.operand import Operand, make_operand
-from kvbaton.kernels.ops import LORA_BLOCK, LORA_SPLITS, MAX_LORA_RANK, Projection, RmsNorm
+from kvbaton.kernels.ops import (
+    LORA_BLOCK,
+    LORA_SPLITS,
+    MAX_LORA_RANK,
+    ExpertsGateUp,
+    Projection,
+    RmsNorm,
+)
 
 _BLOCK = tl.constexpr(LORA_BLOCK)
 _MAX_RANK = tl.constexpr(MAX_LORA_RANK)
@@ -56,7 +63,7 @@ def lower_lora(
     shrunk = workspace.scratch("lora shrunk", shrunk_shape, torch.float32)
     deltas = workspace.scratch("lora deltas", [max_items, matrix.rows_per_expert], dtype)
     values_per_token = x.numel() // max_tokens
-    shares_inputs = experts is not None and matrix.gated
+    shares_inputs = isinstance(op, ExpertsGateUp)
     shared = {
         "experts": experts,
         "values": lora.values,
@@ -69,7 +76,6 @@ def lower_lora(
         "PARTS": num_parts,
         "SPLITS": num_splits,
     }
-    first_size, second_size, *_ = (*lora.part_sizes, 0)
 
     def launch(batch: DeviceBatch) -> Tensor | None:
         if not batch.has_adapters:
@@ -92,8 +98,7 @@ def lower_lora(
             grid=(batch.num_rows, items_per_token * num_parts, 2 * num_splits),
             deltas=deltas,
             HEIGHT=matrix.rows_per_expert,
-            SECOND_AT=first_size,
-            THIRD_AT=first_size + second_size,
+            PART_SIZES=lora.part_sizes,
             GATED=matrix.gated,
             **of_batch,
             **shared,
@@ -166,9 +171,8 @@ def _shrink(
 def _expand(
     slots: tl.tensor, experts: tl.tensor, values: tl.tensor, table: tl.tensor, shrunk: tl.tensor,
     deltas: tl.tensor, count: tl.tensor, first_entry: tl.tensor, HEIGHT: tl.constexpr,
-    SECOND_AT: tl.constexpr, THIRD_AT: tl.constexpr, GATED: tl.constexpr, ENTRIES: tl.constexpr,
-    EXPERTS: tl.constexpr, ITEMS: tl.constexpr, PARTS: tl.constexpr, SPLITS: tl.constexpr,
-    PDL: tl.constexpr,
+    PART_SIZES: tl.constexpr, GATED: tl.constexpr, ENTRIES: tl.constexpr, EXPERTS: tl.constexpr,
+    ITEMS: tl.constexpr, PARTS: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one part's `up @ (scale * shrunk)`. Programs take turns with the tiles of columns.
 
@@ -180,8 +184,10 @@ def _expand(
     )
     if _is_first(members):
         part = tl.program_id(1) % PARTS
-        first_row = tl.where(part == 0, 0, tl.where(part == 1, SECOND_AT, THIRD_AT))
-        size = tl.where(part == 0, SECOND_AT, tl.where(part == 1, THIRD_AT, HEIGHT)) - first_row
+        first_row, size = 0, 0
+        for other in tl.static_range(PARTS):
+            first_row += tl.where(other < part, PART_SIZES[other], 0)
+            size += tl.where(other == part, PART_SIZES[other], 0)
         up = values + tl.load(table + 4 * entry + 1, entry >= 0, 0).to(tl.int64) * _BLOCK
         rank = tl.load(table + 4 * entry + 2, entry >= 0, 0) * _BLOCK
         scale = tl.load(table + 4 * entry + 3, entry >= 0, 0).to(tl.float32, bitcast=True)

@@ -69,6 +69,11 @@ def apply_glu(
 
 
 @triton.jit
+def apply_squared_relu(values: tl.tensor) -> tl.tensor:
+    return tl.where(values < 0, 0.0, values * values)  # NaN stays NaN
+
+
+@triton.jit
 def sum_tile(
     x_rows: tl.tensor, live: tl.tensor, weights: tl.tensor, column_tile: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -114,13 +119,15 @@ def add_deltas(
 def store_tile(
     total: tl.tensor, out_rows: tl.tensor, live: tl.tensor, bias: tl.tensor, column_tile: tl.tensor,
     HEIGHT: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr, SQUARED_RELU: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """GLU is None unless the matrix is gated."""
+    """GLU is None unless the matrix is gated. Only the final result is rounded to 16 bits."""
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     # With `+`, the compiler may start the sum from the other term, which changes the order.
     if bias is not None:
         total = tl.fma(total, 1.0, tl.load(bias + columns, columns < HEIGHT, 0.0)[None, :])
+    if SQUARED_RELU:
+        total = apply_squared_relu(total)
     if GLU is not None:
         total = apply_glu(total, GLU, ROWS, COLUMNS)
         columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
@@ -135,7 +142,7 @@ def store_tile(
 def _multiply(
     x: tl.tensor, weights: tl.tensor, bias: tl.tensor, deltas: tl.tensor, out: tl.tensor,
     count: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, GLU: tl.constexpr,
-    ADD: tl.constexpr, TMA: tl.constexpr,
+    SQUARED_RELU: tl.constexpr, ADD: tl.constexpr, TMA: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
@@ -151,7 +158,9 @@ def _multiply(
         total = sum_tile(x_rows, live, weights, column_tile, HEIGHT, WIDTH, ROWS, COLUMNS, DEPTH)
     total = add_deltas(total, deltas, rows, live, column_tile, HEIGHT, COLUMNS)
     out_rows = out + rows * (HEIGHT if GLU is None else HEIGHT // 2)
-    store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS)
+    store_tile(
+        total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS, SQUARED_RELU
+    )
 
 
 def multiply(
@@ -163,6 +172,7 @@ def multiply(
     num_rows: int,
     accumulate: bool,
     glu: Glu = SWIGLU,
+    squared_relu: bool = False,
     deltas: Tensor | None = None,
 ) -> None:
     height = matrix.rows_per_expert
@@ -187,6 +197,7 @@ def multiply(
         HEIGHT=height,
         WIDTH=width,
         GLU=glu if matrix.gated else None,
+        SQUARED_RELU=squared_relu,
         ADD=accumulate,
         TMA=uses_tma,
         **tile.options(),
@@ -195,16 +206,21 @@ def multiply(
 
 @triton.jit
 def _activate(
-    pairs: tl.tensor, out: tl.tensor, HEIGHT: tl.constexpr, GLU: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    products: tl.tensor, out: tl.tensor, HEIGHT: tl.constexpr, GLU: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Applies GLU, or squared ReLU if that is None."""
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    values = tl.load(pairs + row * HEIGHT + at, at < HEIGHT, 0.0).to(tl.float32)
-    values = apply_glu(values, GLU, 1, BLOCK)
-    at = tl.program_id(1) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
-    tl.store(out + row * (HEIGHT // 2) + at, values.to(out.dtype.element_ty), at < HEIGHT // 2)
+    values = tl.load(products + row * HEIGHT + at, at < HEIGHT, 0.0).to(tl.float32)
+    if GLU is None:
+        values = apply_squared_relu(values)
+    else:
+        values = apply_glu(values, GLU, 1, BLOCK)
+        at = tl.program_id(1) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+    width: tl.constexpr = HEIGHT if GLU is None else HEIGHT // 2
+    tl.store(out + row * width + at, values.to(out.dtype.element_ty), at < width)
 
 
 def multiply_by_cublas(
@@ -216,17 +232,22 @@ def multiply_by_cublas(
     num_rows: int,
     accumulate: bool,
     glu: Glu = SWIGLU,
+    squared_relu: bool = False,
 ) -> None:
     """cuBLAS splits k as it sees fit, so a row's bits vary with the number of rows."""
     x = x[:num_rows]
     out = out[:num_rows]
     weights = matrix.storage[0].T
-    if matrix.gated:
+    if matrix.gated or squared_relu:
         height = matrix.rows_per_expert
-        grid = (num_rows, triton.cdiv(height, _ACTIVATE_BLOCK))
-        pairs = x @ weights
         device.launch(
-            _activate, grid, pairs=pairs, out=out, HEIGHT=height, GLU=glu, BLOCK=_ACTIVATE_BLOCK
+            _activate,
+            grid=(num_rows, triton.cdiv(height, _ACTIVATE_BLOCK)),
+            products=x @ weights,
+            out=out,
+            HEIGHT=height,
+            GLU=glu if matrix.gated else None,
+            BLOCK=_ACTIVATE_BLOCK,
         )
     elif accumulate:
         torch.addmm(out, x, weights, out_dtype=out.dtype, out=out)

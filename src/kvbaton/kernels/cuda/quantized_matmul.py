@@ -33,6 +33,7 @@ def multiply(
     num_rows: int,
     accumulate: bool,
     glu: Glu = SWIGLU,
+    squared_relu: bool = False,
     deltas: Tensor | None = None,
 ) -> None:
     packing = packed.packing
@@ -54,6 +55,7 @@ def multiply(
         count=num_rows,
         HEIGHT=height,
         GLU=glu if matrix.gated else None,
+        SQUARED_RELU=squared_relu,
         ADD=accumulate,
         TMA=uses_tma,
         **arguments,
@@ -78,9 +80,9 @@ def kernel_arguments(x: Operand, packed: PackedMatrix, tile: Tile) -> dict[str, 
 def _multiply(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, groups: tl.tensor, row_scales: tl.tensor,
     bias: tl.tensor, deltas: tl.tensor, out: tl.tensor, count: tl.tensor,
-    PACKING: tl.constexpr, HEIGHT: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr,
-    TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, PDL: tl.constexpr,
+    PACKING: tl.constexpr, HEIGHT: tl.constexpr, GLU: tl.constexpr, SQUARED_RELU: tl.constexpr,
+    ADD: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     row, column_tile = locate_tile(count, HEIGHT, ROWS, COLUMNS)
@@ -92,7 +94,9 @@ def _multiply(
     )  # fmt: skip
     total = add_deltas(total, deltas, rows, live, column_tile, HEIGHT, COLUMNS)
     out_rows = out + rows * (HEIGHT if GLU is None else HEIGHT // 2)
-    store_tile(total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS)
+    store_tile(
+        total, out_rows, live, bias, column_tile, HEIGHT, GLU, ADD, ROWS, COLUMNS, SQUARED_RELU
+    )
 
 
 @triton.jit

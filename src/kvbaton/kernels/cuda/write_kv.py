@@ -24,7 +24,7 @@ class HeadNorms(NamedTuple):
 def rotate_and_write_kv(
     device: Device,
     qkv: Tensor,
-    cos_sin: Tensor,
+    cos_sin: Tensor | None,
     norms: HeadNorms,
     queries: Tensor,
     cache: LayerCache,
@@ -52,7 +52,7 @@ def rotate_and_write_kv(
         KV_HEADS=num_kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
-        ROTARY_DIM=cos_sin.shape[1],
+        ROTARY_DIM=head_dim if cos_sin is None else cos_sin.shape[1],
         HEAD_STRIDE=cache.storage.stride(1),
         LARGEST=torch.finfo(queries.dtype).max,
         GROUP_BLOCK=triton.next_power_of_2(group),
@@ -77,8 +77,12 @@ def _write_kv(
     slot = tl.load(slot_mapping + row).to(tl.int64)
     at = tl.arange(0, HALF_BLOCK)[None, :]
     one_head = tl.zeros((1, 1), tl.int32)  # makes a column of one pointer
-    cos = tl.load(cos_sin + row * ROTARY_DIM + at, at < ROTARY_DIM // 2, 0.0)
-    sin = tl.load(cos_sin + row * ROTARY_DIM + ROTARY_DIM // 2 + at, at < ROTARY_DIM // 2, 0.0)
+    if cos_sin is None:  # every angle is zero
+        cos = tl.full((1, HALF_BLOCK), 1.0, tl.float32)
+        sin = tl.zeros((1, HALF_BLOCK), tl.float32)
+    else:
+        cos = tl.load(cos_sin + row * ROTARY_DIM + at, at < ROTARY_DIM // 2, 0.0)
+        sin = tl.load(cos_sin + row * ROTARY_DIM + ROTARY_DIM // 2 + at, at < ROTARY_DIM // 2, 0.0)
     qkv_row = qkv + row * (GROUP + 2) * KV_HEADS * HEAD_DIM
     key = qkv_row + (GROUP * KV_HEADS + kv_head) * HEAD_DIM
     whole = tl.arange(0, 2 * HALF_BLOCK)

@@ -21,6 +21,7 @@ class Indices:
     def __init__(self, batch: Batch) -> None:
         self.num_rows = len(batch.tokens)
         self.spans = batch.spans
+        self.states = batch.states
         self.tokens = torch.tensor(batch.tokens)
         self.logits_indices = torch.tensor(batch.logits_indices, dtype=torch.long)
         self.positions = torch.cat([_positions(span) for span in batch.spans])
@@ -68,8 +69,7 @@ def _linear(op: ops.Linear[Tensor], batch: Indices) -> None:
     result = project(op, _normalize(x, op.norm), batch.adapter_slots)
     if op.bias is not None:
         result += op.bias
-    if op.weight.gated:
-        result = _glu(result, op.glu)
+    result = _activate(op, result)
     if op.accumulate:
         result += op.out[: len(x)]
     op.out[: len(x)] = result
@@ -86,6 +86,19 @@ def _head_linear(op: ops.HeadLinear[Tensor], batch: Indices) -> None:
 @compute.register(ops.AddNorm)
 def _add_norm(op: ops.AddNorm[Tensor], batch: Indices) -> None:
     op.out[: batch.num_rows] += _normalize(op.x[: batch.num_rows], op.norm)
+
+
+@compute.register(ops.SplitGates)
+def _split_gates(op: ops.SplitGates[Tensor], batch: Indices) -> None:
+    pairs, keys_and_values = op.x[: batch.num_rows].tensor_split([2 * op.gates.shape[1]], dim=1)
+    queries, gates = pairs.unflatten(1, (-1, 2, op.head_dim)).unbind(2)
+    op.out[: batch.num_rows] = torch.cat([queries.flatten(1), keys_and_values], dim=1)
+    op.gates[: batch.num_rows] = gates.flatten(1)
+
+
+@compute.register(ops.SigmoidGate)
+def _sigmoid_gate(op: ops.SigmoidGate[Tensor], batch: Indices) -> None:
+    op.out[: batch.num_rows] *= op.gate[: batch.num_rows].sigmoid()
 
 
 @compute.register(ops.HeadSquares)
@@ -109,8 +122,9 @@ def _attention(op: ops.Attention[Tensor], batch: Indices) -> None:
         squares = op.head_squares[: batch.num_rows]
         queries = _normalize_over_heads(queries, squares[:, 0::2], op.query_norm)
         keys = _normalize_over_heads(keys, squares[:, 1::2], op.key_norm)
-    cos_sin = op.cos_sin[: batch.num_rows]
-    queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
+    if op.cos_sin is not None:
+        cos_sin = op.cos_sin[: batch.num_rows]
+        queries, keys = _rotate(queries, cos_sin), _rotate(keys, cos_sin)
 
     # Each is [KV head, block, token, head size].
     key_cache = op.kv_cache[:, :, 0].unflatten(2, (head_dim, BLOCK_TOKENS)).permute(1, 0, 3, 2)
@@ -118,8 +132,8 @@ def _attention(op: ops.Attention[Tensor], batch: Indices) -> None:
     kv_scales = torch.ones(2, num_kv_heads) if op.kv_scales is None else op.kv_scales
     key_scales, value_scales = kv_scales[:, :, None, None]
     blocks = batch.blocks(op)
-    key_cache[:, blocks, batch.offsets] = _saturate(keys / key_scales, key_cache.dtype)
-    value_cache[:, blocks, batch.offsets] = _saturate(values / value_scales, key_cache.dtype)
+    key_cache[:, blocks, batch.offsets] = saturate(keys / key_scales, key_cache.dtype)
+    value_cache[:, blocks, batch.offsets] = saturate(values / value_scales, key_cache.dtype)
 
     queries_per_kv_head = len(queries) // num_kv_heads
     scale = head_dim**-0.5 if op.scale is None else op.scale
@@ -127,22 +141,30 @@ def _attention(op: ops.Attention[Tensor], batch: Indices) -> None:
     out_scales = value_scales.repeat_interleave(queries_per_kv_head, 0)
     for span, rows in batch.span_rows():
         first_key = max(0, span.start + 1 - op.window) if op.window else 0
-        seen_keys = _read_cache(op, key_cache, span, first_key)
-        seen_values = _read_cache(op, value_cache, span, first_key)
+        seen_keys = read_cache(op, key_cache, span, first_key)
+        seen_values = read_cache(op, value_cache, span, first_key)
         attended = _attend(queries[:, rows], seen_keys, seen_values, op.window, op.sinks)
         op.out[rows] = (attended * out_scales).transpose(0, 1).flatten(1)
 
 
 @compute.register(ops.LatentAttention)
 def _latent_attention(op: ops.LatentAttention[Tensor], batch: Indices) -> None:
+    latent_dim = len(op.norm.weight)
+    queries, cache, key_scale = cache_latents(op, batch)
+    for span, rows in batch.span_rows():
+        seen = read_cache(op, cache, span) * key_scale
+        attended = _attend(queries[:, rows], seen, seen[..., :latent_dim])
+        op.out[rows] = attended.transpose(0, 1).flatten(1)
+
+
+def cache_latents(op: ops.LatentAttention[Tensor], batch: Indices) -> tuple[Tensor, Tensor, float]:
+    """Writes the keys. Returns the scaled queries, the cache by token, and the keys' scale."""
     num_rows, latent_dim = batch.num_rows, len(op.norm.weight)
     cos_sin = op.cos_sin[:num_rows]
     rotary_dim = cos_sin.shape[1]
 
     def rotate(heads: Tensor) -> Tensor:
-        if op.interleaved:
-            heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=2)
-        return _rotate(heads, cos_sin)
+        return rotate_pairs(heads, cos_sin, op.interleaved)
 
     # Each is [head, row, size], and there is one head of keys.
     absorbed = op.absorbed[:num_rows].unflatten(1, (-1, latent_dim)).transpose(0, 1)
@@ -153,16 +175,13 @@ def _latent_attention(op: ops.LatentAttention[Tensor], batch: Indices) -> None:
 
     cache = op.kv_cache[:, :, 0].unflatten(2, (BLOCK_TOKENS, -1)).transpose(0, 1)
     key_scale = 1.0 if op.kv_scales is None else float(op.kv_scales[0, 0])
-    cache[:, batch.blocks(op), batch.offsets] = _saturate(keys / key_scale, cache.dtype)
+    cache[:, batch.blocks(op), batch.offsets] = saturate(keys / key_scale, cache.dtype)
 
     queries = queries * op.scale
     if op.position_scales is not None:
         places = (batch.positions // op.positions_per_scale).clamp(max=len(op.position_scales) - 1)
         queries = queries * op.position_scales[places, None]
-    for span, rows in batch.span_rows():
-        seen = _read_cache(op, cache, span) * key_scale
-        attended = _attend(queries[:, rows], seen, seen[..., :latent_dim])
-        op.out[rows] = attended.transpose(0, 1).flatten(1)
+    return queries, cache, key_scale
 
 
 @compute.register(ops.ExpertsGateUp)
@@ -171,13 +190,13 @@ def _experts_gate_up(op: ops.ExpertsGateUp[Tensor], batch: Indices) -> None:
     chosen, _ = route(op, batch.num_rows)
     by_slot = x.repeat_interleave(op.top_k, 0)
     products = _by_experts(op, by_slot, chosen - op.first_expert, batch)
-    op.out[: chosen.numel()] = _glu(products, op.glu)
+    op.out[: chosen.numel()] = _activate(op, products)
 
 
 @compute.register(ops.ExpertsDown)
 def _experts_down(op: ops.ExpertsDown[Tensor], batch: Indices) -> None:
     chosen, weights = route(op, batch.num_rows)
-    _add_weighted(op.out, _by_experts(op, op.x, chosen, batch), weights)
+    _add_weighted(op, _by_experts(op, op.x, chosen, batch), weights)
 
 
 @compute.register(ops.ExpertsResults)
@@ -189,7 +208,7 @@ def _experts_results(op: ops.ExpertsResults[Tensor], batch: Indices) -> None:
 @compute.register(ops.ExpertsSum)
 def _experts_sum(op: ops.ExpertsSum[Tensor], batch: Indices) -> None:
     _, weights = route(op, batch.num_rows)
-    _add_weighted(op.out, op.results[: weights.numel()], weights)
+    _add_weighted(op, op.results[: weights.numel()], weights)
 
 
 @compute.register(ops.HostCall)
@@ -213,6 +232,12 @@ def _normalize_over_heads(
     return heads * (mean_square + norm.epsilon).rsqrt() * norm.weight.view(len(heads), 1, -1)
 
 
+def _activate(op: ops.Linear[Tensor] | ops.ExpertsGateUp[Tensor], products: Tensor) -> Tensor:
+    if op.squared_relu:
+        return products.relu().square()
+    return _glu(products, op.glu) if op.weight.gated else products
+
+
 def _glu(rows: Tensor, glu: ops.Glu) -> Tensor:
     gate, up = rows.chunk(2, dim=1)
     if glu == ops.SWIGLU:
@@ -229,7 +254,15 @@ def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=2)
 
 
-def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+def rotate_pairs(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotates the heads' first values, whose pairs are as LatentAttention describes them."""
+    if interleaved:
+        end = cos_sin.shape[1]
+        heads = torch.cat([heads[..., 0:end:2], heads[..., 1:end:2], heads[..., end:]], dim=2)
+    return _rotate(heads, cos_sin)
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max
     return x.clamp(-largest, largest).to(dtype)
 
@@ -243,7 +276,7 @@ def _block_table(op: ops.CacheOp[Tensor], span: Span) -> Tensor:
     return torch.tensor(span.blocks[op.cache_group : end : op.num_cache_groups])
 
 
-def _read_cache(op: ops.CacheOp[Tensor], cache: Tensor, span: Span, first_key: int = 0) -> Tensor:
+def read_cache(op: ops.CacheOp[Tensor], cache: Tensor, span: Span, first_key: int = 0) -> Tensor:
     """Returns [KV head, position, size], from `first_key` to the span's end."""
     tokens = cache[:, _block_table(op, span)].flatten(1, 2)
     return tokens[:, first_key : span.start + span.length].float()
@@ -293,5 +326,10 @@ def _by_experts(
     return results
 
 
-def _add_weighted(out: Tensor, results: Tensor, weights: Tensor) -> None:
-    out[: len(weights)] += (results.unflatten(0, weights.shape) * weights[:, :, None]).sum(1)
+def _add_weighted(
+    op: ops.ExpertsDown[Tensor] | ops.ExpertsSum[Tensor], results: Tensor, weights: Tensor
+) -> None:
+    sums = (results.unflatten(0, weights.shape) * weights[:, :, None]).sum(1)
+    if op.accumulate:
+        sums += op.out[: len(sums)]
+    op.out[: len(sums)] = sums

@@ -112,6 +112,12 @@ class _Reader:
         """Takes apart an update from `target_parameters`. Only its shape names the parameter."""
         prefix = key_of(name)
         hidden_size, inner_size = self._shape_of(name, f"{prefix}.0.down_proj")
+        is_gated = f"{prefix}.0.gate_proj" in self.targets.parts_by_module
+        if not is_gated and hidden_size == inner_size:
+            raise SetupError(
+                f"the update of {name:.200} could be for up_proj or down_proj, which have the same "
+                "shape in this model; save each expert's update under its own name"
+            )
         num_experts = 1
         while f"{prefix}.{num_experts}.down_proj" in self.targets.parts_by_module:
             num_experts += 1
@@ -125,6 +131,8 @@ class _Reader:
         for expert, (down, up) in enumerate(zip(downs, ups, strict=True)):
             if is_down_proj:
                 parameter, by_module = "down_proj", {"down_proj": up}
+            elif not is_gated:
+                parameter, by_module = "up_proj", {"up_proj": up}
             elif self.interleaves_experts:
                 parameter, by_module = "gate_up_proj", {"gate_proj": up[0::2], "up_proj": up[1::2]}
             else:

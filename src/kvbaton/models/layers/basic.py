@@ -94,6 +94,13 @@ class BasicLayers:
         self.add(ops.Linear(x=x.x, norm=x.norm, weight=weight, glu=glu, out=gated))
         return gated
 
+    def squared_relu_linear(self, x: Normed, name: str, *, size: int) -> Activation:
+        """Computes `relu(up(x)) ** 2`, the first half of an MLP that is not gated."""
+        squares = Activation(columns=(Outputs(size, Split.EVENLY),), is_operand=True)
+        weight = self._matrix([name], squares.columns, x.x.width)
+        self.add(ops.Linear(x=x.x, norm=x.norm, weight=weight, squared_relu=True, out=squares))
+        return squares
+
     def linear(self, x: Activation, name: str, *, add_to: Activation, bias: bool = False) -> None:
         """Projects `x`, and adds the result to the residual stream."""
         self.add(

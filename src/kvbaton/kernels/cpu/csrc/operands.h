@@ -24,6 +24,7 @@ struct Operands {
   Norm norm = {};  // of x
   const float* bias = nullptr;  // a value for each row of the matrix
   std::optional<Glu> glu = {};  // a gated matrix without one computes silu(gate) * up
+  bool squared_relu = false;    // only if the matrix is not gated
   bool accumulate = false;      // add to `out`
   int x_width = matrix.inputs, out_width = matrix.outputs;  // from one row to the next
   Deltas deltas = {};
@@ -58,6 +59,8 @@ class InputRow {
   Vec scale_;
 };
 
+INLINE Vec squared_relu(Vec x) { return x < 0 ? Vec{} : x * x; }  // NaN stays NaN
+
 inline void write_outputs(const Operands& op, int row, int panel, Vec low, Vec high) {
   const int outputs = op.matrix.outputs;
   if (op.deltas.values) {
@@ -78,8 +81,14 @@ inline void write_outputs(const Operands& op, int row, int panel, Vec low, Vec h
     return write(column, op.glu ? (*op.glu)(gate, up) : silu(gate) * up);
   }
   const int column = panel * kPanel;
-  write(column, biased(low, 0, column));
-  write(column + kLanes, biased(high, 0, column + kLanes));
+  low = biased(low, 0, column);
+  high = biased(high, 0, column + kLanes);
+  if (op.squared_relu) {
+    low = squared_relu(low);
+    high = squared_relu(high);
+  }
+  write(column, low);
+  write(column + kLanes, high);
 }
 
 // Weights to fetch from memory while a tile computes: `lines` cache lines for each stride of inputs.

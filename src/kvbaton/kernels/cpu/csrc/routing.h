@@ -127,9 +127,10 @@ struct Routing {
   std::vector<int> first_slots;  // by expert, and one more for the end
 };
 
-// Adds a row's weighted results to `out`, from its best expert down: an order that no other row affects.
+// Adds up a row's weighted results, from its best expert down: an order that no other row affects.
 template <class ResultOfChoice>
-void add_weighted(const Routing& routing, int top_k, const ResultOfChoice& result_of, int row, const Rows& out) {
+void add_weighted(const Routing& routing, int top_k, const ResultOfChoice& result_of, int row, const Rows& out,
+                  bool accumulate) {
   const int width = out.width;
   float* to = out.data + size_t(row) * width;
   for (int k = 0; k < width; k += kLanes) {
@@ -137,7 +138,7 @@ void add_weighted(const Routing& routing, int top_k, const ResultOfChoice& resul
     for (int choice = row * top_k; choice < (row + 1) * top_k; ++choice) {
       sum = fma(splat(routing.weights[choice]), load_some(result_of(choice) + k, width - k, 0), sum);
     }
-    store_some(to + k, width - k, sum + load_some(to + k, width - k, 0));
+    store_some(to + k, width - k, accumulate ? sum + load_some(to + k, width - k, 0) : sum);
   }
 }
 

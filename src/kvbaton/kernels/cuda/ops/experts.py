@@ -34,9 +34,10 @@ def _lower_gate_up(op: ExpertsGateUp[Tensor], workspace: Workspace) -> Lowered:
     routing = _routing_buffers(op, workspace)
     correction_bias = workspace.vector_on_device(op.correction_bias)
     bias = workspace.vector_on_device(op.bias)
-    if bias is not None:  # gates and ups alternate in storage
+    if bias is not None and op.weight.gated:  # gates and ups alternate in storage
         bias = bias.view(op.weight.num_experts, 2, -1).transpose(1, 2).contiguous()
-    experts = Experts(op.weight, workspace.packed(op.weight), bias, op.glu)
+    glu = op.glu if op.weight.gated else None
+    experts = Experts(op.weight, workspace.packed(op.weight), bias, glu, op.squared_relu)
     multiply = _lower_multiplication(op, op.norm, experts, routing, op.out, workspace)
 
     def launch(batch: DeviceBatch) -> None:
@@ -56,7 +57,7 @@ def _lower_down(op: ExpertsDown[Tensor], workspace: Workspace) -> Lowered:
 
     def launch(batch: DeviceBatch) -> None:
         multiply(batch)
-        _add_weighted(workspace.device, results, routing, op.out, batch)
+        _add_weighted(workspace.device, op, results, routing, batch)
 
     return Lowered(launch)
 
@@ -89,7 +90,7 @@ def _lower_sum(op: ExpertsSum[Tensor], workspace: Workspace) -> Lowered:
     routing = _routing_buffers(op, workspace)
 
     def launch(batch: DeviceBatch) -> None:
-        _add_weighted(workspace.device, op.results, routing, op.out, batch)
+        _add_weighted(workspace.device, op, op.results, routing, batch)
 
     return Lowered(launch)
 
@@ -121,14 +122,15 @@ def _lower_multiplication(
 ) -> Callable[[DeviceBatch], None]:
     """Returns a function that multiplies every task of a batch.
 
-    `out` has a row for each task, and so has `op.x` unless the matrix is gated.
+    `out` has a row for each task, and so has `op.x` except in ExpertsGateUp.
     """
     device, matrix, x = workspace.device, experts.matrix, op.x
     max_rows, top_k = routing.experts.shape
     norm = workspace.norm_on_device(norm)
     input_order = experts.packed.input_order if experts.packed else None
+    x_is_by_token = isinstance(op, ExpertsGateUp)
     # Experts that each have their own order of inputs cannot share a row of the operand.
-    shares_rows = matrix.gated and input_order is None
+    shares_rows = x_is_by_token and input_order is None
     rows_per_token = 1 if shares_rows else top_k
     has_all_experts = matrix.num_experts == len(routing.counts)
     depends_on_expert = input_order is not None or not (shares_rows or has_all_experts)
@@ -148,7 +150,7 @@ def _lower_multiplication(
                 norm,
                 operand,
                 num_rows * rows_per_token,
-                repeats=rows_per_token if matrix.gated else 1,
+                repeats=rows_per_token if x_is_by_token else 1,
                 input_order=input_order,
                 experts=routing.experts if depends_on_expert else None,
                 num_experts=matrix.num_experts,
@@ -160,16 +162,21 @@ def _lower_multiplication(
 
 
 def _add_weighted(
-    device: Device, results: Tensor, routing: Routing, out: Tensor, batch: DeviceBatch
+    device: Device,
+    op: ExpertsDown[Tensor] | ExpertsSum[Tensor],
+    results: Tensor,
+    routing: Routing,
+    batch: DeviceBatch,
 ) -> None:
-    width = out.shape[1]
+    width = op.out.shape[1]
     device.launch(
         _combine,
         grid=(batch.num_rows, triton.cdiv(width, _BLOCK)),
         header=batch.header,
         results=results,
         weights=routing.weights,
-        out=out,
+        out=op.out,
+        ADD=op.accumulate,
         TOP_K=routing.weights.shape[1],
         RESULTS_STRIDE=results.stride(0),  # they may be some columns of a wider buffer
         WIDTH=width,
@@ -195,16 +202,17 @@ def _zero_others(
 
 @triton.jit
 def _combine(
-    header: tl.tensor, results: tl.tensor, weights: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr,
-    RESULTS_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    header: tl.tensor, results: tl.tensor, weights: tl.tensor, out: tl.tensor, ADD: tl.constexpr,
+    TOP_K: tl.constexpr, RESULTS_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = (at < WIDTH) & (row < tl.load(header + NUM_LIVE_ROWS))
-    total = tl.load(out + row * WIDTH + at, inside, 0.0)
+    total = tl.load(out + row * WIDTH + at, inside, 0.0) if ADD else tl.zeros((BLOCK,), tl.float32)
     for place in tl.static_range(TOP_K):
         task = row * TOP_K + place
         values = tl.load(results + task * RESULTS_STRIDE + at, inside, 0.0)
         total = tl.fma(values, tl.load(weights + task), total)
-    tl.store(out + row * WIDTH + at, total, inside)
+    tl.store(out + row * WIDTH + at, total.to(out.dtype.element_ty), inside)

@@ -33,7 +33,7 @@ def _lower(op: Linear[Tensor], workspace: Workspace) -> Lowered:
                 input_order=packed.input_order if packed else None,
             )
         deltas = compute_deltas(batch)
-        result = (bias, op.out, num_rows, op.accumulate, op.glu)
+        result = (bias, op.out, num_rows, op.accumulate, op.glu, op.squared_relu)
         if packed:
             quantized_matmul.multiply(device, operand, op.weight, packed, *result, deltas)
         elif workspace.exact or deltas is not None:

@@ -355,7 +355,7 @@ inline Op lower_attention(const Fields& fields) {
   const Rows out = fields.rows("out");
   fields.require(out.width % (kv_heads * head_dim) == 0, "out does not hold as many query heads for each KV head");
   const Rows qkv = fields.rows("qkv", out.width + 2 * kv_heads * head_dim);
-  const Rows cos_sin = fields.rows("cos_sin");
+  const Rows cos_sin = fields.has("cos_sin") ? fields.rows("cos_sin") : Rows{nullptr, qkv.count, 0};
   fields.require(cos_sin.width % 2 == 0 && cos_sin.width <= head_dim, "cos_sin does not fit a head");
   const int heads = out.width / head_dim;
   const bool norms_span_heads = fields.has("head_squares");

@@ -12,6 +12,7 @@ inline Op lower_experts_down(const Fields& fields) {
   fields.require(experts.weight.experts == router.experts(), "the matrix lacks some of the experts");
   const Rows x = fields.rows("x", experts.weight.inputs);
   const Rows out = fields.rows("out", experts.weight.outputs);
+  const bool accumulate = fields.flag("accumulate");
 
   const auto accepts = [=](const Batch& batch) {
     const size_t rows = batch.rows();
@@ -22,7 +23,9 @@ inline Op lower_experts_down(const Fields& fields) {
     const Routing routing(context, router, batch.rows());
     const float* results = experts.multiply_down(context, batch, x.data, routing);
     const auto result_of = [&](int choice) { return results + size_t(routing.slots[choice]) * out.width; };
-    context.threads.run(batch.rows(), [&](int row, int) { add_weighted(routing, router.top_k, result_of, row, out); });
+    context.threads.run(batch.rows(), [&](int row, int) {
+      add_weighted(routing, router.top_k, result_of, row, out, accumulate);
+    });
   };
   return {accepts, run};
 }

@@ -8,7 +8,7 @@ namespace kvbaton::ISA {
 inline Op lower_experts_gate_up(const Fields& fields) {
   const Router router(fields);
   const Experts experts(fields, router);
-  fields.require(experts.weight.gated, "the matrix is not gated");
+  fields.require(experts.weight.gated != fields.flag("squared_relu"), "either the matrix is gated, or it has squared_relu");
   const Rows x = fields.rows("x", experts.weight.inputs);
   const Rows out = fields.rows("out", experts.weight.outputs);
   const Operands operands{
@@ -17,6 +17,7 @@ inline Op lower_experts_gate_up(const Fields& fields) {
       .out = out.data,
       .norm = fields.norm("norm", x.width),
       .glu = read_glu(fields),
+      .squared_relu = fields.flag("squared_relu"),
   };
 
   const auto accepts = [=](const Batch& batch) {

@@ -10,6 +10,7 @@ inline Op lower_linear(const Fields& fields) {
   const Matrix weight = fields.matrix("weight");
   fields.require(weight.experts == 1, "the matrix has several experts");
   fields.require(!(weight.gated && fields.has("bias")), "a gated matrix takes no bias");
+  fields.require(!(weight.gated && fields.flag("squared_relu")), "a gated matrix takes no squared_relu");
   const Rows x = fields.rows("x", weight.inputs);
   const Rows out = fields.rows("out", weight.outputs);
   const bool logits_only = fields.flag("logits_only");
@@ -20,6 +21,7 @@ inline Op lower_linear(const Fields& fields) {
       .norm = fields.norm("norm", weight.inputs),
       .bias = fields.has("bias") ? fields.vector("bias", weight.outputs) : nullptr,
       .glu = weight.gated ? read_glu(fields) : std::nullopt,
+      .squared_relu = fields.flag("squared_relu"),
       .accumulate = fields.flag("accumulate"),
   };
   const Lora lora(fields, weight);
