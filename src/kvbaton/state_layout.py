@@ -1,9 +1,7 @@
 """How a sequence's recurrent state lies in blocks of the KV pool."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 # A layer's state begins at a multiple of this many float32 values, and so does every page. So an
 # aligned run of this length always lies within one block.
@@ -56,33 +54,9 @@ class StateLayout:
         return f"{self.num_heads}x{len(self.layer_sizes)} states of {self.num_bytes} bytes"
 
 
-class Piece(NamedTuple):
-    """Bytes that are contiguous in two paged arrays. Each end has a page and an offset in it."""
-
-    source_page: int
-    source_offset: int
-    target_page: int
-    target_offset: int
-    size: int
-
-
 def state_heads(num_heads: int, rank: int, num_ranks: int) -> range:
     return range(num_heads * rank // num_ranks, num_heads * (rank + 1) // num_ranks)
 
 
 def page_bytes(block_bytes: int) -> int:
     return block_bytes // RUN_BYTES * RUN_BYTES
-
-
-def pieces(
-    source_at: int, source_page_bytes: int, target_at: int, target_page_bytes: int, size: int
-) -> Iterator[Piece]:
-    """Divides a copy of `size` bytes wherever a page of either array ends."""
-    done = 0
-    while done < size:
-        source_page, source_offset = divmod(source_at + done, source_page_bytes)
-        target_page, target_offset = divmod(target_at + done, target_page_bytes)
-        room = min(source_page_bytes - source_offset, target_page_bytes - target_offset)
-        piece = Piece(source_page, source_offset, target_page, target_offset, min(room, size - done))
-        yield piece
-        done += piece.size

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from kvbaton.kernels.cpu.backend import instruction_sets
-from kvbaton.protocol.cache_groups import blocks_to_finish, with_lookahead
+from kvbaton.protocol.cache_groups import blocks_to_finish
 from tests.sim import invariants
-from tests.sim.devices import ModelDevice, plain_run
+from tests.sim.devices import ModelDevice, cache_groups, plain_run
 from tests.sim.scenes import assert_moved
 from tests.sim.world import World
 from tests.support.published import PUBLISHED, save_published
@@ -144,7 +144,8 @@ def check_against_a_plain_run(
         model = load(folder, threads=threads, kernels=isa, kv_cache_tokens=16 * blocks, **weights)
         device = ModelDevice(model)
         # Window groups need blocks of their own. A small pool still holds only one long sequence.
-        smallest = blocks_to_finish(with_lookahead(device.windows, budget), 16 * blocks)
+        groups = cache_groups(device.windows, budget, device.state_blocks)
+        smallest = blocks_to_finish(groups, 16 * blocks)
         options = {
             "blocks": model.memory_plan.blocks if blocks == 64 else smallest,
             "budget": budget,

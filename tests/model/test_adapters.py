@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from kvbaton.core.actions import LoadAdapter
 from kvbaton.kernels.cpu.backend import CpuBackend, instruction_sets
-from kvbaton.kernels.interface import NO_ADAPTER, Batch, Span
+from kvbaton.kernels.interface import NO_ADAPTER, Batch, Span, SpanState
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.protocol.record import blocks_for
 from tests.support.adapters import content_of, install, save_adapter
@@ -25,7 +25,11 @@ def logits_of(model, slots, start=0, end=29):
     size = blocks_for(len(PROMPT)) * model.decoder.num_cache_groups
     spans = [Span(start, end - start, range(i * size, (i + 1) * size)) for i in range(len(slots))]
     tokens = PROMPT[start:end] * len(slots)
-    batch = Batch(tokens, spans, range(len(tokens)), adapter_slots=slots)
+    first, pages = size * len(slots), model.decoder.state_blocks
+    states = [
+        SpanState(range(first + i * pages, first + (i + 1) * pages)) for i in range(len(slots))
+    ]
+    batch = Batch(tokens, spans, range(len(tokens)), (), slots, states if pages else ())
     return model.decoder.forward(batch).clone().view(len(slots), end - start, -1)
 
 

@@ -13,7 +13,7 @@ from kvbaton.errors import SetupError
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.kernels.exchange import SIGNAL_FLOATS, GatherColumns, SharedExchange
-from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.interface import Batch, Span, SpanState
 from kvbaton.kernels.ops import ExpertsGateUp, HostCall
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.config import ModelConfig
@@ -31,12 +31,18 @@ from tests.support.variants import VARIANTS
 TOKENS = [(7 * i) % 301 for i in range(50)]
 
 
-def batches(num_groups):
-    """They use the blocks from 1 to `4 * num_groups`."""
+def batches(decoder):
+    """They use the blocks from 1 to `4 * num_groups` for KV, and the next ones for states."""
+    num_groups, states = decoder.num_cache_groups, []
+    if size := decoder.state_blocks:
+        starts = (1 + 4 * num_groups, 1 + 4 * num_groups + size)
+        states = [SpanState(list(range(start, start + size))) for start in starts]
     first, second = range(1, 1 + 3 * num_groups), range(1 + 3 * num_groups, 1 + 4 * num_groups)
     return [
-        Batch(TOKENS[:40], [Span(0, 40, list(first))], []),
-        Batch(TOKENS[40:], [Span(40, 1, list(first)), Span(0, 9, list(second))], [0, 9]),
+        Batch(TOKENS[:40], [Span(0, 40, list(first))], [], states=states[:1]),
+        Batch(
+            TOKENS[40:], [Span(40, 1, list(first)), Span(0, 9, list(second))], [0, 9], states=states
+        ),
     ]
 
 
@@ -45,7 +51,7 @@ def run(folder, ranks, new_backend, *, share_memory=False, **options):
 
     def work(collectives):
         model = load(folder, new_backend(), collectives, **options)
-        steps = batches(model.decoder.num_cache_groups)
+        steps = batches(model.decoder)
         return model, [model.decoder.forward(batch).clone() for batch in steps][-1]
 
     return Ranks(ranks, share_memory=share_memory).run(work)
@@ -64,7 +70,9 @@ def assert_ranks_change_no_bit(folder, counts, new_backend=lambda: CpuBackend(1)
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_kv_and_fingerprint_are_the_same_for_any_number_of_ranks(variant, tmp_path):
-    assert_ranks_change_no_bit(save_model(tmp_path, **VARIANTS[variant]), (2, 3, 5))
+    folder = save_model(tmp_path, **VARIANTS[variant])
+    num_state_heads = ModelConfig.read(Checkpoint(tmp_path)).architecture.num_state_heads
+    assert_ranks_change_no_bit(folder, sorted({2, 3, min(5, num_state_heads or 5)}))
 
 
 @pytest.mark.parametrize("variant", ["float16, tied", "qwen3 moe"])

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from kvbaton.protocol import messages as m
-from kvbaton.protocol.cache_groups import blocks_to_finish, with_lookahead
+from kvbaton.protocol.cache_groups import blocks_to_finish
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.record import BLOCK_TOKENS
@@ -13,6 +13,7 @@ from tests.sim.devices import (
     FATAL,
     REPETITIVE,
     adapter,
+    cache_groups,
     plain_device,
     plain_prompt_logprobs,
     plain_run,
@@ -57,6 +58,7 @@ DECODED_ON_PREFILL = "a prefill worker kept a sequence to decode it"
 RARE_EVENTS = {
     invariants.WINDOW_MOVED,
     invariants.WINDOW_RECEIVED,
+    *invariants.STATE_EVENTS,
     DECODED_ON_PREFILL,
     MOVED_BEFORE_LOGPROBS,
     *resuming.RARE_EVENTS,
@@ -79,6 +81,11 @@ _SHORTEST_READ_DEADLINE_S, _LONGEST_READ_DEADLINE_S = 0.3, 3
 
 def has_windows(seed):
     return seed % 4 == 3
+
+
+def has_state(seed):
+    """Its model has recurrent layers, and in some stories windows too."""
+    return seed % 7 == 5
 
 
 def has_tenants(seed):
@@ -115,6 +122,11 @@ class Story:
             self.windows = choose.choice(WINDOWS)
             self.smallest_pool = choose.choice([4, 7, 7])
             self.has_released_workers = len(self.windows) == 1 and choose.random() < 0.5
+        self.has_state = has_state(seed)
+        if self.has_state:
+            self.windows = self.windows if None in self.windows else (None,)
+            self.smallest_pool = choose.choice([5, 7, 7])
+            self.has_released_workers = False
         self.has_tenants = has_tenants(seed)
         self.clients = [] if has_resumption(seed) else None
         self.faults = Faults(world, self.smallest_pool)
@@ -223,7 +235,7 @@ class Story:
         """Returns a device of its own, and the output that the sequence gives there."""
         record = seq.record
         weights = int(seq.fingerprint.weights) if seq.fingerprint else 0
-        device = plain_device(record, weights, self.windows)
+        device = plain_device(record, weights, self.windows, state_blocks=int(self.has_state))
         prompt = record.tokens[: record.prompt_len]
         return device, plain_run(device, prompt, record.sampling, plain_slot(record))
 
@@ -246,12 +258,15 @@ class Story:
         choose = self.random
         num_spare_blocks = choose.choice([0, 0, 3, 20])
         budget = choose.choice([3, 16, 17, 40, 200])
-        groups = with_lookahead(self.windows, budget)
+        # A state has another number of pages on a worker with other ranks.
+        state_blocks = choose.choice([1, 2, 5]) if self.has_state else 0
+        groups = cache_groups(self.windows, budget, state_blocks)
         self.world.add_worker(
             role,
             blocks=blocks_to_finish(groups, self.smallest_pool * BLOCK_TOKENS) + num_spare_blocks,
             budget=budget,
             windows=self.windows,
+            state_blocks=state_blocks,
             weights=weights,
             fatal_token=FATAL,
             overlap=choose.random() < 0.8,
@@ -279,7 +294,7 @@ class Story:
     def submit(self):
         choose, limit = self.random, min(self.smallest_pool * BLOCK_TOKENS, 100)
         length = choose.choice([1, 15, 16, 17, 32, 33, choose.randrange(1, limit - 1)])
-        if any(self.windows):  # most must outgrow their windows
+        if any(self.windows) or self.has_state:  # most must pass a window or a checkpoint
             length = choose.choice([length, choose.randrange(33, limit - 1)])
         prompt = choose.choice(self.stems)[:length]
         if choose.random() < 0.5:

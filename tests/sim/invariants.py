@@ -8,6 +8,10 @@ from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 WINDOW_MOVED = "a window left blocks behind"
 WINDOW_RECEIVED = "a destination got a window without the blocks before it"
+CHECKPOINT_HIT = "a sequence began from a checkpoint of its state"
+CHECKPOINT_IN_OUTPUT = "a decode saved a checkpoint"
+STATE_IN_PARTS = "a state took several reads"
+STATE_EVENTS = {CHECKPOINT_HIT, CHECKPOINT_IN_OUTPUT, STATE_IN_PARTS}
 
 
 def check_worker(worker):
@@ -38,7 +42,7 @@ def check_worker(worker):
         "too many sequences hold blocks"
     )
     reads = (engine.destination.imports[seq].read for seq in engine.destination.reading.values())
-    assert sum(len(read.local_blocks) for read in reads) <= (pool.size + 1) // 2, "too many reads"
+    assert sum(len(read.written_blocks) for read in reads) <= (pool.size + 1) // 2, "too many reads"
     if any(seq.isolated for step in scheduler.steps_in_flight for seq, _ in step):
         assert sum(map(len, scheduler.steps_in_flight)) == 1, "an isolated sequence shares a step"
 
@@ -54,11 +58,13 @@ def check_worker(worker):
         for chunk in plan.chunks:
             start, end = chunk.start // BLOCK_TOKENS, blocks_for(chunk.start + chunk.length)
             written.update(chunk.blocks[start * len(windows) : end * len(windows)])
+    if worker.device.state_blocks:
+        written |= check_states(worker)
     assert all(owners[block] == 1 for block in written), "a step writes to a free or shared block"
     for read in worker.reads.values():
         reader = engine.destination.reading.get(read.id)
         kept = set(reader.block_table) if reader else pool.quarantined
-        for block in read.local_blocks:
+        for block in read.written_blocks:
             assert block not in written, "a read and a step write to one block"
             assert block in kept, "a read can write to a block that is up for reuse"
             assert owners[block] == bool(reader), "a read writes to another sequence's block"
@@ -74,9 +80,38 @@ def check_windows(worker, windows):
             assert named == table.between(first, end), "a block was freed while a step names it"
     for seq in scheduler.queues.running:
         peak = peak_blocks(seq.block_table.groups, seq.record.max_len)
-        assert len(list(seq.block_table)) <= peak, "a sequence holds more than was planned"
+        assert num_held(seq) <= peak, "a sequence holds more than was planned"
         if any(table.first for table in seq.block_table.tables):
             worker.world.note(WINDOW_RECEIVED if seq.is_incoming else WINDOW_MOVED)
+
+
+def check_states(worker):
+    """Returns the blocks of the states that steps in flight write."""
+    engine, written = worker.engine, set()
+    for seq, chunk in (each for step in engine.scheduler.steps_in_flight for each in step):
+        state = chunk.state
+        written.update(state.blocks, state.checkpoint)
+        leased = worker.leased.get((seq.router_id, seq.epoch), set())
+        if seq in engine.source.exports:
+            assert leased.isdisjoint(state.blocks), "a state is leased while a step writes it"
+        if state.initial:
+            worker.world.note(CHECKPOINT_HIT)
+        if state.checkpoint_at > seq.record.prompt_len:
+            worker.world.note(CHECKPOINT_IN_OUTPUT)
+    assert written.isdisjoint(engine.prefix_cache.block_hashes), "a step writes to a checkpoint"
+    for seq in engine.scheduler.queues.running:
+        peak = peak_blocks(seq.block_table.groups, seq.record.max_len)
+        assert num_held(seq) <= peak, "a sequence holds more than was planned"
+    if any(read.first_state_page for read in worker.reads.values()):
+        worker.world.note(STATE_IN_PARTS)
+    return written
+
+
+def num_held(seq):
+    """Leaves out the checkpoints that it is saving, which take only spare blocks."""
+    state = seq.block_table.state
+    num_saving = sum(map(len, state.saving.values())) if state else 0
+    return len(list(seq.block_table)) - num_saving
 
 
 def watch_preemptions(engine):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from kvbaton.protocol.cache_groups import kv_groups
 from kvbaton.protocol.record import blocks_for
 
 # The longest chain of the stories' deadlines: a link's silence, a lease, and quarantine twice.
@@ -43,8 +44,9 @@ def _is_behind_real_work(worker, seq):
     engine, age = worker.engine, seq.record.age
     if len(engine.scheduler.queues.running) >= engine.config.max_running:
         return True
-    num_groups = len(engine.config.cache_groups)
-    if engine.pool.num_available < (blocks_for(len(seq.record.tokens)) + 1) * num_groups:
+    num_groups = len(kv_groups(engine.config.cache_groups))
+    num_kv_blocks = (blocks_for(len(seq.record.tokens)) + 1) * num_groups
+    if engine.pool.num_available < num_kv_blocks + 2 * worker.device.state_blocks:
         return True
     step = engine.scheduler.steps_in_flight[0]
     for other, chunk in step:

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 from kvbaton.core.engine import Engine, EngineConfig
 from kvbaton.protocol import messages as m
-from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, longest_sequence, with_lookahead
+from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, longest_sequence
 from kvbaton.protocol.features import FEATURES, Feature
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
@@ -14,7 +14,7 @@ from kvbaton_prefill.policy import PrefillPolicy
 from kvbaton_router.supervision.send_queue import WINDOW_BYTES
 from kvbaton_router.supervision.supervisor import Supervisor
 from tests.sim import invariants
-from tests.sim.devices import ChecksumDevice, DeviceCrash
+from tests.sim.devices import CHECKPOINT_INTERVAL, ChecksumDevice, DeviceCrash, cache_groups
 from tests.sim.links import WORKER_SILENCE_S
 
 CHECKED = True  # the checks take far longer than the logic
@@ -73,8 +73,11 @@ class SimWorker(Node):
         self.step_s = config.pop("step_s", quick_step_s)
         self._on_exit = config.pop("on_exit", None)  # it is given this worker
         fatal_token, windows = config.pop("fatal_token", None), config.pop("windows", (None,))
-        self.device = device or ChecksumDevice(blocks, weights, fatal_token, windows)
-        groups = with_lookahead(self.device.windows, budget)
+        state_blocks = config.pop("state_blocks", 0)
+        self.device = device or ChecksumDevice(blocks, weights, fatal_token, windows, state_blocks)
+        interval = config.pop("checkpoint_interval", CHECKPOINT_INTERVAL)
+        groups = cache_groups(self.device.windows, budget, self.device.state_blocks, interval)
+        config["state_bytes"] = self.device.state_bytes
         if Feature.CACHE_GROUPS not in config.get("features", FEATURES):
             groups = ONE_FULL_GROUP
         max_len = longest_sequence(groups, blocks, config.pop("context", blocks * BLOCK_TOKENS))
@@ -200,13 +203,15 @@ class SimWorker(Node):
         else:
             # As with RDMA, memory that the source has reused is read without complaint.
             ok = source.alive and not world.fail_reads and not world.random.random() < world.jitter
-            blocks = read.remote_blocks[: None if ok else len(read.remote_blocks) // 2]
+            pages = range(read.first_state_page, read.first_state_page + len(read.state_blocks))
+            state = [read.remote_state[page % len(read.remote_state)] for page in pages]
+            blocks = (read.remote_blocks + state)[: None if ok else len(read.written_blocks) // 2]
             data = [source.device.read(block) for block in blocks]
             _, to_land_s = world.read_s(read)
             world.after(world.duration(to_land_s), self.act, self._land, read, data, ok)
 
     def _land(self, read, data, ok):
-        for block, content in zip(read.local_blocks, data, strict=False):
+        for block, content in zip(read.written_blocks, data, strict=False):
             self.device.write(block, content)
         del self.reads[read.id]
         if read.id in self.engine.destination.abandoned_reads:

@@ -22,10 +22,10 @@ def prompt(length, seed=0):
     return random.Random(f"{length}-{seed}").choices(range(VOCAB - 1), k=length)
 
 
-def assert_exact(*sequences, windows=(None,)):
+def assert_exact(*sequences, windows=(None,), state_blocks=0):
     for seq in sequences:
         record = seq.record
-        device = plain_device(record, int(seq.fingerprint.weights), windows)
+        device = plain_device(record, int(seq.fingerprint.weights), windows, state_blocks)
         assert not seq.failure
         prompt = record.tokens[: record.prompt_len]
         expected = plain_run(device, prompt, record.sampling, plain_slot(record))

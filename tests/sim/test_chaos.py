@@ -10,10 +10,12 @@ from kvbaton.core.destination import Destination
 from kvbaton.core.engine import Engine
 from kvbaton.core.kept_streams import KeptStreams
 from kvbaton.core.kv_manager import KvCacheManager
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.queues import Queues
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.source import Source
+from kvbaton.core.state_checkpoints import StateCheckpoints
 from kvbaton.executor.runner import Runner
 from kvbaton.protocol import prefixes
 from kvbaton_router.supervision.blame import Blame
@@ -21,7 +23,14 @@ from kvbaton_router.supervision.breakers import Breakers
 from kvbaton_router.supervision.recalls import Recall
 from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.supervisor import Supervisor
-from tests.sim.chaos import RARE_EVENTS, has_resumption, has_tenants, has_windows, run_seed
+from tests.sim.chaos import (
+    RARE_EVENTS,
+    has_resumption,
+    has_state,
+    has_tenants,
+    has_windows,
+    run_seed,
+)
 from tests.support.planting import plant
 
 SEEDS = range(1500)
@@ -29,7 +38,7 @@ FAULTS = {
     "no commit check": (Destination.on_resume, "= resume.commit and ", "= "),
     "no quarantine": (
         Destination._abandon_read,
-        "self._pool.quarantine(read.local_blocks)",
+        "self._pool.quarantine(read.written_blocks)",
         "pass",
     ),
     "a lease with a step in flight": (
@@ -109,11 +118,37 @@ FAULTS_OF_WINDOWS = {
         "a stream changed",
     ),
     "a recompute from hits whose window was never read": (
-        (Destination.on_resume, "(has_windows and not is_committed)", "False"),
+        (Destination.on_resume, "(needs_more and not is_committed)", "False"),
         "a stream changed|a block was freed while a step names it",
     ),
 }
 
+FAULTS_OF_STATE = {
+    "state leased while a step writes it": (
+        (Source._extend_lease, "is_paused and not seq.num_steps_in_flight", "is_paused"),
+        "a state is leased while a step writes it",
+    ),
+    "state leased before the cut": (
+        (Source._send_lease, "if state and is_final:", "if state:"),
+        "a state is leased while a step writes it",
+    ),
+    "state kept after a rejected guess": (
+        (Runner._span_states, "len(chunk.draft_tokens)", "0"),
+        "a stream changed",
+    ),
+    "an accepted guess that never enters the state": (
+        (Scheduler.append_token, "if seq.block_table.state is None:", "if True:"),
+        "a stream changed",
+    ),
+    "a prefix hit without its state": (
+        (PrefixCache.match, "if groups[-1].state_blocks:", "if False:"),
+        "a stream changed",
+    ),
+    "the sequence's own state cached as a checkpoint": (
+        (StateCheckpoints.end_chunk, "cache_checkpoint(blocks,", "cache_checkpoint(state.blocks,"),
+        "a step writes to a checkpoint",
+    ),
+}
 
 FAULTS_OF_ADAPTERS = {
     "an adapter evicted under its sequences": (
@@ -181,6 +216,15 @@ def test_a_planted_fault_of_window_groups_is_found_for_its_own_reason(monkeypatc
     plant(monkeypatch, *change)
     with pytest.raises(AssertionError, match="--seed") as failure:
         list(map(run_seed, (seed for seed in SEEDS if has_windows(seed) and not has_tenants(seed))))
+    assert re.search(reason, str(failure.value.__cause__))
+
+
+@pytest.mark.parametrize("fault", FAULTS_OF_STATE)
+def test_a_planted_fault_of_recurrent_state_is_found_for_its_own_reason(monkeypatch, fault):
+    change, reason = FAULTS_OF_STATE[fault]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match="--seed") as failure:
+        list(map(run_seed, filter(has_state, SEEDS)))
     assert re.search(reason, str(failure.value.__cause__))
 
 

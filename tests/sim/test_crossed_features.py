@@ -34,6 +34,7 @@ class ShardedDevice:
         self.guides, self.block_bytes = leader.guides, leader.memory_plan.block_bytes
         self.vocab_size = leader.config.architecture.vocab_size
         self.windows = leader.config.graph.kv_layout.group_windows
+        self.state_blocks = self.state_bytes = 0  # its reads copy whole KV heads, and no state
         self.runner = Runner(self, leader.backend, self.guides, num_cache_groups=len(self.windows))
         self.adapters = RankAdapters(self._models, contents)
         self.poison(slice(None))

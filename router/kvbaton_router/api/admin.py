@@ -16,6 +16,7 @@ from starlette.routing import Route
 from kvbaton import __version__
 from kvbaton.net.auth import has_bearer
 from kvbaton.net.sockets import join_address
+from kvbaton.protocol.cache_groups import kv_groups
 from kvbaton.protocol.lifecycle import Report
 from kvbaton.replica.metrics import Metrics, scrape_response
 from kvbaton.replica.orders import Orders
@@ -166,7 +167,8 @@ class AdminApi:
             "waiting": status.waiting,
             "kv_blocks_used": status.kv_blocks_used,
             "kv_blocks_total": hello.endpoint.blocks,
-            "cache_groups": len(hello.cache_groups),
+            "cache_groups": len(kv_groups(hello.cache_groups)),
+            "state_blocks": hello.cache_groups[-1].state_blocks,
             "metrics_url": f"http://{join_address(connection.host, hello.admin_port)}/metrics",
             "version": hello.version,
             "fingerprint": hello.fingerprint.short,

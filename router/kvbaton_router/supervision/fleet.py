@@ -33,7 +33,7 @@ class Fleet:
         self.limits: Counter[int] = Counter()  # how many ready workers have each `max_len`
         self._ready_prefill: list[Worker] = []
         self._ready_decode: list[Worker] = []
-        self._with_windows: dict[Worker, None] = {}  # a set that keeps its order
+        self._with_prefix_gaps: dict[Worker, None] = {}  # a set that keeps its order
         self._num_released: Counter[Fingerprint] = Counter()  # workers that know no cache groups
         self._holders: dict[str, dict[Worker, None]] = {}  # by the digest of an adapter
         self._left_at: dict[str, float] = {}  # when a ready worker last left, by short fingerprint
@@ -42,11 +42,11 @@ class Fleet:
     def add(self, worker: Worker) -> None:
         self.workers[worker.hello.id] = worker
         self._update_holders(worker, (), worker.status.adapters)
-        if worker.has_windows:
-            self._with_windows[worker] = None
+        if worker.has_prefix_gaps:
+            self._with_prefix_gaps[worker] = None
         if not worker.knows_cache_groups:
             self._num_released[worker.hello.fingerprint] += 1
-        self._update_windows()
+        self._update_prefix_gaps()
         if worker.ready:
             self._add_ready(worker)
 
@@ -54,10 +54,10 @@ class Fleet:
         """Forgets a worker. The caller must close its assignments."""
         worker = self.workers.pop(worker_id)
         self._update_holders(worker, worker.status.adapters, ())
-        self._with_windows.pop(worker, None)
+        self._with_prefix_gaps.pop(worker, None)
         if not worker.knows_cache_groups:
             self._num_released -= Counter([worker.hello.fingerprint])
-        self._update_windows()
+        self._update_prefix_gaps()
         if worker.ready:
             self._remove_ready(worker)
         self.prefixes.update(worker, added=[], removed=list(worker.prefix_keys))
@@ -138,9 +138,9 @@ class Fleet:
         for digest in after:
             self._holders.setdefault(digest, {})[worker] = None
 
-    def _update_windows(self) -> None:
-        self.prefixes.has_gaps = bool(self._with_windows)
-        for worker in self._with_windows:
+    def _update_prefix_gaps(self) -> None:
+        self.prefixes.has_gaps = bool(self._with_prefix_gaps)
+        for worker in self._with_prefix_gaps:
             worker.has_released_peer = worker.hello.fingerprint in self._num_released
 
     def _add_ready(self, worker: Worker) -> None:

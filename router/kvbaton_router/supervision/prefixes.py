@@ -28,7 +28,7 @@ class PrefixMatch:
         return len(self._keys) * PREFIX_KEY_TOKENS
 
     def num_uncached_tokens(self, worker: Worker) -> int:
-        if worker.has_windows:
+        if worker.has_prefix_gaps:
             num_keys = len(self._keys)
             while num_keys and self._keys[num_keys - 1] not in worker.prefix_keys:
                 num_keys -= 1
@@ -43,7 +43,7 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self.workers_by_key: dict[int, dict[Worker, None]] = {}  # sets that keep their order
-        # Some worker has a window group, so it can have a prefix without the shorter ones.
+        # Some worker has a window or a state, so it can have a prefix without the shorter ones.
         self.has_gaps = False
 
     def update(self, worker: Worker, added: list[int], removed: list[int]) -> None:

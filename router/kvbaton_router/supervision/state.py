@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvbaton.protocol.cache_groups import groups_of_sequence, has_windows, peak_blocks
+from kvbaton.protocol.cache_groups import all_are_full, groups_of_sequence, peak_blocks
 from kvbaton.protocol.features import Feature
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
@@ -84,8 +84,9 @@ class Worker:
         return adapter is not None and adapter.digest not in self.status.adapters
 
     @property
-    def has_windows(self) -> bool:
-        return has_windows(self.hello.cache_groups)
+    def has_prefix_gaps(self) -> bool:
+        """Whether a prefix can be a hit there while a shorter one lacks its window or state."""
+        return not all_are_full(self.hello.cache_groups)
 
     @property
     def knows_cache_groups(self) -> bool:
@@ -96,7 +97,7 @@ class Worker:
         groups = self.hello.cache_groups
         if len(groups) > 1 or self.has_released_peer:
             return False
-        return has_windows(groups_of_sequence(groups, seq.record.max_len, frees_blocks=True))
+        return not all_are_full(groups_of_sequence(groups, seq.record.max_len, frees_blocks=True))
 
     def blocks_needed(self, seq: "Sequence", num_tokens: int) -> int:
         """Returns the most blocks that the sequence would hold there, up to that length.

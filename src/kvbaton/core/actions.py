@@ -16,6 +16,16 @@ class Read:
     source: Endpoint
     remote_blocks: list[int]
     local_blocks: list[int]
+    # A recurrent state is not copied block by block, since its pages differ between workers with
+    # different ranks. The read fills `state_blocks`, which are this worker's pages from number
+    # `first_state_page` on. It finds their bytes in `remote_state`, which has all of the source's.
+    remote_state: list[int] = field(default_factory=list)
+    state_blocks: list[int] = field(default_factory=list)
+    first_state_page: int = 0
+
+    @property
+    def written_blocks(self) -> list[int]:
+        return self.local_blocks + self.state_blocks
 
 
 @dataclass(frozen=True, slots=True)

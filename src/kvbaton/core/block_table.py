@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 
-from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroup, CacheGroups
+from kvbaton.core.state_table import StateTable
+from kvbaton.protocol.cache_groups import (
+    ONE_FULL_GROUP,
+    CacheGroup,
+    CacheGroups,
+    all_are_full,
+    kv_groups,
+)
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 _UNREAD_BLOCK = 0  # fills a step's table before a window, where any valid block will do
@@ -36,9 +43,11 @@ class BlockTable:
 
     def __init__(self, groups: CacheGroups = ONE_FULL_GROUP) -> None:
         self.groups = groups
-        self.tables = [GroupTable(number, group) for number, group in enumerate(groups)]
+        self.tables = [GroupTable(number, group) for number, group in enumerate(kv_groups(groups))]
         self.full_tables = [table for table in self.tables if table.group.keeps_all_blocks]
         self.window_tables = [table for table in self.tables if not table.group.keeps_all_blocks]
+        self.state = StateTable(groups[-1]) if groups[-1].state_blocks else None
+        self.all_are_full = all_are_full(groups)  # so it can go on from the end of any full block
         self.capacity = 0  # every group has blocks up to this many tokens
         # What steps are given, as in `Span.blocks`. It only grows, so it also has freed blocks.
         self.interleaved: list[int] = []
@@ -48,10 +57,11 @@ class BlockTable:
         return self.capacity > 0
 
     def __iter__(self) -> Iterator[int]:
-        """Yields the blocks that it holds: the full groups' by index, and then the windows'."""
+        """Yields the blocks that it holds: the full groups' by index, and then the others'."""
         for tables in (self.full_tables, self.window_tables):
             for row in zip_longest(*(table.blocks for table in tables)):
                 yield from (block for block in row if block is not None)
+        yield from self.state or ()
 
     def update_capacity(self) -> None:
         self.capacity = BLOCK_TOKENS * min(table.end for table in self.tables)
@@ -69,7 +79,7 @@ class BlockTable:
         self.interleaved += list(chain.from_iterable(zip(*columns, strict=True)))
 
     def lease(self, start: int, num_tokens: int, *, is_final: bool) -> list[int]:
-        """Lists blocks in the order of a handoff's leases, from index `start` to `num_tokens`.
+        """Lists blocks of KV in the order of a handoff's leases, from index `start` to `num_tokens`.
 
         The full groups' blocks are interleaved. After a final lease's come the live blocks of each
         window in turn. If the table is too short, the list ends before the first that it lacks.

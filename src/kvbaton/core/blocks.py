@@ -68,9 +68,13 @@ class BlockPool:
     def discard(self, block: int) -> None:
         """Takes a block out of the prefix cache, unless it has references."""
         if block in self.evictable:
-            del self.evictable[block]
-            self._prefix_cache.evict(block)
-            self.free.append(block)
+            self._evict(block)
+
+    def requeue(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
+        """Treats those of the blocks that are evictable as if they had just been released."""
+        for block in blocks:
+            if block in self.evictable:
+                self.evictable.move_to_end(block, last=not evict_first)
 
     def quarantine(self, blocks: Sequence[int]) -> None:
         """Keeps blocks from being used again until `end_quarantine`. Call it before `release`."""
@@ -81,10 +85,14 @@ class BlockPool:
         self.free.extend(block for block in blocks if block not in self.ref_counts)
 
     def _allocate_one(self) -> int:
-        if self.free:
-            block = self.free.pop()
-        else:
-            block, _ = self.evictable.popitem(last=False)
-            self._prefix_cache.evict(block)
+        if not self.free:
+            self._evict(next(iter(self.evictable)))
+        block = self.free.pop()
         self.ref_counts[block] = 1
         return block
+
+    def _evict(self, block: int) -> None:
+        """The blocks of a checkpoint are always held together, and they go together."""
+        for evicted in self._prefix_cache.evict(block):
+            del self.evictable[evicted]
+            self.free.append(evicted)

@@ -57,11 +57,13 @@ class Import:
 
     source: Endpoint
     phase: ImportPhase = ImportPhase.AWAITING_LEASE
-    leased_blocks: list[int] = field(default_factory=list)  # in the source's pool
+    leased_blocks: list[int] = field(default_factory=list)  # of KV, in the source's pool
+    leased_state: list[int] = field(default_factory=list)  # which only the final lease has
     lease_is_final: bool = False
-    # Both count since the sequence's admission, and with the read in flight.
+    # These count since the sequence's admission, and with the read in flight.
     num_filled_blocks: int = 0  # the first leased ones, from the prefix cache or from reads
-    num_read_blocks: int = 0
+    num_read_blocks: int = 0  # of those
+    num_state_pages: int = 0  # of this worker's, that reads have filled
     read: Read | None = None  # in flight; there is one at a time, and only while READING
     has_read: bool = False  # a read has succeeded, which shows that the transport works
     last_report: Fetched | None = None
@@ -92,6 +94,7 @@ class Destination:
         outbox: Outbox,
         counters: Counters,
         block_bytes: int,
+        state_bytes: int,
         timeout_s: float,
     ) -> None:
         self.imports: dict[Sequence, Import] = {}
@@ -106,6 +109,7 @@ class Destination:
         self._outbox = outbox
         self._counters = counters
         self._block_bytes = block_bytes
+        self._state_bytes = state_bytes
         self._timeout_s = timeout_s
 
     def expects_decode(self) -> bool:
@@ -135,7 +139,11 @@ class Destination:
         self._scheduler.reserve(seq, lease.tokens, is_cut=lease.final)
         if lease.final and incoming.phase is ImportPhase.READING:
             num_expected = num_leased_blocks(seq.block_table.groups, lease.tokens)
-            if len(incoming.leased_blocks) != num_expected:  # the source has other cache groups
+            incoming.leased_state = incoming.leased_blocks[num_expected:]
+            del incoming.leased_blocks[num_expected:]
+            agrees_on_state = bool(incoming.leased_state) == bool(seq.block_table.state)
+            if len(incoming.leased_blocks) < num_expected or not agrees_on_state:
+                # The source has other cache groups.
                 if incoming.read:
                     self._scheduler.evict(seq)
                 self._fail(seq)
@@ -145,10 +153,12 @@ class Destination:
         if incoming is None:
             return
         is_committed = resume.commit and incoming.phase is ImportPhase.FETCHED
-        # Its hits in the full groups are of no use without windows. Admission will look for both.
-        has_windows = seq.phase is SequencePhase.RECEIVING and seq.block_table.window_tables
+        if seq.block_table.state and seq.num_leased_tokens >= len(resume.tokens):
+            is_committed = False  # the last token must be computed, and a state cannot go back
+        # Its hits in the full groups are of no use without the others. Admission will look for all.
+        needs_more = seq.phase is SequencePhase.RECEIVING and not seq.block_table.all_are_full
         # No step may write to the blocks that a read can still write to.
-        if incoming.read or (has_windows and not is_committed):
+        if incoming.read or (needs_more and not is_committed):
             self._scheduler.evict(seq)
         del self.imports[seq]
         num_valid_tokens = seq.num_computed_tokens  # from this worker's own prefix cache
@@ -157,7 +167,8 @@ class Destination:
             # The last token is always computed, since its logits are needed.
             num_read_tokens = min(seq.num_leased_tokens, len(resume.tokens) - 1)
             num_valid_tokens = max(num_valid_tokens, num_read_tokens)
-            self._counters.kv_transfer_bytes += incoming.num_read_blocks * self._block_bytes
+            kv_bytes = incoming.num_read_blocks * self._block_bytes
+            self._counters.kv_transfer_bytes += kv_bytes + self._state_bytes
             self._counters.kv_transfers += 1
         else:
             incoming.move_to(ImportPhase.RECOMPUTING)
@@ -168,7 +179,7 @@ class Destination:
 
     def on_admitted(self, seq: Sequence) -> None:
         incoming = self.imports[seq]
-        incoming.num_filled_blocks = incoming.num_read_blocks = 0
+        incoming.num_filled_blocks = incoming.num_read_blocks = incoming.num_state_pages = 0
 
     def on_evicting(self, seq: Sequence) -> None:
         """An import that is still READING starts over when its sequence is admitted again."""
@@ -196,16 +207,16 @@ class Destination:
                 continue
             if seq.awaits_adapter:  # the source must not be cut while no step here could go on
                 continue
-            if incoming.num_filled_blocks < len(incoming.leased_blocks):
+            if _lacks_blocks(seq, incoming):
                 self._start_read(seq, incoming, now)
-            if incoming.num_filled_blocks == len(incoming.leased_blocks) and not incoming.read:
+            if not (_lacks_blocks(seq, incoming) or incoming.read):
                 self._report_caught_up(seq, incoming)
 
     def on_read(self, read_id: int, ok: bool) -> None:
         """Call once for each read, when it has ended and will write no more."""
         self._deadlines.pop(read_id, None)
         if abandoned := self.abandoned_reads.pop(read_id, None):
-            self._pool.end_quarantine(abandoned.local_blocks)
+            self._pool.end_quarantine(abandoned.written_blocks)
             still_hanging = {read.source.name for read in self.abandoned_reads.values()}
             self.hung_sources &= still_hanging
             return
@@ -241,10 +252,23 @@ class Destination:
                 remote_blocks.append(remote)
                 local_blocks.append(local)
             incoming.num_filled_blocks += 1
-        if not local_blocks:
+        state_blocks = []
+        if incoming.num_filled_blocks == len(incoming.leased_blocks):
+            room = max(0, max_blocks - len(local_blocks))
+            state_blocks = _unread_state(seq, incoming)[:room]
+        if not (local_blocks or state_blocks):
             return  # any others wait until the table grows, or a read ends or is overdue
+        read = Read(
+            id=next(self._read_ids),
+            source=incoming.source,
+            remote_blocks=remote_blocks,
+            local_blocks=local_blocks,
+            remote_state=incoming.leased_state,
+            state_blocks=state_blocks,
+            first_state_page=incoming.num_state_pages,
+        )
         incoming.num_read_blocks += len(local_blocks)
-        read = Read(next(self._read_ids), incoming.source, remote_blocks, local_blocks)
+        incoming.num_state_pages += len(state_blocks)
         incoming.read = read
         self.reading[read.id] = seq
         self._deadlines[read.id] = now + self._timeout_s
@@ -253,13 +277,13 @@ class Destination:
     def _max_read_blocks(self, source: Endpoint) -> int:
         num_usable = self._pool.size - len(self._pool.quarantined)
         reads = (self.imports[seq].read for seq in self.reading.values())
-        num_in_flight = sum(len(read.local_blocks) for read in reads if read)
+        num_in_flight = sum(len(read.written_blocks) for read in reads if read)
         limit = (num_usable + 1) // 2 - num_in_flight
         return min(limit, 1) if source.name in self.hung_sources else limit
 
     def _abandon_read(self, incoming: Import) -> None:
         if read := incoming.read:
-            self._pool.quarantine(read.local_blocks)
+            self._pool.quarantine(read.written_blocks)
             self.abandoned_reads[read.id] = read
             del self.reading[read.id]
             incoming.read = None
@@ -275,3 +299,14 @@ class Destination:
     def _fail(self, seq: Sequence) -> None:
         self.imports[seq].move_to(ImportPhase.FAILED)
         self._outbox.reply(seq, FetchFailed(seq.epoch))
+
+
+def _lacks_blocks(seq: Sequence, incoming: Import) -> bool:
+    lacks_kv = incoming.num_filled_blocks < len(incoming.leased_blocks)
+    return lacks_kv or bool(_unread_state(seq, incoming))
+
+
+def _unread_state(seq: Sequence, incoming: Import) -> list[int]:
+    """Returns the sequence's own blocks that a leased state has yet to be read into."""
+    state = seq.block_table.state
+    return state.blocks[incoming.num_state_pages :] if state and incoming.leased_state else []

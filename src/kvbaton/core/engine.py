@@ -40,6 +40,7 @@ class EngineConfig:
     vocab_size: int
     costs: Costs = field(default_factory=Costs)
     cache_groups: CacheGroups = ONE_FULL_GROUP
+    state_bytes: int = 0  # of one sequence's recurrent state, over all ranks
     overlap: bool = True  # plan a step while the one before it runs
     speculative_tokens: int = 0  # the most draft tokens for one sequence in one step
     max_sequences: int = 4096  # running and waiting together
@@ -101,6 +102,7 @@ class Engine:
             self._outbox,
             self.counters,
             config.block_bytes,
+            config.state_bytes,
             config.transfer_timeout_s,
         )
         self._routers = Routers(self.prefix_cache, self._outbox)

@@ -2,8 +2,10 @@
 
 from kvbaton.core.block_table import BlockTable, GroupTable
 from kvbaton.core.blocks import BlockPool
+from kvbaton.core.plan import Chunk
 from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.sequence import Sequence
+from kvbaton.core.state_checkpoints import StateCheckpoints
 from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
@@ -14,7 +16,8 @@ class KvCacheManager:
     A full group gets blocks for all of a sequence's tokens at once. A window group gets a bounded
     number, from the first that is still read. As steps end, it frees blocks behind and takes as
     many ahead, so a prefill holds no more blocks than it was admitted with. A hit that another
-    sequence also holds stays in use, though, so its replacement has to come from the pool.
+    sequence also holds stays in use, though, so its replacement has to come from the pool. A state
+    group gets the blocks of one state, and on a hit also holds the checkpoint that it starts from.
 
     Only `allocate` and `grow` can lack blocks. They then change nothing, and never preempt.
     """
@@ -22,12 +25,13 @@ class KvCacheManager:
     def __init__(self, pool: BlockPool, prefix_cache: PrefixCache) -> None:
         self._pool = pool
         self._prefix_cache = prefix_cache
+        self._checkpoints = StateCheckpoints(pool, prefix_cache)
 
     def allocate(self, seq: Sequence, num_blocks: int) -> int | None:
         """Fills an empty block table up to that index. Returns how many tokens were cached.
 
-        An incoming sequence's windows will be read, so it takes the full groups' hits without them.
-        Its windows get blank blocks, which `place_windows` moves to the cut.
+        An incoming sequence's windows and state will be read, so it takes the full groups' hits
+        without them. Its windows get blank blocks, which `place_at_cut` moves.
         """
         block_table = seq.block_table
         hashes = seq.reusable_hashes()
@@ -35,13 +39,18 @@ class KvCacheManager:
         if block_table.full_tables:
             num_shared = self._prefix_cache.match_full_groups(hashes, block_table.groups)
         num_hits = num_shared
-        if block_table.window_tables and not seq.is_incoming:
+        if not (block_table.all_are_full or seq.is_incoming):
             num_hits = self._prefix_cache.match(hashes, block_table.groups)
 
         filled = BlockTable(block_table.groups)
         for table in filled.full_tables if seq.is_incoming else filled.tables:
             table.first = table.group.first_live_block(num_hits)
             table.blocks = self._prefix_cache.find(table.number, hashes[table.first : num_hits])
+        if state := filled.state:
+            state.choose_positions(seq.record.prompt_len, num_shared * BLOCK_TOKENS)
+            if num_hits and not seq.is_incoming:
+                state.initial = self._prefix_cache.find_checkpoint(hashes[num_hits - 1])
+                state.initial_at = num_hits * BLOCK_TOKENS
         if not self._extend(seq, filled, num_blocks, cached=list(filled)):
             return None
         seq.block_table = filled
@@ -55,8 +64,21 @@ class KvCacheManager:
         return self._extend(seq, seq.block_table, blocks_for(num_tokens), cached=[])
 
     def free(self, seq: Sequence) -> None:
+        if state := seq.block_table.state:
+            self._checkpoints.on_freeing(seq, state)
         self._pool.release(list(seq.block_table))
         seq.block_table = BlockTable(seq.block_table.groups)
+
+    def begin_chunk(self, seq: Sequence, chunk: Chunk) -> None:
+        """Completes a chunk that a step is about to compute, with the blocks that it needs."""
+        seq.block_table.interleave_up_to(chunk.start + chunk.length)
+        if state := seq.block_table.state:
+            chunk.state = self._checkpoints.begin_chunk(seq, state, chunk)
+
+    def end_chunk(self, seq: Sequence, end: int) -> None:
+        """A step has computed up to that position. Call it before `cache_blocks`."""
+        if state := seq.block_table.state:
+            self._checkpoints.end_chunk(seq, state, end)
 
     def cache_blocks(self, seq: Sequence, start_token: int, end_token: int) -> None:
         """Caches the blocks that the KV of these tokens has filled, of those that it holds."""
@@ -67,7 +89,7 @@ class KvCacheManager:
                 if index >= table.first:
                     block = table.blocks[index - table.first]
                     # Prompt logprobs compute cached blocks again, and should leave them cached.
-                    if block_table.window_tables and not seq.record.unscored:
+                    if not (block_table.all_are_full or seq.record.unscored):
                         self._drop_unused_copy(table, block_hash)
                     self._prefix_cache.cache_block(table.number, block, block_hash)
             self._prefix_cache.announce(seq.block_hashes, index + 1)
@@ -85,7 +107,7 @@ class KvCacheManager:
                 del table.blocks[: first_live - table.first]
                 table.first = first_live
 
-    def place_windows(self, seq: Sequence, num_tokens: int) -> None:
+    def place_at_cut(self, seq: Sequence, num_tokens: int) -> None:
         """Moves an incoming sequence's blank windows to where its source has cut it."""
         block_table = seq.block_table
         cut = num_tokens // BLOCK_TOKENS
@@ -114,18 +136,22 @@ class KvCacheManager:
                 num_blocks - table.first, looks_ahead=not seq.is_incoming
             )
             num_missing.append(max(0, num_wanted - len(table.blocks)))
-        blocks = self._pool.allocate(sum(num_missing), cached)
+        state = block_table.state
+        num_for_state = state.group.state_blocks - len(state.blocks) if state else 0
+        blocks = self._pool.allocate(sum(num_missing) + num_for_state, cached)
         if blocks is None:
             return False
         start = len(cached)
         for table, count in zip(block_table.tables, num_missing, strict=True):
             table.blocks += blocks[start : start + count]
             start += count
+        if state:
+            state.blocks += blocks[start:]
         block_table.update_capacity()
         return True
 
     def _drop_unused_copy(self, table: GroupTable, block_hash: bytes) -> None:
-        """A prefix whose window was missing is computed again. The old copy would expire first."""
+        """A prefix with no window or state is computed again. The old copy would expire first."""
         for block in self._prefix_cache.find(table.number, [block_hash]):
             self._pool.discard(block)
 

@@ -15,6 +15,15 @@ class NewSequence(Struct):
     adapter_slot: int | None = None  # it holds the adapter until a plan releases the sequence
 
 
+class ChunkState(Struct):
+    """The blocks in which a chunk's step reads and writes recurrent state, as in SpanState."""
+
+    blocks: list[int]
+    initial: list[int] = []
+    checkpoint: list[int] = []
+    checkpoint_at: int = 0
+
+
 class Chunk(Struct):
     """Consecutive positions of one sequence that a step computes, one row for each."""
 
@@ -30,6 +39,7 @@ class Chunk(Struct):
     num_prompt_logprobs: int = 0
     # These fill its last rows. Each yields one more token, as long as all so far were accepted.
     draft_tokens: list[int] = []
+    state: ChunkState | None = None  # if the model has recurrent layers
 
     @property
     def num_known_tokens(self) -> int:

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
 from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS, prefix_key
+from kvbaton.protocol.record import BLOCK_TOKENS
 
 
 class PrefixCache:
     """An index from block hashes to the blocks that hold their KV, for each cache group.
 
     A prefix is a *hit* if a sequence can go on from its end. That takes all of its blocks in each
-    full group, but only the last window's blocks in a window group.
+    full group, but only the last window's blocks in a window group. In a state group it takes a
+    checkpoint at that very position, which has the hash of the prefix's last block.
 
     It holds no reference to a block. The BlockPool decides how long a cached block lives, and calls
     `evict` before it uses one again.
@@ -22,14 +24,18 @@ class PrefixCache:
         self.prefix_keys: dict[int, list[int]] = {}
         self._groups = groups
         self._blocks: list[dict[bytes, int]] = [{} for _ in groups]  # by group and hash
+        # By hash. The state group's entry in `_blocks` has only each checkpoint's first block.
+        self._checkpoints: dict[bytes, list[int]] = {}
         self._keys_by_block: dict[int, set[int]] = {}
         self._cache_events: dict[int, bool] = {}
 
     def match(self, hashes: Sequence[bytes], groups: CacheGroups) -> int:
         """Returns the length in blocks of the longest hit, for a sequence with these groups."""
         num_blocks = self.match_full_groups(hashes, groups)
-        windows = [(n, group) for n, group in enumerate(groups) if not group.keeps_all_blocks]
+        windows = [(n, group) for n, group in enumerate(groups) if group.window]
         while True:
+            if groups[-1].state_blocks:
+                num_blocks = self._last_checkpoint(hashes, num_blocks)
             # No hit can end between a block that a window lacks and the present end.
             first_gap = num_blocks
             for number, group in windows:
@@ -40,7 +46,7 @@ class PrefixCache:
             num_blocks = first_gap
 
     def match_full_groups(self, hashes: Sequence[bytes], groups: CacheGroups) -> int:
-        """Returns what `match` would if no window were missing."""
+        """Returns what `match` would if no window or checkpoint were missing."""
         num_blocks = len(hashes)
         for number, group in enumerate(groups):
             if group.keeps_all_blocks:
@@ -68,6 +74,18 @@ class PrefixCache:
             self._blocks[group_number][block_hash] = block
             self.block_hashes[block] = (group_number, block_hash)
 
+    def find_checkpoint(self, block_hash: bytes) -> list[int]:
+        """Returns the blocks of the state at the end of that block, if any, with no references."""
+        return self._checkpoints.get(block_hash, [])
+
+    def cache_checkpoint(self, blocks: list[int], block_hash: bytes) -> None:
+        """Does for a recurrent state what `cache_block` does for KV."""
+        if block_hash not in self._checkpoints:
+            group_number = len(self._groups) - 1
+            self._checkpoints[block_hash] = blocks
+            self._blocks[group_number][block_hash] = blocks[0]
+            self.block_hashes |= dict.fromkeys(blocks, (group_number, block_hash))
+
     def announce(self, hashes: Sequence[bytes], num_blocks: int) -> None:
         """Tells routers of the prefix with that many blocks, if it has a key and looks like a hit.
 
@@ -81,7 +99,7 @@ class PrefixCache:
             return
         watched = []
         for by_hash, group in zip(self._blocks, self._groups, strict=True):
-            first = last if group.keeps_all_blocks else group.first_live_block(num_blocks)
+            first = group.first_live_block(num_blocks) if group.window else last
             for index in {min(first, last), last}:
                 if hashes[index] not in by_hash:
                     return
@@ -91,16 +109,28 @@ class PrefixCache:
         for block in watched:
             self._keys_by_block.setdefault(block, set()).add(key)
 
-    def evict(self, block: int) -> None:
-        group_number, block_hash = self.block_hashes.pop(block)
-        del self._blocks[group_number][block_hash]
-        for key in list(self._keys_by_block.get(block, ())):
+    def evict(self, block: int) -> list[int]:
+        """Returns the blocks that are no longer cached: this one, or all of its checkpoint."""
+        group_number, block_hash = self.block_hashes[block]
+        blocks = [self._blocks[group_number].pop(block_hash)]
+        if self._groups[group_number].state_blocks:
+            blocks = self._checkpoints.pop(block_hash)
+        for evicted in blocks:
+            del self.block_hashes[evicted]
+        for key in list(self._keys_by_block.get(blocks[0], ())):
             self._withdraw(key)
+        return blocks
 
     def take_cache_events(self) -> dict[int, bool]:
         """Returns the prefix keys that changed since the last call, and whether each is cached."""
         events, self._cache_events = self._cache_events, {}
         return events
+
+    def _last_checkpoint(self, hashes: Sequence[bytes], num_blocks: int) -> int:
+        """Returns the most blocks, up to `num_blocks`, after which there is a checkpoint."""
+        step = self._groups[-1].checkpoint_interval // BLOCK_TOKENS
+        ends = range(num_blocks - num_blocks % step, 0, -step)
+        return next((end for end in ends if hashes[end - 1] in self._checkpoints), 0)
 
     def _withdraw(self, key: int) -> None:
         self._cache_events[key] = False

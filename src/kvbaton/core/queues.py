@@ -25,6 +25,14 @@ def _prefill_demand(seq: Sequence) -> int:
     return min(seq.num_tokens_to_compute, seq.block_table.capacity - seq.num_computed_tokens)
 
 
+def _will_compute(seq: Sequence, hashes: list[bytes], index: int) -> bool:
+    """Whether a running sequence has yet to fill the block at that index, with that hash."""
+    if index >= min(len(hashes), len(seq.block_hashes)) or seq.block_hashes[index] != hashes[index]:
+        return False
+    will_reach = seq.num_planned_tokens + seq.num_tokens_to_compute
+    return seq.num_computed_tokens < (index + 1) * BLOCK_TOKENS <= will_reach
+
+
 def _may_yield(seq: Sequence, running: Sequence, *, outranks_all: bool) -> bool:
     """Whether a running sequence may be preempted for one that waits."""
     if running.share.standing > seq.share.standing:
@@ -154,14 +162,25 @@ class Queues:
     def _awaits_shared_prefix(self, seq: Sequence) -> bool:
         """Whether another sequence is about to compute this one's first uncached block."""
         hashes = seq.reusable_hashes()
+        if state := seq.block_table.state:
+            return self._awaits_shared_state(seq, hashes, state.group.checkpoint_interval)
         index = self._prefix_cache.match(hashes, seq.block_table.groups)
-        if index == len(hashes):
-            return False
-        block_end = (index + 1) * BLOCK_TOKENS
+        others = self._computed_next_without(seq) if index < len(hashes) else []
+        return any(_will_compute(other, hashes, index) for other in others)
+
+    def _awaits_shared_state(self, seq: Sequence, hashes: list[bytes], interval: int) -> bool:
+        """It waits for a checkpoint that it could start from.
+
+        It also waits for the KV that it shares. That shows where the two part, so that this one
+        saves a checkpoint there for the next.
+        """
+        groups = seq.block_table.groups
+        num_hit_tokens = self._prefix_cache.match(hashes, groups) * BLOCK_TOKENS
+        num_shared_tokens = self._prefix_cache.match_full_groups(hashes, groups) * BLOCK_TOKENS
+        next_position = num_shared_tokens - num_shared_tokens % interval + interval
         for other in self._computed_next_without(seq):
-            if index < len(other.block_hashes) and other.block_hashes[index] == hashes[index]:
-                will_reach = other.num_planned_tokens + other.num_tokens_to_compute
-                if other.num_computed_tokens < block_end <= will_reach:
+            for position in [*other.checkpoint_positions(after=num_hit_tokens), next_position]:
+                if _will_compute(other, hashes, position // BLOCK_TOKENS - 1):
                     return True
         return False
 

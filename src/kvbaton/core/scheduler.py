@@ -119,7 +119,7 @@ class Scheduler:
         """
         seq.num_leased_tokens = min(num_tokens, seq.record.max_len)
         seq.awaits_cut = not is_cut
-        self._place_windows(seq)
+        self._place_at_cut(seq)
 
     def resume(self, seq: Sequence, progress: Resume, num_computed_tokens: int) -> None:
         """Brings an incoming sequence's record up to date, and lets steps compute it.
@@ -143,11 +143,11 @@ class Scheduler:
             seq.move_to(SequencePhase.WAITING)
             self.queues.add(seq)
 
-    def _place_windows(self, seq: Sequence) -> None:
-        """An incoming sequence's windows get their positions once it has blocks and is cut."""
+    def _place_at_cut(self, seq: Sequence) -> None:
+        """An incoming sequence with windows or a state can go on only from its cut."""
         is_due = seq.phase is SequencePhase.RECEIVING and not seq.awaits_cut
-        if is_due and seq.block_table.window_tables:
-            self._kv.place_windows(seq, seq.num_leased_tokens)
+        if is_due and not seq.block_table.all_are_full:
+            self._kv.place_at_cut(seq, seq.num_leased_tokens)
             num_full_blocks = seq.num_leased_tokens // BLOCK_TOKENS
             seq.num_computed_tokens = min(seq.num_computed_tokens, num_full_blocks * BLOCK_TOKENS)
             seq.num_planned_tokens = seq.num_computed_tokens
@@ -233,7 +233,7 @@ class Scheduler:
     def _begin_step(self, scheduled: ScheduledChunks) -> Plan:
         new_sequences = []
         for seq, chunk in scheduled:
-            seq.block_table.interleave_up_to(chunk.start + chunk.length)
+            self._kv.begin_chunk(seq, chunk)
             seq.num_planned_tokens += chunk.num_known_tokens
             seq.num_steps_in_flight += 1
             if chunk.samples:
@@ -270,6 +270,8 @@ class Scheduler:
         """Evicts the running sequence that arrived last, for `seq`, if that can be done yet."""
         # A closing sequence is about to free blocks.
         if not self.queues.running or self._num_closing:
+            return False
+        if any(other.steps_hold_checkpoints for other in self.queues.running):
             return False
         victim = self.queues.running[-1]
         # Waiting for a victim's steps to end means that no result can outlive its blocks.
@@ -338,7 +340,7 @@ class Scheduler:
         seq.move_to(SequencePhase.RECEIVING if seq.is_incoming else SequencePhase.RUNNING)
         self.queues.add(seq)
         seq.num_computed_tokens = seq.num_planned_tokens = num_cached_tokens
-        self._place_windows(seq)
+        self._place_at_cut(seq)
         self._counters.prefix_cache_hit_tokens += seq.num_computed_tokens
         self._listener.on_admitted(seq)
         return True
@@ -364,6 +366,7 @@ class Scheduler:
             end = chunk.start + chunk.num_known_tokens
             self._count_computed(seq, chunk.start, end)
             if seq.phase is SequencePhase.RUNNING:
+                self._kv.end_chunk(seq, end)
                 self._mark_computed(seq, end)
                 for position in range(chunk.start + 1, chunk.start + 1 + chunk.num_prompt_logprobs):
                     delivered.append((seq, by_position[seq.id, position]))
@@ -382,9 +385,11 @@ class Scheduler:
         if position > seq.num_planned_tokens:
             # The token before this one was an accepted draft token, so the step has written its KV.
             self._counters.accepted_draft_tokens += 1
-            self._count_computed(seq, seq.num_planned_tokens, position)
-            self._mark_computed(seq, position)
-            seq.num_planned_tokens = position
+            # No draft token enters a recurrent state, so there the next step computes it again.
+            if seq.block_table.state is None:
+                self._count_computed(seq, seq.num_planned_tokens, position)
+                self._mark_computed(seq, position)
+                seq.num_planned_tokens = position
         seq.record.tokens.append(token)
         seq.has_output = True
         seq.isolated = False

@@ -146,12 +146,16 @@ class Sequence:
 
     @property
     def max_chunk_len(self) -> int:
-        """Returns how many of `num_tokens_to_compute` it has blocks for.
+        """Returns how many of `num_tokens_to_compute` its next chunk may have.
 
-        That is fewer only where a window has to move on first. If little room is left, it is 0, so
-        that the sequence waits for its step in flight and then gets a chunk of a useful size.
+        That is fewer where a window has to move on first. If little room is left, it is 0, so that
+        the sequence waits for its step in flight and then gets a chunk of a useful size. A chunk
+        also ends short of a second checkpoint, since a step saves one of each recurrent state.
         """
         num_tokens = self.num_tokens_to_compute
+        positions = self.checkpoint_positions(after=self.num_planned_tokens)
+        if len(positions) > 1:
+            num_tokens = min(num_tokens, positions[1] - 1 - self.num_planned_tokens)
         room = self.block_table.capacity - self.num_planned_tokens
         if room >= num_tokens:
             return num_tokens
@@ -164,6 +168,19 @@ class Sequence:
         return (
             self.is_in_mid_stream and not self.known_to_runner and self.num_tokens_to_compute == 1
         )
+
+    def checkpoint_positions(self, *, after: int) -> list[int]:
+        """Returns the later positions at which steps are to save its recurrent state, in order."""
+        if self.block_table.state is None:
+            return []
+        num_tokens = len(self.record.tokens) + self.num_samples_in_flight
+        return self.block_table.state.positions_after(after, self.record.prompt_len, num_tokens)
+
+    @property
+    def steps_hold_checkpoints(self) -> bool:
+        """Whether the end of its steps in flight will make the blocks of a state available."""
+        state = self.block_table.state
+        return bool(state and self.num_steps_in_flight and (state.initial or state.saving))
 
     def block_hash(self, index: int) -> bytes:
         """The block at that index of the block table must be full."""

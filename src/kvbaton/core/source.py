@@ -57,7 +57,8 @@ class Source:
     A lease tells a destination which blocks hold finished KV. It takes no reference to them: the
     sequence keeps its blocks as any other does, and if it loses them, the lease is revoked. That is
     always safe, since a destination uses nothing that it has read until the source commits.
-    A window frees blocks while its sequence runs, so it is leased only at the cut.
+    While the sequence runs, a window frees blocks and steps overwrite a recurrent state, so those
+    are leased only at the cut.
 
     Each export ends in at most one Committed or Revoked. An order that does not fit its phase has
     crossed a Revoked on the link, and is ignored.
@@ -136,5 +137,8 @@ class Source:
     def _send_lease(self, seq: Sequence, export: Export, num_tokens: int) -> None:
         is_final = export.phase is ExportPhase.CUT
         new_blocks = seq.block_table.lease(export.num_leased_blocks, num_tokens, is_final=is_final)
+        state = seq.block_table.state
+        if state and is_final:
+            new_blocks += state.current
         export.num_leased_blocks = blocks_for(num_tokens)
         self._outbox.reply(seq, Lease(seq.epoch, new_blocks, num_tokens, is_final))

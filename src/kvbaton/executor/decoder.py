@@ -14,8 +14,9 @@ class Decoder:
     Only one thread may call `forward`. With several ranks, all must call it with the same batches.
     """
 
-    def __init__(self, ops: Sequence[Op[Tensor]], backend: Backend) -> None:
+    def __init__(self, ops: Sequence[Op[Tensor]], backend: Backend, state_blocks: int = 0) -> None:
         self.ops = ops
+        self.state_blocks = state_blocks  # that one sequence's recurrent state has
         cache_ops = [op for op in ops if isinstance(op, CacheOp)]
         self.num_cache_groups = cache_ops[0].num_cache_groups if cache_ops else 1
         self.program = backend.lower(ops)

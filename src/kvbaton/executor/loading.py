@@ -30,6 +30,7 @@ from kvbaton.executor.weights import WeightLoader, has_own_head
 from kvbaton.grammar.guides import Guides
 from kvbaton.kernels.interface import Backend, BatchLimits
 from kvbaton.models.config import ModelConfig
+from kvbaton.models.graph import Graph
 from kvbaton.models.memory_plan import MemoryPlan
 from kvbaton.models.symbols import module_of
 from kvbaton.protocol.fingerprint import Fingerprint
@@ -132,7 +133,8 @@ def load_model(
     operand_dtype = backend.operand_dtype(weights.dtype)
     sharder = Sharder(backend, collectives, architecture, limits, operand_dtype)
     adapters = AdapterStore(graph, plan, backend, collectives.shard) if plan.max_adapters else None
-    decoder = Decoder(bind(graph, weights, sharder, cache, kv_scales.own, adapters), backend)
+    ops = bind(graph, weights, sharder, cache, kv_scales.own, adapters)
+    decoder = Decoder(ops, backend, plan.state_blocks)
     _warn_of_dequantized(weights.dequantized, plan.dtype)
     if not shared:
         tensors.refuse_leftovers()
@@ -148,7 +150,7 @@ def load_model(
         rope=rope_digest(config.rope, architecture.head_dim),
         dtype=plan.weights,
         kv_dtype=plan.kv_dtype,
-        block_layout=graph.kv_layout.describe(),
+        block_layout=_describe_blocks(graph),
         kernels=backend.name,
         probe=probe_digest(decoder, backend, architecture.vocab_size),
     )
@@ -168,6 +170,11 @@ def load_model(
         adapters=adapters,
         shared_weights=shared.copy if shared else None,
     )
+
+
+def _describe_blocks(graph: Graph) -> str:
+    layouts = (graph.kv_layout, graph.state_layout)
+    return " and ".join(layout.describe() for layout in layouts if layout)
 
 
 def _check_quantization_is_declared(config: ModelConfig, tensors: StoredTensors) -> None:

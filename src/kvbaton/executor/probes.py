@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from kvbaton.errors import SetupError
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sample_params import next_token_params, uniform
-from kvbaton.kernels.interface import Backend, Batch, SampleParams, Span
+from kvbaton.kernels.interface import Backend, Batch, SampleParams, Span, SpanState
 from kvbaton.protocol.fingerprint import digest
 from kvbaton.protocol.record import BLOCK_TOKENS, Sampling
 
@@ -65,15 +65,17 @@ _LONGER_TOKENS = (b"\xff<call>", b"\xff<end>", b"ab", b"abc", b'{"', b'":', b'",
 
 
 def probe_logits(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
-    """Covers the model's arithmetic, to the bit. Overwrites a block for each cache group."""
+    """Covers the model's arithmetic, to the bit. Overwrites the pool's first blocks."""
     blocks = list(range(decoder.num_cache_groups))
+    state_blocks = list(range(len(blocks), len(blocks) + decoder.state_blocks))
+    states = [SpanState(state_blocks)] if state_blocks else []
     tokens = [int(uniform(0, 0, position) * vocab_size) for position in range(BLOCK_TOKENS)]
     for start in range(0, BLOCK_TOKENS, PROBE_TOKENS):
         chunk = tokens[start : start + PROBE_TOKENS]
-        decoder.forward(Batch(chunk, [Span(start, len(chunk), blocks)], []))
+        decoder.forward(Batch(chunk, [Span(start, len(chunk), blocks)], [], states=states))
     # One block, repeated, stands for a long context.
     far = Span(_FAR_BLOCKS * BLOCK_TOKENS - 1, 1, blocks * _FAR_BLOCKS)
-    logits = decoder.forward(Batch(tokens[:1], [far], [0]))
+    logits = decoder.forward(Batch(tokens[:1], [far], [0], states=states))
     params = SampleParams(temperature=2.0, top_p=0.9, uniform=0.7, logprobs=0)
     (sample,) = backend.sample(logits, [params])
     if sample.token < 0:

@@ -10,7 +10,15 @@ from kvbaton.executor.batch_deltas import DeltaEncoder
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sample_params import next_token_params, prompt_logprob_params
 from kvbaton.executor.token_view import TokenView
-from kvbaton.kernels.interface import NO_ADAPTER, Backend, Batch, Sample, SampleParams, Span
+from kvbaton.kernels.interface import (
+    NO_ADAPTER,
+    Backend,
+    Batch,
+    Sample,
+    SampleParams,
+    Span,
+    SpanState,
+)
 from kvbaton.protocol.record import Sampling, blocks_for
 
 # Waits until a step's KV is written, and returns what it sampled.
@@ -142,7 +150,21 @@ class Runner:
                 logits_indices += range(len(tokens) - 1, len(tokens) + len(chunk.draft_tokens))
             tokens += chunk.draft_tokens
         has_adapters = max(adapter_slots) != NO_ADAPTER
-        return Batch(tokens, spans, logits_indices, keys, adapter_slots if has_adapters else [])
+        slots = adapter_slots if has_adapters else []
+        return Batch(tokens, spans, logits_indices, keys, slots, self._span_states(chunks))
+
+    def _span_states(self, chunks: list[Chunk]) -> list[SpanState]:
+        return [
+            SpanState(
+                blocks=chunk.state.blocks,
+                initial=chunk.state.initial,
+                num_draft_tokens=len(chunk.draft_tokens),
+                checkpoint=chunk.state.checkpoint,
+                checkpoint_at=chunk.state.checkpoint_at,
+            )
+            for chunk in chunks
+            if chunk.state
+        ]
 
     def _prompt_logprob_rows(self, chunk: Chunk) -> list[_LogitsRow]:
         seq = self.sequences[chunk.id]

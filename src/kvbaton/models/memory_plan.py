@@ -14,21 +14,26 @@ from kvbaton.models.shard import WHOLE, Shard
 from kvbaton.models.weight_bytes import WeightBytes
 from kvbaton.protocol.cache_groups import (
     ONE_FULL_GROUP,
+    CacheGroup,
     CacheGroups,
     blocks_to_finish,
+    kv_groups,
     longest_sequence,
     with_lookahead,
 )
 from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
+from kvbaton.state_layout import page_bytes
 
 log = logging.getLogger(__name__)
 
 _OVERHEAD_BYTES = 500 << 20  # the interpreter, torch, NIXL and the kernels' small scratch space
 # A CPU thread multiplies a key by 48 queries in float32, in a buffer with a quarter to spare.
 _SCRATCH_BYTES_PER_KEY = 48 * 4 * 5 // 4
+_INDEXER_BYTES_PER_KEY = 4 * 5 // 4  # an indexer's thread has one row of scores
 _GPU_OVERHEAD_BYTES = 1536 << 20  # the CUDA context, graphs and the kernels' scratch space
 _DEFAULT_POOL_TOKENS = 32768
+_DEFAULT_POOL_STATES = 48  # beside those tokens, for running sequences and checkpoints
 _MAX_GPU_BLOCKS = 1 << 18  # for a small model, more would only slow the pool's bookkeeping
 _MIN_POOL_TOKENS = 1024
 _CPU_BATCH_TOKENS = 512
@@ -89,6 +94,7 @@ class MemoryPlan:
     max_running: int  # sequences that can hold blocks at once
     expert_parallel: bool = False  # there are several ranks, and each has whole experts
     cache_groups: CacheGroups = ONE_FULL_GROUP
+    state_bytes: int = 0  # of one sequence's recurrent state
     max_adapters: int = 0  # that are resident at once
     adapter_values: int = 0  # that each rank has room for, over all of those
     largest_rank: RankBytes = field(default_factory=RankBytes)
@@ -97,6 +103,10 @@ class MemoryPlan:
     def pool_tokens(self) -> int:
         """Counts the tokens that the pool has room for in all layers, as --kv-cache-tokens does."""
         return _pool_tokens(self.cache_groups, self.blocks)
+
+    @property
+    def state_blocks(self) -> int:
+        return self.cache_groups[-1].state_blocks
 
 
 @dataclass(frozen=True)
@@ -172,6 +182,8 @@ def plan_memory(
     )
     block_bytes = graph.kv_layout.values_per_block * _VALUE_BYTES[kv_dtype]
     cache_groups = with_lookahead(graph.kv_layout.group_windows, max_batch_tokens)
+    if graph.state_layout:
+        cache_groups += (CacheGroup(state_blocks=_state_blocks(graph, ranks, block_bytes)),)
     activation_bytes = max_batch_tokens * bytes_per_token(graph, Shard(ranks - 1, ranks), gpu=gpu)
     # The C++ kernels take adapters even unasked, since that costs nothing until one is loaded.
     takes_adapters = options.enable_lora or not (gpu or widened)
@@ -182,18 +194,19 @@ def plan_memory(
         if options.enable_lora:
             activation_bytes += adapter_values * _VALUE_BYTES[dtype]
             activation_bytes += max_batch_tokens * targets.scratch_bytes_per_token(Shard(0, ranks))
+    scorers = [*graph.attentions, *graph.indexers]
     largest_rank = _RankMemory(
         weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
         running_bytes=activation_bytes + _overhead_bytes(graph, options, context, gpu=gpu),
-        block_bytes=_largest_share_of_block(graph, ranks, block_bytes),
-        scratch_bytes_per_key=0 if gpu else threads * _SCRATCH_BYTES_PER_KEY,
-        max_keys=int(max((num_keys_seen(op, context) for op in graph.attentions), default=0)),
+        block_bytes=max(_shares_of_block(graph, ranks, block_bytes)),
+        scratch_bytes_per_key=0 if gpu else threads * _scratch_bytes_per_key(graph),
+        max_keys=int(max((num_keys_seen(op, context) for op in scorers), default=0)),
         cache_groups=cache_groups,
     )
 
     max_blocks = largest_rank.blocks_within(memory_bytes)
     if options.kv_cache_tokens:
-        blocks = blocks_for(options.kv_cache_tokens) * len(cache_groups)
+        blocks = _pool_blocks(cache_groups, options.kv_cache_tokens)
     else:
         if gpu:
             blocks = min(max_blocks, _MAX_GPU_BLOCKS)
@@ -233,6 +246,7 @@ def plan_memory(
         max_running=options.max_num_seqs,
         expert_parallel=config.expert_parallel,
         cache_groups=cache_groups,
+        state_bytes=graph.state_layout.num_bytes if graph.state_layout else 0,
         max_adapters=options.max_loras if takes_adapters else 0,
         adapter_values=adapter_values,
         largest_rank=largest_rank.parts(blocks, _GPU_OVERHEAD_BYTES if gpu else _OVERHEAD_BYTES),
@@ -327,12 +341,25 @@ def _overhead_bytes(graph: Graph, options: ModelOptions, context: int, *, gpu: b
     return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * vocab_size
 
 
-def _largest_share_of_block(graph: Graph, ranks: int, block_bytes: int) -> int:
-    if graph.kv_layout.is_latent:  # every rank holds a copy of the one head
-        return block_bytes
+def _scratch_bytes_per_key(graph: Graph) -> int:
+    return _INDEXER_BYTES_PER_KEY if graph.indexers else _SCRATCH_BYTES_PER_KEY
+
+
+def _shares_of_block(graph: Graph, ranks: int, block_bytes: int) -> list[int]:
+    """Returns each rank's bytes. With a latent cache, every rank holds a copy of the one head."""
     architecture = graph.architecture
-    most_heads = max(len(each.kv_heads(architecture)) for each in Shard(0, ranks).everyone())
-    return block_bytes * most_heads // architecture.num_key_value_heads
+    head_bytes = block_bytes // architecture.num_key_value_heads
+    return [len(each.kv_heads(architecture)) * head_bytes for each in Shard(0, ranks).everyone()]
+
+
+def _state_blocks(graph: Graph, ranks: int, block_bytes: int) -> int:
+    """All ranks use the same blocks, so a state has as many as the rank that needs the most."""
+    assert graph.state_layout
+    shares = _shares_of_block(graph, ranks, block_bytes)
+    if not page_bytes(min(shares)):
+        raise SetupError("this model's KV blocks are too small to hold pages of a recurrent state")
+    layout = graph.state_layout
+    return max(layout.num_blocks(rank, ranks, share) for rank, share in enumerate(shares))
 
 
 def _default_cpu_blocks(
@@ -344,8 +371,11 @@ def _default_cpu_blocks(
 ) -> int:
     """A CPU's memory is shared with other programs, so the pool takes only a part of it."""
     groups = rank.cache_groups
-    usual_blocks = blocks_for(_DEFAULT_POOL_TOKENS) * len(groups)
-    blocks = min(max(blocks_to_finish(groups, context), usual_blocks), max_blocks * 3 // 4)
+    usual_blocks = max(
+        _pool_blocks(groups, _DEFAULT_POOL_TOKENS), blocks_to_finish(groups, context)
+    )
+    usual_blocks += _DEFAULT_POOL_STATES * groups[-1].state_blocks
+    blocks = min(usual_blocks, max_blocks * 3 // 4)
     if not requested_bytes:
         return blocks
     # A request is not a limit, so one that is too small still leaves a useful context.
@@ -354,8 +384,14 @@ def _default_cpu_blocks(
     return min(blocks, max(rank.blocks_within(requested_bytes), useful_blocks))
 
 
+def _pool_blocks(groups: CacheGroups, num_tokens: int) -> int:
+    """Beside its tokens, a pool has room for the two states that one sequence can hold."""
+    return blocks_for(num_tokens) * len(kv_groups(groups)) + 2 * groups[-1].state_blocks
+
+
 def _pool_tokens(groups: CacheGroups, blocks: int) -> int:
-    return blocks // len(groups) * BLOCK_TOKENS
+    kv_blocks = blocks - _pool_blocks(groups, num_tokens=0)
+    return kv_blocks // len(kv_groups(groups)) * BLOCK_TOKENS
 
 
 def _costs(graph: Graph, context: int, weight_bytes: int, *, gpu: bool) -> Costs:

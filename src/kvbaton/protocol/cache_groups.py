@@ -1,7 +1,8 @@
 """Cache groups: which blocks a sequence needs, for each kind of layer that its model has.
 
-A block holds 16 tokens' KV for the layers of one group, and all groups draw on one pool. Workers,
-routers and the memory plan count blocks with this module alone, so that they agree.
+A block holds 16 tokens' KV for the layers of one group, or a page of a recurrent state. All groups
+draw on one pool. Workers, routers and the memory plan count blocks with this module alone, so that
+they agree.
 """
 
 from bisect import bisect_right
@@ -11,23 +12,29 @@ from msgspec import Meta, Struct
 
 from kvbaton.protocol.record import BLOCK_TOKENS, Count, blocks_for
 
+CHECKPOINT_INTERVAL = 256  # in tokens; a multiple of PREFIX_KEY_TOKENS, so that routers hear of it
+
 
 class CacheGroup(Struct, frozen=True, omit_defaults=True):
-    """Layers that share a block table. It is a *full* group unless it has a window.
+    """Layers that share a block table. It is a *full* group unless it has a window or a state.
 
     A full group keeps every block, whether that holds keys and values or latents, and leases each
     once it is full. A window group keeps only the blocks that a later token can see. It frees the
     others as it goes, so it leases nothing until a handoff's cut.
 
-    The engine asks only the questions below. Another kind of group has to answer them.
+    A state group has all recurrent layers, and as many blocks at any length. Every step overwrites
+    them, so it too leases nothing until the cut.
     """
 
     window: Annotated[int, Meta(ge=1)] | None = None  # the keys that a token sees, with its own
     lookahead: Count = 0  # how many tokens steps may compute before the window has to move on
+    state_blocks: Count = 0  # that one state fills, which depends on the worker's number of ranks
+    # A state is cached only after a multiple of this many tokens.
+    checkpoint_interval: Annotated[int, Meta(ge=BLOCK_TOKENS)] = CHECKPOINT_INTERVAL
 
     @property
     def keeps_all_blocks(self) -> bool:
-        return self.window is None
+        return self.window is None and not self.state_blocks
 
     def first_live_block(self, index: int) -> int:
         """Returns the index of the first block that any token in the block at `index` reads."""
@@ -37,6 +44,8 @@ class CacheGroup(Struct, frozen=True, omit_defaults=True):
 
     def num_held_blocks(self, num_blocks: int, *, looks_ahead: bool = True) -> int:
         """Returns how many of that many consecutive blocks a sequence may hold at once."""
+        if self.state_blocks:  # a prefill also holds the checkpoint that it starts from
+            return 2 * self.state_blocks if looks_ahead else self.state_blocks
         if self.window is None:
             return num_blocks
         num_ahead = blocks_for(self.lookahead) if looks_ahead else 0
@@ -44,14 +53,20 @@ class CacheGroup(Struct, frozen=True, omit_defaults=True):
         return min(num_blocks, blocks_for(self.window - 1) + 1 + max(1, num_ahead))
 
 
-CacheGroups = tuple[CacheGroup, ...]  # in the order of `Span.blocks`; full groups come first
+# Full groups and then windows, in the order of `Span.blocks`. A state group comes last.
+CacheGroups = tuple[CacheGroup, ...]
 
 FULL = CacheGroup()
 ONE_FULL_GROUP: CacheGroups = (FULL,)
 
 
-def has_windows(groups: CacheGroups) -> bool:
-    return not all(group.keeps_all_blocks for group in groups)
+def all_are_full(groups: CacheGroups) -> bool:
+    return all(group.keeps_all_blocks for group in groups)
+
+
+def kv_groups(groups: CacheGroups) -> CacheGroups:
+    """Returns those whose blocks hold tokens: all but the state group."""
+    return groups[:-1] if groups[-1].state_blocks else groups
 
 
 def groups_of_sequence(groups: CacheGroups, max_len: int, *, frees_blocks: bool) -> CacheGroups:
@@ -62,7 +77,7 @@ def groups_of_sequence(groups: CacheGroups, max_len: int, *, frees_blocks: bool)
     """
     if len(groups) == 1 and not frees_blocks:
         return ONE_FULL_GROUP
-    return tuple(group if group.window and group.window < max_len else FULL for group in groups)
+    return tuple(FULL if group.window and group.window >= max_len else group for group in groups)
 
 
 def peak_blocks(groups: CacheGroups, num_tokens: int, *, looks_ahead: bool = True) -> int:
@@ -86,9 +101,9 @@ def longest_sequence(groups: CacheGroups, num_blocks: int, context: int) -> int:
 
 
 def num_leased_blocks(groups: CacheGroups, num_tokens: int) -> int:
-    """Counts the blocks in all leases of a handoff that is cut after this many tokens."""
-    index = num_tokens // BLOCK_TOKENS
-    return sum(blocks_for(num_tokens) - group.first_live_block(index) for group in groups)
+    """Counts the blocks of KV in all leases of a handoff that is cut after this many tokens."""
+    index, end = num_tokens // BLOCK_TOKENS, blocks_for(num_tokens)
+    return sum(end - group.first_live_block(index) for group in kv_groups(groups))
 
 
 def with_lookahead(windows: tuple[int | None, ...], max_batch_tokens: int) -> CacheGroups:

@@ -136,7 +136,8 @@ class Heartbeat(Message):
 class Lease(About):
     """More blocks that the source has finished writing. The router passes it to the destination.
 
-    With several cache groups, `BlockTable.lease` defines the order of the blocks.
+    With several cache groups, `BlockTable.lease` defines the order of the blocks. The final lease
+    ends with the blocks of the recurrent state, if the model has one.
     """
 
     blocks: list[Count]  # in the source's pool; they follow those of the earlier leases

@@ -162,9 +162,23 @@ class Agent:
         Both pools must hold those heads. It returns a handle for `poll`, or None if the read could
         not start, in which case nothing is written. On one host, this call itself copies it all.
         """
+        local = self._block_offsets(self.endpoint, local_blocks, heads)
+        remote = self._block_offsets(source, remote_blocks, heads)
+        return self.start_copies(
+            source, remote, local, [len(heads) * self._head_bytes] * len(local)
+        )
+
+    def start_copies(
+        self,
+        source: Endpoint,
+        remote_offsets: Sequence[int],
+        local_offsets: Sequence[int],
+        sizes: Sequence[int],
+    ) -> int | None:
+        """Is like `start_read`, for any runs of bytes. Offsets count from the pools' starts."""
         try:
-            local = self._descriptors(self.endpoint, local_blocks, heads)
-            remote = self._descriptors(source, remote_blocks, heads)
+            local = self._descriptors(self.endpoint, local_offsets, sizes)
+            remote = self._descriptors(source, remote_offsets, sizes)
             if source.name in self.peers:
                 handle = self._post_read(source, local, remote)
             else:
@@ -173,7 +187,7 @@ class Agent:
             log.warning("cannot start a read from %s: %s", source.name, error)
             return None
         transport = self.peers[source.name].transport
-        self.bytes_asked[transport] += len(local_blocks) * len(heads) * self._head_bytes
+        self.bytes_asked[transport] += sum(sizes)
         return handle
 
     def poll(self, handle: int) -> Outcome:
@@ -237,15 +251,18 @@ class Agent:
         if self._nixl_agent.checkRemoteMD(peer, no_descriptors) == self._nixl.NIXL_SUCCESS:
             self._nixl_agent.invalidateRemoteMD(peer)
 
-    def _descriptors(self, pool: Endpoint, blocks: Sequence[int], heads: range) -> Any:
-        """NIXL's list of memory ranges: for each of the pool's `blocks`, the bytes of `heads`."""
+    def _block_offsets(self, pool: Endpoint, blocks: Sequence[int], heads: range) -> list[int]:
+        """Returns where `heads` begin in each of the pool's `blocks`."""
         first_head, end_head = pool.heads
         heads_per_block = end_head - first_head
-        block_ids = np.array(blocks, dtype=np.uint64)
-        heads_before = block_ids * heads_per_block + (heads.start - first_head)
-        table = np.zeros((len(blocks), 3), dtype=np.uint64)
-        table[:, 0] = heads_before * self._head_bytes + pool.address  # the address
-        table[:, 1] = len(heads) * self._head_bytes  # the length
+        heads_before = heads.start - first_head
+        return [(block * heads_per_block + heads_before) * self._head_bytes for block in blocks]
+
+    def _descriptors(self, pool: Endpoint, offsets: Sequence[int], sizes: Sequence[int]) -> Any:
+        """Returns NIXL's list of memory ranges."""
+        table = np.zeros((len(offsets), 3), dtype=np.uint64)
+        table[:, 0] = np.array(offsets, dtype=np.uint64) + pool.address  # the address
+        table[:, 1] = sizes  # the length
         table[:, 2] = pool.gpu or 0  # the device
         return self._nixl.nixlXferDList(self._memory_type(pool.gpu), table)
 

@@ -3,13 +3,14 @@
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvbaton.core.actions import Read
 from kvbaton.protocol.messages import Endpoint
 from kvbaton.transport.agent import Agent, Outcome
+from kvbaton.transport.state_reads import StateReads
 
 # A wait between two tries is this share of the time that has passed so far, within its bounds.
 _BACKOFF_SHARE = 1 / 8
@@ -28,7 +29,7 @@ class _ForgetPeer(NamedTuple):
 
 @dataclass(eq=False)
 class _StartedRead:
-    """A read, with a part for each rank of the source that has some of this rank's KV heads."""
+    """A read, with a part for each rank of the source that has some of this rank's heads."""
 
     read: Read
     pending_handles: list[int] = field(default_factory=list)
@@ -67,6 +68,7 @@ class Reader:
         on_crash: Callable[[BaseException], None],
         on_start: Callable[[], None] = lambda: None,
         rank: int = 0,
+        state_reads: StateReads | None = None,
     ) -> None:
         """Starts the thread, on which all three callbacks are called.
 
@@ -75,6 +77,7 @@ class Reader:
         """
         self._agent = agent
         self._rank = rank  # the agent's, within its worker
+        self._state_reads = state_reads  # if the model has recurrent layers
         self._on_end = on_end
         self._on_crash = on_crash
         self._requests: queue.Queue[Read | _ForgetPeer] = queue.Queue()  # the KV pool bounds it
@@ -132,8 +135,7 @@ class Reader:
         self._drop_old_outages(now)
         outage = self._outages.pop(peer, None)
         started = _StartedRead(read)
-        for pool, heads in read.source.pools_with(self._agent.heads, self._rank):
-            handle = self._agent.start_read(pool, read.remote_blocks, read.local_blocks, heads)
+        for handle in self._start_parts(read):
             if handle is None:  # the parts that did start must still be waited for
                 started.outcomes.add(Outcome.FAILED)
                 began_at = outage.began_at if outage else now
@@ -144,6 +146,17 @@ class Reader:
         self._forget_at[peer] = self._last_start_at + _IDLE_PEER_S
         self._endpoints[peer] = read.source
         self._started.append(started)
+
+    def _start_parts(self, read: Read) -> Iterator[int | None]:
+        """Starts one part at a time, and yields its handle. None is a part that cannot start."""
+        if read.local_blocks:
+            for pool, heads in read.source.pools_with(self._agent.heads, self._rank):
+                yield self._agent.start_read(pool, read.remote_blocks, read.local_blocks, heads)
+        if read.state_blocks and self._state_reads:
+            if not self._state_reads.is_whole(read):
+                yield None
+            for pool, copies in self._state_reads.copies(read):
+                yield self._agent.start_copies(pool, *zip(*copies, strict=True))
 
     def _drop_old_outages(self, now: float) -> None:
         self._outages = {
@@ -164,7 +177,9 @@ class Reader:
 
     def _end_read(self, started: _StartedRead) -> None:
         self._started.remove(started)
-        ok = started.outcomes == {Outcome.DONE}
+        # Some of a state's blocks may be unused on this rank, but all of KV needs a part.
+        has_no_part = not (started.outcomes or started.read.local_blocks)
+        ok = has_no_part or started.outcomes == {Outcome.DONE}
         if not ok:  # the next read connects afresh, unless one that hangs holds the connection
             self._forget_at[started.read.source.name] = _AT_ONCE
         # A read that may still write is never reported, which keeps its blocks in quarantine.

@@ -16,7 +16,7 @@ from kvbaton.core.engine import Engine, EngineConfig
 from kvbaton.errors import SetupError, WorkerError
 from kvbaton.executor.loading import Model
 from kvbaton.net.http import serving
-from kvbaton.protocol.cache_groups import has_windows
+from kvbaton.protocol.cache_groups import all_are_full
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.messages import Hello
 from kvbaton.replica.orders import Orders
@@ -167,6 +167,7 @@ def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
         vocab_size=model.config.architecture.vocab_size,
         costs=model.memory_plan.costs,
         cache_groups=model.memory_plan.cache_groups,
+        state_bytes=model.memory_plan.state_bytes,
         max_running=model.memory_plan.max_running,
         max_adapters=model.memory_plan.max_adapters,
         adapter_values=model.memory_plan.adapter_values,
@@ -195,7 +196,7 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         features=config.features,
         max_running=config.max_running,
         model=replace(identity, names=(*identity.names, *settings.served_model_names)),
-        stated_groups=config.cache_groups if has_windows(config.cache_groups) else UNSET,
+        stated_groups=UNSET if all_are_full(config.cache_groups) else config.cache_groups,
         wants_whole_batch=True if borrows_cores and has_experts else UNSET,
         adapter_values=config.adapter_values or UNSET,
         max_adapters=config.max_adapters or UNSET,
@@ -207,8 +208,11 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
 def _describe(model: Model, num_ranks: int) -> str:
     plan = model.memory_plan
     ranks = f"{num_ranks} ranks, each with " if num_ranks > 1 else ""
+    states = ""
+    if plan.state_blocks:
+        states = f" or {plan.blocks // plan.state_blocks:,} recurrent states"
     return (
         f"{ranks}{model.backend.description}, {plan.weights} weights, "
-        f"{plan.pool_tokens:,} tokens of {plan.kv_dtype} KV, "
+        f"{plan.pool_tokens:,} tokens of {plan.kv_dtype} KV{states}, "
         f"fingerprint {model.fingerprint.short}"
     )

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from kvbaton.core.actions import LoadAdapter
 from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Broadcast
+from kvbaton.models.shard import WHOLE, Shard
 from kvbaton.transport.agent import Agent
 from kvbaton.transport.reader import Reader
+from kvbaton.transport.state_reads import StateReads
 from kvbaton.worker.ranks.loading import load_for
 from kvbaton.worker.ranks.messages import RankTask
 from kvbaton.worker.rdma import wait_for_rdma
@@ -26,13 +28,24 @@ class Rank(NamedTuple):
 
     model: Model
     agent: Agent
-    number: int = 0  # the leader's is 0
+    shard: Shard = WHOLE
 
     def start_reader(
         self, on_end: Callable[[int, bool], object], on_crash: Callable[[BaseException], None]
     ) -> Reader:
         """Hands the agent to a new `Reader`, whose thread calls both callbacks. Call it once."""
-        return Reader(self.agent, on_end, on_crash, self.model.backend.activate, self.number)
+        state_reads = None
+        if layout := self.model.config.graph.state_layout:
+            num_kv_heads = len(self.agent.heads)
+            state_reads = StateReads(
+                layout=layout,
+                rank=self.shard.rank,
+                num_ranks=self.shard.ranks,
+                kv_head_bytes=self.agent.block_bytes // num_kv_heads,
+                num_kv_heads=num_kv_heads,
+            )
+        activate = self.model.backend.activate
+        return Reader(self.agent, on_end, on_crash, activate, self.shard.rank, state_reads)
 
     def install_adapter(
         self, load: LoadAdapter, content: bytearray, on_end: Callable[[str | None], None]
@@ -76,7 +89,7 @@ def load_rank(
         try:
             model = load_for(task, store_listener, on_progress, broadcast)
             agent = _start_agent(task, model, on_unready)
-            future.set_result(Rank(model, agent, task.shard.rank))
+            future.set_result(Rank(model, agent, task.shard))
         except Exception as error:
             future.set_exception(error)
             return
