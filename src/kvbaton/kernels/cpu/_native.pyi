@@ -92,7 +92,7 @@ class Device:
         spans: Sequence[tuple[int, int, Sequence[int]]],
         logits_indices: Sequence[int],
         adapter_slots: Sequence[int],
-        /,
+        states: Sequence[tuple[Sequence[int], Sequence[int], int, Sequence[int], int]] = (),
     ) -> None: ...
     def sample(
         self, logits: Tensor, params: Sequence[SampleParams], /

@@ -122,7 +122,9 @@ class CpuBackend(Backend):
         return [Sample(token, logprob, top) for token, logprob, top in samples]
 
     def _run(self, ops: list[_native.Op], batch: Batch) -> None:
-        self._device.run(ops, batch.tokens, batch.spans, batch.logits_indices, batch.adapter_slots)
+        self._device.run(
+            ops, batch.tokens, batch.spans, batch.logits_indices, batch.adapter_slots, batch.states
+        )
 
     def _lower_natively(self, op: Op[Tensor]) -> _native.Op:
         """The operation ExpertsDown, for example, is in `csrc/ops/experts_down.h`."""

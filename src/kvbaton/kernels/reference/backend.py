@@ -16,7 +16,7 @@ from kvbaton.kernels.interface import (
 )
 from kvbaton.kernels.ops import Matrix, Op
 from kvbaton.kernels.quantize import dequantize
-from kvbaton.kernels.reference import recurrent  # noqa: F401 (it registers its operations)
+from kvbaton.kernels.reference import recurrent, sparse  # noqa: F401 (they register operations)
 from kvbaton.kernels.reference.ops import Indices, compute
 from kvbaton.kernels.reference.sampler import sample_row
 
@@ -68,7 +68,6 @@ class _Loop(Program):
 
     def run(self, batch: Batch) -> None:
         indices = Indices(batch)
-        indices.states = batch.states
         for op in self._ops:
             compute(op, indices)
             self._on_op_finished()

@@ -27,6 +27,7 @@ using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::devic
 template <class T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
+using GivenState = std::tuple<Ids, Ids, int, Ids, int>;  // as SpanState in interface.py
 using Bias = std::vector<std::pair<int32_t, float>>;
 
 void require(bool holds, const char* message) {
@@ -137,6 +138,19 @@ Batch make_batch(Ids tokens, std::vector<std::tuple<int, int, Ids>> spans, Ids l
   return batch;
 }
 
+void add_states(Batch& batch, std::vector<GivenState> states) {
+  require(states.empty() || states.size() == batch.spans.size(), "the states are not one for each span");
+  for (auto& [blocks, initial, num_draft_tokens, checkpoint, checkpoint_at] : states) {
+    const Span& span = batch.spans[batch.states.size()];
+    require(num_draft_tokens >= 0 && num_draft_tokens <= span.count, "a span's draft tokens are not among its tokens");
+    const int num_kept = span.count - num_draft_tokens;
+    require(checkpoint.empty() || (checkpoint_at > span.start && checkpoint_at - span.start <= num_kept),
+            "a checkpoint is not after one of the tokens that its span keeps");
+    const int checkpoint_after = checkpoint.empty() ? 0 : checkpoint_at - span.start;
+    batch.states.push_back({std::move(blocks), std::move(initial), std::move(checkpoint), num_kept, checkpoint_after});
+  }
+}
+
 // As CoreBoard in core_board.py: the entries, this rank's index in them, and the host's cores.
 using BoardEntries = nb::ndarray<int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Board = std::optional<std::tuple<BoardEntries, int, int>>;
@@ -228,8 +242,9 @@ class Device {
   }
 
   void run(const std::vector<const LoweredOp*>& ops, Ids tokens, std::vector<std::tuple<int, int, Ids>> spans,
-           Ids logits_indices, const Ids& adapter_slots) {
-    const Batch batch = make_batch(std::move(tokens), std::move(spans), std::move(logits_indices), adapter_slots);
+           Ids logits_indices, const Ids& adapter_slots, std::vector<GivenState> states) {
+    Batch batch = make_batch(std::move(tokens), std::move(spans), std::move(logits_indices), adapter_slots);
+    add_states(batch, std::move(states));
     compute([&] {
       for (const LoweredOp* lowered : ops) {
         require(lowered && lowered->op.accepts(batch), "the batch has too many rows, or an unknown token or block");
@@ -325,6 +340,7 @@ NB_MODULE(_native, m) {
       .def("fill_quantized", &Device::fill_quantized, "matrix"_a, "first_row"_a, "codes"_a, "scales"_a, "row_scales"_a,
            "zero_points"_a.none(), "input_order"_a.none())
       .def("lower", &Device::lower)
-      .def("run", &Device::run)
+      .def("run", &Device::run, "ops"_a, "tokens"_a, "spans"_a, "logits_indices"_a, "adapter_slots"_a,
+           "states"_a = nb::tuple())
       .def("sample", &Device::sample);
 }

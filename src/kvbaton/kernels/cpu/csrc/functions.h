@@ -84,6 +84,14 @@ INLINE Vec exp(Vec x) {
 INLINE Vec sigmoid(Vec x) { return splat(1.0f) / (splat(1.0f) + exp(-x)); }
 INLINE Vec silu(Vec x) { return x / (splat(1.0f) + exp(-x)); }
 
+// ln(1 + e^x) = max(x, 0) + 2 atanh(e / (2 + e)), where e is e^-|x|.
+INLINE Vec softplus(Vec x) {
+  const Vec e = exp_up_to_88(x > 0 ? -x : x), z = e / (2.0f + e);
+  Vec series = splat(1.0f / 15);
+  UNROLL for (int k = 13; k > 0; k -= 2) series = fma(series * z, z, splat(1.0f / k));
+  return fma(z + z, series, x > 0 ? x : splat(0));
+}
+
 // For x > 0: ln(m 2^e) = e ln(2) + 2 atanh((m - 1) / (m + 1)).
 inline double log(double x) {
   int exponent;

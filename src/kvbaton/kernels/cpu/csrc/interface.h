@@ -61,12 +61,20 @@ struct Span {
   int adapter_slot;  // negative for the base model
 };
 
+// As SpanState in interface.py, but tokens are counted from the span's first.
+struct SpanState {
+  std::vector<int32_t> blocks, initial, checkpoint;
+  int num_kept;          // the tokens before the draft tokens
+  int checkpoint_after;  // 0 if there is no checkpoint
+};
+
 struct Batch {
   std::vector<int32_t> tokens;
   std::vector<Span> spans;
   std::vector<int32_t> logits_indices;  // the rows that need logits
   std::vector<int32_t> span_of_row;
   int adapter_slots = 0;  // one more than the highest slot of any span
+  std::vector<SpanState> states = {};  // one for each span, or none at all
 
   int adapter_slot(int row) const { return spans[span_of_row[row]].adapter_slot; }
   int rows() const { return static_cast<int>(tokens.size()); }
