@@ -9,6 +9,7 @@ from torch import Tensor
 import kvbaton.kernels.cuda.ops  # noqa: F401
 from kvbaton.errors import SetupError
 from kvbaton.kernels.cuda import matmul, packing, paged_attention
+from kvbaton.kernels.cuda.block_tables import NO_STATE
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.graphs import Graphs, capture_sizes
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
@@ -140,13 +141,15 @@ class CudaProgram(Program):
     def _logits_at_every_size(self, limits: BatchLimits) -> list[Tensor]:
         """Decodes one token with every graph and every size of the head, and returns the bits."""
         blocks = [0] * self._graphs.num_cache_groups
+        states = [NO_STATE]  # block 0 is all that may be written, and a state needs many
 
         def decode(min_rows: int, num_logits_rows: int, slots: Sequence[int] = ()) -> Tensor:
-            batch = Batch([1], [Span(2, 1, blocks)], [0] * num_logits_rows, adapter_slots=slots)
+            spans = [Span(2, 1, blocks)]
+            batch = Batch([1], spans, [0] * num_logits_rows, adapter_slots=slots, states=states)
             self._graphs.run(batch, min_rows)
             return self._logits[num_logits_rows - 1].view(torch.int32).clone()
 
-        self._graphs.run(Batch([1, 0], [Span(0, 2, blocks)], []))
+        self._graphs.run(Batch([1, 0], [Span(0, 2, blocks)], [], states=states))
         by_graph = [decode(size, 1) for size in capture_sizes(limits.max_tokens)]
         if self._graphs.takes_adapters:
             by_graph += [decode(size, 1, [NO_ADAPTER]) for size in capture_sizes(limits.max_tokens)]

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvbaton.kernels.cuda.attention_work import Item, Merge, WorkLimits, divide
-from kvbaton.kernels.cuda.block_tables import TableShape, TableUpdate
+from kvbaton.kernels.cuda.block_tables import BlockTables, TableShape, TableUpdate
+from kvbaton.kernels.cuda.state_work import max_state_work, pack_state_work
 from kvbaton.kernels.interface import NO_ADAPTER, Batch, BatchLimits, Span
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
@@ -22,8 +23,10 @@ NUM_MERGES = tl.constexpr(2)
 MERGES_AT = tl.constexpr(3)  # within `work`
 NUM_NEW_BLOCKS = tl.constexpr(4)
 NEW_BLOCKS_AT = tl.constexpr(5)  # within `work`: their offsets in the tables, and then the blocks
+NUM_STATE_ITEMS = tl.constexpr(6)
+STATE_ITEMS_AT = tl.constexpr(7)  # within `work`; each live row's StateRow follows them
 _HEADER_SIZE = 8
-_NUM_COLUMNS = 4  # from `tokens` to `adapter_slots`; then comes each cache group's slot_mapping
+_NUM_COLUMNS = 5  # from `tokens` to `table_offsets`; then comes each cache group's slot_mapping
 
 
 class DeviceBatch(NamedTuple):
@@ -39,19 +42,21 @@ class DeviceBatch(NamedTuple):
     positions: Tensor
     logits_indices: Tensor
     adapter_slots: Tensor
+    table_offsets: Tensor  # where each row's block table begins; 0 for padding
     # [cache group, row]: each row's place in the cache; negative for padding, which writes no KV
     slot_mapping: Tensor
-    work: Tensor  # attention's items and merges, and then the new blocks
+    work: Tensor  # attention's items and merges, the new blocks, and recurrent layers' items
     block_tables: Tensor  # outside the buffer, since they last from step to step
+    max_context: int  # no row's position reaches it
     has_adapters: bool = False  # such a batch has graphs of its own, with more kernels
 
     @classmethod
     def over(
-        cls, buffer: Tensor, block_tables: Tensor, num_rows: int, num_groups: int
+        cls, buffer: Tensor, tables: BlockTables, num_rows: int, num_groups: int
     ) -> "DeviceBatch":
         work_at = _work_offset(num_rows, num_groups)
         columns = buffer[_HEADER_SIZE:work_at].view(_NUM_COLUMNS + num_groups, -1)
-        tokens, positions, logits_indices, adapter_slots = columns[:_NUM_COLUMNS]
+        tokens, positions, logits_indices, adapter_slots, table_offsets = columns[:_NUM_COLUMNS]
         return cls(
             num_rows=num_rows,
             header=buffer[:_HEADER_SIZE],
@@ -59,20 +64,26 @@ class DeviceBatch(NamedTuple):
             positions=positions,
             logits_indices=logits_indices,
             adapter_slots=adapter_slots,
+            table_offsets=table_offsets,
             slot_mapping=columns[_NUM_COLUMNS:],
             work=buffer[work_at:],
-            block_tables=block_tables,
+            block_tables=tables.storage,
+            max_context=tables.shape.width * BLOCK_TOKENS,
         )
 
 
-def buffer_size(limits: BatchLimits, work_limits: WorkLimits, num_groups: int) -> int:
+def buffer_size(
+    limits: BatchLimits, work_limits: WorkLimits, num_groups: int, num_state_blocks: int = 0
+) -> int:
     """No batch within these limits packs into more integers than this."""
     max_spans = limits.max_logits_rows
     items = (limits.max_tokens + work_limits.max_pieces) * len(Item._fields)
     merges = max_spans * len(Merge._fields)
     tables = TableShape.for_limits(limits)
-    new_blocks = 2 * tables.num_slots * tables.width * num_groups  # each comes with its offset
-    return _work_offset(limits.max_tokens, num_groups) + items + merges + new_blocks
+    # Each block comes with its offset.
+    new_blocks = 2 * tables.num_slots * tables.row_size(num_groups, num_state_blocks)
+    state_work = max_state_work(max_spans, limits.max_tokens) if num_state_blocks else 0
+    return _work_offset(limits.max_tokens, num_groups) + items + merges + new_blocks + state_work
 
 
 def pack(
@@ -96,18 +107,24 @@ def pack(
     packed[work_at:] = work_values
 
     columns = packed[_HEADER_SIZE:work_at].reshape(_NUM_COLUMNS + num_groups, -1)
-    tokens, positions, logits_indices, adapter_slots = columns[:_NUM_COLUMNS]
+    tokens, positions, logits_indices, adapter_slots, table_offsets = columns[:_NUM_COLUMNS]
     slot_mapping = columns[_NUM_COLUMNS:]
     tokens[:num_live_rows] = batch.tokens
     logits_indices[: len(batch.logits_indices)] = batch.logits_indices
     adapter_slots[:] = NO_ADAPTER
     if batch.adapter_slots:
         adapter_slots[:num_live_rows] = batch.adapter_slots_by_row()
+    lengths = [span.length for span in batch.spans]
+    table_offsets[:num_live_rows] = np.array(update.table_offsets, np.int32).repeat(lengths)
     live_positions, live_slots = _locate_rows(batch.spans, num_groups)
     positions[:num_live_rows] = live_positions
     slot_mapping[:, :num_live_rows] = live_slots
     slot_mapping[:, num_live_rows:] = -1
-    return packed
+    if not update.state_tables:
+        return packed
+    packed[NUM_STATE_ITEMS.value] = len(batch.spans)
+    packed[STATE_ITEMS_AT.value] = len(work_values)
+    return np.concatenate([packed, pack_state_work(batch, update.state_tables)])
 
 
 def _locate_rows(

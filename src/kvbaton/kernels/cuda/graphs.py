@@ -51,17 +51,19 @@ class Graphs:
         self._head = [op for op in ops if op.logits_only]
         self._work_limits = WorkLimits.within([op.work_limits for op in ops if op.work_limits])
         self.num_cache_groups = max(op.num_cache_groups for op in ops)
+        self._num_state_blocks = max(op.num_state_blocks for op in ops)
         self._buffer = torch.zeros(0, dtype=torch.int32, device=device.place)
-        self._tables = BlockTables(TableShape(0, 0), self.num_cache_groups, device.place)
+        self._tables = self._new_tables(TableShape(0, 0))
         # By the number of rows, ascending, and then by whether the batch has adapters.
         self._graphs: dict[int, dict[bool, _Graph]] = {}
 
     def record(self, limits: BatchLimits) -> None:
         """After this, no batch within the limits moves the buffer or the block tables."""
-        self._grow_buffer(buffer_size(limits, self._work_limits, self.num_cache_groups))
+        size = buffer_size(limits, self._work_limits, self.num_cache_groups, self._num_state_blocks)
+        self._grow_buffer(size)
         self._grow_tables(TableShape.for_limits(limits))
         for num_rows in capture_sizes(limits.max_tokens):
-            only_padding = self._pack(Batch([], [], []), TableUpdate([], [], []), num_rows)
+            only_padding = self._pack(Batch([], [], []), TableUpdate.empty(), num_rows)
             self._device.upload(only_padding, self._buffer)
             self._device.synchronize()
             self._graphs[num_rows] = {False: self._record(num_rows, has_adapters=False)}
@@ -93,7 +95,7 @@ class Graphs:
         return pack(batch, update, num_rows, self._work_limits, self.num_cache_groups)
 
     def _on_device(self, num_rows: int) -> DeviceBatch:
-        return DeviceBatch.over(self._buffer, self._tables.storage, num_rows, self.num_cache_groups)
+        return DeviceBatch.over(self._buffer, self._tables, num_rows, self.num_cache_groups)
 
     def _padded(self, num_rows: int) -> int:
         sizes = list(self._graphs)
@@ -109,7 +111,10 @@ class Graphs:
         shape = self._tables.shape.widened_to(needed)
         if shape != self._tables.shape:
             self._graphs = {}  # they point into the old tables
-            self._tables = BlockTables(shape, self.num_cache_groups, self._device.place)
+            self._tables = self._new_tables(shape)
+
+    def _new_tables(self, shape: TableShape) -> BlockTables:
+        return BlockTables(shape, self.num_cache_groups, self._device.place, self._num_state_blocks)
 
 
 def _launch_all(ops: Sequence[Lowered], batch: DeviceBatch) -> None:

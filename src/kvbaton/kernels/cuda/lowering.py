@@ -26,6 +26,7 @@ class Lowered(NamedTuple):
     logits_only: bool = False  # it is given a batch whose `num_rows` counts the logits' rows
     work_limits: WorkLimits | None = None  # of attention
     num_cache_groups: int = 1  # whose blocks are interleaved in each block table
+    num_state_blocks: int = 0  # it reaches this many of the blocks of a sequence's state
 
 
 class Workspace:
