@@ -43,11 +43,12 @@ def load_kv_scales(tensors: StoredTensors, config: ModelConfig, kv_heads: range)
     symbols = [op.kv_scales for op in config.graph.cache_ops if isinstance(op.kv_scales, KvScales)]
     num_heads = config.architecture.num_key_value_heads
     letters = "kk" if config.architecture.latent else "kv"  # a latent is both key and value
-    places = [(symbol.module, letter) for symbol in symbols for letter in letters]
+    modules = {layer: symbol.module for layer, symbol in enumerate(symbols) if symbol.module}
+    places = [(module, letter) for module in modules.values() for letter in letters]
     scales = torch.ones(len(symbols), 2, num_heads)
     if config.kv_scales_for or any(_find(tensors, *place) for place in places):
         rows = [_read_scale(tensors, module, letter, num_heads) for module, letter in places]
-        scales = torch.stack(rows).view_as(scales)
+        scales[list(modules)] = torch.stack(rows).view(-1, 2, num_heads)
     own = {
         symbol: layer[:, kv_heads.start : kv_heads.stop].clone()
         for symbol, layer in zip(symbols, scales, strict=True)

@@ -4,11 +4,13 @@ import dataclasses
 from collections import defaultdict
 
 from kvbaton.kernels.ops import ExpertsOp, Matrix
+from kvbaton.kernels.recurrent_ops import LinearAttention
 from kvbaton.models.graph import Graph, activations_of
 from kvbaton.models.shard import Shard
 from kvbaton.models.symbols import Activation, Split
 
 _FLOAT_BYTES = 4
+_STATE_HEAD_SPARE = 32  # floats beside the results of each state head's convolution
 
 
 def assign_buffers(graph: Graph) -> dict[Activation, Activation]:
@@ -70,4 +72,7 @@ def _scratch_bytes(graph: Graph) -> int:
             most = max(most, op.top_k * (matrix.num_inputs + matrix.num_outputs))
         elif isinstance(matrix, Matrix):
             most = max(most, matrix.num_experts * matrix.num_inputs)
+        elif isinstance(op, LinearAttention):
+            per_head = op.head.num_channels + _STATE_HEAD_SPARE
+            most = max(most, graph.architecture.num_state_heads * per_head)
     return most * _FLOAT_BYTES * 5 // 4  # a buffer that grows keeps a quarter to spare

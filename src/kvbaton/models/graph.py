@@ -86,6 +86,10 @@ class Graph:
         return [op for op in self.ops if isinstance(op, Attention)]
 
     @property
+    def indexers(self) -> list[Indexer[Symbol]]:
+        return [op for op in self.ops if isinstance(op, Indexer)]
+
+    @property
     def cache_ops(self) -> list[CacheOp[Symbol]]:
         """Lists the attention of every kind and the indexers, by the pool's layers."""
         return [op for op in self.ops if isinstance(op, CacheOp)]

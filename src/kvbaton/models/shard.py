@@ -41,8 +41,6 @@ class Shard:
             case Split.BY_STATE_HEAD:
                 heads = self.state_heads(architecture)
                 head_size = outputs.size // architecture.num_state_heads
-            case Split.WITH_STATE_HEAD:
-                return range(outputs.size if outputs.owner in self.state_heads(architecture) else 0)
             case Split.WITH_EXPERT:
                 return range(outputs.size if outputs.owner in self.experts(architecture) else 0)
             case Split.WITH_QUERY_HEAD:

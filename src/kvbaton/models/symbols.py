@@ -16,7 +16,6 @@ class Split(Enum):
     # With these, one rank has the whole run: the one that has its `owner`.
     WITH_EXPERT = auto()
     WITH_QUERY_HEAD = auto()
-    WITH_STATE_HEAD = auto()
 
 
 class Outputs(NamedTuple):
@@ -62,6 +61,16 @@ class Weight:
         return sum(part.outputs.size for part in self.parts)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConvWeight(Weight):
+    """A tensor of [channel, 1, conv_size], which is loaded as a vector of [conv_size, channel].
+
+    The sizes in its parts count values, and not channels.
+    """
+
+    conv_size: int
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """A vector that follows from config.json."""
@@ -103,7 +112,9 @@ class KvCache:
 class KvScales:
     """The scales of one layer of an FP8 cache. With any other cache, it stands for None."""
 
-    module: str  # the attention, below which a checkpoint may store them
+    # The attention, below which a checkpoint may store them. An indexer has None, and scales of 1:
+    # no checkpoint is calibrated for its keys, and their layer norm keeps them in E4M3's range.
+    module: str | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """DeepSeek V3 and R1, Kimi K2 and Moonlight: latent attention, and routed and shared experts."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from kvbaton.models.architecture import Architecture, ConfigReader, Experts
 from kvbaton.models.families import llama
@@ -21,20 +22,41 @@ def forward(model: Builder) -> None:
 
 
 def self_attention(layer: Builder, hidden: Activation, cos_sin: Activation) -> None:
-    sizes, bias = layer.architecture.latent, layer.architecture.qkv_bias
+    sizes = layer.architecture.latent
     assert sizes
     x = layer.rms_norm(hidden, "input_layernorm")
     if sizes.q_lora_rank:
-        compressed = layer.down_linear(x, "self_attn.q_a_proj", size=sizes.q_lora_rank, bias=bias)
-        query_norm = layer.latent_norm("self_attn.q_a_layernorm", sizes.q_lora_rank)
-        queries = layer.query_linear(Normed(compressed, query_norm), "self_attn.q_b_proj")
+        queries = layer.query_linear(query_latent(layer, x), "self_attn.q_b_proj")
     else:
         queries = layer.query_linear(x, "self_attn.q_proj")
+    attend(layer, x, queries, cos_sin)
+
+
+def query_latent(layer: Builder, x: Normed) -> Normed:
+    sizes, bias = layer.architecture.latent, layer.architecture.qkv_bias
+    assert sizes
+    assert sizes.q_lora_rank
+    compressed = layer.down_linear(x, "self_attn.q_a_proj", size=sizes.q_lora_rank, bias=bias)
+    return Normed(compressed, layer.latent_norm("self_attn.q_a_layernorm", sizes.q_lora_rank))
+
+
+def attend(
+    layer: Builder,
+    x: Normed,
+    queries: Activation,
+    cos_sin: Activation,
+    chosen: Activation | None = None,
+) -> None:
+    """`x` is the norm of the residual stream, to which the result is added."""
+    sizes, bias = layer.architecture.latent, layer.architecture.qkv_bias
+    assert sizes
     cached_size = sizes.kv_lora_rank + sizes.qk_rope_head_dim
     latent = layer.down_linear(x, "self_attn.kv_a_proj_with_mqa", size=cached_size, bias=bias)
     norm = layer.latent_norm("self_attn.kv_a_layernorm", sizes.kv_lora_rank)
-    heads = layer.latent_attention(queries, latent, cos_sin, norm=norm, up="self_attn.kv_b_proj")
-    layer.linear(heads, "self_attn.o_proj", bias=layer.architecture.output_bias, add_to=hidden)
+    heads = layer.latent_attention(
+        queries, latent, cos_sin, norm=norm, up="self_attn.kv_b_proj", chosen=chosen
+    )
+    layer.linear(heads, "self_attn.o_proj", bias=layer.architecture.output_bias, add_to=x.x)
 
 
 def feed_forward(layer: Builder, hidden: Activation) -> None:
@@ -85,6 +107,17 @@ def read_experts(
         shared_size=size * config.get("n_shared_experts", Size),
     )
     return experts if experts.layers else None
+
+
+def read_sparse_layers(config: ConfigReader, *, usual_dense_layers: int) -> list[int]:
+    """Reads which layers have experts. Without `mlp_layer_types`, all but the first few have."""
+    if_absent = [
+        "dense" if layer < usual_dense_layers else "sparse" for layer in range(config.num_layers)
+    ]
+    kinds = config.get("mlp_layer_types", list[Literal["dense", "sparse"]], if_absent)
+    if len(kinds) != config.num_layers:
+        raise ValueError("mlp_layer_types must have num_hidden_layers entries")
+    return [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
 
 
 def read_architecture(config: ConfigReader) -> Architecture:

@@ -1,18 +1,12 @@
 """GLM-4.7-Flash: DeepSeek V3's layers, with a list of those that have experts."""
 
-from typing import Literal
-
 from kvbaton.models.architecture import Architecture, ConfigReader
 from kvbaton.models.families import deepseek_v3
 from kvbaton.models.family import Family
 
 
 def read_architecture(config: ConfigReader) -> Architecture:
-    usual = ["dense"] + ["sparse"] * (config.num_layers - 1)
-    kinds = config.get("mlp_layer_types", list[Literal["dense", "sparse"]], usual)
-    if len(kinds) != config.num_layers:
-        raise ValueError("mlp_layer_types must have num_hidden_layers entries")
-    sparse_layers = [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
+    sparse_layers = deepseek_v3.read_sparse_layers(config, usual_dense_layers=1)
     experts = deepseek_v3.read_experts(config, sparse_layers)
     return config.latent_architecture(config.latent(), experts)
 

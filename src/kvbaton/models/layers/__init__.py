@@ -2,11 +2,11 @@
 
 from kvbaton.models.layers.attention import AttentionLayers
 from kvbaton.models.layers.experts import ExpertLayers
-from kvbaton.models.layers.latent_attention import LatentAttentionLayers
 from kvbaton.models.layers.recurrent import RecurrentLayers
+from kvbaton.models.layers.sparse_attention import SparseAttentionLayers
 
 
-class Builder(AttentionLayers, LatentAttentionLayers, RecurrentLayers, ExpertLayers):
+class Builder(AttentionLayers, SparseAttentionLayers, RecurrentLayers, ExpertLayers):
     """Describes a model's forward pass, or one layer of it. It computes and loads nothing.
 
     A name is that of a module in the checkpoint, such as `self_attn.q_proj`, below this builder's

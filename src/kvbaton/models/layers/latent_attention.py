@@ -1,7 +1,11 @@
 """Multi-head latent attention (MLA), which caches one short vector for each token."""
 
+from collections.abc import Callable
+from functools import partial
+
 from kvbaton.kernels import ops
 from kvbaton.kernels.ops import Matrix, RmsNorm
+from kvbaton.kernels.sparse_ops import SparseLatentAttention
 from kvbaton.models.architecture import Latent
 from kvbaton.models.layers.basic import BasicLayers, Normed
 from kvbaton.models.symbols import (
@@ -42,11 +46,14 @@ class LatentAttentionLayers(BasicLayers):
         norm: RmsNorm[Symbol],
         up: str,
         name: str = "self_attn",
+        chosen: Activation | None = None,
     ) -> Activation:
         """Rotates, caches and attends, and returns the heads' values.
 
         The module `up` would expand a latent to each head's key and value. Instead, its keys' half
         is absorbed into the queries, and its values' half is applied after the attention.
+
+        With `chosen`, from an indexer, each token attends to only the keys that it chose.
         """
         sizes = self._latent
         keys_up, values_up = self._up_matrices(up)
@@ -55,9 +62,12 @@ class LatentAttentionLayers(BasicLayers):
         attended = Activation(columns=latents, stays_on_rank=True, is_operand=True)
         heads = Activation(columns=self._by_head(sizes.v_head_dim), is_operand=True)
         position_scales = sizes.position_scales()
+        attention: Callable[..., ops.LatentAttention[Symbol]] = ops.LatentAttention
+        if chosen:
+            attention = partial(SparseLatentAttention, chosen=chosen)
         self.add(ops.HeadLinear(x=queries, weight=keys_up, out=absorbed))
         self.add(
-            ops.LatentAttention(
+            attention(
                 absorbed=absorbed,
                 queries=queries,
                 latent=latent,

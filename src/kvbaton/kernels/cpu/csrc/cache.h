@@ -53,6 +53,26 @@ struct CacheLayer {
   const float *key_scales = nullptr, *value_scales = nullptr;  // by KV head; only an FP8 cache has them
 };
 
+// Rope, with pairs as LatentAttention in ops.py describes them.
+struct Rotation {
+  Rows cos_sin;
+  bool interleaved;
+
+  int dim() const { return cos_sin.width; }
+
+  // Calls write(d, value) for each rotated value.
+  template <class Write>
+  void apply(const float* x, int row, const Write& write) const {
+    const int pairs = dim() / 2;
+    const float *cos = cos_sin.data + size_t(row) * dim(), *sin = cos + pairs;
+    for (int i = 0; i < pairs; ++i) {
+      const float a = x[interleaved ? 2 * i : i], b = x[interleaved ? 2 * i + 1 : pairs + i];
+      write(i, a * cos[i] - b * sin[i]);
+      write(pairs + i, b * cos[i] + a * sin[i]);
+    }
+  }
+};
+
 // Returns what a loaded key or value must be multiplied by.
 inline float loaded_scale(const float* scales, int kv_head) { return scales ? scales[kv_head] * kE4M3Scale : 1; }
 

@@ -1,9 +1,10 @@
 // Multi-head latent attention in its absorbed form: all heads share one key, whose first values are also the value.
 // A task is some heads of one token, with a head in each lane, so a prompt and a decode step run the same code.
-// Keys come in tiles at absolute positions. A score is one FMA chain over dimensions, and an output one over positions.
+// Tiles count from the first key that a token sees. A score is one FMA chain over dimensions, and an output one over keys.
 #pragma once
 
 #include "cache.h"
+#include "chosen.h"
 
 namespace kvbaton::ISA {
 
@@ -13,14 +14,15 @@ constexpr int kSquare = 3 * kBlockTokens;
 // A block of the cache is [token][dimension].
 struct LatentAttention {
   CacheLayer cache;
-  Rows absorbed, queries, latent, cos_sin, out;
+  Rows absorbed, queries, latent, out;
   Norm norm;
-  bool interleaved;
+  Rotation rotation;
   float scale;
   std::span<const float> position_scales;
   int positions_per_scale;
+  Chosen chosen;
 
-  int rotary_dim() const { return cos_sin.width; }
+  int rotary_dim() const { return rotation.dim(); }
   int latent_dim() const { return cache.head_dim - rotary_dim(); }
   int heads() const { return out.width / latent_dim(); }
 
@@ -38,14 +40,20 @@ struct LatentAttention {
   // Calls write(d, value) for each of the rotated values, which follow a latent.
   template <class Write>
   void rotate(const float* x, int row, const Write& write) const {
-    const int pairs = rotary_dim() / 2, first = latent_dim();
-    const float *cos = cos_sin.data + size_t(row) * rotary_dim(), *sin = cos + pairs;
-    for (int i = 0; i < pairs; ++i) {
-      const float a = x[interleaved ? 2 * i : i], b = x[interleaved ? 2 * i + 1 : pairs + i];
-      write(first + i, a * cos[i] - b * sin[i]);
-      write(first + pairs + i, b * cos[i] + a * sin[i]);
-    }
+    rotation.apply(x, row, [&, first = latent_dim()](int d, float value) { write(first + d, value); });
   }
+};
+
+// The keys that one token attends to: all up to its own, or those that an indexer chose.
+struct SeenKeys {
+  SeenKeys(const Chosen& chosen, int row, int own)
+      : positions(own < chosen.top_k ? nullptr : chosen.of(row)), own(own), count(std::min(own + 1, chosen.top_k)) {}
+
+  // No check of the batch covers the list, so even a wrong entry must stay within the sequence.
+  int position(int key) const { return positions ? std::min<uint32_t>(positions[key], own) : key; }
+
+  const int32_t* positions;
+  int own, count;
 };
 
 template <class T>
@@ -69,11 +77,11 @@ void store_latent(const LatentAttention& op, const Batch& batch, int row) {
 
 // Widens `count` keys into `squares`, which is [square][key][dimension].
 template <class T>
-void widen_keys(const LatentAttention& op, const Span& span, int first, int count, int context, float* squares) {
+void widen_keys(const LatentAttention& op, const Span& span, SeenKeys seen, int first, int count, float* squares) {
   const int dim = op.cache.head_dim;
   for (int k = 0; k < count; ++k) {
-    const T* key = op.key<T>(span, first + k);
-    const T* ahead = op.key<T>(span, std::min(first + k + kBlockTokens, context - 1));
+    const T* key = op.key<T>(span, seen.position(first + k));
+    const T* ahead = op.key<T>(span, seen.position(std::min(first + k + kBlockTokens, seen.count - 1)));
     for (int d = 0; d < dim; d += kLineBytes / sizeof(T)) prefetch(ahead + d);
     float* to = squares + k * kSquare;
     int d = 0;
@@ -107,10 +115,10 @@ class LatentAttender {
     pack_queries();
     std::memset(sums_, 0, round_up(latent_dim_, kSquare) * sizeof(Lanes));
     std::fill_n(best_, Vectors, splat(-kInfinity));
-    const int context = position_ + 1;
-    for (int first = 0; first < context; first += kSquare) {
-      const int count = std::min(kSquare, context - first);
-      with_cache_dtype(op_.cache.dtype, [&]<class T>(T) { widen_keys<T>(op_, span_, first, count, context, squares_); });
+    const SeenKeys seen(op_.chosen, row_, position_);
+    for (int first = 0; first < seen.count; first += kSquare) {
+      const int count = std::min(kSquare, seen.count - first);
+      with_cache_dtype(op_.cache.dtype, [&]<class T>(T) { widen_keys<T>(op_, span_, seen, first, count, squares_); });
       score(count);
       exponentiate(count);
       weigh_values(count);
@@ -230,7 +238,7 @@ inline void latent_attention(Context& context, const LatentAttention& op, const 
   else attend_to_latents<1>(context, op, batch);
 }
 
-inline Op lower_latent_attention(const Fields& fields) {
+inline Op latent_attention_to(const Chosen& chosen, const Fields& fields) {
   const CacheLayer cache(fields, 1);
   fields.require(cache.heads == 1, "a latent cache has one head");
   const Rows cos_sin = fields.rows("cos_sin");
@@ -248,13 +256,13 @@ inline Op lower_latent_attention(const Fields& fields) {
       .absorbed = fields.rows("absorbed", out.width),
       .queries = fields.rows("queries"),
       .latent = fields.rows("latent", cache.head_dim),
-      .cos_sin = cos_sin,
       .out = out,
       .norm = fields.norm("norm", latent_dim),
-      .interleaved = fields.flag("interleaved"),
+      .rotation = {cos_sin, fields.flag("interleaved")},
       .scale = float(fields.number("scale")),
       .position_scales = position_scales,
       .positions_per_scale = fields.integer("positions_per_scale"),
+      .chosen = chosen,
   };
   fields.require(op.norm.weights, "norm is missing");
   fields.require(op.positions_per_scale > 0, "positions_per_scale is not positive");
@@ -264,9 +272,11 @@ inline Op lower_latent_attention(const Fields& fields) {
   const auto accepts = [=](const Batch& batch) {
     const size_t rows = batch.rows();
     return op.absorbed.hold(rows) && op.queries.hold(rows) && op.latent.hold(rows) && cos_sin.hold(rows) &&
-           out.hold(rows) && cache.holds(batch);
+           out.hold(rows) && chosen.hold(rows) && cache.holds(batch);
   };
   return {accepts, [=](Context& context, const Batch& batch) { latent_attention(context, op, batch); }};
 }
+
+inline Op lower_latent_attention(const Fields& fields) { return latent_attention_to(Chosen{}, fields); }
 
 }  // namespace kvbaton::ISA
