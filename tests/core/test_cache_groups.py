@@ -195,7 +195,7 @@ def test_a_sequence_leaves_its_worker_with_the_same_tokens(windows, fault, num_s
         assert world.total("failovers") == 1
 
 
-@catches(KvCacheManager.place_windows, "seq.num_computed_tokens // BLOCK_TOKENS", "cut")
+@catches(KvCacheManager.place_at_cut, "seq.num_computed_tokens // BLOCK_TOKENS", "cut")
 def test_a_destination_with_more_of_the_prompt_than_its_source_overwrites_no_cached_block():
     world, router = scene("mixed", windows=HYBRID, budget=B, step_s=lambda _: 0.1)
     complete(world, router, prompt(20 * B), HYBRID)
@@ -302,7 +302,7 @@ def test_a_system_prompt_whose_window_was_evicted_is_computed_once_more_and_then
     assert hits_of_a_system_prompt() == [0, 0, *[10 * B] * 4]
 
 
-@catches(KvCacheManager.cache_blocks, " and not seq.record.unscored", "")
+@catches(KvCacheManager.cache_blocks, " or seq.record.unscored", "")
 def test_prompt_logprobs_leave_a_system_prompts_window_in_the_cache():
     world, router = scene("mixed", windows=HYBRID, blocks=90, budget=B)
     for seed in range(20):

@@ -85,13 +85,17 @@ def test_so_do_those_of_speculative_decoding(tiny, roles, blocks):
     assert 50 < world.total("accepted_draft_tokens") < world.total("drafted_tokens")
 
 
-@pytest.mark.parametrize("variant", ["gemma3", "mistral, window", "deepseek v3"])
+@pytest.mark.parametrize(
+    "variant", ["gemma3", "mistral, window", "deepseek v3", "deepseek v32", "qwen3.5", "nemotron h"]
+)
 def test_so_do_those_of_drafts_in_every_kind_of_cache_group(tmp_path, variant):
     folder = save_model(tmp_path, **VARIANTS[variant])
     few_tokens = {"logit_bias": ((7, 30.0), (8, 30.0), (9, 30.0))}
     world = check_against_a_plain_run(folder, ("prefill", "decode"), True, 9, 7, 1, 6, few_tokens)
     assert 0 < world.total("accepted_draft_tokens") < world.total("drafted_tokens")
-    assert bool(world.rare_events[invariants.WINDOW_MOVED]) == (variant != "deepseek v3")
+    assert bool(world.rare_events[invariants.WINDOW_MOVED]) == (
+        variant in ("gemma3", "mistral, window")
+    )
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -173,6 +177,8 @@ def check_against_a_plain_run(
         expected = plain_run(reference, stem[: seq.record.prompt_len], seq.record.sampling)
         assert invariants.output(seq) == expected
     assert world.total("prefix_cache_hit_tokens") > 0
+    if device.state_blocks and blocks == 64:
+        assert world.rare_events[invariants.CHECKPOINT_HIT] > 0
     assert (world.total("kv_transfer_bytes") > 0) == (len(roles) == 2)
     if blocks == 64:
         assert world.total("recomputed_tokens") == 0

@@ -1,6 +1,7 @@
-"""Window groups and a latent cache, through real workers of several ranks and NIXL."""
+"""Window groups, a latent cache and recurrent state, through real workers of several ranks and NIXL."""
 
 from kvbaton.protocol.record import BLOCK_TOKENS as B
+from tests.support.families.nemotron import NEMOTRON_H
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.pods import Pods
 from tests.support.tiny_model import save_model
@@ -64,4 +65,25 @@ def test_a_latent_handoff_moves_only_latents_and_each_rank_reads_its_own_copy(tm
         router.wait_for_workers(1)
         assert_same(moved, router.client.complete(body | {"cache_salt": "other"}))
         assert growth["kv_transfers"] == 1
+        assert_clean(router)
+
+
+def test_a_later_turn_of_4000_tokens_begins_from_a_checkpoint_of_the_state(tmp_path):
+    first_turn = request(4000, 30)
+    later_turn = request(4100, 30)
+    later_turn["prompt"][:3996] = first_turn["prompt"][:3996]
+    with Pods(save_model(tmp_path, **NEMOTRON_H)) as pods:
+        prefill = pods.worker("prefill", step_s=0)
+        decode = pods.worker("decode", "--decode-tp=3", step_s=0)
+        router = pods.router([prefill, decode], "--placement=split")
+        router.client.complete(first_turn)
+        growth = Growth(router)
+        warm = router.client.complete(later_turn)
+        growth.assert_moved(1)
+        assert warm.usage["prompt_tokens_details"]["cached_tokens"] == 3840
+        assert growth["computed_tokens"] == 4100 - 3840 + 29
+
+        decode.kill()
+        router.wait_for_workers(1)
+        assert_same(warm, router.client.complete(later_turn | {"cache_salt": "other"}))
         assert_clean(router)

@@ -79,7 +79,7 @@ class BlockTable:
         self.interleaved += list(chain.from_iterable(zip(*columns, strict=True)))
 
     def lease(self, start: int, num_tokens: int, *, is_final: bool) -> list[int]:
-        """Lists blocks of KV in the order of a handoff's leases, from index `start` to `num_tokens`.
+        """Lists KV blocks in the order of a handoff's leases, from index `start` to `num_tokens`.
 
         The full groups' blocks are interleaved. After a final lease's come the live blocks of each
         window in turn. If the table is too short, the list ends before the first that it lacks.

@@ -58,7 +58,7 @@ class Profiler:
         self._worker = worker
         self._seconds = seconds
         self._token_gap_s = token_gap_s
-        self._max_len = min(max_len, self._pool_tokens)
+        self._max_len = min(max_len, self._pool_tokens(batch=1))
         if self._max_len < _MIN_ROOM_TOKENS:
             raise SetupError(
                 f"a profile needs a context and a KV pool of {_MIN_ROOM_TOKENS:,} tokens or more"
@@ -99,18 +99,22 @@ class Profiler:
             prefill_steps=prefill_steps,
         )
 
-    @property
-    def _pool_tokens(self) -> int:
-        num_groups = self._worker.get("cache_groups", 1)  # an older router does not say
-        return int(self._worker["kv_blocks_total"] // num_groups * BLOCK_TOKENS)
+    def _pool_tokens(self, batch: int) -> int:
+        """The tokens that the pool has room for, beside that many sequences' recurrent states."""
+        # An older router states neither of these.
+        num_groups = self._worker.get("cache_groups", 1)
+        state_blocks = self._worker.get("state_blocks", 0)
+        kv_blocks = self._worker["kv_blocks_total"] - batch * state_blocks
+        return int(kv_blocks // num_groups * BLOCK_TOKENS)
 
     def _room(self, batch: int) -> int:
         """The tokens that each of that many sequences can have."""
-        return min(self._max_len, self._pool_tokens // batch - BLOCK_TOKENS)
+        return min(self._max_len, self._pool_tokens(batch) // batch - BLOCK_TOKENS)
 
     def _batches(self, wanted: tuple[int, ...]) -> list[int]:
         """Those that the worker's slots and pool have room for, and then the largest that fits."""
-        most = min(self._worker["max_running"], self._pool_tokens // (8 * _SHORT_CONTEXT))
+        sizes = range(1, self._worker["max_running"] + 1)
+        most = max(size for size in sizes if self._pool_tokens(size) >= size * 8 * _SHORT_CONTEXT)
         return sorted({min(batch, most) for batch in wanted})
 
     def _prefill(self, num_tokens: int) -> PrefillStep:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from kvbaton.core.step_time import MIN_PREFILL_CHUNK, StepTimeModel
 from kvbaton.models.memory_plan import MemoryPlan
-from kvbaton.protocol.cache_groups import peak_blocks
+from kvbaton.protocol.cache_groups import kv_groups, peak_blocks
 from kvbaton.targets import PREFILL_ONLY_STEP_S, STEP_SHARE_OF_GAP, Targets
 from kvbaton_cli.tools.plan.step_times import Batch, StepTimes
 from kvbaton_cli.tools.plan.workload import Workload, mean_context, num_decodes
@@ -142,8 +142,11 @@ class WorkerModel:
         return [_HANDOFF_MESSAGES_S + self._read_s(num_tokens) for num_tokens in unread]
 
     def _read_s(self, num_tokens: float) -> float:
-        num_blocks = peak_blocks(self.memory.cache_groups, round(num_tokens), looks_ahead=False)
-        return num_blocks * self.memory.block_bytes / self.transfer_bytes_per_s
+        memory = self.memory
+        num_blocks = peak_blocks(
+            kv_groups(memory.cache_groups), round(num_tokens), looks_ahead=False
+        )
+        return (num_blocks * memory.block_bytes + memory.state_bytes) / self.transfer_bytes_per_s
 
     # Both in one step
 
