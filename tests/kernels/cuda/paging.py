@@ -32,7 +32,7 @@ def run_steps(backend, make_ops, sequences, steps, shape, dtype, options):
     for step in steps:
         rows = torch.cat([sequences[i][done[i] : done[i] + n] for i, n in step.items()])
         load(rows)
-        out.fill_(math.nan)
+        out.fill_(math.nan if out.is_floating_point() else -1)
         spans = [
             Span(done[i], n, span_blocks(tables[i], stranger, done[i], options))
             for i, n in step.items()

@@ -2,6 +2,8 @@
 
 A prompt's chunk is cut by queries, into tiles. A decode has one query, so a long one is cut by keys
 instead, into pieces whose results are merged afterwards, as in flash-decoding.
+
+In sparse attention a token has at most `max_keys` keys, and they count from 0 in its own list.
 """
 
 import math
@@ -24,11 +26,12 @@ _NO_MERGE = -1
 
 
 class WorkLimits(NamedTuple):
-    """How finely an attention kernel wants its work cut. None of it changes a bit."""
+    """How finely an attention kernel wants its work cut. The cut never changes a bit."""
 
     tile_tokens: int  # the most that an item may have
     max_pieces: int  # that a batch's decodes are cut into
     max_parts: int
+    max_keys: int = sys.maxsize  # that a token attends to
 
     @classmethod
     def of(cls, *, tile_tokens: int, programs_per_item: int, values_per_part: int) -> "WorkLimits":
@@ -41,10 +44,14 @@ class WorkLimits(NamedTuple):
     @classmethod
     def within(cls, all_limits: Sequence["WorkLimits"]) -> "WorkLimits":
         """Returns limits that suit each of these kernels. With none, a span is one item."""
+        max_keys = {each.max_keys for each in all_limits}
+        if len(max_keys) > 1:
+            raise ValueError("a model's attention must be all dense, or all sparse with one top-k")
         return cls(
             tile_tokens=min((each.tile_tokens for each in all_limits), default=sys.maxsize),
             max_pieces=min((each.max_pieces for each in all_limits), default=MIN_PIECES),
             max_parts=min((each.max_parts for each in all_limits), default=MAX_PARTS),
+            max_keys=min(max_keys, default=sys.maxsize),
         )
 
     def likely_max_items(self, num_rows: int) -> int:
@@ -64,7 +71,7 @@ class Item(NamedTuple):
 
 class Merge(NamedTuple):
     row: int
-    position: int
+    last_key: int
     part: int
 
 
@@ -76,25 +83,26 @@ class Work(NamedTuple):
 def divide(spans: Sequence[Span], table_offsets: Sequence[int], limits: WorkLimits) -> Work:
     """However long the contexts, decodes give at most `max_pieces` items more than one each."""
     work = Work([], [])
-    decode_keys = sum(span.start + 1 for span in spans if span.length == 1)
+    decode_keys = sum(min(span.start + 1, limits.max_keys) for span in spans if span.length == 1)
     piece_keys = SEGMENT_KEYS * math.ceil(decode_keys / (limits.max_pieces * SEGMENT_KEYS))
     row = 0
     num_parts = 0
     for (start, length, _), table in zip(spans, table_offsets, strict=True):
         end = start + length
-        num_segments = math.ceil(end / SEGMENT_KEYS)
-        if length == 1 and end > piece_keys and num_parts + num_segments <= limits.max_parts:
-            for first_key in range(0, end, piece_keys):
-                end_key = min(first_key + piece_keys, end)
+        num_keys = min(end, limits.max_keys)
+        num_segments = math.ceil(num_keys / SEGMENT_KEYS)
+        if length == 1 and num_keys > piece_keys and num_parts + num_segments <= limits.max_parts:
+            for first_key in range(0, num_keys, piece_keys):
+                end_key = min(first_key + piece_keys, num_keys)
                 work.items.append(Item(row, 1, start, table, first_key, end_key, num_parts))
-            work.merges.append(Merge(row, start, num_parts))
+            work.merges.append(Merge(row, num_keys - 1, num_parts))
             num_parts += num_segments
         else:
             for position in range(start, end, limits.tile_tokens):
                 count = min(limits.tile_tokens, end - position)
                 tile_row = row + position - start
-                item = Item(tile_row, count, position, table, 0, position + count, _NO_MERGE)
-                work.items.append(item)
+                end_key = min(position + count, num_keys)
+                work.items.append(Item(tile_row, count, position, table, 0, end_key, _NO_MERGE))
         row += length
     # The longest items come first, so that none of them is left to run alone at the end.
     work.items.sort(key=lambda item: item.end_key - item.first_key, reverse=True)

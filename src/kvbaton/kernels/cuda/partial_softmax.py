@@ -111,11 +111,11 @@ def _merge(
     for index in range(tl.program_id(1), tl.load(header + NUM_MERGES), tl.num_programs(1)):
         merge = work + tl.load(header + MERGES_AT) + index * _MERGE
         row = tl.load(merge)
-        position = tl.load(merge + 1)
+        last_key = tl.load(merge + 1)
         part = tl.load(merge + 2)
-        first = tl.maximum(position - WINDOW + 1, 0) // SEGMENT if WINDOW else 0
+        first = tl.maximum(last_key - WINDOW + 1, 0) // SEGMENT if WINDOW else 0
         best, total, sums = start_softmax(sinks, head, 1, PADDED_DIM)
-        for segment in tl.range(first, position // SEGMENT + 1, loop_unroll_factor=8):
+        for segment in tl.range(first, last_key // SEGMENT + 1, loop_unroll_factor=8):
             slot = (part + segment) * HEADS + head
             best, total, sums = join(
                 best, total, sums, tl.load(part_scales + 2 * slot),

@@ -23,9 +23,14 @@ def _flip(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def ordered_bits(x: tl.tensor) -> tl.tensor:
+    """Returns an int32 that has the order of the float32 `x`, in which -0 ties with 0."""
+    return _flip(tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True))
+
+
+@triton.jit
 def key_of(logit: tl.tensor, token: tl.tensor) -> tl.tensor:
-    bits = tl.where(logit == 0, 0.0, logit).to(tl.int32, bitcast=True)  # -0 ties with 0
-    return (_flip(bits).to(tl.int64) << _ID_BITS) | (token ^ _LAST_ID)
+    return (ordered_bits(logit).to(tl.int64) << _ID_BITS) | (token ^ _LAST_ID)
 
 
 @triton.jit

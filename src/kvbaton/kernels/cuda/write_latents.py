@@ -69,7 +69,7 @@ def _write_latents(
     if tl.program_id(1) > 0:
         head = (tl.program_id(1) - 1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
         query = row * HEADS + head
-        _rotate(
+        rotate(
             queries + (query + 1) * QUERY_DIM - ROTARY_DIM, rotated_queries + query * ROTARY_DIM,
             None, pair, head < HEADS, cos, sin, pairs, INTERLEAVED, LARGEST,
         )  # fmt: skip
@@ -87,20 +87,38 @@ def _write_latents(
         key_cos = tl.where(tl.max((values != values).to(tl.int32)) > 0, float("nan"), cos)
         values = tl.where(values == values, values, 0.0)
         store_kv(cached + at, values, (at < LATENT_DIM) & (slot >= 0), scale, LARGEST)
-        _rotate(
+        rotate(
             key + LATENT_DIM, cached + LATENT_DIM, scale, pair, slot >= 0, key_cos, sin,
             pairs, INTERLEAVED, LARGEST,
         )  # fmt: skip
 
 
 @triton.jit
-def _rotate(
+def rotate(
     x: tl.tensor, out: tl.tensor, out_scale: tl.tensor, pair: tl.tensor, live: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     inside = live & (pair < PAIRS)
-    a = tl.load(x + (2 * pair if INTERLEAVED else pair), inside, 0.0)
-    b = tl.load(x + (2 * pair + 1 if INTERLEAVED else PAIRS + pair), inside, 0.0)
-    store_kv(out + pair, a * cos - b * sin, inside, out_scale, LARGEST)
-    store_kv(out + PAIRS + pair, b * cos + a * sin, inside, out_scale, LARGEST)
+    first, second = pair_columns(pair, PAIRS, INTERLEAVED)
+    a = tl.load(x + first, inside, 0.0)
+    b = tl.load(x + second, inside, 0.0)
+    store_rotated(out + pair, out_scale, inside, a, b, cos, sin, PAIRS, LARGEST)
+
+
+@triton.jit
+def pair_columns(
+    pair: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    first = 2 * pair if INTERLEAVED else pair
+    return first, first + (1 if INTERLEAVED else PAIRS)
+
+
+@triton.jit
+def store_rotated(
+    out: tl.tensor, out_scale: tl.tensor, inside: tl.tensor, a: tl.tensor, b: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, PAIRS: tl.constexpr, LARGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rotates the pairs of `a` and `b`, and stores their first values and then the second ones."""
+    store_kv(out, a * cos - b * sin, inside, out_scale, LARGEST)
+    store_kv(out + PAIRS, b * cos + a * sin, inside, out_scale, LARGEST)

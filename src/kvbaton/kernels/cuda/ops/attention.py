@@ -12,6 +12,7 @@ from kvbaton.kernels.cuda.partial_softmax import Parts
 from kvbaton.kernels.cuda.write_kv import HeadNorms, rotate_and_write_kv
 from kvbaton.kernels.cuda.write_latents import rotate_and_write_latents
 from kvbaton.kernels.ops import Attention, LatentAttention, RmsNorm
+from kvbaton.kernels.sparse_ops import SparseLatentAttention
 from kvbaton.kv_layout import head_dim_of
 
 
@@ -54,7 +55,18 @@ def _lower(op: Attention[Tensor], workspace: Workspace) -> Lowered:
 
 
 @lower.register(LatentAttention)
-def _lower_latent(op: LatentAttention[Tensor], workspace: Workspace) -> Lowered:
+def _lower_dense_latent(op: LatentAttention[Tensor], workspace: Workspace) -> Lowered:
+    return _lower_latent(op, workspace, chosen=None)
+
+
+@lower.register(SparseLatentAttention)
+def _lower_sparse_latent(op: SparseLatentAttention[Tensor], workspace: Workspace) -> Lowered:
+    return _lower_latent(op, workspace, chosen=op.chosen)
+
+
+def _lower_latent(
+    op: LatentAttention[Tensor], workspace: Workspace, chosen: Tensor | None
+) -> Lowered:
     device = workspace.device
     cache = LayerCache.of(op, device)
     norm = RmsNorm(op.norm.weight.to(device.place), op.norm.epsilon)
@@ -67,8 +79,9 @@ def _lower_latent(op: LatentAttention[Tensor], workspace: Workspace) -> Lowered:
         scale=op.scale,
         position_scales=workspace.vector_on_device(op.position_scales),
         positions_per_scale=op.positions_per_scale,
+        chosen=chosen,
     )
-    limits = latent_attention.work_limits(device, num_heads, latent_dim)
+    limits = latent_attention.work_limits(device, queries)
     parts = _parts(workspace, limits, num_heads, latent_dim)
 
     def launch(batch: DeviceBatch) -> None:
