@@ -18,10 +18,9 @@ from kvbaton.kernels.ops import Matrix
 from kvbaton.kernels.quantize import dequantize, quantize_to_int8
 from kvbaton.models.architecture import Architecture
 from kvbaton.models.graph import Graph, weight_of
-from kvbaton.models.layers.recurrent import ConvWeight
 from kvbaton.models.quantization.rules import Quantization
 from kvbaton.models.shard import Shard
-from kvbaton.models.symbols import Outputs, Stored, Symbol, Weight, module_of
+from kvbaton.models.symbols import ConvWeight, Outputs, Stored, Symbol, Weight, module_of
 
 _SLICE_VALUES = 8 << 20
 _CONVERSION_FACTOR = 8  # a slice is this much smaller if it is unpacked, quantised or dequantised

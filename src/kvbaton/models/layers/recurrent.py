@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from kvbaton.kernels.ops import Linear, Matrix
 from kvbaton.kernels.recurrent_ops import GatedDeltaNet, Mamba2, StateHead
 from kvbaton.models.layers.basic import BasicLayers, Normed
 from kvbaton.models.symbols import (
     Activation,
+    ConvWeight,
     Outputs,
     RecurrentState,
     Split,
@@ -16,16 +16,6 @@ from kvbaton.models.symbols import (
     Symbol,
     Weight,
 )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ConvWeight(Weight):
-    """A tensor of [channel, 1, conv_size], which is loaded as a vector of [conv_size, channel].
-
-    The sizes in its parts count values, and not channels.
-    """
-
-    conv_size: int
 
 
 class RecurrentLayers(BasicLayers):

@@ -26,7 +26,7 @@ struct StateHead {
   int values() const { return value_heads * value_dim; }
   int channels() const { return 2 * key_dim + values(); }
   int runs_per_tile() const { return ceil_div(key_dim, kKeysPerRun); }
-  int padded_key_dim() const { return runs_per_tile() * kKeysPerRun; }
+  int padded_key_dim() const { return round_up(key_dim, kStateColumns); }
   int tile_size() const { return runs_per_tile() * kStateRun; }
   int tiles_per_value_head() const { return ceil_div(value_dim, kStateColumns); }
   int tiles() const { return value_heads * tiles_per_value_head(); }
@@ -78,6 +78,68 @@ struct LinearAttention {
   HeadColumns beta{};           // only for the delta rule
   const float* skip = nullptr;  // this and the limits are only for Mamba-2
   float min_dt = 0, max_dt = kInfinity;
+};
+
+// One state head's causal convolution over one span. Tokens are counted from the span's first.
+class Convolution {
+ public:
+  // `history` has the inputs of the tokens before the span, as a state has them.
+  Convolution(const LinearAttention& op, int head, int first_row, const float* history)
+      : op_(op), head_(head), first_row_(first_row), size_(op.head.conv_size), history_(history) {}
+
+  // Computes `count` of an input's channels from `first`. Each run of 16 results, padded with zeros, is written
+  // `run_stride` after the run before it.
+  __attribute__((noinline)) void compute(const ConvInput& input, int token, int first, int count, float* to,
+                                         size_t run_stride) const {
+    const int channel = input.first_channel + head_ * input.size + first, size = size_;
+    const size_t all_channels = op_.heads * op_.head.channels();
+    const float *weights = op_.conv_weight + channel, *bias = op_.conv_bias ? op_.conv_bias + channel : nullptr;
+    const float* inputs[kConvChunk];
+    for (int i = 0; i < size; ++i) inputs[i] = inputs_of(input, token - (size - 1) + i) + first;
+
+    // read(run, v) gives vector v of a run.
+    const auto compute_run = [&](int at, const auto& read) {
+      StateRow sums;
+      UNROLL for (int v = 0; v < kStateVectors; ++v) sums[v] = bias ? read(bias + at, v) : splat(0);
+      for (int i = 0; i < size; ++i) {
+        UNROLL for (int v = 0; v < kStateVectors; ++v) {
+          sums[v] = fma(read(weights + i * all_channels + at, v), read(inputs[i] + at, v), sums[v]);
+        }
+      }
+      UNROLL for (int v = 0; v < kStateVectors; ++v) store(to + v * kLanes, silu(sums[v]));
+    };
+    int at = 0;
+    for (; at + kStateColumns <= count; at += kStateColumns, to += run_stride) {
+      compute_run(at, [](const float* run, int v) { return load(run + v * kLanes); });
+    }
+    if (at < count) {
+      compute_run(at, [&](const float* run, int v) { return load_some(run + v * kLanes, count - at - v * kLanes, 0); });
+    }
+  }
+
+  // Writes the state that follows `num_tokens` of the span.
+  void save(int num_tokens, const PagedState::Blocks& blocks) const {
+    for (int i = 0; i < size_ - 1; ++i) {
+      for (const ConvInput* input : {&op_.query, &op_.key, &op_.value}) {
+        const float* inputs = inputs_of(*input, num_tokens - (size_ - 1) + i);
+        op_.state.write(blocks, head_, op_.head.conv_offset() + place_in_state(*input, i), input->size, inputs);
+      }
+    }
+  }
+
+ private:
+  const float* inputs_of(const ConvInput& input, int token) const {
+    if (token >= 0) return input.columns.at(first_row_ + token, head_);
+    return history_ + place_in_state(input, size_ - 1 + token);
+  }
+
+  int place_in_state(const ConvInput& input, int earlier_token) const {
+    return earlier_token * op_.head.channels() + input.first_channel / op_.heads;
+  }
+
+  const LinearAttention& op_;
+  const int head_, first_row_, size_;
+  const float* const history_;
 };
 
 // One operation on one batch.
@@ -138,96 +200,42 @@ class LinearAttender {
     return values_ + (size_t(head) * head_.tiles() + tile) * tile_floats_ + row * kStateColumns;
   }
 
-  // The inputs of one state head's convolution. Tokens before the span have negative numbers.
-  struct ConvWindow {
-    const float* at(const ConvInput& input, int token) const {
-      if (token >= 0) return input.columns.at(first_row + token, head);
-      return history + (op.head.conv_size - 1 + token) * op.head.channels() + place_of(input);
-    }
-    int place_of(const ConvInput& input) const { return input.first_channel / op.heads; }
-
-    const LinearAttention& op;
-    int head, first_row;
-    const float* history;
-  };
-
   // Only a span's first chunk reaches back before the span. So it alone reads and writes the convolution's state.
   void prepare(const Chunk& chunk, int head, float* history) const {
     const Span& span = batch_.spans[chunk.span];
     const SpanState& state = batch_.states[chunk.span];
-    const ConvWindow window{op_, head, span.first_row, history};
+    const Convolution convolution(op_, head, span.first_row, history);
     if (chunk.first == 0) {
       const PagedState::Blocks* source = PagedState::source(span, state);
       if (source) op_.state.read(*source, head, head_.conv_offset(), head_.conv_state_size(), history);
       else std::fill_n(history, head_.conv_state_size(), 0.0f);
-      save_conv_state(window, state.num_kept, state.blocks);
-      if (state.checkpoint_after) save_conv_state(window, state.checkpoint_after, state.checkpoint);
+      convolution.save(state.num_kept, state.blocks);
+      if (state.checkpoint_after) convolution.save(state.checkpoint_after, state.checkpoint);
     }
     for (int index = chunk.first; index < chunk.end; ++index) {
       const int row = span.first_row + index;
       const Token token = token_at(head, row);
-      prepare_key(window, op_.query, index, token.query, 1 / std::sqrt(float(head_.key_dim)));
-      prepare_key(window, op_.key, index, token.key, 1);
-      prepare_values(window, index);
+      convolution.compute(op_.query, index, 0, head_.key_dim, token.query, kStateColumns);
+      convolution.compute(op_.key, index, 0, head_.key_dim, token.key, kStateColumns);
+      if constexpr (kIsDelta) {
+        set_length(token.query, 1 / std::sqrt(float(head_.key_dim)));
+        set_length(token.key, 1);
+      }
+      for (int value_head = 0; value_head < head_.value_heads; ++value_head) {
+        float* values = values_at(head, value_head * head_.tiles_per_value_head(), row);
+        convolution.compute(op_.value, index, value_head * head_.value_dim, head_.value_dim, values, tile_floats_);
+      }
       prepare_gates(head, row, token);
     }
   }
 
-  void save_conv_state(const ConvWindow& window, int num_tokens, const PagedState::Blocks& blocks) const {
-    const int earlier = head_.conv_size - 1;
-    for (int i = 0; i < earlier; ++i) {
-      for (const ConvInput* input : {&op_.query, &op_.key, &op_.value}) {
-        const size_t first = head_.conv_offset() + i * head_.channels() + window.place_of(*input);
-        op_.state.write(blocks, window.head, first, input->size, window.at(*input, num_tokens - earlier + i));
-      }
-    }
-  }
-
-  // The convolution of one input of one token.
-  struct Convolution {
-    Convolution(const ConvWindow& window, const ConvInput& input, int token)
-        : size(window.op.head.conv_size), weight_stride(window.op.heads * window.op.head.channels()) {
-      const int channel = input.first_channel + window.head * input.size;
-      weights = window.op.conv_weight + channel;
-      bias = window.op.conv_bias ? window.op.conv_bias + channel : nullptr;
-      for (int i = 0; i < size; ++i) inputs[i] = window.at(input, token - (size - 1) + i);
-    }
-
-    // Computes the channels from `first`, of which `count` are left. Lanes beyond those get zero.
-    INLINE Vec operator()(int first, int count) const {
-      Vec sum = bias ? load_some(bias + first, count, 0) : splat(0);
-      for (int i = 0; i < size; ++i) {
-        sum = fma(load_some(weights + i * weight_stride + first, count, 0), load_some(inputs[i] + first, count, 0), sum);
-      }
-      return silu(sum);
-    }
-
-    int size, weight_stride;
-    const float *weights, *bias, *inputs[kConvChunk];
-  };
-
-  // The delta rule brings its queries and keys to the given length.
-  void prepare_key(const ConvWindow& window, const ConvInput& input, int token, float* to, float length) const {
-    const Convolution convolve(window, input, token);
+  void set_length(float* key, float length) const {
     const int padded = head_.padded_key_dim();
-    for (int k = 0; k < padded; k += kLanes) store_some(to + k, padded - k, convolve(k, head_.key_dim - k));
-    if constexpr (kIsDelta) {
-      const float scale = length / std::sqrt(sum_of_squares(to, padded) + kL2NormEpsilon);
-      for (int k = 0; k < padded; ++k) to[k] *= scale;
-    }
+    const float scale = length / std::sqrt(sum_of(padded, [&](int k) { return load(key + k) * load(key + k); }) + kL2NormEpsilon);
+    for (int k = 0; k < padded; k += kLanes) store(key + k, load(key + k) * scale);
   }
 
-  void prepare_values(const ConvWindow& window, int token) const {
-    const Convolution convolve(window, op_.value, token);
-    float* to = values_at(window.head, 0, window.first_row + token);
-    for (int first = 0; first < head_.values(); first += head_.value_dim) {
-      for (int column = 0; column < head_.value_dim; column += kStateColumns, to += tile_floats_) {
-        for (int i = 0; i < kStateColumns; i += kLanes) store(to + i, convolve(first + column + i, head_.value_dim - column - i));
-      }
-    }
-  }
-
-  void prepare_gates(int head, int row, const Token& token) const {
+  __attribute__((noinline)) void prepare_gates(int head, int row, const Token& token) const {
     for (int i = 0; i < head_.value_heads; i += kLanes) {
       const int count = head_.value_heads - i, first = head * head_.value_heads + i;
       Vec dt = softplus(load_some(op_.dt.at(row, head) + i, count, 0) + load_some(op_.dt_bias + first, count, 0));
@@ -306,15 +314,16 @@ class LinearAttender {
       const float* results = values_at(head, 0, row);
       for (float* to = out; to < out + width; to += dim) {
         for (int column = 0; column < dim; column += kStateColumns, results += tile_floats_) {
-          UNROLL for (int i = 0; i < kStateColumns; i += kLanes) store_some(to + column + i, dim - column - i, load(results + i));
+          if (column + kStateColumns <= dim) std::memcpy(to + column, results, sizeof(StateRow));
+          else std::copy_n(results, dim - column, to + column);
         }
         if constexpr (kIsDelta) normalize(to, dim, op_.norm.weights);
       }
       const float* gate = op_.gate.at(row, head);
-      for (int i = 0; i < width; i += kLanes) {
-        const int count = width - i;
-        store_some(out + i, count, load_some(out + i, count, 0) * silu(load_some(gate + i, count, 0)));
-      }
+      int i = 0;
+      for (; i + kLanes <= width; i += kLanes) store(out + i, load(out + i) * silu(load(gate + i)));
+      const int rest = width - i;
+      if (rest) store_some(out + i, rest, load_some(out + i, rest, 0) * silu(load_some(gate + i, rest, 0)));
       if constexpr (!kIsDelta) normalize(out, width, op_.norm.weights + head * width);
     }
   }

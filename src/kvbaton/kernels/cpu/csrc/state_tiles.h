@@ -27,7 +27,10 @@ inline void copy_state_tile(const StateTile& from, const StateTile& to, int num_
 // A product of a vector with a tile. Key i always goes to partial sum i % Chains, so that FMAs need not wait.
 template <int Chains>
 struct StateProduct {
-  INLINE void add(int key, int v, float factor, Vec row) { sums[key % Chains][v] = fma(splat(factor), row, sums[key % Chains][v]); }
+  INLINE void add(int key, float factor, const StateRow& row) {
+    StateRow& sum = sums[key % Chains];
+    UNROLL for (int v = 0; v < kStateVectors; ++v) sum[v] = fma(splat(factor), row[v], sum[v]);
+  }
 
   INLINE void total(StateRow& to) const {
     UNROLL for (int v = 0; v < kStateVectors; ++v) {
@@ -36,7 +39,7 @@ struct StateProduct {
     }
   }
 
-  Vec sums[Chains][kStateVectors] = {};
+  StateRow sums[Chains] = {};
 };
 
 constexpr int kRecallChains = 2;
@@ -47,7 +50,9 @@ inline void recall(const StateTile& tile, int num_runs, const float* key, StateR
   for (int run = 0; run < num_runs; ++run, key += kKeysPerRun) {
     const float* rows = tile.runs[run];
     UNROLL for (int k = 0; k < kKeysPerRun; ++k) {
-      UNROLL for (int v = 0; v < kStateVectors; ++v) product.add(k, v, key[k], load(rows + k * kStateColumns + v * kLanes));
+      StateRow row;
+      UNROLL for (int v = 0; v < kStateVectors; ++v) row[v] = load(rows + k * kStateColumns + v * kLanes);
+      product.add(k, key[k], row);
     }
   }
   product.total(recalled);
@@ -76,15 +81,14 @@ INLINE void update_state_tile(const StateTile& from, const StateTile& to, int nu
     }
     UNROLL for (int k = 0; k < kKeysPerRun; ++k) {
       const int index = run * kKeysPerRun + k;
-      const float key = update.key[index], query = update.query[index], next_key = Recalls ? update.next_key[index] : 0;
+      StateRow row;
       UNROLL for (int v = 0; v < kStateVectors; ++v) {
-        const int at = k * kStateColumns + v * kLanes;
         // The decayed value is never rounded by itself, since it could be a subnormal number, which is slow.
-        const Vec row = fma(decay, load(old_rows + at), splat(key) * update.values[v]);
-        store(new_rows + at, row);
-        by_query.add(k, v, query, row);
-        if constexpr (Recalls) by_next_key.add(k, v, next_key, row);
+        row[v] = fma(decay, load(old_rows + k * kStateColumns + v * kLanes), update.key[index] * update.values[v]);
       }
+      by_query.add(k, update.query[index], row);
+      if constexpr (Recalls) by_next_key.add(k, update.next_key[index], row);
+      UNROLL for (int v = 0; v < kStateVectors; ++v) store(new_rows + k * kStateColumns + v * kLanes, row[v]);
     }
   }
   by_query.total(result);
