@@ -90,8 +90,8 @@ def _lower(
     layout = _native.Matrix(num_outputs, num_inputs, kernel, False, 1)
     matrix = device.packed(torch.zeros(device.matrix_bytes(layout), dtype=torch.uint8), layout)
     device.fill(matrix, 0, weights)
-    fields = {"x": x, "weight": matrix, "out": out, "accumulate": False, "logits_only": False}
-    op = device.lower("linear", fields)
+    settings = {"accumulate": False, "logits_only": False, "squared_relu": False}
+    op = device.lower("linear", {"x": x, "weight": matrix, "out": out, **settings})
     assert op is not None
     return op
 
