@@ -22,7 +22,7 @@ REQUIRED = {
     "num_hidden_layers": 30,
     "num_attention_heads": 64,
 }
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 @pytest.fixture
@@ -33,6 +33,16 @@ def read(tmp_path):
         return ModelConfig.read(Checkpoint(tmp_path))
 
     return read
+
+
+def modules_with(child, layers):
+    """Finds transformers' modules that have this child, by the number of their layer."""
+    return {
+        index: module
+        for index, layer in enumerate(layers)
+        for module in layer.children()
+        if hasattr(module, child)
+    }
 
 
 @pytest.mark.parametrize(
@@ -46,6 +56,9 @@ def read(tmp_path):
         ("qwen3_moe", {"num_experts": 16, "decoder_sparse_step": 4, "mlp_only_layers": [7]}),
         ("qwen3_moe", {"num_local_experts": 16, "attention_bias": True}),
         ("qwen3_moe", {"num_experts": 0}),
+        ("qwen3_5_text", {"full_attention_interval": 3, "attention_bias": True}),
+        ("qwen3_5_text", {"full_attention_interval": 3, "layer_types": [FULL, LINEAR] * 15}),
+        ("qwen3_next", {"num_experts": 16, "decoder_sparse_step": 4, "mlp_only_layers": [7]}),
     ],
     ids=str,
 )
@@ -56,24 +69,32 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
     architecture, layers = config.architecture, model.model.layers
     assert config.family.class_name == type(model).__name__
     assert config.context == expected.max_position_embeddings
-    rope = expected.rope_parameters.get(FULL, expected.rope_parameters)
-    assert config.rope.rope_theta == rope["rope_theta"]
-    assert config.rope.factor == rope.get("factor", 1)
-    assert architecture.rms_norm_eps == expected.rms_norm_eps
+    if ropes := getattr(expected, "rope_parameters", None):
+        rope = ropes.get(FULL, ropes)
+        assert config.rope.rope_theta == rope["rope_theta"]
+        assert config.rope.factor == rope.get("factor", 1)
+        if config.family.has_partial_rope:
+            assert config.rope.partial_rotary_factor == rope.get("partial_rotary_factor", 1)
+    epsilon_name = "rms_norm_eps" if hasattr(expected, "rms_norm_eps") else "layer_norm_epsilon"
+    assert architecture.rms_norm_eps == getattr(expected, epsilon_name)
     assert config.graph.num_parameters == num_stored_values(model)
     window = getattr(expected, "sliding_window", None)
-    assert architecture.windows == tuple(
-        getattr(x.self_attn, "sliding_window", window) for x in layers
-    )
+    attentions = modules_with("o_proj", layers)
+    assert {i: architecture.windows[i] for i in attentions} == {
+        i: getattr(attention, "sliding_window", window) for i, attention in attentions.items()
+    }
+    # A name such as model.layers.3.self_attn has the layer's number in third place.
+    cached = {
+        int(op.kv_scales.module.split(".")[2]) for op in config.graph.cache_ops if op.kv_scales
+    }
+    assert cached == attentions.keys()
     if architecture.experts:
         assert architecture.experts.top_k == expected.num_experts_per_tok
         assert architecture.experts.renormalize == getattr(expected, "norm_topk_prob", True)
         assert architecture.experts.num_groups == getattr(expected, "n_group", 1)
         assert architecture.experts.top_groups == getattr(expected, "topk_group", 1)
         assert architecture.experts.scaling == getattr(expected, "routed_scaling_factor", 1)
-        assert architecture.experts.layers == tuple(
-            i for i, layer in enumerate(layers) if hasattr(layer.mlp, "experts")
-        )
+        assert architecture.experts.layers == tuple(modules_with("experts", layers))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -82,9 +103,8 @@ def test_sizes_that_are_left_out_are_those_of_transformers(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "head_dim": 64}))
     architecture = ModelConfig.read(Checkpoint(tmp_path)).architecture
     expected = AutoConfig.from_pretrained(tmp_path)
-    assert [getattr(architecture, name) for name in REQUIRED] == [
-        getattr(expected, n) for n in REQUIRED
-    ]
+    names = [name for name in REQUIRED if hasattr(expected, name)]
+    assert [getattr(architecture, name) for name in names] == [getattr(expected, n) for n in names]
 
 
 @pytest.mark.parametrize(
@@ -164,6 +184,12 @@ def test_yarn_added_to_a_saved_config_takes_effect_and_stretches_the_context(rea
     assert config.context == 131072
 
 
+def test_a_hybrid_family_with_only_attention_has_no_state_to_share_among_ranks(read):
+    config = read("qwen3_5_text", full_attention_interval=1)
+    assert config.graph.state_layout is None
+    assert config.architecture.num_state_heads == 0
+
+
 def test_a_window_as_long_as_the_context_is_no_window(read):
     assert read("mistral", sliding_window=131072) == read("mistral", sliding_window=None)
     assert read("llama", sliding_window=2048) == read("llama")
@@ -173,6 +199,9 @@ def test_a_window_as_long_as_the_context_is_no_window(read):
     ("family", "settings", "cause"),
     [
         ("qwen2_moe", {}, "architecture qwen2_moe is not supported"),
+        ("deepseek_v4", {}, "architecture deepseek_v4 is not supported"),
+        ("deepseek_v4", {"architectures": ["DeepseekV4ForCausalLM"]}, "V4ForCausalLM is not supp"),
+        ("deepseek_v4", {"architectures": ["DeepseekV3ForCausalLM"]}, "model_type deepseek_v4"),
         ("qwen3", {"architectures": ["Qwen3ForTokenClassification"]}, "Classification is not supp"),
         ("gemma", {"architectures": ["LlamaForCausalLM"]}, "model_type gemma"),
         ("llama", {"sliding_window": 100}, "sliding_window is not supported for LlamaFor"),
@@ -187,6 +216,19 @@ def test_a_window_as_long_as_the_context_is_no_window(read):
         ("qwen3", {"layer_types": ["linear_attention"] * 30}, "layer_types.*linear_attention"),
         ("qwen3_moe", QWEN_WINDOW | {"layer_types": [FULL, SLIDING] * 15}, "layer_types is not"),
         ("qwen3_moe", {"num_experts": 8, "num_local_experts": 9}, "num_local_experts differ"),
+        ("qwen3_next", {"layer_types": [LINEAR] * 30}, "no full_attention in its layer_types"),
+        ("qwen3_next", {"num_hidden_layers": 3}, "no full_attention in its layer_types"),
+        ("qwen3_next", {"layer_types": [LINEAR, FULL]}, "layer_types must have num_hidden_layers"),
+        ("qwen3_next", {"layer_types": [FULL, SLIDING] * 15}, "sliding_attention.*layer_types"),
+        ("qwen3_next", {"full_attention_interval": 0}, "full_attention_interval"),
+        ("qwen3_next", QWEN_WINDOW, "sliding_window is not supported for Qwen3Next"),
+        ("qwen3_next", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size"),
+        ("qwen3_5_text", {"linear_num_value_heads": 24}, "multiple of linear_num_key_heads"),
+        ("qwen3_5_text", {"linear_conv_kernel_dim": 0}, "linear_conv_kernel_dim"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate = False"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type = 'sigmoid'"),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob = False"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3", {"rope_parameters": {FULL: YARN}}, "full_attention is not supported"),
         ("qwen3", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("qwen3", {"rope_scaling": YARN | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -10,10 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kvbaton.errors import SetupError
+from tests.support.families.qwen_hybrids import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 from tests.support.tiny_model import edit_json, load, save_model
 from tests.support.variants import LLAMA3, MIXTRAL, QWEN3_MOE, YARN
 
 EMBEDDINGS = "model.embed_tokens.weight"
+DELTA_NET = "model.layers.0.linear_attn"
 DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 LINEAR = DEFAULT_ROPE | {"rope_type": "linear", "factor": 2.0}
 TIED = {"tie_word_embeddings": True}
@@ -38,6 +40,14 @@ def renamed(old, new):
 
 def extra(*names):
     return tensors(lambda stored: stored | {name: torch.ones(1, 72) for name in names})
+
+
+def without(name):
+    return tensors(lambda stored: {key: stored[key] for key in stored if key != name})
+
+
+def changed(name, change):
+    return tensors(lambda stored: stored | {name: change(stored[name]).contiguous()})
 
 
 def fuse_experts(folder):
@@ -129,6 +139,30 @@ def test_the_form_changes_nothing(tmp_path, form):
     assert load(other).fingerprint == load(original).fingerprint
 
 
+@pytest.mark.parametrize("settings", [QWEN3_5, QWEN3_5_MOE], ids=["dense", "moe"])
+def test_qwen3_5_as_it_is_published_is_its_text_model(tmp_path, settings, caplog):
+    expected = load(save_model(tmp_path, **settings)).fingerprint
+    if "num_experts" in settings:
+        fuse_experts(tmp_path)
+    changed(f"{DELTA_NET}.A_log", torch.Tensor.float)(tmp_path)
+    renamed("model.layers.", "model.language_model.layers.")(tmp_path)
+    extra("model.visual.blocks.0.norm1.bias", "mtp.layers.0.mlp.gate.weight")(tmp_path)
+    text = json.loads((tmp_path / "config.json").read_text())
+    text |= {"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": []}
+    wrapper = {
+        "architectures": [
+            text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")
+        ],
+        "model_type": text["model_type"].removesuffix("_text"),
+        "text_config": text,
+        "vision_config": {"depth": 1},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(wrapper))
+    published = load(tmp_path).fingerprint
+    assert (published.config, published.probe) == (expected.config, expected.probe)
+    assert "ignoring" not in caplog.text
+
+
 def test_float64_is_computed_in_float32(tmp_path):
     wide = save_model(tmp_path / "wide", dtype=torch.float64)
     narrow = save_model(tmp_path / "narrow", dtype=torch.float32)
@@ -157,7 +191,7 @@ def test_what_is_ignored_is_named(tiny_copy, caplog):
 @pytest.mark.parametrize(
     ("settings", "rewrites", "cause"),
     [
-        ({}, [tensors(lambda s: {n: s[n] for n in s if n != EMBEDDINGS})], "no tensor model.embed"),
+        ({}, [without(EMBEDDINGS)], "no tensor model.embed"),
         (TIED, [config(architectures=["LlamaModel"], tie_word_embeddings=False)], "no tensor lm_h"),
         ({}, [config(transformers_weights="../model.safetensors")], "transformers_weights"),
         ({}, [config(transformers_weights="adapter_model.bin")], "transformers_weights"),
@@ -168,6 +202,12 @@ def test_what_is_ignored_is_named(tiny_copy, caplog):
         ({}, [extra("lm_head.bias")], "has the tensor lm_head.bias"),
         ({}, [extra("model.layers.0.mlp.up_proj.lora_A.weight")], "has the tensor .*lora_A"),
         (TIED, [renamed("model.", ""), config(num_hidden_layers=1)], "has the tensor .*layers.1"),
+        (QWEN3_5, [without(f"{DELTA_NET}.A_log")], "no tensor .*A_log"),
+        (QWEN3_NEXT, [extra(f"{DELTA_NET}.A_log")], "has the tensor .*A_log"),
+        (QWEN3_NEXT, [extra(f"{DELTA_NET}.dt_bias")], "has the tensor .*dt_bias"),
+        (QWEN3_5, [extra(f"{DELTA_NET}.D")], r"has the tensor .*\.D,"),
+        # MLX stores it so, and has then also added one to the norms' weights.
+        (QWEN3_5, [changed(f"{DELTA_NET}.conv1d.weight", lambda w: w.mT)], "conv1d.weight is"),
         (MIXTRAL, [fuse_experts, config(intermediate_size=50)], r"is \[100, 72\].*\[50, 72\]"),
     ],
 )
