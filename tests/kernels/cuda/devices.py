@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -154,18 +153,6 @@ def mend_interpreter():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    patch_language, patched = interpreter._patch_lang, {}
-
-    def patch_once(function):  # patching again at each helper's call is most of its time
-        if isinstance(sys._getframe(1).f_locals["self"], interpreter.GridExecutor):
-            patched.clear()
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch_language(function)
-        return patched[function.__module__]
-
-    interpreter._patch_lang = patch_once
-    shared = interpreter.interpreter_builder  # its checks for overflow cost time and never fire
-    shared.options = dataclasses.replace(shared.options, sanitize_overflow=False)
     builder.cast_impl, builder.create_dot, builder.create_splat = (
         cast_impl,
         create_dot,
@@ -175,11 +162,54 @@ def mend_interpreter():
     interpreter._patch_lang_tensor = patch_index
 
 
+@functools.cache
+def speed_up_interpreter():
+    """It spends most of its time on bookkeeping that gives the same answer again and again."""
+    shared = interpreter.interpreter_builder  # its checks for overflow never fire
+    shared.options = dataclasses.replace(shared.options, sanitize_overflow=False)
+
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_for_good(function):  # and not for each launch and each call of a helper
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    init_block, blocks = tl.block_type.__init__, {}
+
+    def init_known_block(self, element_ty, shape):
+        key = element_ty.name, *map(int, shape)
+        if key not in blocks:
+            init_block(self, element_ty, shape)
+            blocks[key] = vars(self)
+        self.__dict__ = blocks[key]
+
+    init_tensor, tensors = tl.tensor.__init__, {}
+
+    def init_known_tensor(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, handle, type)
+            tensors[type.name] = dict(vars(self))
+        self.__dict__ = tensors[type.name] | {"handle": handle}
+
+    numpy_dtype, numpy_dtypes = interpreter._get_np_dtype, {}
+
+    def known_numpy_dtype(kind):
+        if kind.name not in numpy_dtypes:
+            numpy_dtypes[kind.name] = numpy_dtype(kind)
+        return numpy_dtypes[kind.name]
+
+    interpreter._patch_lang, interpreter._get_np_dtype = patch_for_good, known_numpy_dtype
+    tl.block_type.__init__, tl.tensor.__init__ = init_known_block, init_known_tensor
+
+
 def new_device(architecture=80):
     """The interpreter poses as a card of that architecture. A real card is what it is."""
     if not INTERPRETED:
         return Device(0)
     mend_interpreter()
+    speed_up_interpreter()
     return HostDevice(architecture)
 
 
