@@ -40,7 +40,7 @@ def cases(draw):
         "shape": (kv_heads * group, kv_heads, size),
         "dtype": dtype,
         "kv_scales": 10 ** torch.empty(2, kv_heads).uniform_(-2.5, 0) if dtype == FP8 else None,
-        "pairs": draw(st.one_of(st.none(), st.integers(1, size // 2))),
+        "pairs": draw(st.one_of(st.none(), st.integers(0, size // 2))),
         "rope_scale": draw(st.sampled_from([1.0, 0.9])),
         "scale": draw(st.sampled_from([None, 0.05])),
         "sinks": 3 * torch.randn(kv_heads * group) if draw(st.booleans()) else None,
@@ -62,6 +62,7 @@ def attend(
     norms_span_heads=False,
     **options,
 ):
+    """With no `pairs` given, whole heads are rotated, and with 0 there is no rope."""
     heads, kv_heads, size = shape
     frequencies = 10000 ** -torch.linspace(0, 1, pairs or size // 2)
 
@@ -69,6 +70,8 @@ def attend(
         rotary = torch.zeros(len(qkv), 2 * len(frequencies))
         before = [ops.RotaryTable(frequencies=frequencies, scale=rope_scale, out=rotary)]
         operands = {"qkv": qkv, "cos_sin": rotary, "out": torch.zeros(len(qkv), heads * size)}
+        if pairs == 0:
+            operands["cos_sin"] = None
         if norms_span_heads:
             operands["head_squares"] = torch.zeros(len(qkv), 2 * heads)
             before.append(ops.HeadSquares(qkv=qkv, head_dim=size, out=operands["head_squares"]))

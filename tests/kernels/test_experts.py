@@ -37,6 +37,10 @@ def mixtures(draw):
     if draw(st.booleans()):
         case["glu"] = draw(glus)
         case["biases"] = torch.randn(experts, 2 * inner), torch.randn(experts, width)
+    elif draw(st.booleans()):
+        case["gate_up"] = case["gate_up"][:, :inner]  # with no gates, it has squared ReLU
+    if draw(st.booleans()):
+        case |= {"norm": None, "accumulate": False}  # as latent experts have it
     return case | {"renormalize": draw(st.booleans())}
 
 
@@ -73,10 +77,21 @@ def packed(backend, weights, gated=False):
 
 
 def mix(
-    backend, x, gate_up, down, norm, in_place=True, glu=ops.SWIGLU, biases=None, ranks=0, **routing
+    backend,
+    x,
+    gate_up,
+    down,
+    norm,
+    in_place=True,
+    glu=ops.SWIGLU,
+    biases=None,
+    ranks=0,
+    accumulate=True,
+    **routing,
 ):
     """With `ranks`, that many take turns, each with its own experts."""
     experts, width, inner = down.shape
+    is_gated = gate_up.shape[1] == 2 * inner
     out = torch.cat([x if in_place else x.flip(1), torch.full_like(x[:1], 7.0)])
     gated = torch.full((len(x) * routing["top_k"] + 1, inner), 7.0)
     summed = torch.zeros(len(gated) - 1, width, dtype=torch.int32)
@@ -86,9 +101,10 @@ def mix(
         first = ops.ExpertsGateUp(
             x=out if in_place else x,
             norm=norm,
-            weight=packed(backend, gate_up[own], gated=True),
+            weight=packed(backend, gate_up[own], is_gated),
             bias=first_bias,
             glu=glu,
+            squared_relu=not is_gated,
             out=gated,
             **share,
         )
@@ -97,11 +113,12 @@ def mix(
         if ranks:
             second = ops.ExpertsResults(out=results, **operands, **share)
         else:
-            second = ops.ExpertsDown(out=out, **operands, **routing)
+            second = ops.ExpertsDown(out=out, accumulate=accumulate, **operands, **routing)
         run(backend, [first, second], rows_batch(len(x)))
         summed += results.view(torch.int32)
     if ranks:
-        last = ops.ExpertsSum(results=summed.view(torch.float32), out=out, **routing)
+        results = summed.view(torch.float32)
+        last = ops.ExpertsSum(results=results, out=out, accumulate=accumulate, **routing)
         run(backend, [last], rows_batch(len(x)))
     assert (gated[-1] == 7).all(), "wrote past the last slot"
     assert (out[-1] == 7).all(), "wrote past the last row"
@@ -150,6 +167,13 @@ def test_a_group_counts_by_its_best_two_and_ties_go_to_the_lower(backend, bias, 
     case["down"][others] = math.nan
     bias = torch.tensor(bias, dtype=torch.float32)
     assert mix(backend, **case, sigmoid=True, num_groups=3, correction_bias=bias).isfinite().all()
+
+
+@every_isa
+def test_a_token_may_choose_22_of_512_experts(isa):
+    case = mixture(3, 512, 20, 9, top_k=22) | {"sigmoid": True, "renormalize": True}
+    case["correction_bias"] = torch.randn(512) / 2
+    torch.testing.assert_close(mix(cpu(isa), **case), mix(REFERENCE, **case))
 
 
 @every_isa

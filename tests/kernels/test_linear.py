@@ -24,6 +24,8 @@ def linears(draw):
     outputs = draw(st.integers(1, 200))
     inputs = draw(st.one_of(st.integers(1, 80), st.just(3001)))  # the wide one takes many passes
     gated = draw(st.booleans())
+    squared_relu = not gated and draw(st.booleans())
+    is_plain = not (gated or squared_relu)
     weights = torch.randn(outputs * (1 + gated), inputs) / math.sqrt(inputs)
     return {
         "x": torch.randn(rows, inputs) * draw(st.sampled_from([1e-3, 1, 30])),
@@ -33,12 +35,23 @@ def linears(draw):
         "gated": gated,
         "norm": RmsNorm(torch.randn(inputs), 1e-5) if draw(st.booleans()) else None,
         "add": draw(st.booleans()),
-        "bias": torch.randn(outputs) if not gated and draw(st.booleans()) else None,
+        "bias": torch.randn(outputs) if is_plain and draw(st.booleans()) else None,
+        "squared_relu": squared_relu,
     }
 
 
 def multiply(
-    backend, x, before, weights, gated, norm, add, bias=None, logits_indices=None, quantized=False
+    backend,
+    x,
+    before,
+    weights,
+    gated,
+    norm,
+    add,
+    bias=None,
+    logits_indices=None,
+    quantized=False,
+    squared_relu=False,
 ):
     weight_format = INT8_BY_ROW if quantized else None
     shape = before.shape[1], x.shape[1]
@@ -63,6 +76,7 @@ def multiply(
         bias=bias,
         accumulate=add,
         logits_only=logits_indices is not None,
+        squared_relu=squared_relu,
     )
     run(backend, [op], rows_batch(len(x), logits_indices or ()))
     assert (out[-1] == 7).all(), "wrote past the last row"
@@ -88,6 +102,14 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, case, threads,
         assert_same_bits(multiply(cpu(isa, threads), **some, logits_indices=rows), whole[rows])
         some["x"] = case["x"][rows]
         assert_same_bits(multiply(cpu(isa, threads), **some), whole[rows])
+
+
+@every_isa
+def test_squared_relu_is_exact_and_does_not_hide_nan(isa):
+    x, weights = torch.tensor([[-math.inf, -3, 0, 1.1, 1e30, math.nan]]).T, torch.ones(40, 1)
+    got = multiply(cpu(isa), x, torch.zeros(6, 40), weights, False, None, False, squared_relu=True)
+    expected = x.relu().square().expand(6, 40)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @every_isa

@@ -84,6 +84,8 @@ def draw_linear(data, encoding):
     outputs = data.draw(st.integers(1, 200))
     inputs = data.draw(st.one_of(st.integers(1, 140), st.sampled_from([256, 577])))
     gated = data.draw(st.booleans())
+    squared_relu = not gated and data.draw(st.booleans())
+    is_plain = not (gated or squared_relu)
     return {
         "weight_format": weight_format,
         "weights": random_rows(weight_format, outputs * (1 + gated), inputs),
@@ -91,7 +93,8 @@ def draw_linear(data, encoding):
         "before": torch.randn(num_rows, outputs) if data.draw(st.booleans()) else None,
         "gated": gated,
         "norm": RmsNorm(torch.randn(inputs), 1e-5) if data.draw(st.booleans()) else None,
-        "bias": torch.randn(outputs) if not gated and data.draw(st.booleans()) else None,
+        "bias": torch.randn(outputs) if is_plain and data.draw(st.booleans()) else None,
+        "squared_relu": squared_relu,
     }
 
 

@@ -19,7 +19,8 @@ def save_adapter(base, folder, *, seed=0, dtype=torch.float32, spread=0.1, **set
     names = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
     cubes = [name for name, each in model.named_parameters() if each.dim() == 3]
     of_experts = [name for name in cubes if ".experts." in name]
-    targets = {"target_modules": [name for name in names if name != "lm_head"]}
+    left_out = ("lm_head", "mixer.out_proj")  # peft refuses the second in Mamba
+    targets = {"target_modules": [name for name in names if not name.endswith(left_out)]}
     if of_experts and "target_modules" not in settings:
         targets["target_parameters"] = of_experts
     config = LoraConfig(**{"r": 4, "lora_alpha": 6, "task_type": "CAUSAL_LM"} | targets | settings)

@@ -25,7 +25,7 @@ NEMOTRON_H = {
 }
 LATENT_EXPERTS = {
     **_NEMOTRON,
-    "hybrid_override_pattern": "EM*E",
+    "hybrid_override_pattern": "ME*E",
     "moe_latent_size": 40,
     "time_step_limit": [0.3, 1.5],
     "use_conv_bias": False,

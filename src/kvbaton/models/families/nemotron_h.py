@@ -4,9 +4,10 @@ Each layer has just one mixer: Mamba-2, attention, an MLP or a mixture of expert
 """
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
 
 from kvbaton.kernels.recurrent_ops import StateHead
 from kvbaton.models.architecture import (
@@ -121,7 +122,7 @@ def normalize(given: Settings) -> Settings:
     return settings | {
         "layers_block_type": layer_types,
         "num_hidden_layers": len(layer_types),
-        "rms_norm_eps": field(settings, "layer_norm_epsilon", float),
+        "rms_norm_eps": field(settings, "layer_norm_epsilon", Annotated[float, Meta(ge=0)]),
         "time_step_limit": _read_time_step_limit(settings),
     }
 
@@ -142,14 +143,14 @@ def _read_time_step_limit(settings: Settings) -> tuple[float, float]:
     given = field(settings, "time_step_limit", list)
     untagged = [math.inf if limit == _TAGGED_INFINITY else limit for limit in given]
     lower, upper = field({"time_step_limit": untagged}, "time_step_limit", tuple[float, float])
-    if not 0 <= lower <= min(upper, _LARGEST_FLOAT32):
+    if not 0 <= lower <= upper or lower > _LARGEST_FLOAT32:
         raise ValueError("time_step_limit must be a finite lower limit and an upper one, from 0 up")
     return lower, math.inf if upper > _LARGEST_FLOAT32 else upper
 
 
 def _read_experts(config: ConfigReader, layer_types: list[str]) -> Experts | None:
     layers = [index for index, layer_type in enumerate(layer_types) if layer_type == "moe"]
-    experts = deepseek_v3.read_experts(config, layers) if layers else None
+    experts = deepseek_v3.read_experts(config, layers)
     if experts is None:
         return None
     if config.get("n_shared_experts", Size) != 1:
