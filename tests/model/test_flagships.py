@@ -1,5 +1,6 @@
 """The best-known model of each family at its real dimensions, with no weights."""
 
+import math
 import re
 from pathlib import Path
 
@@ -18,7 +19,12 @@ from kvbaton.models.shard import Shard
 from kvbaton.models.weight_bytes import WeightBytes
 from kvbaton.protocol.record import BLOCK_TOKENS
 from tests.support.fixed_model import tensor_shapes
-from tests.support.flagships import FLAGSHIPS, save_empty_tensors, save_flagship_config
+from tests.support.flagships import (
+    FLAGSHIPS,
+    flagship_config,
+    save_empty_tensors,
+    save_flagship_config,
+)
 from tests.support.tiny_model import auto_model, num_stored_values
 
 GIB = 1 << 30
@@ -32,11 +38,9 @@ def read(folder, name, **changes):
 
 def in_transformers(name, **changes):
     """Returns the text model on the meta device."""
-    config = FLAGSHIPS[name]
-    settings = config.get("text_config", config) | changes
+    config = flagship_config(name, **changes)
+    settings = config.get("text_config", config)
     settings.pop("quantization_config", None)
-    if "layer_types" in settings:
-        settings["layer_types"] = settings["layer_types"][: settings["num_hidden_layers"]]
     settings["model_type"] = settings["model_type"].replace("kimi_k2", "deepseek_v3")
     with torch.device("meta"):
         return auto_model().from_config(AutoConfig.for_model(**settings))
@@ -86,6 +90,33 @@ def gpt_oss_120b_rank_bytes():
     return shared_out // 8 + 36 * 2 * (2 * hidden + 128 * (hidden + 1)) + 2 * hidden
 
 
+def qwen3_5_397b_rank_bytes():
+    """Of two KV heads, each rank has one whole. The small projections stay in 16 bits."""
+    hidden, keys, values = 4096, 16 * 128, 64 * 128
+    delta_net = fp8_blocks(2 * keys + 2 * values, hidden) + fp8_blocks(hidden, values)
+    delta_net += 2 * (2 * 64 * (hidden + 1) + 4 * (2 * keys + values))
+    attention = fp8_blocks(2 * 32 * 256, hidden) + fp8_blocks(hidden, 32 * 256)
+    experts = 513 * (fp8_blocks(2 * 1024, hidden) + fp8_blocks(hidden, 1024))
+    shared_out = 45 * delta_net + 15 * attention + 60 * experts + 2 * 2 * 248320 * hidden
+    common = 15 * (fp8_blocks(2 * 256, hidden) + 2 * 2 * 256) + 45 * 2 * 128
+    return shared_out // 8 + common + 60 * 2 * (513 + 2) * hidden + 2 * hidden
+
+
+def glm_5_2_rank_bytes():
+    """Every rank has the 21 indexers whole, with their heads' weights in 16 bits."""
+    hidden, heads = 6144, 64
+    indexer = fp8_blocks(32 * 128, 2048) + fp8_blocks(128, hidden) + 2 * (32 * hidden + 2 * 128)
+    latents = fp8_blocks(2048 + 576, hidden) + 2 * (2 * hidden + 2048 + 512)
+    attention = fp8_blocks(heads * 256, 2048) + fp8_blocks(hidden, heads * 256)
+    attention += 2 * heads * (192 + 256) * 512
+
+    def mlp(size):
+        return fp8_blocks(2 * size, hidden) + fp8_blocks(hidden, size)
+
+    shared_out = 78 * attention + 3 * mlp(12288) + 75 * 257 * mlp(2048) + 2 * 2 * 154880 * hidden
+    return shared_out // 8 + 21 * indexer + 78 * latents + 75 * 2 * 256 * (hidden + 1) + 2 * hidden
+
+
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["slices", "whole experts"])
 @pytest.mark.parametrize(
     ("name", "expected"),
@@ -100,6 +131,25 @@ def test_eight_ranks_hold_the_bytes_that_were_worked_out(name, expected, expert_
     assert sum(shares) / 8 == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_hybrids_plan_has_the_bytes_of_weights_kv_and_states_that_were_worked_out(tmp_path):
+    config = read(tmp_path, "Qwen3.5-397B-A17B-FP8")
+    plan = plan_memory(config, ModelOptions(kv_cache_tokens=1 << 16), H100, gpu=True, ranks=8)
+    assert plan.largest_rank.weights == qwen3_5_397b_rank_bytes()
+    # In float32: a matrix for each value head, and three tokens' inputs to the convolution.
+    state_bytes = 45 * 4 * (64 * 128 * 128 + 3 * (2 * 16 + 64) * 128)
+    assert plan.state_bytes == state_bytes
+    block_bytes = 16 * 15 * 2 * 256 * 2  # of a rank, which has one KV head
+    assert plan.state_blocks == math.ceil(state_bytes / 8 / block_bytes)
+    assert plan.largest_rank.kv_pool == ((1 << 16) // 16 + 2 * plan.state_blocks) * block_bytes
+
+
+def test_a_sparse_models_plan_has_index_keys_only_for_the_layers_with_indexers(tmp_path):
+    config = read(tmp_path, "GLM-5.2-FP8")
+    plan = plan_memory(config, ModelOptions(kv_cache_tokens=1 << 16), H200, gpu=True, ranks=8)
+    assert plan.largest_rank.weights == glm_5_2_rank_bytes()
+    assert plan.largest_rank.kv_pool == (1 << 16) * (78 * 576 + 21 * 128) * 2
+
+
 # For each: billions of parameters, without MTP layers and vision towers; a weight's bytes, with its
 # scales; a rank's bytes of KV for a token; and a card that suffices.
 PLANS = {
@@ -112,6 +162,11 @@ PLANS = {
     "MiniMax-M2": (229, 1.04, 62 * 2 * 128 * 2, H100),
     "gpt-oss-120b": (117, 0.56, 36 * 2 * 64 * 2, H100),
     "gemma-3-27b": (27, 2, 70 * 2 * 2 * 128 * 2, H100),  # the last window group has 8 unused layers
+    "Qwen3.6-27B-NVFP4": (27, 0.75, 16 * 2 * 256 * 2, H100),
+    "Qwen3-Next-80B-A3B-FP8": (80, 1.04, 12 * 2 * 256 * 2, H100),
+    "Nemotron-3-Nano-NVFP4": (32, 0.62, 6 * 2 * 128 * 2, H100),
+    "Nemotron-3-Super-NVFP4": (121, 0.61, 8 * 2 * 128 * 2, H100),
+    "DeepSeek-V3.2": (672, 1.03, 61 * (576 + 128) * 2, H200),
 }
 
 

@@ -12,6 +12,7 @@ from kvbaton.kernels.ops import Matrix
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import FAMILIES
 from kvbaton.models.graph import weight_of
+from kvbaton.models.symbols import ConvWeight
 
 _CONFIG = {
     "vocab_size": 301,
@@ -56,6 +57,9 @@ def tensor_shapes(graph):
             shapes[part.name] = (part.tensor_rows,)
             if isinstance(parameter, Matrix):
                 shapes[part.name] += (part.tensor_columns(parameter.num_inputs),)
+            elif isinstance(parameter, ConvWeight):
+                size = parameter.conv_size
+                shapes[part.name] = (part.tensor_rows // size, 1, size)
     return shapes
 
 

@@ -33,13 +33,9 @@ def save_flagship_config(folder, name, **changes):
     """Writes no weights and no tokenizer. `changes` are as for `flagship_config`."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(flagship_config(name, **changes)))
-    save_side_file(folder, name)
-    return folder
-
-
-def save_side_file(folder, name):
     if name in SIDE_FILES:
         (folder / "hf_quant_config.json").write_text(json.dumps(SIDE_FILES[name]))
+    return folder
 
 
 def save_empty_tensors(path, tensors):

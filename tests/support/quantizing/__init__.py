@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.quantizing.compressed import CompressedTensors, Mixed
-from tests.support.quantizing.floats import Fbgemm, Fp8, ModelOpt, Mxfp4Experts
+from tests.support.quantizing.floats import Fbgemm, Fp8, MixedModelOpt, ModelOpt, Mxfp4Experts
 from tests.support.quantizing.integers import Awq, Gptq
 from tests.support.quantizing.writer import Options
 
@@ -40,6 +40,7 @@ _WRITERS = {
     "modelopt-fp8-channel": partial(ModelOpt, algorithm="FP8_PER_CHANNEL_PER_TOKEN"),
     "modelopt-fp8-block": partial(ModelOpt, algorithm="FP8_PB_WO"),
     "modelopt-nvfp4": partial(ModelOpt, algorithm="NVFP4"),
+    "modelopt-mixed": MixedModelOpt,
     "mxfp4": Mxfp4Experts,
     "awq": Awq,
     "gptq": Gptq,
@@ -53,7 +54,11 @@ _WRITERS = {
 LAYOUTS = tuple(_WRITERS)
 DENSE_LAYOUTS = tuple(name for name in LAYOUTS if name != "mxfp4")  # that one needs experts
 
-_MATRIX = re.compile(r"model\.layers\..*(_proj|_proj_with_mqa|\.w[123])\.weight")
+# Publishers leave out routers, an indexer's `weights_proj`, and a delta net's small projections.
+_MATRIX = re.compile(
+    r".*\.layers\..*\.((?!weights_)\w+_proj(_with_mqa|_qkvz?|_z)?|w[123]|wq_b|wk)\.weight"
+)
+_ATTENTION = re.compile(r"(?P<module>.*\.layers\.(?P<layer>\d+)\.\w+)\.o_proj\.weight")
 _FUSED_EXPERTS = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _EMBEDDING = "model.embed_tokens"
 
@@ -90,7 +95,7 @@ def quantize(source_folder, out_folder, layout, **options):
         if tensor.ndim == 2 and module not in (_EMBEDDING, "lm_head"):
             ignored.append(module)
     if options.kv_scales:
-        stored |= _stored_kv_scales(config, options.kv_scales, writer.kv_scale_name)
+        stored |= _stored_kv_scales(source, config, options.kv_scales, writer.kv_scale_name)
 
     _copy_small_files(source_folder, out_folder)
     stored = {name: each.contiguous() for name, each in writer.finish(stored).items()}
@@ -160,12 +165,12 @@ def _is_wanted(name, options):
     return optional.get(module, bool(_MATRIX.fullmatch(name)))
 
 
-def _stored_kv_scales(config, strategy, name_pattern):
+def _stored_kv_scales(source, config, strategy, name_pattern):
     tensors = {}
-    for layer in range(config["num_hidden_layers"]):
-        scales = kv_scales_of(layer, config["num_key_value_heads"], strategy)
+    for attention in filter(None, map(_ATTENTION.fullmatch, source)):
+        scales = kv_scales_of(int(attention["layer"]), config["num_key_value_heads"], strategy)
         for letter, values in zip("kv", scales, strict=True):
-            name = f"model.layers.{layer}.self_attn.{name_pattern.format(letter)}"
+            name = f"{attention['module']}.{name_pattern.format(letter)}"
             tensors[name] = (values.view(-1, 1, 1) if strategy == "head" else values[0]).clone()
     return tensors
 

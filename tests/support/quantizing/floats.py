@@ -154,6 +154,27 @@ class ModelOpt(Writer):
         return {"producer": {"name": "modelopt", "version": "0.49.0"}, "quantization": settings}
 
 
+class MixedModelOpt(ModelOpt):
+    """Its config names each module's algorithm."""
+
+    def __init__(self, options):
+        super().__init__(options, "MIXED_PRECISION")
+        self._layers = {}
+
+    def quantize(self, module, weight):
+        algorithm = "FP8" if re.search(self.options.in_fp8, module) else "NVFP4"
+        self._layers[module] = {"quant_algo": algorithm}
+        return ModelOpt(self.options, algorithm).quantize(module, weight)
+
+    def config(self, ignored):
+        return super().config(ignored) | {"quantized_layers": self._layers}
+
+    def side_config(self, ignored):
+        side = super().side_config(ignored)
+        side["quantization"]["quantized_layers"] = self._layers
+        return side
+
+
 class Mxfp4Experts(Writer):
     def takes(self, module):
         return ".experts." in module

@@ -11,6 +11,8 @@ class Options:
     group_size: int = 64  # for grouped integers
     block_size: int = 128  # for FP8 blocks
     ignore: tuple[str, ...] = ()  # modules in whose names these expressions are found stay 16-bit
+    # With modelopt-mixed, the modules in whose names this is found are FP8, and the others NVFP4.
+    in_fp8: str = "attn"
     lm_head: bool = False  # quantise the head too, even a tied one
     embedding: bool = False  # and the embedding
     kv_scales: str | None = None  # "tensor" or "head"; see `kv_scales_of`

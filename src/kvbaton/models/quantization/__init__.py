@@ -41,7 +41,7 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization:
 
     Raises a SetupError that names the file and the setting at fault.
     """
-    is_wrapped = is_wrapper(checkpoint.json("config.json"))
+    has_wrapper = is_wrapper(checkpoint.json("config.json"))
     for file, key, implied_method in _PLACES:
         try:
             content = without_nulls(text_settings(checkpoint.json(file)))
@@ -51,6 +51,8 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization:
             method = _method(settings, implied_method)
             if method == "modelopt":
                 settings = modelopt.with_layers_of(settings, checkpoint.json(modelopt.SIDE_FILE))
+            # A text model that was taken out of its wrapper may have kept the wrapper's lists.
+            is_wrapped = has_wrapper or "language_model." in str(settings)
             return dataclasses.replace(_READERS[method](settings), is_wrapped=is_wrapped)
         except ValueError as error:
             place = f"{key} in {checkpoint.folder / file}" if key else checkpoint.folder / file

@@ -25,7 +25,7 @@ _UNPACKED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "mxf
 _FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _FORMATS = (*_UNPACKED_FORMATS, "pack-quantized", *_FP4_FORMATS)
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
-_EMBEDDING = within(["embed_tokens"])
+_EMBEDDING = within(["embed_tokens", "embeddings"])
 
 
 class _Group(NamedTuple):

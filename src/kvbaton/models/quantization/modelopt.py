@@ -1,5 +1,6 @@
 """NVIDIA's Model Optimizer, which writes the same settings to config.json and to a side file."""
 
+import dataclasses
 import re
 from collections import defaultdict
 
@@ -80,7 +81,7 @@ def _mixed_rules(settings_by_layer: dict[str, Settings]) -> list[Rule]:
     rules = []
     for scheme, names in names_by_scheme.items():
         experts = within(re.escape(name) for name in names if name.endswith(".experts"))
-        rules.append(Rule(Modules(frozenset(names), experts.patterns), scheme))
+        rules.append(Rule(dataclasses.replace(experts, names=frozenset(names)), scheme))
     return rules
 
 

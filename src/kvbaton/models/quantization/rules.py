@@ -1,25 +1,46 @@
 """Which of a checkpoint's modules have which scheme."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from kvbaton.models.quantization.scheme import Scheme
 from kvbaton.models.wrappers import wrapped_names
 
 FP8_KV = "FP8"
+_PHRASE = re.compile(r"\w+(\.\w+)*")
 
 
 @dataclass(frozen=True)
 class Modules:
-    """Those that have one of these names, or whose name begins with a match of a pattern."""
+    """Those whose name is one of `names`, begins with a match of a pattern, or has a phrase in it.
+
+    A phrase is whole words with dots between them. Publishers list hundreds, and a model may have
+    100,000 modules, so phrases are looked up instead of being matched one by one.
+    """
 
     names: frozenset[str] = frozenset()
     patterns: tuple[re.Pattern[str], ...] = ()
+    phrases: frozenset[str] = frozenset()
 
     def __contains__(self, name: str) -> bool:
-        return name in self.names or any(pattern.match(name) for pattern in self.patterns)
+        if name in self.names or self._has_phrase(name):
+            return True
+        return any(pattern.match(name) for pattern in self.patterns)
+
+    def _has_phrase(self, name: str) -> bool:
+        words = name.split(".")
+        if self._last_words.isdisjoint(words):
+            return False
+        bounds = itertools.combinations(range(len(words) + 1), 2)
+        return any(".".join(words[start:end]) in self.phrases for start, end in bounds)
+
+    @cached_property
+    def _last_words(self) -> set[str]:
+        return {phrase.rpartition(".")[2] for phrase in self.phrases}
 
 
 class Rule(NamedTuple):
@@ -66,8 +87,9 @@ class Quantization:
         return self.schemes[0] if len(self.schemes) == 1 else None
 
     def _rules_with(self, module: str) -> Iterator[Rule]:
-        """transformers 5 has another name for Mixtral's experts, which a config may use."""
-        names = {module, module.replace(".block_sparse_moe.", ".mlp.")}
+        """A config may use transformers' own names for Mixtral's experts and Nemotron's layers."""
+        renamed = module.replace(".block_sparse_moe.", ".mlp.").replace("backbone.", "model.")
+        names = {module, renamed}
         if self.is_wrapped:
             names |= {wrapped for name in names for wrapped in wrapped_names(name)}
         return (rule for rule in self.rules if any(name in rule.modules for name in names))
@@ -87,11 +109,17 @@ def within(expressions: Iterable[str]) -> Modules:
     An expression matches whole words anywhere in a name. So `mlp.gate` selects each layer's router,
     but no `mlp.gate_proj`, and `model.layers.1` selects all of that layer, but none of layer 10.
     """
-    without_last_dots = (re.sub(r"\\?\.$", "", each) for each in expressions)
-    alternatives = "|".join(f"(?:{each})" for each in without_last_dots)
-    if not alternatives:
-        return Modules()
-    return matching([rf"(?:[^.]+\.)*?(?:{alternatives})(?:\.|$)"])
+    phrases, alternatives = set(), []
+    for given in expressions:
+        expression = re.sub(r"\\?\.$", "", given)
+        unescaped = expression.replace(r"\.", ".")
+        if _PHRASE.fullmatch(unescaped):
+            phrases.add(unescaped)
+        else:
+            alternatives.append(f"(?:{expression})")
+    anywhere = rf"(?:[^.]+\.)*?(?:{'|'.join(alternatives)})(?:\.|$)"
+    patterns = matching([anywhere]).patterns if alternatives else ()
+    return Modules(patterns=patterns, phrases=frozenset(phrases))
 
 
 ALL = matching([""])
