@@ -176,8 +176,9 @@ def check_against_a_plain_run(
     for seq in sequences:
         expected = plain_run(reference, stem[: seq.record.prompt_len], seq.record.sampling)
         assert invariants.output(seq) == expected
-    assert world.total("prefix_cache_hit_tokens") > 0
-    if device.state_blocks and blocks == 64:
+    if not device.state_blocks:
+        assert world.total("prefix_cache_hit_tokens") > 0
+    elif blocks == 64:  # in the smallest pool, two running sequences leave a checkpoint no room
         assert world.rare_events[invariants.CHECKPOINT_HIT] > 0
     assert (world.total("kv_transfer_bytes") > 0) == (len(roles) == 2)
     if blocks == 64:

@@ -1,4 +1,4 @@
-"""Window groups, a latent cache and recurrent state, through real workers of several ranks and NIXL."""
+"""Windows, a latent cache and recurrent state, through real workers of several ranks and NIXL."""
 
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from tests.support.families.nemotron import NEMOTRON_H

@@ -51,6 +51,7 @@ def run(folder, ranks, new_backend, *, share_memory=False, **options):
 
     def work(collectives):
         model = load(folder, new_backend(), collectives, **options)
+        model.cache.zero_()  # of the start-up probe's state, whose pages depend on the ranks
         steps = batches(model.decoder)
         return model, [model.decoder.forward(batch).clone() for batch in steps][-1]
 

@@ -17,7 +17,7 @@ STATE = np.random.default_rng(0).integers(1, 256, LAYOUT.num_bytes, dtype=np.uin
 
 
 class Worker:
-    """Each rank holds as many KV heads as `kv_heads` says, and its state lies in shuffled blocks."""
+    """`kv_heads` counts those of each rank. Its state lies in shuffled blocks."""
 
     def __init__(self, kv_heads, kv_head_bytes):
         self.kv_heads, self.kv_head_bytes = kv_heads, kv_head_bytes
