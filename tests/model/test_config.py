@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 import torch
@@ -83,11 +84,8 @@ def test_what_is_left_out_has_the_default_of_transformers(read, tmp_path, family
     assert {i: architecture.windows[i] for i in attentions} == {
         i: getattr(attention, "sliding_window", window) for i, attention in attentions.items()
     }
-    # A name such as model.layers.3.self_attn has the layer's number in third place.
-    cached = {
-        int(op.kv_scales.module.split(".")[2]) for op in config.graph.cache_ops if op.kv_scales
-    }
-    assert cached == attentions.keys()
+    modules = [op.kv_scales.module for op in config.graph.cache_ops]  # an indexer has None
+    assert [int(re.search(r"\d+", name)[0]) for name in modules if name] == list(attentions)
     if architecture.experts:
         assert architecture.experts.top_k == expected.num_experts_per_tok
         assert architecture.experts.renormalize == getattr(expected, "norm_topk_prob", True)
