@@ -1,6 +1,7 @@
 // What GatedDeltaNet and Mamba2 share. Three jobs follow one another: the convolution, the recurrence and the gated
 // norm. Only the recurrence goes token by token, and its tasks are tiles, so even one prompt occupies every thread.
 // A state head's state is its tiles, value head after value head, and then the convolution's [earlier token][channel].
+// Workers exchange states as bytes, so another order would need another fingerprint.
 #pragma once
 
 #include "functions.h"
@@ -57,7 +58,8 @@ struct LinearAttention {
         state(fields, heads, head.conv_offset() + head.conv_state_size()),
         conv_weight(fields.vector("conv_weight", head.conv_size * heads * head.channels())),
         conv_bias(fields.has("conv_bias") ? fields.vector("conv_bias", heads * head.channels()) : nullptr),
-        a_log(fields.vector("a_log", heads * head.value_heads)), dt_bias(fields.vector("dt_bias", heads * head.value_heads)) {
+        a_log(fields.vector("a_log", heads * head.value_heads)),
+        dt_bias(fields.vector("dt_bias", heads * head.value_heads)) {
     fields.require(heads > 0 && out.width == heads * head.values(), "out does not hold whole state heads");
     fields.require(fields.has("norm.weight"), "norm is missing");
   }
@@ -162,7 +164,9 @@ class LinearAttender {
     std::vector<Chunk> chunks;
     for (int index = 0; index < int(batch_.spans.size()); ++index) {
       const int count = batch_.spans[index].count;
-      for (int first = 0; first < count; first += kConvChunk) chunks.push_back({index, first, std::min(first + kConvChunk, count)});
+      for (int first = 0; first < count; first += kConvChunk) {
+        chunks.push_back({index, first, std::min(first + kConvChunk, count)});
+      }
     }
     const int heads = op_.heads, tiles = head_.tiles();
     threads_.run(chunks.size() * heads, [&](int task, int thread) {
@@ -231,7 +235,8 @@ class LinearAttender {
 
   void set_length(float* key, float length) const {
     const int padded = head_.padded_key_dim();
-    const float scale = length / std::sqrt(sum_of(padded, [&](int k) { return load(key + k) * load(key + k); }) + kL2NormEpsilon);
+    const float squares = sum_of(padded, [&](int k) { return load(key + k) * load(key + k); });
+    const float scale = length / std::sqrt(squares + kL2NormEpsilon);
     for (int k = 0; k < padded; k += kLanes) store(key + k, load(key + k) * scale);
   }
 
@@ -253,7 +258,7 @@ class LinearAttender {
     });
   }
 
-  // Takes one tile through a span. Kept tokens update it in the pool, and draft tokens in `scratch`.
+  // Takes one tile through a span. Kept tokens update it in the sequence's own blocks, and draft tokens in `scratch`.
   void scan(int span_index, int head, int tile, float* scratch) const {
     const Span& span = batch_.spans[span_index];
     const SpanState& state = batch_.states[span_index];
@@ -296,8 +301,9 @@ class LinearAttender {
       update.values[v] = value * token.rate[value_head];
     }
     StateRow result;
-    if (kIsDelta && !is_last) update_state_tile<kQueryChains, true>(from, to, head_.runs_per_tile(), update, result, recalled);
-    else update_state_tile<kQueryChains, false>(from, to, head_.runs_per_tile(), update, result, recalled);
+    const int num_runs = head_.runs_per_tile();
+    if (kIsDelta && !is_last) update_state_tile<kQueryChains, true>(from, to, num_runs, update, result, recalled);
+    else update_state_tile<kQueryChains, false>(from, to, num_runs, update, result, recalled);
     UNROLL for (int v = 0; v < kStateVectors; ++v) {
       if constexpr (!kIsDelta) {
         result[v] = fma(splat(op_.skip[head * head_.value_heads + value_head]), load(values + v * kLanes), result[v]);

@@ -61,11 +61,15 @@ class PagedState {
   }
 
   void read(const Blocks& blocks, int head, size_t first, int count, float* to) const {
-    for_each_piece(blocks, head, first, count, [&](float* piece, int done, int size) { std::copy_n(piece, size, to + done); });
+    for_each_piece(blocks, head, first, count, [&](const float* piece, int done, int size) {
+      std::copy_n(piece, size, to + done);
+    });
   }
 
   void write(const Blocks& blocks, int head, size_t first, int count, const float* from) const {
-    for_each_piece(blocks, head, first, count, [&](float* piece, int done, int size) { std::copy_n(from + done, size, piece); });
+    for_each_piece(blocks, head, first, count, [&](float* piece, int done, int size) {
+      std::copy_n(from + done, size, piece);
+    });
   }
 
  private:
