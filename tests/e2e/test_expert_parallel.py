@@ -10,7 +10,7 @@ from tests.support.published import save_published
 WHOLE_EXPERTS = "--enable-expert-parallel"
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V3", "gpt-oss"])
+@pytest.mark.parametrize("name", ["DeepSeek-V3", "gpt-oss", "Qwen3.5-MoE-FP8", "GLM-5.2-FP8"])
 def test_a_handoff_a_drain_and_a_kill_change_no_stream(name, tmp_path):
     folder, _ = save_published(tmp_path, name)
     body = request(70, 200)
