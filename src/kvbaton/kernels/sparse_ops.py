@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from kvbaton.kernels.ops import CacheOp, LatentAttention, T
 
+MAX_GPU_SCORES = 64 << 20  # a GPU scores as many rows at a time as this many float32 hold
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Indexer(CacheOp[T]):

@@ -70,6 +70,8 @@ def read_architecture(config: ConfigReader, shared_layers: Sequence[int] = ()) -
 def normalize(settings: Settings) -> Settings:
     """Checks `layer_types` and drops it, since for other families it is about sliding windows."""
     field(settings, "layer_types", list[_LayerType], [])
+    if "num_experts" in settings:  # in transformers, this name overrules the usual one
+        settings = settings | {"n_routed_experts": settings["num_experts"]}
     return {name: value for name, value in settings.items() if name != "layer_types"}
 
 
