@@ -24,6 +24,7 @@ CASES = {
     "heads of phi3": {"shape": (2, 1, 96), "dtype": F16},
     "partial rope": {"shape": (1, 3, 128), "dtype": F16, "pairs": 48},
     "partial rope, head norms": {"shape": (1, 2, 22), "dtype": BF16, "pairs": 2, "norms": True},
+    "no rope": {"shape": (1, 2, 22), "dtype": F16, "rope": False},
     "long window": {"shape": (1, 2, 64), "dtype": F16, "window": S + 5},
     "sinks, a scale, a window in a second group": {
         "shape": (1, 3, 64),
@@ -39,11 +40,12 @@ CASES = {
 # The interpreter is slow, so it crosses a segment's edge only with some of the head sizes.
 INTERPRETED_LENGTHS = {
     "long window": 2 * S + 9,
+    "no rope": 20,
     **dict.fromkeys(["odd sizes, head norms", "partial rope", "norms over heads"], 70),
 }
 
 
-def attend(backend, sequences, steps, shape, dtype, norms=False, pairs=None, **options):
+def attend(backend, sequences, steps, shape, dtype, norms=False, pairs=None, rope=True, **options):
     """With `kv_scales` the cache is FP8, and `dtype` is only the result's type.
 
     `norms` are those of single heads, or are "over heads".
@@ -66,8 +68,9 @@ def attend(backend, sequences, steps, shape, dtype, norms=False, pairs=None, **o
         if norms == "over heads":
             normed["head_squares"] = zeros(2 * kv_heads * group)
             before.append(ops.HeadSquares(qkv=qkv, head_dim=size, out=normed["head_squares"]))
+        cos_sin = table.out if rope else None
         attention = ops.Attention(
-            qkv=qkv, cos_sin=table.out, kv_cache=layer, out=out, **normed, **options
+            qkv=qkv, cos_sin=cos_sin, kv_cache=layer, out=out, **normed, **options
         )
         return [*before, attention], lambda rows: qkv[: len(rows)].copy_(rows)
 
@@ -112,10 +115,14 @@ def test_a_decode_has_the_same_bits_however_its_keys_are_shared_out(monkeypatch)
         assert_same_bits(got, expected)
 
 
-@pytest.mark.parametrize("kv_scales", [None, torch.ones(2, 1)], ids=["float16", "fp8"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"kv_scales": torch.ones(2, 1)}, {"rope": False}],
+    ids=["float16", "fp8", "no rope"],
+)
 @pytest.mark.parametrize("columns", [slice(16, 32), slice(32, 48)], ids=["key", "value"])
-def test_nan_spoils_its_own_and_later_tokens_but_no_earlier_one(columns, kv_scales):
-    case, backend = {"shape": (1, 1, 16), "dtype": F16, "kv_scales": kv_scales}, new_backend()
+def test_nan_spoils_its_own_and_later_tokens_but_no_earlier_one(columns, settings):
+    case, backend = {"shape": (1, 1, 16), "dtype": F16, **settings}, new_backend()
     (rows,) = sequences_for(case["shape"], [9])
     clean, _ = attend(backend, [rows], [{0: 9}], **case)
     rows[5, columns] = math.nan

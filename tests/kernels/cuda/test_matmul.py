@@ -20,6 +20,7 @@ CASES = {  # outputs, inputs, type, features
     "added": (300, 256, BF16, "add"),
     "gated": (150, 72, BF16, "norm gated"),
 }
+SQUARED_RELU = (45, 72, BF16, "norm squared")
 
 
 def filled(backend, weights, outputs, **layout):
@@ -30,9 +31,10 @@ def filled(backend, weights, outputs, **layout):
 
 
 def multiply(backend, case, rows, logits_indices=None):
-    outputs, inputs, dtype, features = CASES[case]
+    """`case` is the name of one of the CASES, or a tuple like theirs."""
+    outputs, inputs, dtype, features = CASES.get(case, case)
     torch.manual_seed(0)
-    gated = "gated" in features
+    gated, squared_relu = "gated" in features, "squared" in features
     weights = (torch.randn(outputs * (1 + gated), inputs) / math.sqrt(inputs)).to(dtype)
     x, before = torch.randn(2200, inputs).to(dtype), torch.randn(2200, outputs)
     norm = RmsNorm(torch.rand(inputs) + 0.5, 1e-5) if "norm" in features else None
@@ -40,7 +42,7 @@ def multiply(backend, case, rows, logits_indices=None):
     operand = backend.operand_dtype(dtype)
     x = on(backend, x[rows], torch.float32 if norm else operand)
     before = torch.cat([before[logits_indices or rows], torch.full((1, outputs), 7.0)])
-    out = on(backend, before, operand if gated else torch.float32)
+    out = on(backend, before, operand if gated or squared_relu else torch.float32)
     matrix, add = filled(backend, weights, outputs, gated=gated), "add" in features
     op = ops.Linear(
         x=x,
@@ -48,6 +50,7 @@ def multiply(backend, case, rows, logits_indices=None):
         out=out,
         norm=norm,
         bias=bias,
+        squared_relu=squared_relu,
         accumulate=add,
         logits_only=bool(logits_indices),
     )
@@ -81,6 +84,12 @@ def test_a_row_has_the_same_bits_in_any_tile_and_place(case, tile, tma, monkeypa
     monkeypatch.setattr(matmul, "choose_tile", lambda device, *_: tile.within(device))
     assert_same_bits(multiply(backend, case, rows)[some], alone)
     assert_same_bits(multiply(backend, case, rows, logits_indices=some), alone)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_squared_relu_matches_the_reference(exact):
+    got = multiply(new_backend(exact=exact), SQUARED_RELU, [3, 4, 5])
+    assert_near(got, multiply(ReferenceBackend(), SQUARED_RELU, [3, 4, 5]), BF16)
 
 
 def test_fast_numerics_gate_a_product_too_and_have_another_fingerprint():

@@ -1,4 +1,5 @@
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -82,6 +83,15 @@ def test_only_the_sums_are_rounded(name, architecture):
     got = multiply(backend_for(scheme, architecture), scheme, weights, x, **options)
     expected = multiply(REFERENCE, scheme, weights, x, **options)
     assert_within(got, expected, 2e-3 if scheme.fp8_activations else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "w8a8 by row"])
+def test_squared_relu_comes_after_every_scale(name):
+    scheme = SCHEMES[name]
+    weights, x = random_rows(scheme.format, 45, 144), lossless_inputs(NUM_ROWS, 144)
+    products = multiply(backend_for(scheme), scheme, weights, x)
+    squares = multiply(backend_for(scheme), scheme, weights, x, squared_relu=True)
+    assert_same_bits(squares, products.relu().square())
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -208,10 +218,13 @@ def mix(backend, scheme, gate_up, down, x, router_logits):
     out = on(backend, x)
     inner = backend.zeros([2 * len(x), down[0].codes.shape[1]], backend.operand_dtype(scheme.dtype))
     routing = {"router_logits": on(backend, router_logits), "top_k": 2, "renormalize": True}
-    first, second = filled(backend, scheme, gate_up, gated=True), filled(backend, scheme, down)
+    is_gated = len(gate_up[0].codes) > inner.shape[1]
+    first, second = filled(backend, scheme, gate_up, is_gated), filled(backend, scheme, down)
     norm = RmsNorm(torch.linspace(0.5, 1.5, x.shape[1]), 1e-5)
     halves = [
-        ops.ExpertsGateUp(x=out, norm=norm, weight=first, out=inner, **routing),
+        ops.ExpertsGateUp(
+            x=out, norm=norm, weight=first, squared_relu=not is_gated, out=inner, **routing
+        ),
         ops.ExpertsDown(x=inner, weight=second, out=out, **routing),
     ]
     run(backend, halves, rows_batch(len(x)))
@@ -219,12 +232,18 @@ def mix(backend, scheme, gate_up, down, x, router_logits):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq, reordered", "nvfp4", "int8 by row", "w8a8 by block", "w8a8 by 96"]
+    ("name", "gated"),
+    [
+        *product(
+            ["gptq, reordered", "nvfp4", "int8 by row", "w8a8 by block", "w8a8 by 96"], [True]
+        ),
+        *product(["gptq, reordered", "w8a8 by block"], [False]),
+    ],
 )
-def test_experts_match_the_reference_and_give_a_row_the_same_bits_alone(name):
+def test_experts_match_the_reference_and_give_a_row_the_same_bits_alone(name, gated):
     scheme = SCHEMES[name]
     backend = backend_for(scheme)
-    gate_up = [random_rows(scheme.format, 2 * 40, 136) for _ in range(3)]
+    gate_up = [random_rows(scheme.format, 2 * 40 if gated else 40, 136) for _ in range(3)]
     down = [random_rows(scheme.format, 136, 40) for _ in range(3)]
     x, router_logits = torch.randn(NUM_ROWS, 136), torch.randn(NUM_ROWS, 3)
     got = mix(backend, scheme, gate_up, down, x, router_logits)
