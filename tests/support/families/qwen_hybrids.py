@@ -2,7 +2,8 @@
 
 LINEAR, FULL = "linear_attention", "full_attention"
 
-_DELTA_NET = {
+_HYBRID = {
+    "initializer_range": 0.1,  # half the usual, since these norms add one to their random weights
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 24,
@@ -16,7 +17,7 @@ _EXPERTS = {
 }
 QWEN3_5 = {
     "family": "qwen3_5_text",
-    **_DELTA_NET,
+    **_HYBRID,
     "num_hidden_layers": 3,
     "layer_types": [LINEAR, FULL, LINEAR],
     "tie_word_embeddings": True,
@@ -28,10 +29,10 @@ QWEN3_5 = {
         "mrope_interleaved": True,
     },
 }
-QWEN3_5_MOE = {"family": "qwen3_5_moe_text", **_DELTA_NET, **_EXPERTS, "full_attention_interval": 2}
+QWEN3_5_MOE = {"family": "qwen3_5_moe_text", **_HYBRID, **_EXPERTS, "full_attention_interval": 2}
 QWEN3_NEXT = {
     "family": "qwen3_next",
-    **_DELTA_NET,
+    **_HYBRID,
     **_EXPERTS,
     "linear_num_key_heads": 4,  # which three ranks share unevenly
     "linear_num_value_heads": 12,
