@@ -64,7 +64,7 @@ class LatentAttentionLayers(BasicLayers):
         position_scales = sizes.position_scales()
         attention: Callable[..., ops.LatentAttention[Symbol]] = ops.LatentAttention
         if chosen:
-            attention = partial(SparseLatentAttention, chosen=chosen)
+            attention = partial(SparseLatentAttention[Symbol], chosen=chosen)
         self.add(ops.HeadLinear(x=queries, weight=keys_up, out=absorbed))
         self.add(
             attention(

@@ -193,7 +193,9 @@ inline void choose_keys(Context& context, const Indexer& op, const Batch& batch,
 inline void indexer(Context& context, const Indexer& op, const Batch& batch) {
   const size_t threads = context.threads.count(), floats = round_up(2 * op.dim(), kLineBytes / sizeof(float));
   float* scratch = context.scratch.floats(floats * threads);
-  context.threads.run(batch.rows(), [&](int row, int thread) { prepare_index_row(op, batch, row, scratch + thread * floats); });
+  context.threads.run(batch.rows(), [&](int row, int thread) {
+    prepare_index_row(op, batch, row, scratch + thread * floats);
+  });
 
   std::vector<int> rows;  // those that have to choose
   for (int row = 0; row < batch.rows(); ++row) {
