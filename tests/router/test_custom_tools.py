@@ -13,7 +13,7 @@ from tests.router.rig import RESPONSES, spec_of
 from tests.support.agent_tools import with_regex
 from tests.support.replies import allows, random_replies
 from tests.support.templates import served, with_template
-from tests.support.tool_formats import FAMILIES
+from tests.support.tool_formats import DSML, FAMILIES
 
 
 def read(pieces):
@@ -84,6 +84,8 @@ def random_arguments(model, tool, count):
         "parallel_tool_calls": False,
     }
     ends = ["</think>", "[/THINK]", "<|end|>", '"', "]", "}", "\n</parameter>", "</arg_value>"]
+    if DSML in model.tokenizer.added_ids:
+        ends.append(f"</{DSML}parameter>")
     for reply in random_replies(model, spec_of(RESPONSES, model, **fields), ends, count):
         ((_, arguments),) = reply.calls
         yield arguments

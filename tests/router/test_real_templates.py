@@ -26,8 +26,11 @@ from tests.support.tool_formats import CALLS, FAMILIES
 
 TRL = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
 IN_TRL = {
-    "qwen3_coder": ["qwen3_coder", "qwen3_coder_v2", "qwen3_coder_next", "qwen3_5_think"],
-    "glm47": ["glm4moe", "glm4_7"],
+    "qwen3_coder": [
+        *("qwen3_coder", "qwen3_coder_v2", "qwen3_coder_next", "qwen3_5_think", "qwen3_6_v2"),
+        *("nemotron_3_nano", "nemotron_3_ultra"),
+    ],
+    "glm47": ["glm4moe", "glm4_7", "glm5", "glm5_2", "glm5_3"],
     "deepseek_v3": ["deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4"],
     "deepseek_v31": ["deepseekv3_v5", "deepseekv3_v6"],
     "mistral": ["mistral_medium_3_5", "mistral_medium_3_5_v2"],
@@ -81,6 +84,8 @@ def oracle(model, messages, tools=None, **variables):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model.folder)
     if tools:
         variables["tools_ts_str"] = typescript.declare(tools)
+    if model.tool_format.name == "nemotron_json" and variables.get("enable_thinking") is False:
+        messages = [messages[0] | {"content": messages[0]["content"] + " /no_think"}, *messages[1:]]
     options = {"chat_template": model.template.text, "add_generation_prompt": True}
     return tokenizer.apply_chat_template(messages, tools, tokenize=False, **options | variables)
 
@@ -126,7 +131,7 @@ def test_a_plain_conversation_is_that_of_apply_chat_template(real):
         effort = {"reasoning_effort": "high"} if thinks and name == "mistral" else {}
         expected = oracle(model, turns, enable_thinking=thinks, thinking=thinks, **effort)
         assert prompt(model, turns, enable_thinking=thinks) == expected
-    high = {"reasoning_effort": "high"}
+    high = {"reasoning_effort": "xhigh" if "'xhigh'" in model.template.text else "high"}
     expected = oracle(model, turns, **high, enable_thinking=True, thinking=True)
     assert prompt(model, turns, **high) == expected
 
@@ -158,6 +163,8 @@ def test_a_call_as_the_template_writes_it_is_parsed_and_allowed(real):
         end = tool_format.call_closing if name == "deepseek_v3" else tool_format.closing
         call = text[text.index(tool_format.opening) : text.index(end) + len(end)]
         call += tool_format.closing if end != tool_format.closing else ""
+        if text.partition(end)[2].startswith(("\n<|im_end|>", "\n<SPECIAL_12>")):
+            call += "\n"  # Nemotron's, before the end of the turn
     spec = spec_of_today(CHAT, model, messages=HELLO, tools=TOOLS, tool_choice="required")
     thought = {"begun": "Hm</think>", "maybe": "", "never": ""}[spec.layout.thinking]
     written = (family.thought % "Hm" if name == "openai" else thought) + call
@@ -227,11 +234,17 @@ def test_mistral_gets_one_of_its_two_efforts_unless_the_templates_own_variable_i
         prompt(model, HELLO, chat_template_kwargs={"reasoning_effort": "low"})
 
 
+def continuing(name):
+    """With thinking on, Nemotron Nano v2's template takes the message for reasoning."""
+    thinking = {"enable_thinking": False} if name == "nemotron_json" else {}
+    return {"continue_final_message": True, **thinking}
+
+
 @pytest.mark.parametrize("start", ["It will", "It will ", "It will\n"])
 def test_a_continued_message_ends_the_prompt_as_in_transformers(real, start):
-    _, model = real
+    name, model = real
     messages = [*HELLO, {"role": "assistant", "content": start}]
-    options = {"continue_final_message": True, "add_generation_prompt": False}
+    options = {**continuing(name), "add_generation_prompt": False}
     assert prompt(model, messages, **options) == oracle(model, messages, **options)
     reply = parse_tokens(
         model, spec_of_today(CHAT, model, messages=messages, **options), encode(model, " rain.")
@@ -250,9 +263,7 @@ def test_a_clients_grammar_holds_for_the_answer_in_every_format(real):
 
 @pytest.mark.parametrize("start", ["", "It is "])
 def test_a_continued_message_takes_a_constraint_with_no_further_header(real, start):
-    _, model = real
+    name, model = real
     messages = [*HELLO, {"role": "assistant", "content": start}]
-    spec = spec_of_today(
-        CHAT, model, messages=messages, continue_final_message=True, guided_choice=["a"]
-    )
+    spec = spec_of_today(CHAT, model, messages=messages, guided_choice=["a"], **continuing(name))
     assert allows(model, spec, "a")

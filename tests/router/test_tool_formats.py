@@ -1,4 +1,4 @@
-"""How the formats of Qwen3-Coder, GLM, MiniMax, DeepSeek, Kimi, Mistral and gpt-oss are parsed."""
+"""How the tool format of each family in FAMILIES is parsed."""
 
 import json
 
@@ -13,7 +13,7 @@ from kvbaton_router.text.tool_formats.mistral import MISTRAL_ARGS
 from kvbaton_router.text.tool_formats.registry import TOOL_PARSERS
 from tests.router.test_sections import parse
 from tests.support.reciting import pieces_of
-from tests.support.tool_formats import CALL, END_CALL, END_CALLS, FAMILIES
+from tests.support.tool_formats import CALL, DSML, END_CALL, END_CALLS, FAMILIES
 
 FORMATS = TOOL_PARSERS | {"mistral": MISTRAL_ARGS}
 TAGGED = ["qwen3_coder", "glm47", "minimax_m2"]
@@ -40,12 +40,15 @@ def parsed(form, text):
 
 def two_calls(name):
     call = FAMILIES[name].call
+    if name in ("minimax_m2", "deepseek_v32"):
+        form = FORMATS[name]
+        return call.replace(form.closing, call.removeprefix(form.opening + "\n"))
+    if name == "nemotron_json":
+        return call.replace("]</TOOLCALL>", ", " + call.removeprefix("<TOOLCALL>["))
     if name.startswith("deepseek"):
         return call.replace(END_CALLS, "\n" + call[call.index(CALL) :])
     if name == "kimi_k2":
         return call.replace(KIMI.closing, call.removeprefix(KIMI.opening))
-    if name == "minimax_m2":
-        return call.replace("</minimax:tool_call>", call.removeprefix("<minimax:tool_call>\n"))
     return call + ("<|call|><|start|>assistant" if name == "openai" else "\n") + call
 
 
@@ -101,6 +104,27 @@ def test_a_tagged_value_gets_its_type_from_the_schema(name, schema, written, val
     assert json.loads(arguments) == {"city": value}
 
 
+@pytest.mark.parametrize(
+    ("schema", "attribute", "written", "value"),
+    [
+        ({}, ' string="true"', "[1]", "[1]"),
+        ({}, ' string="false"', "[1]", [1]),
+        ({"type": ["string", "null"]}, ' string="true"', "null", "null"),
+        ({"type": "string"}, ' string="true"', '\n"a" </b>\n', '\n"a" </b>\n'),
+        ({"type": "string"}, ' string="false"', "null", None),
+        ({}, ' string="false"', f'["</{DSML}parameter>"]', [f"</{DSML}parameter>"]),
+        ({}, ' string="false"', "Oslo", "Oslo"),
+        ({"type": "integer"}, ' string="true"', "7", 7),
+        ({"type": "string"}, "", "7", "7"),
+        ({"type": "integer"}, "", "7", 7),
+    ],
+)
+def test_a_dsml_value_gets_its_type_from_its_attribute(schema, attribute, written, value):
+    call = FAMILIES["deepseek_v32"].call.replace(' string="true">Oslo', f"{attribute}>{written}")
+    _, (_, arguments) = parsed(layout("deepseek_v32", schema), call)
+    assert json.loads(arguments) == {"city": value}
+
+
 HM = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
 
 
@@ -108,6 +132,7 @@ HM = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
     ("name", "text", "expected"),
     [
         ("qwen3_coder", FAMILIES["qwen3_coder"].call.removeprefix("<tool_call>\n"), OSLO),
+        ("deepseek_v32", FAMILIES["deepseek_v32"].call.partition("\n")[2], OSLO),
         (
             "glm45",
             "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>",

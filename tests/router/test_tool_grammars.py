@@ -9,16 +9,17 @@ import pytest
 from kvbaton_router.api.errors import ApiError
 from tests.router.rig import CHAT, spec_of
 from tests.support.random_schemas import random_schema
-from tests.support.replies import allows, checked_grammar, random_replies
+from tests.support.replies import allows, checked_grammar, encode, parse_tokens, random_replies
 from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, TOOLS
-from tests.support.tool_formats import FAMILIES
+from tests.support.tool_formats import DSML, FAMILIES
 
 CHECKER = jsonschema.Draft202012Validator.FORMAT_CHECKER
 ONE_CALL = {"parallel_tool_calls": False}
-SEEDS = 60
-TAGGED = ["qwen3_coder", "glm47", "minimax_m2"]
+SEEDS = 80
+TAGGED = ["qwen3_coder", "glm47", "minimax_m2", "deepseek_v32"]
 ENDS = ["\n</parameter>", "</parameter>", "</arg_value>", "<function=", '"', "}", "]", "\n"]
 HOPES = [*ENDS, "null", "5", "true", "{", "[", " ", "b/", "@"]
+DSML_TAGS = [f"</{DSML}parameter>", f"<{DSML}function_calls>"]
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:Possible (nested )?set:FutureWarning")
@@ -32,22 +33,29 @@ def models(tiny, tmp_path_factory):
         for markers in ("special", "added")
     } | {
         (name, "text"): FAMILIES[name].served(tiny, tmp_path_factory.mktemp("family"), "text")
-        for name in ("glm47", "kimi_k2")
+        for name in ("glm47", "kimi_k2", "nemotron_json")
     }
+
+
+def own_tags(model):
+    """Those that are not tokens, and that a walk would therefore never write by chance."""
+    return DSML_TAGS if DSML in model.tokenizer.added_ids else []
 
 
 @pytest.fixture(
     params=[
-        *((name, "special") for name in FAMILIES),
+        *((name, "special") for name in FAMILIES if name != "nemotron_json"),
         ("mistral", "added"),
         ("glm47", "text"),
         ("kimi_k2", "text"),
+        ("nemotron_json", "text"),
+        ("deepseek_v32", "added"),
     ],
     ids="-".join,
 )
 def walk(request, models):
     model = models[request.param]
-    hopes = [*FAMILIES[request.param[0]].tokens, *ENDS]
+    hopes = [*FAMILIES[request.param[0]].tokens, *ENDS, *own_tags(model)]
 
     def replies(count=12, **fields):
         spec = spec_of(CHAT, model, messages=HELLO, **fields)
@@ -141,6 +149,8 @@ def written(name, key, value):
     text = value if isinstance(value, str) else json.dumps(value)
     family = FAMILIES[name]
     call = family.call.replace("weather", "f").replace("city", key).replace("Oslo", text)
+    if not isinstance(value, str):
+        call = call.replace('string="true"', 'string="false"')
     return family.thought % "Hm" + call
 
 
@@ -150,12 +160,31 @@ def test_a_tagged_argument_fits_its_schema_and_can_have_its_values(models, name)
     for schema, values in ARGUMENTS:
         parameters = {"properties": {"x": schema}, "required": ["x"], "$defs": DEFINITIONS}
         spec = spec_of(CHAT, model, messages=HELLO, **strict(parameters), **ONE_CALL)
-        for reply in random_replies(model, spec, ["</think>", *HOPES], 6):
+        for reply in random_replies(model, spec, ["</think>", *HOPES, *own_tags(model)], 6):
             ((_, arguments),) = reply.decoded_calls()
             jsonschema.validate(arguments, parameters, format_checker=CHECKER)
         for value in values:
             if name != "glm47" or "</arg_value>" not in str(value):  # which would be the token
                 assert allows(model, spec, written(name, "x", value)), (schema, value)
+
+
+@pytest.mark.parametrize("markers", ["special", "added", "text"])
+def test_dsml_can_have_a_string_that_looks_like_json_and_a_call_without_arguments(
+    tiny, tmp_path, markers
+):
+    family = FAMILIES["deepseek_v32"]
+    model = family.served(tiny, tmp_path, markers)
+    parameters = {"properties": {"x": {"type": ["string", "array"]}}}
+    fields = strict(parameters) | {"messages": HELLO, "enable_thinking": False}
+    lines = written("deepseek_v32", "x", "[1] </").split("\n")[2:]
+    for choice in ("required", "auto"):
+        spec = spec_of(CHAT, model, **fields | {"tool_choice": choice})
+        for middle, arguments in ((lines[2], {"x": "[1] </"}), ("", {})):
+            text = "\n".join(["\n", *lines[:2], middle, *lines[3:]])
+            assert allows(model, spec, text)
+            reply = parse_tokens(model, spec, encode(model, text))
+            assert (reply.content, reply.decoded_calls()) == ("", [("f", arguments)])
+        assert not allows(model, spec, "\n".join(lines).replace('"x"', '"y"'))
 
 
 def test_arguments_beyond_the_named_ones_need_the_schemas_leave(models):
@@ -207,7 +236,7 @@ def test_what_tags_cannot_enforce_is_refused_only_in_a_strict_tool(models, param
 def test_random_schemas_allow_only_valid_arguments_and_loose_ones_are_never_refused(models):
     accepted = 0
     for seed in range(SEEDS):
-        model = models[TAGGED[seed % 3], "special"]
+        model = models[TAGGED[seed % len(TAGGED)], "special"]
         inner = random_schema(random.Random(seed))
         outer = {keyword: inner.pop(keyword) for keyword in ("$schema", "definitions")}
         parameters = outer | {"properties": {"x": inner}, "required": ["x"]}
@@ -219,13 +248,15 @@ def test_random_schemas_allow_only_valid_arguments_and_loose_ones_are_never_refu
         except (ApiError, ValueError):
             continue
         accepted += 1
-        for reply in random_replies(model, spec, ["</think>", "a", "b", *HOPES], 3):
+        for reply in random_replies(
+            model, spec, ["</think>", "a", "b", *HOPES, *own_tags(model)], 3
+        ):
             for _, arguments in reply.decoded_calls():
                 assert validator.is_valid(arguments), (arguments, parameters)
     assert accepted > SEEDS / 2
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nemotron_json"])
 def test_a_name_that_could_not_be_read_back_is_refused(models, name):
     fields = {"tools": [{"function": {"name": "a b"}}], "tool_choice": "required"}
     with pytest.raises(ApiError, match="cannot write the ' ' in the name"):

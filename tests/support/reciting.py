@@ -31,7 +31,7 @@ def teach(folder, scripts):
     successors = defaultdict(dict)
     for script in scripts:
         for token, successor in itertools.pairwise(script):
-            successors[token].setdefault(successor, _FIRST_LOGIT - len(successors[token]) / 2)
+            successors[token].setdefault(successor, _FIRST_LOGIT - len(successors[token]) / 4)
     path = folder / "model.safetensors"
     tensors = {name: torch.zeros_like(each) for name, each in load_file(path).items()}
     embeddings, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]

@@ -1,7 +1,8 @@
-"""For each tool format but the JSON ones: a small template like its family's, and a call."""
+"""For each tool format but the first JSON ones: a template like its family's, and a call."""
 
 from dataclasses import dataclass, replace
 
+from kvbaton_router.text.template import BUILT_IN_TEMPLATES
 from tests.support.templates import served
 from tests.support.tiny_model import save_tokenizer
 
@@ -9,6 +10,7 @@ CALLS, END_CALLS, CALL, END_CALL, SEP = (
     f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
     for words in ("calls begin", "calls end", "call begin", "call end", "sep")
 )
+DSML = "\uff5cDSML\uff5c"
 THINK = ("<think>", "</think>")
 
 
@@ -101,6 +103,7 @@ _HARMONY = (
     "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}"
     "{% endfor %}<|start|>assistant"
 )
+_NEMOTRON_CALL = """{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}"""
 _OSLO = '{"city": "Oslo"}'
 
 _DEEPSEEK_V3 = Family(
@@ -152,6 +155,27 @@ FAMILIES = {
         ),
         call=f"{CALLS}{CALL}weather{SEP}{_OSLO}{END_CALL}{END_CALLS}",
         thought="%s</think>",
+    ),
+    "deepseek_v32": Family(
+        "{% set thinking = thinking is not false %}"
+        + BUILT_IN_TEMPLATES["deepseek_v32"].read_text(),
+        (*THINK, DSML),
+        f'<{DSML}function_calls>\n<{DSML}invoke name="weather">\n'
+        f'<{DSML}parameter name="city" string="true">Oslo</{DSML}parameter>\n'
+        f"</{DSML}invoke>\n</{DSML}function_calls>",
+        thought="%s</think>\n\n",
+    ),
+    "nemotron_json": Family(
+        _template(
+            "<TOOLCALL>["
+            + _each_call(_NEMOTRON_CALL + '{{ "" if loop.last else ", " }}')
+            + "]</TOOLCALL>",
+            prompt='<think>{{ "</think>" if "/no_think" in messages[0].content }}',
+        ),
+        (*THINK, "<TOOLCALL>", "</TOOLCALL>"),
+        f'<TOOLCALL>[{{"name": "weather", "arguments": {_OSLO}}}]</TOOLCALL>',
+        thought="%s\n</think>\n\n",
+        end_of_call="\n</s>",
     ),
     "kimi_k2": Family(
         _template(

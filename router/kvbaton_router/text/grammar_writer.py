@@ -18,7 +18,8 @@ class GrammarWriter:
 
     def __init__(self, layout: ReplyLayout, added_tokens: Mapping[str, int]) -> None:
         self._layout = layout
-        self._rules = Rules(added_tokens)
+        inner_token = layout.tool_format.inner_token if layout.tool_format else ""
+        self._rules = Rules(added_tokens, inner_token)
 
     def write(self, answer: str | None, functions: Functions, *, must_call: bool) -> str:
         """No answer means any text.

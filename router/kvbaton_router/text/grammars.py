@@ -121,13 +121,14 @@ class GrammarTooLarge(Exception):
 class Rules:
     """The named rules of one grammar. Each method returns an expression, and adds what that needs.
 
-    A marker that is an added token is matched as that token, and any other as text. The methods
-    raise GrammarTooLarge.
+    A marker that is an added token is matched as that token, and any other as text, but for the
+    `inner_token` in its middle. The methods raise GrammarTooLarge.
     """
 
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+    def __init__(self, added_tokens: Mapping[str, int], inner_token: str = "") -> None:
         self.lines: list[str] = []
         self._added = added_tokens
+        self._inner_token = inner_token
         self._size = 0
 
     def is_token(self, marker: str) -> bool:
@@ -137,7 +138,13 @@ class Rules:
         """An empty marker gives an empty expression."""
         if self.is_token(marker):
             return f"<[{self._added[marker]}]>"
+        if self._holds_token(marker):
+            before, token, after = marker.partition(self._inner_token)
+            return f"{literal(before)} {self.marker(token)} {literal(after)}"
         return literal(marker) if marker else ""
+
+    def _holds_token(self, marker: str) -> bool:
+        return self.is_token(self._inner_token) and self._inner_token in marker
 
     def without(self, *markers: str) -> str:
         """Any text that lacks the markers, which ordinary tokens could spell too."""
@@ -147,7 +154,7 @@ class Rules:
 
     def through(self, marker: str, *others: str) -> str:
         """Any text that lacks the `others`, up to and with the first `marker`."""
-        if others or self.is_token(marker):
+        if others or self.is_token(marker) or self._holds_token(marker):
             return self.ending_in(self.without(marker, *others), marker)
         return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
 
@@ -155,6 +162,9 @@ class Rules:
         """The lexer never goes back, so a marker that is text must be part of the same terminal."""
         if self.is_token(marker):
             return f"{terminal} {self.marker(marker)}"
+        if self._holds_token(marker):
+            before, token, after = marker.partition(self._inner_token)
+            return f"{self.ending_in(terminal, before)} {self.marker(token)} {literal(after)}"
         return self.terminal(f"{terminal} {literal(marker)}")
 
     def terminal(self, body: str) -> str:

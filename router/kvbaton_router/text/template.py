@@ -20,6 +20,8 @@ from kvbaton.errors import SetupError
 from kvbaton.text_files import read_text
 
 MAX_CHARACTERS = 8 << 20
+# By `model_type`, for the families that are published without a template.
+BUILT_IN_TEMPLATES = {"deepseek_v32": Path(__file__).with_name("deepseek_v32.jinja")}
 
 
 class PromptTooLong(Exception):
@@ -126,6 +128,9 @@ class ChatTemplate:
         if override:
             return cls(_read_override(override), special_tokens(checkpoint))
         text, for_tools = _read_own(checkpoint)
+        built_in = BUILT_IN_TEMPLATES.get(str(checkpoint.text_setting("model_type")))
+        if built_in and not text:
+            text = read_text(built_in)
         return cls(text, special_tokens(checkpoint), for_tools) if text else None
 
     def render(

@@ -9,6 +9,7 @@ from kvbaton_router.text.tool_formats.json_calls import HERMES
 
 # Marks where the last message ends in the rendered text. Its space shows if the template trims.
 _END_OF_MESSAGE = "<kvbaton:end-of-message> "
+_NO_THINK = "/no_think"
 
 
 def render_conversation(
@@ -35,12 +36,13 @@ def render_conversation(
     tool_format = model.tool_format or HERMES
     if continue_final_message:
         turns = [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + _END_OF_MESSAGE}]
+    defaults = _with_thinking(model.defaults.chat_template_kwargs, template)
+    variables = defaults | _with_thinking(variables, template)
+    turns = _with_thinking_signal(turns, variables, template)
     turns = fit_to_template(turns, tools, template, tool_format)
     if tools:
         variables = {"tools": fit_tools(tools, template)} | variables
     try:
-        defaults = _with_thinking(model.defaults.chat_template_kwargs, template)
-        variables = defaults | _with_thinking(variables, template)
         variables = tool_format.template_variables(variables, template)
         text = template.render(turns, variables, now)
         text.encode()  # a template can write half of a surrogate pair
@@ -60,8 +62,18 @@ def _up_to_end_of_message(text: str, param: str) -> str:
 
 
 def _with_thinking(variables: Json, template: ChatTemplate) -> Json:
-    """DeepSeek V3.1's and Kimi K2.5's templates have their own name for `enable_thinking`."""
+    """DeepSeek's and Kimi K2.5's templates have their own name for `enable_thinking`."""
     has_own_name = "thinking" in template.variables and "enable_thinking" not in template.variables
     if has_own_name and "enable_thinking" in variables:
         return {"thinking": variables["enable_thinking"]} | variables
     return variables
+
+
+def _with_thinking_signal(turns: list[Json], variables: Json, template: ChatTemplate) -> list[Json]:
+    """Nemotron Nano v2's template has no `enable_thinking`. It reads a signal, and removes it."""
+    reads_signal = _NO_THINK in template.text and "enable_thinking" not in template.variables
+    if not reads_signal or variables.get("enable_thinking") is not False:
+        return turns
+    if turns[0]["role"] != "system":
+        return [{"role": "system", "content": _NO_THINK}, *turns]
+    return [turns[0] | {"content": f"{_NO_THINK} {turns[0]['content']}"}, *turns[1:]]

@@ -86,9 +86,7 @@ def write_value(
 
     It raises Unenforceable, but never for a loose schema.
     """
-    expected = parameters.cases_of(schema)
-    if not expected.cases and loose:
-        expected = parameters.cases_of(True)
+    expected = _expected(parameters, schema, loose=loose)
     if not expected.cases:
         return ""
     end = f"{rules.marker(padding)} {rules.marker(closing)}"
@@ -107,6 +105,36 @@ def write_value(
     if padding:
         text = rules.terminal(f"{text} {literal(padding)}")
     return rules.one_of([rules.ending_in(text, closing), *options])
+
+
+def write_string_and_json(
+    rules: Rules, parameters: Parameters, schema: Any, closing: str, *, loose: bool
+) -> tuple[str, str]:
+    """Like `write_value`, for a format that says which of the two kinds of value follows.
+
+    It returns one expression for the strings and one for all other values. Either may be "".
+    """
+    expected = _expected(parameters, schema, loose=loose)
+    cases = [Case()] if expected.is_anything else expected.cases
+    texts = [_write_string(case, loose=loose) for case in cases if "string" in case.types]
+    strings = others = ""
+    if texts:
+        text = rules.terminal(f"({' | '.join(texts)}) & {_lacking(closing)}")
+        strings = rules.ending_in(text, closing)
+    if other_types := sorted(expected.types - {"string"}):
+        if expected.is_anything:
+            schema = {"type": other_types}
+        elif texts:
+            schema = {"allOf": [schema], "type": other_types}
+        value = rules.rule(json_value(parameters.standalone(schema), loose=loose))
+        others = f"{value} {rules.marker(closing)}"
+    return strings, others
+
+
+def _expected(parameters: Parameters, schema: Any, *, loose: bool) -> ArgumentType:
+    """A loose schema that no value fits allows any."""
+    expected = parameters.cases_of(schema)
+    return parameters.cases_of(True) if loose and not expected.cases else expected
 
 
 def _lacking(tag: str) -> str:

@@ -1,4 +1,4 @@
-"""The format of GLM-4.5 to 4.7. Up to 4.6, a line break follows the name, each key and each value.
+"""The format of GLM-4.5 to GLM-5. Up to 4.6, a line break follows the name, each key and value.
 
 <tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>
 """

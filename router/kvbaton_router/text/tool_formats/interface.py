@@ -43,6 +43,8 @@ class ToolFormat(ABC):
     opening: ClassVar[str]
     # All markers, since the parser must see those that are special tokens.
     markers: ClassVar[tuple[str, ...]]
+    # A token that stands in the middle of tags which are otherwise text.
+    inner_token: ClassVar[str] = ""
     # Tokens that end a reply, whether or not the checkpoint says so.
     stop_tokens: ClassVar[tuple[str, ...]] = ()
     call_ids: ClassVar[CallIds] = CallIds()

@@ -9,7 +9,7 @@ import msgspec
 
 from kvbaton_router.text.grammars import Rules, literal
 from kvbaton_router.text.reader import BLANKS, JsonNesting, Reading, ReplyReader, ToolSignature
-from kvbaton_router.text.reasoning import THINK_TAGS
+from kvbaton_router.text.reasoning import FREE_THINK_TAGS, THINK_TAGS
 from kvbaton_router.text.tool_formats.call_ids import ShortIds
 from kvbaton_router.text.tool_formats.interface import Functions, ToolFormat, decode_json, repeated
 
@@ -132,6 +132,11 @@ class JsonCalls(ToolFormat):
         )
         return rules.rule(f'"{{" "\\"name\\"" /: ?/ {named} "}}"')
 
+    def _write_list(self, rules: Rules, functions: Functions, *, parallel: bool) -> str:
+        call = self._write_object(rules, functions)
+        calls = repeated(call, f'", " {call}', parallel=parallel)
+        return f'"[" {calls} "]"'
+
 
 def _skip(text: str, position: int) -> int:
     space = _SPACE.match(text, position)
@@ -178,11 +183,24 @@ class MistralList(JsonCalls):
     call_ids = ShortIds()
 
     def write_calls(self, rules: Rules, functions: Functions, *, parallel: bool) -> str:
-        call = self._write_object(rules, functions)
-        calls = repeated(call, f'", " {call}', parallel=parallel)
-        return f'" "? "[" {calls} "]"'
+        return f'" "? {self._write_list(rules, functions, parallel=parallel)}'
+
+
+class NemotronList(JsonCalls):
+    """`<TOOLCALL>[{"name": "f", "arguments": {}}]</TOOLCALL>`, of Nemotron Nano v2."""
+
+    name = "nemotron_json"
+    opening = "<TOOLCALL>"
+    closing = "</TOOLCALL>"
+    markers = (opening, closing)
+    reasoning_format = FREE_THINK_TAGS
+
+    def write_calls(self, rules: Rules, functions: Functions, *, parallel: bool) -> str:
+        calls = self._write_list(rules, functions, parallel=parallel)
+        return f'{calls} {rules.marker(self.closing)} "\\n"?'
 
 
 HERMES = Hermes()
 LLAMA3 = Llama3()
 MISTRAL = MistralList()
+NEMOTRON = NemotronList()

@@ -1,4 +1,4 @@
-"""Qwen3-Coder's format, in which each tag and each value has a line of its own.
+"""The format of Qwen3-Coder, Qwen3.5 and Nemotron 3. Each tag and each value has its own line.
 
 <tool_call>
 <function=weather>
@@ -9,7 +9,8 @@ Oslo
 </tool_call>
 """
 
-from kvbaton_router.text.reader import Reading, ReplyReader
+from kvbaton_router.text.grammars import Rules
+from kvbaton_router.text.tool_formats.interface import Functions
 from kvbaton_router.text.tool_formats.tagged import Tagged
 
 
@@ -24,19 +25,12 @@ class Qwen3Coder(Tagged):
     key_closing = ">"
     value_closing = "</parameter>"
     padding = "\n"
+    may_omit_opening = True
     markers = (opening, closing)
 
-    @property
-    def openings(self) -> tuple[str, ...]:
-        """The model is known to leave `<tool_call>` out at times."""
-        return self.opening, self.call_opening
-
-    def read_calls(self, reader: ReplyReader, lead: str) -> Reading[str]:
-        if lead.endswith(self.opening):
-            return (yield from super().read_calls(reader, lead))
-        reader.put_back(lead)
-        rejected = yield from super().read_calls(reader, lead)
-        return reader.take(len(rejected))
+    def write_calls(self, rules: Rules, functions: Functions, *, parallel: bool) -> str:
+        """Nemotron 3 ends its last call with a line break, which must not force another call."""
+        return f"{super().write_calls(rules, functions, parallel=parallel)} {self.gap}?"
 
 
 QWEN3_CODER = Qwen3Coder()

@@ -11,10 +11,11 @@ from kvbaton_router.text.reasoning import (
 )
 from kvbaton_router.text.template import ChatTemplate
 from kvbaton_router.text.tool_formats.deepseek import DEEPSEEK_V3, DEEPSEEK_V31
+from kvbaton_router.text.tool_formats.dsml import DSML
 from kvbaton_router.text.tool_formats.glm import GLM
 from kvbaton_router.text.tool_formats.harmony import HARMONY
 from kvbaton_router.text.tool_formats.interface import ToolFormat
-from kvbaton_router.text.tool_formats.json_calls import HERMES, LLAMA3, MISTRAL
+from kvbaton_router.text.tool_formats.json_calls import HERMES, LLAMA3, MISTRAL, NEMOTRON
 from kvbaton_router.text.tool_formats.kimi import KIMI
 from kvbaton_router.text.tool_formats.minimax import MINIMAX
 from kvbaton_router.text.tool_formats.mistral import ARGUMENTS, MISTRAL_ARGS
@@ -23,6 +24,7 @@ from kvbaton_router.text.tool_formats.qwen3_coder import QWEN3_CODER
 TOOL_PARSERS: dict[str, ToolFormat] = {
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v31": DEEPSEEK_V31,
+    "deepseek_v32": DSML,
     "glm45": GLM,
     "glm47": GLM,
     "hermes": HERMES,
@@ -31,8 +33,10 @@ TOOL_PARSERS: dict[str, ToolFormat] = {
     "llama4_json": LLAMA3,
     "minimax_m2": MINIMAX,
     "mistral": MISTRAL,  # or MISTRAL_ARGS, by the model
+    "nemotron_json": NEMOTRON,
     "openai": HARMONY,
     "qwen3_coder": QWEN3_CODER,
+    "qwen3_json": HERMES,
     "qwen3_xml": QWEN3_CODER,
 }
 FORMATS_BY_NAME = {each.name: each for each in (*TOOL_PARSERS.values(), MISTRAL_ARGS)}
@@ -45,8 +49,11 @@ REASONING_PARSERS: dict[str, ReasoningFormat] = {
     "minimax_m2": THINK_TAGS,
     "minimax_m2_append_think": THINK_TAGS,
     "mistral": MISTRAL_THINK,
+    "nano_v3": THINK_TAGS,
+    "nemotron_v3": THINK_TAGS,
     "openai_gptoss": CHANNELS,
     "qwen3": THINK_TAGS,
+    "super_v3": THINK_TAGS,
 }
 
 # A template has the first format of which it holds all the texts. None is for the formats that
@@ -60,9 +67,11 @@ _SIGNS: list[tuple[ToolFormat | None, tuple[str, ...]]] = [
     (None, (ARGUMENTS,)),
     (HERMES, (HERMES.opening,)),
     (MISTRAL, (MISTRAL.opening,)),
+    (NEMOTRON, (NEMOTRON.opening, NEMOTRON.closing)),
     (LLAMA3, ("ipython", '"parameters"')),
     (MINIMAX, (MINIMAX.opening, MINIMAX.call_opening)),
     (KIMI, (KIMI.opening,)),
+    (DSML, (DSML.inner_token, "function_calls>")),
     (DEEPSEEK_V3, (DEEPSEEK_V3.opening, "```json")),
     (DEEPSEEK_V31, (DEEPSEEK_V31.opening,)),
     (HARMONY, ("<|start|>", "<|channel|>", "<|call|>")),
@@ -79,6 +88,8 @@ def choose_tool_format(
     chosen = TOOL_PARSERS.get(name, detected)
     if name == "mistral" and (detected == MISTRAL_ARGS or ARGUMENTS in added_tokens):
         chosen = MISTRAL_ARGS
+    if chosen == DSML and detected == DEEPSEEK_V31:
+        chosen = detected  # vLLM's recipe names DSML for V3.2-Exp too, which has V3.1's template
     if template.takes_tools or chosen == HARMONY:
         return chosen
     # The prompt must describe the tools. The models distilled from R1 have its template, but

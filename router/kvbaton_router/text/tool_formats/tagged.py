@@ -7,9 +7,11 @@ into one JSON object, and streams those that can only be strings.
 import json
 from typing import Any, ClassVar
 
+from kvbaton_router.text.efforts import with_known_effort
 from kvbaton_router.text.grammars import Rules, choice, literal, schema_of
 from kvbaton_router.text.json_schema.rules import Unenforceable
 from kvbaton_router.text.reader import BLANKS, Reading, ReplyReader
+from kvbaton_router.text.template import ChatTemplate
 from kvbaton_router.text.tool_formats.argument_types import ArgumentType, Parameters
 from kvbaton_router.text.tool_formats.bare_values import as_json, write_value
 from kvbaton_router.text.tool_formats.interface import (
@@ -43,6 +45,21 @@ class Tagged(NamedCalls):
     padding: ClassVar[str] = ""  # stands on both sides of a value, and is not part of it
     gap: ClassVar[str] = '"\\n"'  # an expression for what stands between two tags
     one_call_to_a_block: ClassVar[bool] = True
+    may_omit_opening: ClassVar[bool] = False  # the model is known to begin with `call_opening`
+
+    def template_variables(self, given: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
+        return with_known_effort(given, template)
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.opening, self.call_opening) if self.may_omit_opening else (self.opening,)
+
+    def read_calls(self, reader: ReplyReader, lead: str) -> Reading[str]:
+        if lead.endswith(self.opening):
+            return (yield from super().read_calls(reader, lead))
+        reader.put_back(lead)
+        rejected = yield from super().read_calls(reader, lead)
+        return reader.take(len(rejected))
 
     def sees_call(self, reader: ReplyReader) -> Reading[bool]:
         return not self.call_opening or (yield from reader.sees_after(BLANKS, self.call_opening))
@@ -126,9 +143,7 @@ class Tagged(NamedCalls):
             parameters.check_enforceable()
 
         def argument(key: str, schema: Any, count: str) -> str:
-            value = write_value(
-                rules, parameters, schema, self.padding, self.value_closing, loose=loose
-            )
+            value = self._write_value(rules, parameters, schema, loose=loose)
             if not value and not count:
                 raise Unenforceable("a required argument can have no value")
             parts = [rules.marker(self.key_opening), key, rules.marker(self.key_closing)]
@@ -148,3 +163,8 @@ class Tagged(NamedCalls):
             taken = f" & ~{choice(list(parameters.named))}" if parameters.named else ""
             written.append(argument(rules.terminal(_UNNAMED_KEY + taken), parameters.unnamed, "*"))
         return written
+
+    def _write_value(
+        self, rules: Rules, parameters: Parameters, schema: Any, *, loose: bool
+    ) -> str:
+        return write_value(rules, parameters, schema, self.padding, self.value_closing, loose=loose)
