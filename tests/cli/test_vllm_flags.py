@@ -115,6 +115,20 @@ def test_each_foreign_flag_is_accepted_or_says_what_to_use_instead(capsys):
             assert capsys.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--tokenizer-mode deepseek_v32 --tool-call-parser deepseek_v32",
+        "--reasoning-parser-plugin nano_v3_reasoning_parser.py --reasoning-parser nano_v3",
+        "--mamba-ssm-cache-dtype float32 --mamba-cache-mode align --reasoning-parser nemotron_v3",
+        "--mamba-backend flashinfer --tool-call-parser nemotron_json",
+    ],
+)
+def test_the_recipes_of_deepseek_v32_and_nemotron_name_known_parsers(line):
+    *_, flag, name = line.split()
+    assert parse(f"org/m {line}")[flag.removeprefix("--").replace("-", "_")] == name
+
+
 def test_advice_names_only_flags_that_exist():
     own = {
         flag for command in ROOT.commands.values() for each in command.params for flag in each.opts

@@ -57,6 +57,7 @@ FOREIGN_FLAGS: dict[str, ForeignFlag] = {
         attention-backend= attention-config= moe-backend= linear-backend= kernel-config=
         all2all-backend= enable-flashinfer-autotune disable-cascade-attn disable-custom-all-reduce
         enable-dbo enable-eplb eplb-config= fully-sharded-loras numa-bind
+        mamba-backend= mamba-ssu-algorithm= gdn-prefill-backend=
         """,
         "kvbaton chooses its own kernels and CUDA graphs",
     ),
@@ -70,8 +71,20 @@ FOREIGN_FLAGS: dict[str, ForeignFlag] = {
     **_no_effect("scheduling-policy=", "a request's priority always counts", "priority"),
     **_no_effect("block-size=", "a block always holds 16 tokens", "16"),
     **_no_effect(
-        "prefix-caching-hash-algo= disable-hybrid-kv-cache-manager",
+        """
+        prefix-caching-hash-algo= disable-hybrid-kv-cache-manager mamba-cache-mode=
+        mamba-block-size= enable-mamba-shared-prefix-checkpoint
+        """,
         "the KV cache has one design",
+    ),
+    **_no_effect(
+        "mamba-cache-dtype= mamba-ssm-cache-dtype=",
+        "recurrent state is always float32",
+        "auto float32",
+    ),
+    **_no_effect(
+        "enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=",
+        "recurrent state is always float32",
     ),
     **_no_effect("swap-space=", "a preempted sequence is computed again", "0"),
     **_no_effect("max-cpu-loras=", "routers keep every adapter, and workers fetch them from there"),
@@ -219,6 +232,9 @@ FOREIGN_FLAGS: dict[str, ForeignFlag] = {
     **_refused(
         "tool-parser-plugin= reasoning-parser-plugin=",
         "leave it out: --tool-call-parser and --reasoning-parser name the built-in formats",
+        # The parsers that Nemotron's checkpoints bring along are built in.
+        "nano_v3_reasoning_parser.py super_v3_reasoning_parser.py "
+        "nemotron_toolcall_parser_no_streaming.py",
     ),
     **_refused("tool-server=", "let the client run the tools"),
     **_refused(
