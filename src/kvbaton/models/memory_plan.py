@@ -6,11 +6,13 @@ from dataclasses import dataclass, field, replace
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
 from kvbaton.errors import NotEnoughMemory, SetupError
+from kvbaton.kernels.sparse_ops import MAX_GPU_SCORES
 from kvbaton.models.adapters.targets import Targets
 from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph, num_keys_seen
 from kvbaton.models.shard import WHOLE, Shard
+from kvbaton.models.symbols import Activation
 from kvbaton.models.weight_bytes import WeightBytes
 from kvbaton.protocol.cache_groups import (
     ONE_FULL_GROUP,
@@ -194,6 +196,10 @@ def plan_memory(
         if options.enable_lora:
             activation_bytes += adapter_values * _VALUE_BYTES[dtype]
             activation_bytes += max_batch_tokens * targets.scratch_bytes_per_token(Shard(0, ranks))
+    if gpu:
+        activation_bytes += _gpu_scratch_bytes(
+            graph, options, max_batch_tokens, cache_groups, ranks
+        )
     scorers = [*graph.attentions, *graph.indexers]
     largest_rank = _RankMemory(
         weight_bytes=max(weight_bytes.of(each) for each in Shard(0, ranks).everyone()),
@@ -339,6 +345,21 @@ def _overhead_bytes(graph: Graph, options: ModelOptions, context: int, *, gpu: b
         return _GPU_OVERHEAD_BYTES + logits_rows * row_bytes
     # The constant covers the default number of rows.
     return _OVERHEAD_BYTES + 4 * (logits_rows - DEFAULT_MAX_RUNNING) * vocab_size
+
+
+def _gpu_scratch_bytes(
+    graph: Graph, options: ModelOptions, max_batch_tokens: int, groups: CacheGroups, ranks: int
+) -> int:
+    """Counts what recurrent layers and indexers take beyond `bytes_per_token`. Layers share it."""
+    # Each row of logits has three lists of a state's blocks, in a table and in the batch.
+    total = max_logits_rows(options.max_num_seqs) * 3 * 12 * groups[-1].state_blocks
+    for op in graph.recurrent_ops[:1]:
+        assert isinstance(op.out, Activation)
+        total += max_batch_tokens * op.out.width // ranks * 4  # its results before their norm
+    for indexer in graph.indexers[:1]:
+        assert isinstance(indexer.queries, Activation)
+        total += MAX_GPU_SCORES * 4 + max_batch_tokens * indexer.queries.width * 2
+    return total
 
 
 def _scratch_bytes_per_key(graph: Graph) -> int:
