@@ -29,7 +29,7 @@ ON_A_GPU = [5000, 2100, 17, 1]  # lengths
 def _seed_and_small_scratch(monkeypatch):
     torch.manual_seed(0)
     if INTERPRETED:
-        monkeypatch.setattr(indexer, "MAX_SCORES", 1 << 16)
+        monkeypatch.setattr(indexer, "MAX_GPU_SCORES", 1 << 16)
 
 
 def run_case(backend, case, steps):
@@ -79,7 +79,7 @@ def test_ties_go_to_the_lower_position_in_any_rounds_and_pieces(monkeypatch):
     _, keys, _ = case.split(case.sequences[1])
     keys[k + 1, 0] = math.nan
     expected, _ = run_case(ReferenceBackend(), case, at_once(case.sequences))
-    monkeypatch.setattr(indexer, "MAX_SCORES", 37 * blocks_for(lengths[0]) * BLOCK_TOKENS)
+    monkeypatch.setattr(indexer, "MAX_GPU_SCORES", 37 * blocks_for(lengths[0]) * BLOCK_TOKENS)
     monkeypatch.setattr(index_scores, "_MIN_PIECE_KEYS", index_scores._TILE_KEYS)
     got, _ = run_case(new_backend(), case, at_once(case.sequences))
     assert torch.equal(got, expected)
@@ -148,7 +148,7 @@ def last_rows(backend, case, pool, blocks, num_rows):
 
 def test_a_decode_that_is_cut_among_its_chosen_keys_has_the_bits_of_a_prompt():
     length, k = 2 * SEGMENT_KEYS + 9, SEGMENT_KEYS + 5
-    case = dataclasses.replace(AttentionCase.random([length], 2, 16, 8, k), operand=F16)
+    case = dataclasses.replace(AttentionCase.random([length], 2, 16, 8, k), operand=BF16)
     blocks = torch.randperm(blocks_for(length)).tolist()
     pool = torch.randn(len(blocks), 1, 1, BLOCK_TOKENS * 24).half()
     *_, chosen = case.split(case.sequences[0])
@@ -157,7 +157,7 @@ def test_a_decode_that_is_cut_among_its_chosen_keys_has_the_bits_of_a_prompt():
     decode = last_rows(backend, case, pool, blocks, 1)
     assert_same_bits(decode, last_rows(backend, case, pool, blocks, 2)[1:])
     expected = last_rows(ReferenceBackend(), case, pool, blocks, 1)
-    assert (decode - expected).norm() < torch.finfo(F16).eps * expected.norm()
+    assert (decode.float() - expected).norm() < torch.finfo(BF16).eps * expected.norm()
 
 
 def test_attentions_work_does_not_grow_past_k():

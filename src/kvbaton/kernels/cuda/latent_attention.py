@@ -10,7 +10,6 @@ chosen ones. Tiles and segments count places in that list, and a tile has the he
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,7 +17,7 @@ from torch import Tensor
 from kvbaton.kernels.cuda.attention_work import Item, WorkLimits
 from kvbaton.kernels.cuda.batch import NUM_ITEMS, DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
-from kvbaton.kernels.cuda.kv_cache import PAGE, LayerCache, load_kv, saturate
+from kvbaton.kernels.cuda.kv_cache import PAGE, LayerCache, load_kv
 from kvbaton.kernels.cuda.partial_softmax import (
     LOG2_E,
     SEGMENT,
@@ -41,8 +40,14 @@ class _Tile(NamedTuple):
 
 
 class Queries(NamedTuple):
-    absorbed: Tensor  # [row, head * latent]
-    rotated: Tensor  # [row, head, rotated value], of the type of the keys in a tile
+    """Both parts have the type of the keys in a tile.
+
+    On Hopper, Triton keeps an operand in shared memory only if it comes straight from a load. A
+    conversion in the kernel would put the queries into registers, which the sums already fill.
+    """
+
+    absorbed: Tensor  # [row, head * latent]; the results may replace it
+    rotated: Tensor  # [row, head, rotated value]
     scale: float  # of the scores
     position_scales: Tensor | None
     positions_per_scale: int
@@ -111,7 +116,6 @@ def attend(
         PADDED_LATENT=padded_for_dot(latent_dim),
         ROTARY_DIM=rotary_dim,
         PADDED_ROTARY=padded_for_dot(rotary_dim),
-        LARGEST=torch.finfo(cache.dtype).max,
         ROWS=tile.rows,
         KEYS=tile.keys,
         HAS_FP8=device.has_fp8,
@@ -130,8 +134,7 @@ def _attend(
     POSITIONS_PER_SCALE: tl.constexpr, LAST_SCALE: tl.constexpr, TOP_K: tl.constexpr,
     HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, LATENT_DIM: tl.constexpr,
     PADDED_LATENT: tl.constexpr, ROTARY_DIM: tl.constexpr, PADDED_ROTARY: tl.constexpr,
-    LARGEST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
-    PDL: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, HAS_FP8: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     at = tl.arange(0, PADDED_LATENT)[None, :]
@@ -156,8 +159,6 @@ def _attend(
         rotary_inside = live[:, None] & (rotary_at < ROTARY_DIM)
         q_rotated = tl.load(rotated + query * ROTARY_DIM + rotary_at, rotary_inside, 0.0)
         q = tl.load(absorbed + query * LATENT_DIM + at, inside, 0.0)
-        if q.dtype != q_rotated.dtype:
-            q = saturate(q.to(tl.float32), LARGEST).to(q_rotated.dtype)
         score_scale = SCALE if kv_scales is None else SCALE * tl.load(kv_scales)
         if position_scales is not None:
             place = tl.minimum(positions // POSITIONS_PER_SCALE, LAST_SCALE)

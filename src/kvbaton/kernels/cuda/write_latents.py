@@ -1,4 +1,4 @@
-"""One kernel that rotates the queries of latent attention, and writes its keys to the cache."""
+"""One kernel that prepares the queries of latent attention, and writes its keys to the cache."""
 
 import torch
 import triton
@@ -8,31 +8,34 @@ from torch import Tensor
 from kvbaton.kernels.cuda.batch import DeviceBatch
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.kv_cache import PAGE, LayerCache, store_kv
+from kvbaton.kernels.cuda.latent_attention import Queries
 from kvbaton.kernels.ops import LatentAttention, RmsNorm
 
-_TILE_HEADS = 16
+_TILE_HEADS = 4
 
 
 def rotate_and_write_latents(
     device: Device,
     op: LatentAttention[Tensor],
     norm: RmsNorm[Tensor],
-    rotated_queries: Tensor,
+    queries: Queries,
     cache: LayerCache,
     batch: DeviceBatch,
 ) -> None:
-    """`norm` is the operation's, on the device. `rotated_queries` is [row, head, rotated value]."""
-    _, num_heads, rotary_dim = rotated_queries.shape
+    """`norm` is the operation's, on the device. It writes both parts of `queries`."""
+    _, num_heads, rotary_dim = queries.rotated.shape
     latent_dim = len(norm.weight)
     device.launch(
         _write_latents,
         grid=(batch.num_rows, 1 + triton.cdiv(num_heads, _TILE_HEADS)),
+        absorbed=op.absorbed,
         queries=op.queries,
         latent=op.latent,
         cos_sin=op.cos_sin,
         weight=norm.weight,
         slot_mapping=batch.slot_mapping[cache.group],
-        rotated_queries=rotated_queries,
+        converted=None if queries.absorbed is op.absorbed else queries.absorbed,
+        rotated_queries=queries.rotated,
         kv_cache=cache.storage,
         kv_scales=cache.scales,
         EPSILON=norm.epsilon,
@@ -52,8 +55,9 @@ def rotate_and_write_latents(
 
 @triton.jit
 def _write_latents(
-    queries: tl.tensor, latent: tl.tensor, cos_sin: tl.tensor, weight: tl.tensor,
-    slot_mapping: tl.tensor, rotated_queries: tl.tensor, kv_cache: tl.tensor, kv_scales: tl.tensor,
+    absorbed: tl.tensor, queries: tl.tensor, latent: tl.tensor, cos_sin: tl.tensor,
+    weight: tl.tensor, slot_mapping: tl.tensor, converted: tl.tensor, rotated_queries: tl.tensor,
+    kv_cache: tl.tensor, kv_scales: tl.tensor,
     EPSILON: tl.constexpr, HEADS: tl.constexpr, QUERY_DIM: tl.constexpr, LATENT_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
     LARGEST: tl.constexpr, TILE_HEADS: tl.constexpr, LATENT_BLOCK: tl.constexpr,
@@ -66,15 +70,20 @@ def _write_latents(
     pair = tl.arange(0, PAIRS_BLOCK)[None, :]
     cos = tl.load(cos_sin + row * ROTARY_DIM + pair, pair < pairs, 0.0)
     sin = tl.load(cos_sin + row * ROTARY_DIM + pairs + pair, pair < pairs, 0.0)
+    slot = tl.load(slot_mapping + row).to(tl.int64)
     if tl.program_id(1) > 0:
         head = (tl.program_id(1) - 1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
         query = row * HEADS + head
+        if converted is not None:
+            column = tl.arange(0, LATENT_BLOCK)[None, :]
+            inside = (head < HEADS) & (column < LATENT_DIM) & (slot >= 0)
+            q = tl.load(absorbed + query * LATENT_DIM + column, inside, 0.0).to(tl.float32)
+            store_kv(converted + query * LATENT_DIM + column, q, inside, None, LARGEST)
         rotate(
             queries + (query + 1) * QUERY_DIM - ROTARY_DIM, rotated_queries + query * ROTARY_DIM,
             None, pair, head < HEADS, cos, sin, pairs, INTERLEAVED, LARGEST,
         )  # fmt: skip
     else:
-        slot = tl.load(slot_mapping + row).to(tl.int64)
         key = latent + row * (LATENT_DIM + ROTARY_DIM)
         cached = kv_cache + slot // PAGE * BLOCK_STRIDE + slot % PAGE * (LATENT_DIM + ROTARY_DIM)
         scale = None if kv_scales is None else tl.load(kv_scales)

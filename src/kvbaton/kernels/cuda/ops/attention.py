@@ -74,7 +74,7 @@ def _lower_latent(
     num_heads = op.absorbed.shape[1] // latent_dim
     rotated_shape = [len(op.absorbed), num_heads, op.cos_sin.shape[1]]
     queries = latent_attention.Queries(
-        absorbed=op.absorbed,
+        absorbed=_room_for_absorbed(op, cache.dtype),
         rotated=workspace.scratch("rotated queries", rotated_shape, cache.dtype),
         scale=op.scale,
         position_scales=workspace.vector_on_device(op.position_scales),
@@ -85,10 +85,19 @@ def _lower_latent(
     parts = _parts(workspace, limits, num_heads, latent_dim)
 
     def launch(batch: DeviceBatch) -> None:
-        rotate_and_write_latents(device, op, norm, queries.rotated, cache, batch)
+        rotate_and_write_latents(device, op, norm, queries, cache, batch)
         latent_attention.attend(device, queries, cache, parts, op.out, batch)
 
     return Lowered(launch, work_limits=limits, num_cache_groups=op.num_cache_groups)
+
+
+def _room_for_absorbed(op: LatentAttention[Tensor], dtype: torch.dtype) -> Tensor:
+    """Queries that must be converted to `dtype` wait in `out`, each in the place of its result."""
+    if op.absorbed.dtype == dtype:
+        return op.absorbed
+    if op.out.dtype.itemsize != dtype.itemsize:
+        raise ValueError("the kernels need latent attention's results to be as wide as its keys")
+    return op.out.view(dtype)
 
 
 def _parts(workspace: Workspace, limits: WorkLimits, num_heads: int, size: int) -> Parts:

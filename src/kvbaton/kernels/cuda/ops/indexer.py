@@ -16,9 +16,7 @@ from kvbaton.kernels.cuda.index_scores import IndexQueries, score_keys
 from kvbaton.kernels.cuda.kv_cache import LayerCache
 from kvbaton.kernels.cuda.lowering import Lowered, Workspace, lower
 from kvbaton.kernels.cuda.write_index_keys import rotate_and_write_index_keys
-from kvbaton.kernels.sparse_ops import Indexer
-
-MAX_SCORES = 64 << 20
+from kvbaton.kernels.sparse_ops import MAX_GPU_SCORES, Indexer
 
 
 @lower.register(Indexer)
@@ -30,7 +28,7 @@ def _lower(op: Indexer[Tensor], workspace: Workspace) -> Lowered:
     cache = LayerCache.of(op, device)
     rotated_shape = [len(op.queries), op.head_weights.shape[1], op.key.shape[1]]
     rotated = workspace.scratch("index queries", rotated_shape, cache.dtype)
-    all_scores = workspace.scratch("index scores", [MAX_SCORES], torch.float32)
+    all_scores = workspace.scratch("index scores", [MAX_GPU_SCORES], torch.float32)
     counts = workspace.scratch("top-k counts", top_k.COUNTS_SHAPE, torch.int32)
     k = op.out.shape[1]
 
