@@ -2,11 +2,13 @@
 
 import pytest
 
+from kvbaton.core.quarantine import QuarantineWatchdog
 from kvbaton.core.queues import Queues
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.state_checkpoints import StateCheckpoints
 from kvbaton.protocol.cache_groups import CHECKPOINT_INTERVAL, blocks_to_finish, longest_sequence
+from kvbaton.protocol.lifecycle import State
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import blocks_for
 from tests.sim.catching import catches
@@ -171,3 +173,65 @@ def test_a_failover_begins_from_the_prompts_checkpoint():
     world.finish()
     assert_exact(seq, state_blocks=1)
     assert 1150 - 1024 <= world.total("recomputed_tokens") < 1200 - 1024
+
+
+@catches(QuarantineWatchdog._is_starved, " - self._state_blocks", "")
+def test_a_worker_leaves_when_hanging_reads_have_left_no_room_for_a_state():
+    timeouts = {"lease_timeout_s": 0.5, "transfer_timeout_s": 3, "quarantine_timeout_s": 5}
+    world, router = hybrid("prefill", "decode", blocks=2 * STATE_BLOCKS + 8, **timeouts)
+    world.hang_reads = True
+    seq = router.submit(prompt(5), max_tokens=6)
+    world.run_until(lambda: not seq.num_tokens_left)
+    engine = world.workers[1].engine
+    assert 0.25 * engine.pool.size < engine.pool.num_available < STATE_BLOCKS
+    world.run_for(6)
+    assert engine.state is State.STOPPED
+
+
+# Accepted draft tokens, which the next step computes again
+
+
+def drafting_stream(num_accepted=50, **options):
+    world, router = hybrid("mixed", speculative_tokens=5, **options)
+    stream = router.submit(prompt(20), max_tokens=400, temperature=REPETITIVE)
+    world.run_until(lambda: world.total("accepted_draft_tokens") > num_accepted)
+    return world, router, stream
+
+
+def test_a_stream_with_accepted_draft_tokens_advances_beside_an_older_prompt():
+    for num_accepted in range(0, 40, 4):  # so that some prompt comes just after an acceptance
+        world, router, stream = drafting_stream(num_accepted, budget=64)
+        older = router.submit(prompt(1000), max_tokens=1, arrived_at=world.now - 1000)
+        num_before = len(stream.output)
+        world.run_until(lambda older=older: older.output)
+        assert len(stream.output) - num_before >= 1000 // 64
+    world.finish()
+    assert_exact(stream, older, state_blocks=1)
+
+
+def test_accepted_draft_tokens_are_no_demand_for_prefill():
+    world, _, _ = drafting_stream()
+    usage = world.workers[0].engine.usage()
+    assert (usage.prompts, usage.streams, usage.queued_work) == (1, 1, 0)
+
+
+# What waiting sequences cost
+
+
+def test_a_shared_prefix_counts_as_queued_work_beyond_its_last_checkpoint():
+    world, router = hybrid("mixed", max_running=1, step_s=lambda _: 1)
+    for user in range(3):
+        router.submit(prompt(500) + prompt(100, user), max_tokens=1)
+    engine = world.workers[0].engine
+    world.run_until(lambda: len(engine.sequences) == 3)
+    assert engine.usage().queued_work == 600 + 2 * (600 - 256)
+
+
+def test_a_waiting_prompt_asks_only_sequences_with_its_prefix_for_their_checkpoints(monkeypatch):
+    world, router = hybrid("mixed", max_running=4)
+    for user in range(5):
+        router.submit(prompt(300, user), max_tokens=100)
+    world.run_until(lambda: world.total("steps") > 30)
+    queues = world.workers[0].engine.scheduler.queues
+    monkeypatch.setattr(Sequence, "checkpoint_positions", None)
+    assert queues.next_in_line()

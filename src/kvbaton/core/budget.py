@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Protocol
 
+from kvbaton.core.drafts import MEMORY_BOUND_ROWS
 from kvbaton.core.flows import Flows, Standing
 from kvbaton.core.plan import Chunk
 from kvbaton.core.sequence import Sequence
@@ -14,8 +15,6 @@ from kvbaton.targets import PREFILL_ONLY_STEP_S, STEP_SHARE_OF_GAP
 # The chunks of one step, each with its sequence.
 ScheduledChunks = list[tuple[Sequence, Chunk]]
 
-# A step with no more rows than this is bound by reading the weights, so draft tokens cost little.
-_MEMORY_BOUND_ROWS = 16
 _LONG_STEP_SHARE = 0.8  # of the work that a prefill-only step may have
 # Of the inter-token latency target, for all decodes of a step in which some are protected. With as
 # much time for prefill, the step still has room to be late.
@@ -72,9 +71,10 @@ class _Remaining:
 class TokenBudget:
     """Divides one step's tokens among sequences, oldest first.
 
-    A decode gets its one token. A prefill gets the longest chunk that fits in the tokens, the time
-    and the rows of logits that are left. Every step with a prefill has a time limit: the policy's
-    if a decode waits for the step, and otherwise a longer one, for the sake of prompts yet to come.
+    A decode gets its one token, and any that its recurrent state has to catch up with. A prefill
+    gets the longest chunk that fits in the tokens, the time and the rows of logits that are left.
+    Every step with a prefill has a time limit: the policy's if a decode waits for the step, and
+    otherwise a longer one, for the sake of prompts yet to come.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class TokenBudget:
         work_by_decode = {
             seq: self._step_time.chunk_work(seq.num_planned_tokens, 1)
             for seq in runnable
-            if seq.num_tokens_to_compute == 1
+            if seq.is_decoding
         }
         yielding = {seq for seq in work_by_decode if seq.share.standing > self._protected}
         protected_work = sum(work for seq, work in work_by_decode.items() if seq not in yielding)
@@ -142,7 +142,12 @@ class TokenBudget:
         for seq, num_tokens in demand.items():
             if not remaining.tokens:
                 break
-            length = 1 if num_tokens == 1 else self._take_prefill(seq, num_tokens, remaining)
+            if num_tokens == 1:
+                length = 1
+            elif seq.is_catching_up:
+                length = min(seq.max_chunk_len, remaining.tokens)
+            else:
+                length = self._take_prefill(seq, num_tokens, remaining)
             if length:
                 remaining.tokens -= length
                 scheduled.append((seq, _make_chunk(seq, length, samples=length == num_tokens)))
@@ -162,7 +167,7 @@ class TokenBudget:
         """
         limit_s = self._policy.step_time_limit_s(has_decodes=True, delays_decode=True)
         chunks = [chunk for _, chunk in scheduled]
-        if limit_s is None or all(chunk.num_known_tokens == 1 for chunk in chunks):
+        if limit_s is None or all(chunk.is_decode for chunk in chunks):
             return False
         work = sum(self._step_time.chunk_work(chunk.start, chunk.length) for chunk in chunks)
         return work * self._step_time.work_unit_s > limit_s
@@ -170,7 +175,7 @@ class TokenBudget:
     def num_spare_rows(self, scheduled: ScheduledChunks) -> int:
         """Counts the rows that draft tokens may add to a step. It can be negative."""
         num_rows = sum(chunk.length for _, chunk in scheduled)
-        return min(_MEMORY_BOUND_ROWS, self.max_batch_tokens) - num_rows
+        return min(MEMORY_BOUND_ROWS, self.max_batch_tokens) - num_rows
 
     def max_draft_tokens(self, seq: Sequence, chunk: Chunk) -> int:
         if not chunk.samples or seq.record.sampling.is_guided:
@@ -180,14 +185,15 @@ class TokenBudget:
         return min(self.speculative_tokens, num_before_pause)
 
     def _whole_budget(self, demand: dict[Sequence, int], delays_decode: bool) -> _Remaining:
-        decodes = [seq for seq, num_tokens in demand.items() if num_tokens == 1]
+        decodes = [seq for seq, count in demand.items() if count == 1 or seq.is_catching_up]
+        num_decode_tokens = sum(demand[seq] for seq in decodes)
         has_prefills = len(decodes) < len(demand)
         limit_s = self._policy.step_time_limit_s(
             has_decodes=bool(decodes), delays_decode=delays_decode
         )
         return _Remaining(
             tokens=self.max_batch_tokens,
-            prefill_tokens=max(1, self.max_batch_tokens - len(decodes)),
+            prefill_tokens=max(1, self.max_batch_tokens - num_decode_tokens),
             prefill_work=self._prefill_work(decodes, limit_s) if has_prefills else 0,
             is_prefill_only=limit_s is None,
             logits_rows=self._max_logits_rows - len(demand),
@@ -233,6 +239,7 @@ class TokenBudget:
 def _make_chunk(seq: Sequence, length: int, *, samples: bool) -> Chunk:
     start = seq.num_planned_tokens
     chunk = Chunk(seq.id, start, length, seq.block_table.interleaved, samples)
+    chunk.catches_up = length > 1 and seq.is_catching_up
     if seq.record.unscored:
         num_prompt_tokens_after = seq.record.prompt_len - 1 - start
         chunk.num_prompt_logprobs = max(0, min(length, num_prompt_tokens_after))

@@ -2,6 +2,9 @@
 
 from array import array
 
+# A step with no more rows than this is bound by reading the weights, so draft tokens cost little.
+MEMORY_BOUND_ROWS = 16
+
 _MAX_NGRAM = 4
 _MIN_NGRAM = 2
 _MIN_DRAFT_LIMIT = 2

@@ -109,8 +109,9 @@ class Engine:
         self.kept_streams = KeptStreams(self._outbox, self._routers)
         self._grammars = Grammars(self._outbox)
         self._usage_meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
+        state_blocks = config.cache_groups[-1].state_blocks
         self._quarantine_watchdog = QuarantineWatchdog(
-            self.pool, self.scheduler, self.destination, config.quarantine_timeout_s
+            self.pool, self.scheduler, self.destination, state_blocks, config.quarantine_timeout_s
         )
 
     def status(self) -> m.Status:

@@ -40,11 +40,16 @@ class Chunk(Struct):
     # These fill its last rows. Each yields one more token, as long as all so far were accepted.
     draft_tokens: list[int] = []
     state: ChunkState | None = None  # if the model has recurrent layers
+    catches_up: bool = False  # as in `Sequence.is_catching_up`
 
     @property
     def num_known_tokens(self) -> int:
-        """Counts the rows that are not draft tokens. It is 1 for a sequence that is decoding."""
+        """Counts the rows that are not draft tokens."""
         return self.length - len(self.draft_tokens)
+
+    @property
+    def is_decode(self) -> bool:
+        return self.length - len(self.draft_tokens) == 1 or self.catches_up
 
 
 class Plan(Struct):

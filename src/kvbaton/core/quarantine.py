@@ -4,18 +4,24 @@ from kvbaton.core.blocks import BlockPool
 from kvbaton.core.destination import Destination
 from kvbaton.core.scheduler import Scheduler
 
-_MAX_QUARANTINED_SHARE = 0.75  # of the pool
+_MAX_QUARANTINED_SHARE = 0.75  # of the pool, beyond the one recurrent state that any sequence needs
 
 
 class QuarantineWatchdog:
     """Says when the worker should leave, since only a restart frees the blocks of such reads."""
 
     def __init__(
-        self, pool: BlockPool, scheduler: Scheduler, destination: Destination, timeout_s: float
+        self,
+        pool: BlockPool,
+        scheduler: Scheduler,
+        destination: Destination,
+        state_blocks: int,
+        timeout_s: float,
     ) -> None:
         self._pool = pool
         self._scheduler = scheduler
         self._destination = destination
+        self._state_blocks = state_blocks
         self._timeout_s = timeout_s
         self._timer_started_at = 0.0
 
@@ -34,7 +40,7 @@ class QuarantineWatchdog:
         num_quarantined = len(self._pool.quarantined)
         if not num_quarantined:
             return False
-        if num_quarantined > _MAX_QUARANTINED_SHARE * self._pool.size:
+        if num_quarantined > _MAX_QUARANTINED_SHARE * (self._pool.size - self._state_blocks):
             return True
         scheduler = self._scheduler
         if scheduler.steps_in_flight or self._destination.reading:

@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from kvbaton.core.flows import Flows, FlowShare
 from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.sequence import Sequence, SequencePhase
+from kvbaton.core.state_table import StateTable
 from kvbaton.protocol.record import BLOCK_TOKENS, Age
 
 
@@ -25,12 +26,16 @@ def _prefill_demand(seq: Sequence) -> int:
     return min(seq.num_tokens_to_compute, seq.block_table.capacity - seq.num_computed_tokens)
 
 
-def _will_compute(seq: Sequence, hashes: list[bytes], index: int) -> bool:
-    """Whether a running sequence has yet to fill the block at that index, with that hash."""
-    if index >= min(len(hashes), len(seq.block_hashes)) or seq.block_hashes[index] != hashes[index]:
-        return False
-    will_reach = seq.num_planned_tokens + seq.num_tokens_to_compute
-    return seq.num_computed_tokens < (index + 1) * BLOCK_TOKENS <= will_reach
+def _shares(seq: Sequence, hashes: list[bytes], end: int) -> bool:
+    """Whether a running sequence begins with the first `end` tokens of those blocks."""
+    index = end // BLOCK_TOKENS - 1
+    own = seq.block_hashes
+    return index < len(own) and index < len(hashes) and own[index] == hashes[index]
+
+
+def _will_reach(seq: Sequence, end: int) -> bool:
+    """Whether a running sequence has yet to compute up to that position, and is about to."""
+    return seq.num_computed_tokens < end <= seq.num_planned_tokens + seq.num_tokens_to_compute
 
 
 def _may_yield(seq: Sequence, running: Sequence, *, outranks_all: bool) -> bool:
@@ -163,24 +168,29 @@ class Queues:
         """Whether another sequence is about to compute this one's first uncached block."""
         hashes = seq.reusable_hashes()
         if state := seq.block_table.state:
-            return self._awaits_shared_state(seq, hashes, state.group.checkpoint_interval)
-        index = self._prefix_cache.match(hashes, seq.block_table.groups)
-        others = self._computed_next_without(seq) if index < len(hashes) else []
-        return any(_will_compute(other, hashes, index) for other in others)
+            return self._awaits_shared_state(seq, hashes, state)
+        num_hits = self._prefix_cache.match(hashes, seq.block_table.groups)
+        if num_hits == len(hashes):
+            return False
+        end = (num_hits + 1) * BLOCK_TOKENS
+        others = self._computed_next_without(seq)
+        return any(_will_reach(other, end) for other in others if _shares(other, hashes, end))
 
-    def _awaits_shared_state(self, seq: Sequence, hashes: list[bytes], interval: int) -> bool:
+    def _awaits_shared_state(self, seq: Sequence, hashes: list[bytes], state: StateTable) -> bool:
         """It waits for a checkpoint that it could start from.
 
         It also waits for the KV that it shares. That shows where the two part, so that this one
         saves a checkpoint there for the next.
         """
-        groups = seq.block_table.groups
+        groups, interval = seq.block_table.groups, state.group.checkpoint_interval
         num_hit_tokens = self._prefix_cache.match(hashes, groups) * BLOCK_TOKENS
         num_shared_tokens = self._prefix_cache.match_full_groups(hashes, groups) * BLOCK_TOKENS
-        next_position = num_shared_tokens - num_shared_tokens % interval + interval
+        next_position = state.round_down(num_shared_tokens) + interval
         for other in self._computed_next_without(seq):
+            if not _shares(other, hashes, num_hit_tokens + interval):
+                continue  # as most do, and this is asked at every poll
             for position in [*other.checkpoint_positions(after=num_hit_tokens), next_position]:
-                if _will_compute(other, hashes, position // BLOCK_TOKENS - 1):
+                if _shares(other, hashes, position) and _will_reach(other, position):
                     return True
         return False
 

@@ -198,7 +198,7 @@ class Scheduler:
             runnable = self._take_turns(runnable)
         if self._last_step_was_too_long and any(seq.is_first_decode_here for seq in runnable):
             # With a prefill in this step too, its stream would miss the inter-token latency target.
-            runnable = [seq for seq in runnable if seq.num_tokens_to_compute == 1]
+            runnable = [seq for seq in runnable if seq.is_decoding]
         runnable = self._budget.protect_best_standing(runnable, self.queues.flows)
         return self._budget.divide(runnable, delays_decode=delays_decode)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvbaton.core.block_table import BlockTable
-from kvbaton.core.drafts import Drafter
+from kvbaton.core.drafts import MEMORY_BOUND_ROWS, Drafter
 from kvbaton.core.flows import HEAVY_DELAY_S, FlowShare
 from kvbaton.protocol.prefixes import extend_hashes
 from kvbaton.protocol.record import BLOCK_TOKENS, Age, Record
@@ -136,6 +136,7 @@ class Sequence:
         """Counts the tokens that new steps must compute before the next one can be sampled.
 
         That is 1 for a decode, more for a prefill or a recompute, and 0 while no step may have it.
+        A decode that `is_catching_up` also has more.
         """
         if self.awaits_grammar or self.awaits_adapter or self.router_is_congested:
             return 0
@@ -143,6 +144,23 @@ class Sequence:
         if num_tokens >= self.pause_at_len:
             return 0
         return num_tokens - self.num_planned_tokens
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether its recurrent state is a few tokens behind its output.
+
+        That is so after draft tokens were accepted. Its next chunk computes them again, and counts
+        as a decode all the same, since a stream waits for it.
+        """
+        if self.block_table.state is None or self.num_computed_tokens < self.record.prompt_len:
+            return False
+        return 1 < len(self.record.tokens) - self.num_computed_tokens <= MEMORY_BOUND_ROWS
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the next step may have it, and as a decode."""
+        num_tokens = self.num_tokens_to_compute
+        return num_tokens == 1 or (num_tokens > 1 and self.is_catching_up)
 
     @property
     def max_chunk_len(self) -> int:
@@ -165,9 +183,7 @@ class Sequence:
     @property
     def is_first_decode_here(self) -> bool:
         """Whether it is ready to decode in mid-stream, and has had no step since its admission."""
-        return (
-            self.is_in_mid_stream and not self.known_to_runner and self.num_tokens_to_compute == 1
-        )
+        return self.is_in_mid_stream and not self.known_to_runner and self.is_decoding
 
     def checkpoint_positions(self, *, after: int) -> list[int]:
         """Returns the later positions at which steps are to save its recurrent state, in order."""

@@ -104,7 +104,7 @@ class StepTimeModel:
     def observe_step(self, chunks: list[Chunk], took_s: float) -> None:
         if not chunks:
             return
-        decodes = [chunk for chunk in chunks if chunk.num_known_tokens == 1]
+        decodes = [chunk for chunk in chunks if chunk.is_decode]
         decode_work = sum(self.chunk_work(chunk.start, 1) for chunk in decodes)
         if any(chunk.num_known_tokens >= MIN_PREFILL_CHUNK for chunk in chunks):
             work = sum(self.chunk_work(chunk.start, chunk.length) for chunk in chunks)

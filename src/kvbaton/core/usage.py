@@ -42,7 +42,7 @@ class UsageMeter:
     def observe_step(self, chunks: list[Chunk], took_s: float) -> None:
         prefill_work = decode_work = 0.0
         for chunk in chunks:
-            if chunk.num_known_tokens > 1:
+            if not chunk.is_decode:
                 prefill_work += self._step_time.chunk_work(chunk.start, chunk.length)
                 if chunk.samples:
                     self._num_finished_prefills += 1
@@ -61,9 +61,8 @@ class UsageMeter:
 
     def usage(self, sequences: Collection[Sequence]) -> Usage:
         """`sequences` are all that the worker has, in the order of their arrival."""
-        not_decoding = [
-            seq for seq in sequences if len(seq.record.tokens) - seq.num_computed_tokens > 1
-        ]
+        behind = [seq for seq in sequences if len(seq.record.tokens) - seq.num_computed_tokens > 1]
+        not_decoding = [seq for seq in behind if not seq.is_catching_up]
         prefills = [seq for seq in not_decoding if not seq.is_incoming]
         return Usage(
             prompts=self._num_finished_prefills,
@@ -95,4 +94,6 @@ class UsageMeter:
         hashes = seq.reusable_hashes()
         # The shared hashes come first, so a binary search finds where they end.
         num_shared = bisect_left(hashes, True, key=lambda each: each not in hashes_ahead)
+        if state := seq.block_table.state:  # it can go on only from a checkpoint
+            num_shared = state.round_down(num_shared * BLOCK_TOKENS) // BLOCK_TOKENS
         return max(num_shared, self._prefix_cache.match(hashes, seq.block_table.groups))

@@ -155,6 +155,7 @@ class Reader:
         if read.state_blocks and self._state_reads:
             if not self._state_reads.is_whole(read):
                 yield None
+                return
             for pool, copies in self._state_reads.copies(read):
                 yield self._agent.start_copies(pool, *zip(*copies, strict=True))
 
