@@ -175,6 +175,24 @@ def test_a_failover_begins_from_the_prompts_checkpoint():
     assert 1150 - 1024 <= world.total("recomputed_tokens") < 1200 - 1024
 
 
+@pytest.mark.parametrize("num_tokens", [50, 250], ids=["before a checkpoint", "after one"])
+def test_a_resumed_stream_goes_to_the_worker_with_its_latest_checkpoint(num_tokens):
+    world, first = hybrid("prefill", "decode")
+    second = world.add_router()
+    world.connect()
+    request = {"prompt": prompt(1100), "max_tokens": 300, "stream": ("a", 0)}
+    seq = first.submit(**request)
+    world.run_until(lambda: len(seq.output) > num_tokens)
+    first.kill()
+    recall = second.supervisor.recalls.open("a", second.clock)
+    world.run_until(lambda: recall in second.answered)
+    earlier = recall.earlier_output(0, seq.fingerprint, 0, prompt_len=1100, limit=999)
+    resumed = second.submit(**request)
+    second.supervisor.restore(resumed, earlier)
+    world.run_until(resumed.record.finish_reason)
+    assert world.total("recomputed_tokens") < CHECKPOINT_INTERVAL
+
+
 @catches(QuarantineWatchdog._is_starved, " - self._state_blocks", "")
 def test_a_worker_leaves_when_hanging_reads_have_left_no_room_for_a_state():
     timeouts = {"lease_timeout_s": 0.5, "transfer_timeout_s": 3, "quarantine_timeout_s": 5}

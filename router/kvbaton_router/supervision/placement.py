@@ -56,7 +56,7 @@ class Placer:
         if seq.returns_to_worker:
             # The prefix index covers only prompts, and this worker has the output's KV too.
             worker = self._fleet.workers.get(seq.last_worker_id or "")
-            if worker and worker.accepts(seq):
+            if worker and worker.accepts(seq) and _can_go_on_from_output(seq, worker):
                 return StartDecision(worker, num_uncached_tokens=BLOCK_TOKENS)
         match = self._fleet.prefixes.match(seq)
         sibling_worker = _worker_of_siblings(seq)
@@ -195,6 +195,16 @@ class Placer:
         if any(not worker.is_prefill for worker in found):
             return found
         return list(filter(is_usable, self._fleet.workers.values()))
+
+
+def _can_go_on_from_output(seq: Sequence, last_worker: Worker) -> bool:
+    """A recurrent state needs a checkpoint. The prompt's is where the prefill was, if anywhere."""
+    group = last_worker.hello.cache_groups[-1]
+    if not group.state_blocks:
+        return True
+    num_computed_tokens = len(seq.record.tokens) - 1
+    last_checkpoint = num_computed_tokens - num_computed_tokens % group.checkpoint_interval
+    return last_checkpoint > seq.record.prompt_len
 
 
 def _start_rank(
