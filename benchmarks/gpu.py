@@ -4,6 +4,7 @@ With `--fp8`, FP8 checkpoints are compared with the same model in bfloat16 inste
 """
 
 import argparse
+import dataclasses
 import gc
 import random
 import statistics
@@ -11,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,14 +27,20 @@ from benchmarks.random_models import (
     published_checkpoint,
 )
 from benchmarks.server import Server
-from benchmarks.step_costs import head_flops, kv_values_read, token_flops, weight_bytes_read
+from benchmarks.step_costs import (
+    head_flops,
+    kv_values_read,
+    state_bytes_moved,
+    token_flops,
+    weight_bytes_read,
+)
 from kvbaton.checkpoint.files import Checkpoint
-from kvbaton.core.plan import Chunk, NewSequence, Plan
+from kvbaton.core.plan import Chunk, ChunkState, NewSequence, Plan
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
 from kvbaton.models.memory_plan import MemoryPlan, ModelOptions, plan_memory
-from kvbaton.protocol.record import Sampling, blocks_for
+from kvbaton.protocol.record import BLOCK_TOKENS, Sampling, blocks_for
 from kvbaton_cli.tools.bench.load import Load
 from kvbaton_cli.tools.bench.workloads import FIXED, batch
 
@@ -60,7 +68,8 @@ class Case(NamedTuple):
     def bytes_moved(self, config: ModelConfig, plan: MemoryPlan) -> float:
         kv_values = self.sequences * kv_values_read(config.graph, self.context + self.tokens)
         kv_bytes = kv_values * (1 if plan.kv_dtype == "fp8" else 2)
-        return weight_bytes_read(config, self.sequences * self.tokens) + kv_bytes
+        state_bytes = self.sequences * state_bytes_moved(config.graph)
+        return weight_bytes_read(config, self.sequences * self.tokens) + kv_bytes + state_bytes
 
     def operations(self, graph: Graph) -> float:
         per_token = token_flops(graph, self.context + self.tokens / 2)
@@ -108,6 +117,9 @@ def load(
     files = Checkpoint(folder)
     config = ModelConfig.read(files)
     options = ModelOptions(kv_cache_tokens=_POOL_TOKENS, kv_dtype=kv_dtype)
+    state_blocks = plan_memory(config, options, 1 << 40, gpu=True).state_blocks
+    room_for_states = max(case.sequences for case in CASES) * state_blocks * BLOCK_TOKENS
+    options = dataclasses.replace(options, kv_cache_tokens=_POOL_TOKENS + room_for_states)
     plan = plan_memory(config, options, 1 << 40, gpu=True)
     backend = CudaBackend(Device(0), exact=exact, fp8_activations=fp8_activations)
     model = load_model(files, config, plan, backend)
@@ -122,8 +134,12 @@ def step_s(model: Model, case: Case) -> float:
     steps = _STEPS if case.tokens == 1 else 4
     length, ids = case.context + case.tokens, range(case.sequences)
     size = blocks_for(length + steps) * model.runner.num_cache_groups
-    pool = random.sample(range(model.memory_plan.blocks), size * case.sequences)
-    tables = [pool[i * size : (i + 1) * size] for i in ids]
+    plan = model.memory_plan
+    free_blocks = iter(random.sample(range(plan.blocks), plan.blocks))
+    tables = [list(islice(free_blocks, size)) for _ in ids]
+    states: list[ChunkState | None] = [None] * case.sequences
+    if plan.state_blocks:
+        states = [ChunkState(list(islice(free_blocks, plan.state_blocks))) for _ in ids]
     sampling = Sampling(
         steps, temperature=case.temperature, top_p=0.95, repetition_penalty=case.repetition_penalty
     )
@@ -133,7 +149,7 @@ def step_s(model: Model, case: Case) -> float:
     finish, ends = model.runner.start(Plan([], new_sequences, [])), []
     for step in range(steps):
         start = case.context + step if case.tokens == 1 else 0
-        chunks = [Chunk(i, start, case.tokens, tables[i], True) for i in ids]
+        chunks = [Chunk(i, start, case.tokens, tables[i], True, state=states[i]) for i in ids]
         finish, earlier = model.runner.start(Plan([], [], chunks)), finish
         earlier()
         ends.append(time.perf_counter())
@@ -239,14 +255,14 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="for the random checkpoints, 29 GB")
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--fp8", choices=FP8_LAYOUTS, help="the layout; it needs 16 GB more")
-    parser.add_argument("--flagships", action="store_true", help="DeepSeek V3 and gpt-oss instead")
+    parser.add_argument("--flagships", nargs="+", choices=GPU_FLAGSHIPS, help="instead of --models")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in a worker
     bandwidth, arithmetic = limits()
     card = torch.cuda.get_device_name()
     print(f"{card}: {bandwidth / 1e12:.2f} TB/s, {arithmetic / 1e12:.0f} TFLOP/s in bfloat16\n")
     if arguments.flagships:
-        for name in GPU_FLAGSHIPS:
+        for name in arguments.flagships:
             folder = published_checkpoint(name, arguments.folder)
             measure_flagship_steps(folder, bandwidth, arithmetic)
             _free_memory()

@@ -4,6 +4,7 @@ Each function changes a file's tensors in place. They run on a GPU too, where th
 would take too long.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.nn import functional
 
 from kvbaton.kernels.formats import E2M1_VALUES
 
+# Publishers leave an indexer's `weights_proj` in 16 bits, and a delta net's small projections too.
+_PROJECTION = re.compile(r".*\.((?!weights_)\w+_proj(_with_mqa|_qkv|_z)?|wq_b|wk)\.weight")
 _MXFP4_GROUP = 32
 _E8M0_BIAS = 127
 _FP8_BLOCK = 128
@@ -24,6 +27,7 @@ FP8_LAYOUTS: dict[str, dict[str, Any]] = {
         "activation_scheme": "dynamic",
         "fmt": "e4m3",
         "weight_block_size": [_FP8_BLOCK, _FP8_BLOCK],
+        "modules_to_not_convert": ["in_proj_a", "in_proj_b"],
     },
     "fp8-channel": {
         "quant_method": "compressed-tensors",
@@ -80,7 +84,7 @@ def to_mxfp4_experts(tensors: dict[str, Tensor]) -> None:
 
 
 def _projections(tensors: dict[str, Tensor]) -> list[str]:
-    return [name for name in tensors if name.endswith(("_proj.weight", "_proj_with_mqa.weight"))]
+    return list(filter(_PROJECTION.fullmatch, tensors))
 
 
 def _to_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Checkpoints in the shapes of well-known models, with random weights: nothing to download.
 
-`python -m benchmarks.random_models FOLDER` writes those of FEW_LAYERS, which take 21 GB.
+`python -m benchmarks.random_models FOLDER [NAME ...]` writes those of FEW_LAYERS. All take 34 GB.
 """
 
 import itertools
@@ -86,6 +86,27 @@ _DEEPSEEK: dict[str, Any] = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
 }
+_GLM_5: dict[str, Any] = {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 32768,
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 2048,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "n_routed_experts": 16,  # of 256, which take 19 GB in each layer
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "max_position_embeddings": 202752,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
 # A few real-sized layers of large models, for `published_checkpoint`. With their own vocabulary,
 # the head would take as long as the layers.
 FEW_LAYERS: dict[str, dict[str, Any]] = {
@@ -148,8 +169,75 @@ FEW_LAYERS: dict[str, dict[str, Any]] = {
         "sliding_window": 128,
         "max_position_embeddings": 131072,
     },
+    "Qwen3.5-35B-A3B-4-layers": {  # three gated delta nets, and one layer of attention
+        "model_type": "qwen3_5_moe_text",
+        "vocab_size": 32768,
+        "hidden_size": 2048,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "num_experts": 32,  # of 256
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+        },
+    },
+    "Nemotron-3-Nano-4-layers": {
+        "model_type": "nemotron_h",
+        "vocab_size": 32768,
+        "hidden_size": 2688,
+        "hybrid_override_pattern": "MEM*",  # Mamba-2, experts, Mamba-2 and attention
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "mamba_num_heads": 64,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 128,
+        "n_groups": 8,
+        "n_routed_experts": 32,  # of 128
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5,
+        "max_position_embeddings": 262144,
+    },
+    "Nemotron-3-Nano-4B-3-layers": {  # it has no experts, which vLLM lacks for Nemotron on a CPU
+        "model_type": "nemotron_h",
+        "vocab_size": 32768,
+        "hidden_size": 3136,
+        "intermediate_size": 12544,
+        "hybrid_override_pattern": "M*-",
+        "num_attention_heads": 40,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "mamba_num_heads": 96,
+        "mamba_head_dim": 80,
+        "ssm_state_size": 128,
+        "n_groups": 8,
+        "max_position_embeddings": 262144,
+    },
+    "GLM-5-1-layer": _GLM_5 | {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]},
+    "GLM-5-3-layers": _GLM_5
+    | {
+        "num_hidden_layers": 3,
+        "mlp_layer_types": ["dense", "dense", "sparse"],
+        "indexer_types": ["full", "full", "shared"],  # as GLM-5.2 shares them
+    },
 }
-GPU_FLAGSHIPS = ["DeepSeek-V3-2-layers", "gpt-oss-20b-4-layers"]  # those in the GPU check
+GPU_FLAGSHIPS = [  # those in the GPU check
+    "DeepSeek-V3-2-layers",
+    "gpt-oss-20b-4-layers",
+    "Qwen3.5-35B-A3B-4-layers",
+    "GLM-5-3-layers",
+]
 # For benchmarks in which only the requests matter.
 _TINY: dict[str, Any] = {
     "model_type": "llama",
@@ -183,7 +271,7 @@ def checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) ->
 def published_checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) -> Path:
     """Returns one of FEW_LAYERS in its publisher's format. `checkpoint` has its 16-bit source."""
     source = checkpoint(name, parent, device, **changes)
-    if name.startswith("DeepSeek"):
+    if name.startswith(("DeepSeek", "Qwen3.5", "GLM-5")):
         return fp8_checkpoint(source, "fp8-block", device)
     if name.startswith("gpt-oss"):
         return _quantized(source, "mxfp4", MXFP4_LAYOUT, to_mxfp4_experts, device)
@@ -237,5 +325,5 @@ def _tokenizer(size: int) -> Tokenizer:
 
 
 if __name__ == "__main__":
-    for each in FEW_LAYERS:
+    for each in sys.argv[2:] or FEW_LAYERS:
         print(published_checkpoint(each, Path(sys.argv[1]), "cpu"))

@@ -23,8 +23,15 @@ def weight_bytes_read(config: ModelConfig, num_tokens: int) -> float:
 
 def kv_values_read(graph: Graph, length: int) -> float:
     """Counts those of one sequence."""
-    per_key = graph.kv_layout.values_per_token / graph.kv_layout.num_layers
-    return per_key * sum(num_keys_seen(op, length) for op in graph.cache_ops)
+    return sum(
+        graph.kv_layout.values_per_key(layer) * num_keys_seen(op, length)
+        for layer, op in enumerate(graph.cache_ops)
+    )
+
+
+def state_bytes_moved(graph: Graph) -> int:
+    """A step reads each sequence's recurrent state, and writes it."""
+    return 2 * graph.state_layout.num_bytes if graph.state_layout else 0
 
 
 def token_flops(graph: Graph, position: float) -> float:

@@ -15,9 +15,9 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
 from kvbaton.targets import Targets
-from kvbaton_cli.tools.bench.load import Load
+from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
-from kvbaton_cli.tools.bench.workloads import FIXED, Result, goodput
+from kvbaton_cli.tools.bench.workloads import FIXED, Result, goodput, require_success
 
 _SYSTEMS = [
     "kvbaton",
@@ -39,6 +39,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--systems", nargs="+", default=_SYSTEMS, help="each with its flags")
     parser.add_argument("--workloads", nargs="+", choices=[*FIXED, "goodput"], default=list(FIXED))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--short", action="store_true", help="for slow peers: 16 requests in batch, less warm-up"
+    )
     parser.add_argument("--trace", type=Path, help="for goodput; its lengths are divided by 4")
     parser.add_argument("--lengths", type=int, nargs=2, default=[128, 128], help="without a trace")
     parser.add_argument("--seconds", type=float, default=60, help="that goodput tries each rate")
@@ -58,6 +61,8 @@ def main() -> None:
         precision=given.precision,
     )
     workloads: dict[str, Callable[[Load], Result]] = FIXED | {"goodput": search}
+    if given.short:
+        workloads["batch"] = _short_batch
     config = ModelConfig.read(Checkpoint.find(given.model))
     figures: dict[tuple[str, str], list[float]] = defaultdict(list)
     with contextlib.ExitStack() as stack:
@@ -79,10 +84,15 @@ def main() -> None:
     _report(figures, [*given.systems, _LIMIT], given.workloads)
 
 
+def _short_batch(load: Load) -> Result:
+    run = require_success(load.closed([request(128, 128) for _ in range(16)], 16))
+    return Result(run.total("output_tokens") / run.took_s, "output tokens/s", run)
+
+
 def _start(name: str, given: argparse.Namespace) -> System:
     is_peer = not name.startswith("kvbaton")
     model = given.peer_model if is_peer and given.peer_model else given.model
-    return System(name, model, given.peers)
+    return System(name, model, given.peers, warm_up_tokens=16 if given.short else 128)
 
 
 def _report(

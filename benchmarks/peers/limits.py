@@ -5,7 +5,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.step_costs import head_flops, kv_values_read, token_flops, weight_bytes_read
+from benchmarks.step_costs import (
+    head_flops,
+    kv_values_read,
+    state_bytes_moved,
+    token_flops,
+    weight_bytes_read,
+)
 from kvbaton import host
 from kvbaton.models.config import ModelConfig
 
@@ -26,8 +32,9 @@ def limits(config: ModelConfig, bytes_per_s: float, flops: float) -> dict[str, f
     graph = config.graph
     # Each output token of a batch has one of the prompt too.
     batch = flops / (2 * token_flops(graph, 128) + head_flops(graph))
+    cache_bytes = 2 * kv_values_read(graph, 192) + state_bytes_moved(graph)
     return {
-        "single": bytes_per_s / (weight_bytes_read(config, 1) + 2 * kv_values_read(graph, 192)),
+        "single": bytes_per_s / (weight_bytes_read(config, 1) + cache_bytes),
         "prefill": flops / token_flops(graph, 512),
         "batch": batch,
         "sampled": batch,

@@ -23,17 +23,16 @@ _LLAMA_FLAGS = ("--parallel", "16", "--ctx-size", "65536", "--cache-ram", "0", "
 
 
 class System:
-    def __init__(self, name: str, model: str, peers: Path) -> None:
+    def __init__(self, name: str, model: str, peers: Path, warm_up_tokens: int = 128) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         kind, *flags = name.split()
-        start = {"kvbaton": _kvbaton, "llama.cpp": _llama, "vllm": _vllm}[kind]
-        command, environment = start(model, flags, peers)
+        command, environment = _LAUNCHERS[kind](model, flags, peers)
         self.name, self.process = name, Process([*command, "--port", port], environment)
         self.load = Load(CompletionsClient("127.0.0.1", port))
         try:
             wait_for(self._answers, 1800)
-            self.load.closed([request(128, 8) for _ in range(16)], 16)
+            self.load.closed([request(warm_up_tokens, 8) for _ in range(16)], 16)
         except BaseException:
             self.close()
             raise
@@ -101,3 +100,17 @@ def _vllm(model: str, flags: list[str], peers: Path) -> Launch:
     }
     command: list[object] = [peers / "vllm/bin/vllm", "serve", Checkpoint.find(model).folder]
     return [*command, "--host=127.0.0.1", f"--dtype={dtype}", *flags], environment
+
+
+def _transformers(model: str, flags: list[str], peers: Path) -> Launch:
+    (dtype,) = flags
+    module = "benchmarks.peers.transformers_server"
+    return [sys.executable, "-m", module, Checkpoint.find(model).folder, f"--dtype={dtype}"], {}
+
+
+_LAUNCHERS = {
+    "kvbaton": _kvbaton,
+    "llama.cpp": _llama,
+    "vllm": _vllm,
+    "transformers": _transformers,
+}

@@ -1,7 +1,8 @@
 #!/bin/bash
 # Tests and benchmarks the GPU path from a plain source tree, with no download and no C++ extension.
 # `check.sh quantized` does so for quantised weights and FP8 KV, `check.sh flagships` for layers of
-# DeepSeek V3 and gpt-oss, and plain `check.sh` for the rest.
+# DeepSeek V3 and gpt-oss, `check.sh long-context` for layers of Qwen3.5 and GLM-5, and plain
+# `check.sh` for the rest.
 set -uo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
@@ -20,14 +21,19 @@ kernel_tests() {
 gpu_tests() {
     "$python" -m pytest -q -rP --show-capture=stdout -m gpu "$@"
 }
+check_flagships() {
+    gpu_tests tests/gpu -k "flagship and ($1 or $2)" || failed=1
+    "$python" -m benchmarks.gpu "$RANDOM_MODELS" --flagships "$1" "$2" || failed=1
+}
 if [ "${1:-}" = quantized ]; then
     kernel_tests -k "quantized or fp8" &
     OMP_NUM_THREADS=2 gpu_tests -n 4 tests/gpu/test_quantized.py || failed=1
     wait $! || failed=1
     gpu_tests tests/gpu/test_handoff.py -k quantized || failed=1
 elif [ "${1:-}" = flagships ]; then
-    gpu_tests tests/gpu -k flagship || failed=1
-    "$python" -m benchmarks.gpu "$RANDOM_MODELS" --flagships || failed=1
+    check_flagships DeepSeek-V3-2-layers gpt-oss-20b-4-layers
+elif [ "${1:-}" = long-context ]; then
+    check_flagships Qwen3.5-35B-A3B-4-layers GLM-5-3-layers
 else
     kernel_tests -k "not (quantized or fp8)" &
     gpu_tests tests/gpu tests/cli/test_doctor.py -k "not (quantized or flagship)" || failed=1

@@ -12,8 +12,9 @@ from benchmarks.random_models import SHAPES
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.executor.decoder import Decoder
 from kvbaton.kernels.cuda.slots import Slots
-from kvbaton.kernels.interface import Batch, Span
+from kvbaton.kernels.interface import Batch, Span, SpanState
 from kvbaton.kernels.select import Gpu, load_gpu_backend
+from kvbaton.protocol.cache_groups import CHECKPOINT_INTERVAL
 from kvbaton.protocol.record import Sampling
 from tests.sim import invariants
 from tests.sim.devices import ModelDevice, plain_run
@@ -23,6 +24,7 @@ from tests.support.tiny_model import load
 pytestmark = pytest.mark.gpu
 
 POOL_BLOCKS = 512
+POOL_STATES = 48  # that a model with recurrent layers has room for beside those
 SCHEDULES = [(4096, POOL_BLOCKS), (200, POOL_BLOCKS), (61, 20)]  # budgets, and blocks in each group
 PROMPT = random.Random(0).choices(range(30000), k=3000)
 
@@ -39,10 +41,10 @@ def model(folder):
 
 def logits_of(model, tokens, logits_indices, decoder=None):
     decoder = decoder or model.decoder
-    logits = decoder.forward(
-        Batch(tokens, [Span(0, len(tokens), range(POOL_BLOCKS))], logits_indices)
-    )
-    return logits.clone()
+    state_blocks = range(POOL_BLOCKS, POOL_BLOCKS + model.memory_plan.state_blocks)
+    states = [SpanState(list(state_blocks))] if state_blocks else []
+    spans = [Span(0, len(tokens), range(POOL_BLOCKS))]
+    return decoder.forward(Batch(tokens, spans, logits_indices, states=states)).clone()
 
 
 def median_error(logits, expected):
@@ -126,11 +128,18 @@ def test_state_on_the_device_gives_the_bits_of_state_sent_in_every_step(
 def test_no_way_of_scheduling_changes_a_bit_or_compiles(model, budget, blocks, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: pytest.fail(k["repr"]))
     world, device = World(), ModelDevice(model)
-    world.add_worker("mixed", device=device, blocks=blocks * len(device.windows), budget=budget)
+    lengths = [1, 16, 250, 700, 1500, 2900] + [40] * 30 if blocks == POOL_BLOCKS else [40] * 6
+    num_states = POOL_STATES if blocks == POOL_BLOCKS else 5  # five sequences outgrow 20 blocks
+    world.add_worker(
+        "mixed",
+        device=device,
+        blocks=blocks * len(device.windows) + num_states * device.state_blocks,
+        budget=budget,
+        checkpoint_interval=CHECKPOINT_INTERVAL,
+    )
     router = world.add_router()
     world.connect()
     settings = [{}, {"temperature": 1.0, "top_p": 0.9, "top_k": 500, "repetition_penalty": 1.2}]
-    lengths = [1, 16, 250, 700, 1500, 2900] + [40] * 30 if blocks == POOL_BLOCKS else [40] * 6
     sequences = [
         router.submit(PROMPT[i : i + length], max_tokens=30, logprobs=3, seed=i, **settings[i % 2])
         for i, length in enumerate(lengths)
