@@ -215,7 +215,9 @@ def plan_memory(
         blocks = _pool_blocks(cache_groups, options.kv_cache_tokens)
     else:
         if gpu:
-            blocks = min(max_blocks, _MAX_GPU_BLOCKS)
+            # Each running sequence can use a state of its own and a checkpoint beside those.
+            state_blocks = 2 * options.max_num_seqs * cache_groups[-1].state_blocks
+            blocks = min(max_blocks, _MAX_GPU_BLOCKS + state_blocks)
         else:
             blocks = _default_cpu_blocks(
                 largest_rank, max_blocks, requested_bytes, options, context
