@@ -13,7 +13,7 @@ class Split(Enum):
     BY_QUERY_HEAD = auto()
     BY_KV_HEAD = auto()
     BY_STATE_HEAD = auto()  # see StateLayout
-    # With these, one rank has the whole run: the one that has its `owner`.
+    # With these two, one rank has the whole run: the one that has its `owner`.
     WITH_EXPERT = auto()
     WITH_QUERY_HEAD = auto()
 
@@ -23,7 +23,7 @@ class Outputs(NamedTuple):
 
     size: int
     split: Split
-    owner: int | None = None  # the expert or the head, if the run goes with one
+    owner: int | None = None  # the expert or the query head, if the run goes with one
 
 
 class Stored(NamedTuple):
@@ -51,7 +51,9 @@ class Weight:
     """A vector, or a matrix's storage: rows of the checkpoint, one part after another."""
 
     parts: tuple[Stored, ...]
-    is_router: bool = False  # a router is tiny and decides much, so it is not converted to int8
+    # A router is tiny and decides much, so it is not converted to int8. The gate of a shared
+    # expert and the head weights of an indexer count as routers too.
+    is_router: bool = False
     is_embedding: bool = False  # a table that is looked up cannot keep a checkpoint's format
     is_by_head: bool = False  # a HeadLinear's matrix is never quantised in memory
     offset: float = 0.0  # is added to a vector, in float32
@@ -103,7 +105,7 @@ class Activation:
 
 @dataclass(frozen=True, eq=False)
 class KvCache:
-    """One layer of the KV pool. Only layers that have attention are counted, and indexers."""
+    """One layer of the KV pool. Only attention and indexers are counted as layers."""
 
     layer: int
 

@@ -154,6 +154,22 @@ class BasicLayers:
         )
         return out
 
+    def _router_linear(self, x: Normed, name: str, size: int, *, bias: bool = False) -> Activation:
+        """Projects with a matrix that is tiny and decides much. Every rank computes all of it."""
+        outputs = Outputs(size, Split.NONE)
+        storage = Weight((Stored(self._tensor_name(name), outputs),), is_router=True)
+        out = Activation(columns=(outputs,))
+        self.add(
+            ops.Linear(
+                x=x.x,
+                norm=x.norm,
+                weight=Matrix(storage=storage, num_outputs=size, num_inputs=x.x.width),
+                bias=self._weight([name], [outputs], "bias") if bias else None,
+                out=out,
+            )
+        )
+        return out
+
     def _vocabulary(self) -> Outputs:
         return Outputs(self.architecture.vocab_size, Split.EVENLY)
 

@@ -13,19 +13,7 @@ from kvbaton.models.symbols import Activation, Outputs, Split, Stored, Symbol, W
 class ExpertLayers(BasicLayers):
     def router(self, x: Normed, name: str, experts: Experts, *, bias: bool = False) -> Activation:
         """Returns the router logits. Every rank computes all of them."""
-        outputs = Outputs(experts.num_experts, Split.NONE)
-        storage = Weight((Stored(self._tensor_name(name), outputs),), is_router=True)
-        router_logits = Activation(columns=(outputs,))
-        self.add(
-            ops.Linear(
-                x=x.x,
-                norm=x.norm,
-                weight=Matrix(storage=storage, num_outputs=outputs.size, num_inputs=x.x.width),
-                bias=self._weight([name], [outputs], "bias") if bias else None,
-                out=router_logits,
-            )
-        )
-        return router_logits
+        return self._router_linear(x, name, experts.num_experts, bias=bias)
 
     def swiglu_experts(
         self,

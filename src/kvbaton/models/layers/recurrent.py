@@ -63,12 +63,11 @@ class RecurrentLayers(BasicLayers):
         name: str,
         head: StateHead,
         *,
-        bias: bool = False,
         conv_bias: bool = True,
         min_dt: float = 0.0,
         max_dt: float = math.inf,
     ) -> Activation:
-        """`bias` is that of `in_proj`."""
+        """The projection is `in_proj`, which has no bias."""
         channels = [head.num_values, head.key_dim, head.key_dim]
         runs = map(self._by_state_head, [head.num_values, *channels, head.num_value_heads])
         projected = Activation(columns=tuple(runs), stays_on_rank=True)
@@ -78,7 +77,7 @@ class RecurrentLayers(BasicLayers):
         heads = Activation(columns=(values,), is_operand=True)
         self.add(
             Mamba2(
-                x=self._project(x, [f"{name}.in_proj"], projected, bias),
+                x=self._project(x, [f"{name}.in_proj"], projected, bias=False),
                 head=head,
                 conv_weight=self._conv_weight(conv, channels, head.conv_size),
                 conv_bias=self._weight([conv], conv_runs, "bias") if conv_bias else None,

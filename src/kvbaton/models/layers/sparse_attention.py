@@ -1,20 +1,9 @@
 """The indexer of sparse attention, which chooses the keys that latent attention reads."""
 
-from kvbaton.kernels import ops
-from kvbaton.kernels.ops import Matrix
 from kvbaton.kernels.sparse_ops import Indexer
 from kvbaton.models.layers.basic import Normed
 from kvbaton.models.layers.latent_attention import LatentAttentionLayers
-from kvbaton.models.symbols import (
-    Activation,
-    KvCache,
-    KvScales,
-    Outputs,
-    Split,
-    Stored,
-    Symbol,
-    Weight,
-)
+from kvbaton.models.symbols import Activation, KvCache, KvScales, Outputs, Split
 
 _EPSILON = 1e-6  # of the keys' layer norm, whatever rms_norm_eps is
 
@@ -38,7 +27,7 @@ class SparseAttentionLayers(LatentAttentionLayers):
         """
         queries = self.down_linear(query_latent, f"{name}.wq_b", size=num_heads * head_dim)
         key = self.down_linear(x, f"{name}.wk", size=head_dim)
-        head_weights = self._head_weights(x, f"{name}.weights_proj", num_heads)
+        head_weights = self._router_linear(x, f"{name}.weights_proj", num_heads)
         chosen = Activation(columns=(Outputs(top_k, Split.NONE),), is_integer=True)
         self.add(
             Indexer(
@@ -56,12 +45,3 @@ class SparseAttentionLayers(LatentAttentionLayers):
             )
         )
         return chosen
-
-    def _head_weights(self, x: Normed, name: str, num_heads: int) -> Activation:
-        """Like a router, this matrix is tiny and decides much, so checkpoints never quantise it."""
-        outputs = Outputs(num_heads, Split.NONE)
-        storage = Weight((Stored(self._tensor_name(name), outputs),), is_router=True)
-        weight = Matrix[Symbol](storage=storage, num_outputs=num_heads, num_inputs=x.x.width)
-        head_weights = Activation(columns=(outputs,))
-        self.add(ops.Linear(x=x.x, norm=x.norm, weight=weight, out=head_weights))
-        return head_weights
