@@ -17,7 +17,7 @@ from kvbaton.models.graph import num_keys_seen
 from kvbaton.protocol.record import BLOCK_TOKENS
 from tests.core.test_exactness import check_against_a_plain_run
 from tests.support.families.sparse import GLM_MOE_DSA
-from tests.support.tiny_model import save_model
+from tests.support.tiny_model import edit_json, load, save_model
 
 DEEPSEEK, GLM = "deepseek_v32", "glm_moe_dsa"
 GLM_5_2 = {"index_topk_freq": 4, "index_skip_topk_offset": 3, "index_topk_pattern": None}
@@ -80,6 +80,27 @@ def test_a_setting_that_cannot_be_followed_is_refused_by_name(read, family, name
     period = {"index_topk_freq": 2} if family == GLM else {}
     with pytest.raises(SetupError, match=name):
         read(family, num_hidden_layers=2, **period | {name: value})
+
+
+def test_a_layer_that_shares_a_choice_may_still_store_an_indexer(tmp_path, caplog):
+    """GLM-5.1 stores one in each layer, and --hf-overrides can make some of those layers share."""
+    save_model(tmp_path, **GLM_MOE_DSA | {"indexer_types": ["full"] * 3})
+    edit_json(tmp_path / "config.json", indexer_types=["full", "shared", "full"])
+    with_spare_indexer = load(tmp_path).fingerprint
+    assert "ignoring the tensor model.layers.1.self_attn.indexer." in caplog.text
+
+    weights = tmp_path / "model.safetensors"
+    stored = load_file(weights)
+    save_file({name: stored[name] for name in stored if "1.self_attn.indexer" not in name}, weights)
+    assert load(tmp_path).fingerprint == with_spare_indexer
+
+
+def test_a_checkpoint_with_indexers_is_not_served_with_dense_attention(tmp_path):
+    save_model(tmp_path, **GLM_MOE_DSA)
+    dense = {"model_type": "glm4_moe_lite", "architectures": None, "layer_types": None}
+    edit_json(tmp_path / "config.json", **dense)
+    with pytest.raises(SetupError, match=r"has the tensor .*indexer"):
+        load(tmp_path)
 
 
 def test_a_block_has_each_latent_and_the_keys_of_each_indexer_exactly_once(read):

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # decoder's. Then only they have this mark.
 _MTP_PREFIX = "mtp."
 _MTP_MARK = re.compile(r"(layers\.\d+\.)enorm\.weight")
+_INDEXER = re.compile(r"layers\.\d+\.self_attn\.indexer\.")
 _DECODER_MODULES = {"embed_tokens", "embeddings", "layers", "norm", "norm_f", "lm_head"}
 _REDUNDANT = "rotary_emb"  # old checkpoints store rope's frequencies and tables
 
@@ -115,19 +116,28 @@ class StoredTensors:
         """An unread parameter of the decoder means that config.json describes another model.
 
         A buffer, or a tensor outside the decoder such as a value head, changes no token.
+        Neither does the indexer of a layer that config.json tells to share another layer's choice.
         """
+        spare_indexers = self._spare_indexers()
         ignored = []
         for key in sorted(self._tensors.keys() - self._read):
             name = self._tensors[key].name
             if _REDUNDANT in key.split(".") or _kind(key) in _CALIBRATION_KINDS:
                 continue
             is_quantization = _kind(key) in _QUANTIZATION_KINDS or self.codes_of(module_of(key))
-            if _is_in_decoder(key) and (_is_parameter(key) or is_quantization):
+            is_spare = key.startswith(spare_indexers)
+            if _is_in_decoder(key) and (_is_parameter(key) or is_quantization) and not is_spare:
                 raise SetupError(f"the checkpoint has the tensor {name}, unlike its config.json")
             ignored.append(name)
         if ignored:
             others = f" and {len(ignored) - 1} more" if len(ignored) > 1 else ""
             log.warning("ignoring the tensor %s%s, which no layer uses", ignored[0], others)
+
+    def _spare_indexers(self) -> tuple[str, ...]:
+        """Returns the prefixes of those that no layer read, unless no layer read any."""
+        stored = {found[0] for found in map(_INDEXER.match, self._tensors) if found}
+        read = {found[0] for found in map(_INDEXER.match, self._read) if found}
+        return tuple(stored - read) if read else ()
 
     def _take(self, name: str, dtypes: Collection[str]) -> StoredTensor:
         tensor = self.find(name)
