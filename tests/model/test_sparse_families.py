@@ -14,6 +14,7 @@ from kvbaton.executor.tensors import StoredTensors
 from kvbaton.kernels.sparse_ops import Indexer
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import num_keys_seen
+from kvbaton.models.layers import sparse_attention
 from kvbaton.protocol.record import BLOCK_TOKENS
 from tests.core.test_exactness import check_against_a_plain_run
 from tests.support.families.sparse import GLM_MOE_DSA
@@ -101,6 +102,16 @@ def test_a_checkpoint_with_indexers_is_not_served_with_dense_attention(tmp_path)
     edit_json(tmp_path / "config.json", **dense)
     with pytest.raises(SetupError, match=r"has the tensor .*indexer"):
         load(tmp_path)
+
+
+def test_the_probe_covers_the_indexer_at_a_real_top_k(tmp_path, monkeypatch):
+    def rotating_other_pairs(**fields):
+        return Indexer(**fields | {"interleaved": not fields["interleaved"]})
+
+    save_model(tmp_path, **GLM_MOE_DSA | {"index_topk": 2048})
+    usual = load(tmp_path).fingerprint
+    monkeypatch.setattr(sparse_attention, "Indexer", rotating_other_pairs)
+    assert load(tmp_path).fingerprint.probe != usual.probe
 
 
 def test_a_block_has_each_latent_and_the_keys_of_each_indexer_exactly_once(read):

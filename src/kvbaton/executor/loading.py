@@ -19,7 +19,7 @@ from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.fingerprint import config_digest, fold, probe_digest, rope_digest
 from kvbaton.executor.kv_scales import LoadedKvScales, load_kv_scales
 from kvbaton.executor.pages import populate, trim_heap
-from kvbaton.executor.probes import PROBE_TOKENS
+from kvbaton.executor.probes import PROBE_TOKENS, probe_context
 from kvbaton.executor.runner import Broadcast, Runner
 from kvbaton.executor.sharding import Sharder
 from kvbaton.executor.shared_weights import share_weights
@@ -140,7 +140,7 @@ def load_model(
         tensors.refuse_leftovers()
     weight_hash = shared.hash if shared else weights.hasher.result()
     row_sums = gather_numbers(collectives, weight_hash.row_sum)
-    decoder.program.warm_up(limits)
+    decoder.program.warm_up(limits._replace(max_len=max(limits.max_len, probe_context(ops))))
 
     vocabulary = load_vocabulary(checkpoint)
     fingerprint = Fingerprint(

@@ -5,6 +5,7 @@ An edit to any input here changes every model's fingerprint. To cover more, add 
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +17,9 @@ from kvbaton.errors import SetupError
 from kvbaton.executor.decoder import Decoder
 from kvbaton.executor.sample_params import next_token_params, uniform
 from kvbaton.kernels.interface import Backend, Batch, SampleParams, Span, SpanState
+from kvbaton.kernels.sparse_ops import Indexer
 from kvbaton.protocol.fingerprint import digest
-from kvbaton.protocol.record import BLOCK_TOKENS, Sampling
+from kvbaton.protocol.record import BLOCK_TOKENS, Sampling, blocks_for
 
 PROBE_TOKENS = 8  # in one forward pass
 _FAR_BLOCKS = 19  # more keys than any back end's attention sums in one piece
@@ -64,6 +66,12 @@ _GRAMMARS = {
 _LONGER_TOKENS = (b"\xff<call>", b"\xff<end>", b"ab", b"abc", b'{"', b'":', b'",', b"12", b"null")
 
 
+def probe_context(ops: Iterable[object]) -> int:
+    """Returns the length of the probe's sequence. An indexer must drop half of its keys or more."""
+    top_ks = [op.out.shape[1] for op in ops if isinstance(op, Indexer)]
+    return max(_FAR_BLOCKS, blocks_for(2 * max(top_ks, default=0))) * BLOCK_TOKENS
+
+
 def probe_logits(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
     """Covers the model's arithmetic, to the bit. Overwrites the pool's first blocks."""
     blocks = list(range(decoder.num_cache_groups))
@@ -74,7 +82,8 @@ def probe_logits(decoder: Decoder, backend: Backend, vocab_size: int) -> str:
         chunk = tokens[start : start + PROBE_TOKENS]
         decoder.forward(Batch(chunk, [Span(start, len(chunk), blocks)], [], states=states))
     # One block, repeated, stands for a long context.
-    far = Span(_FAR_BLOCKS * BLOCK_TOKENS - 1, 1, blocks * _FAR_BLOCKS)
+    context = probe_context(decoder.ops)
+    far = Span(context - 1, 1, blocks * blocks_for(context))
     logits = decoder.forward(Batch(tokens[:1], [far], [0], states=states))
     params = SampleParams(temperature=2.0, top_p=0.9, uniform=0.7, logprobs=0)
     (sample,) = backend.sample(logits, [params])
