@@ -219,7 +219,7 @@ def _print_row(label: str, short: float, long: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the random checkpoints, 4 GB")
+    parser.add_argument("folder", type=Path, help="for the random checkpoints, 5 GB")
     parser.add_argument("--contexts", type=int, nargs=2, default=[4000, 40000])
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()

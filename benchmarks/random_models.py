@@ -1,6 +1,6 @@
 """Checkpoints in the shapes of well-known models, with random weights: nothing to download.
 
-`python -m benchmarks.random_models FOLDER [NAME ...]` writes those of FEW_LAYERS. All take 34 GB.
+`python -m benchmarks.random_models FOLDER [NAME ...]` writes those of FEW_LAYERS. All take 35 GB.
 """
 
 import itertools

@@ -184,7 +184,8 @@ def test_the_plan_for_eight_ranks_fills_a_card(name, tmp_path):
     # What is left of the card is for activations, and for the weights that every rank holds.
     pool_bytes = plan.pool_tokens * kv_bytes_per_token
     left = card - plan.weight_bytes / 8 - pool_bytes
-    has_most_blocks = plan.blocks * BLOCK_TOKENS == 1 << 22
+    room_for_states = 2 * plan.max_running * plan.state_blocks
+    has_most_blocks = (plan.blocks - room_for_states) * BLOCK_TOKENS == 1 << 22
     assert left > 2 * GIB
     assert left < 9 * GIB or has_most_blocks
 
