@@ -1,12 +1,15 @@
 import dataclasses
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from benchmarks.gpu_host import IdleDevice
 from kvbaton.kernels.cuda import attention_work, index_scores, top_k
 from kvbaton.kernels.cuda.attention_work import SEGMENT_KEYS, WorkLimits
+from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.ops import indexer
 from kvbaton.kernels.interface import Batch, BatchLimits, Span
 from kvbaton.kernels.reference.backend import ReferenceBackend
@@ -15,6 +18,8 @@ from tests.kernels.cuda.devices import INTERPRETED, new_backend, new_device, on
 from tests.kernels.cuda.paging import at_once, in_pieces, run_steps
 from tests.kernels.running import assert_same_bits, run
 from tests.kernels.sparse import AttentionCase, IndexerCase
+from tests.support.tiny_model import load, save_model
+from tests.support.variants import VARIANTS
 
 pytestmark = pytest.mark.triton
 
@@ -139,8 +144,8 @@ def test_attention_matches_the_reference_and_has_the_same_bits_in_any_pieces_on_
 def last_rows(backend, case, pool, blocks, num_rows):
     """Runs the end of the case's one sequence. The pool stands for what came before."""
     (rows,) = case.sequences
-    operations, load = case.make_ops(backend, num_rows, on(backend, pool))
-    load(rows[-num_rows:])
+    operations, load_rows = case.make_ops(backend, num_rows, on(backend, pool))
+    load_rows(rows[-num_rows:])
     span = Span(len(rows) - num_rows, num_rows, blocks)
     run(backend, operations, Batch([0] * num_rows, [span], []))
     return operations[-1].out.cpu()
@@ -167,18 +172,35 @@ def test_attentions_work_does_not_grow_past_k():
     assert sizes == [REAL_K] * 2 + [SEGMENT_KEYS] * (REAL_K // SEGMENT_KEYS)
 
 
+def test_a_batch_with_an_item_for_each_of_65_536_tokens_fits_into_a_cuda_grid():
+    limits = WorkLimits(tile_tokens=1, max_pieces=128, max_parts=1024, max_keys=REAL_K)
+    assert limits.likely_max_items(4096) > 4096
+    assert limits.likely_max_items(65_536) < 2**16
+
+
 def test_a_graph_that_was_recorded_for_padding_chooses_at_any_position():
     length, k = 23, 5
     backend, case = new_backend(), IndexerCase.exact([length], k)
     expected, _ = run_case(ReferenceBackend(), case, at_once(case.sequences))
     pool = backend.zeros([2, 1, 1, BLOCK_TOKENS * case.head_dim], F16)
-    operations, load = case.make_ops(backend, 16, pool)
+    operations, load_rows = case.make_ops(backend, 16, pool)
     program = backend.lower(operations)
     program._graphs.record(BatchLimits(max_tokens=16, max_logits_rows=2, max_len=length))
     got = []
     for rows in case.sequences[0].split([13, 9, 1]):
-        load(rows)
+        load_rows(rows)
         program.run(Batch([0] * len(rows), [Span(len(got), len(rows), [1, 0])], []))
         got += operations[-1].out[: len(rows)].tolist()
     assert got[k:] == expected[k:].tolist()
     assert program._graphs._graphs, "the graphs were dropped"
+
+
+def test_the_probe_past_k_leaves_the_graphs_in_use_under_a_short_max_model_len(tmp_path):
+    save_model(tmp_path, **VARIANTS["deepseek v32"] | {"index_topk": REAL_K})
+    device, replay = IdleDevice(), Mock()
+    device.processors, device.shared_bytes = 132, 227 << 10
+    device.record = lambda work: replay
+    model = load(tmp_path, CudaBackend(device), max_batch_tokens=8, max_model_len=16)
+    replay.reset_mock()
+    model.decoder.forward(Batch([1], [Span(0, 1, [0])], []))
+    replay.assert_called_once()

@@ -22,6 +22,7 @@ _MAX_PART_VALUES = 64 << 20  # in all of them together
 DECODE_PROGRAMS = 256
 MIN_PIECES = 64
 _MAX_SPANS = 256
+_MAX_GRID_HEIGHT = 65_535  # CUDA's limit
 _NO_MERGE = -1
 
 
@@ -56,7 +57,8 @@ class WorkLimits(NamedTuple):
 
     def likely_max_items(self, num_rows: int) -> int:
         """Sizes a kernel's grid. With more items than that, programs take several each."""
-        return num_rows // self.tile_tokens + min(num_rows, _MAX_SPANS) + self.max_pieces
+        num_items = num_rows // self.tile_tokens + min(num_rows, _MAX_SPANS) + self.max_pieces
+        return min(num_items, _MAX_GRID_HEIGHT)
 
 
 class Item(NamedTuple):
