@@ -6,6 +6,7 @@ It runs as a program, since a process that uses Triton's interpreter cannot also
 import dataclasses
 import json
 import re
+import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -28,6 +29,7 @@ from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels import ops
 from kvbaton.kernels.cuda import quantized_matmul
 from kvbaton.kernels.cuda.backend import CudaBackend
+from kvbaton.kernels.cuda.block_tables import NO_STATE
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.matmul import multiply_by_cublas
 from kvbaton.kernels.cuda.quantized_tiles import usable_tiles
@@ -62,14 +64,14 @@ MODELS = {
 IN_SEVERAL_TILES = ["gptq, reordered", "w8a8 by block"]
 IN_ONE_TILE = ["int8 by 96", "nvfp4", "mxfp4", "fp8 by row", "w8a8 by row"]
 F32 = torch.float32
+_ACCESS = r"\b(?:ld|st)\.global(?:\.v\d)?\.b\d+|\bcp\.async\b"  # to global memory, in PTX
 
 
 class Compiler(Device):
     name, place = "compiler", torch.device("meta")
 
-    def __init__(self, architecture, only=None):
-        """`only` names the kernels to compile. By default those are all that are launched."""
-        self.only = only
+    def __init__(self, architecture, is_wanted=lambda name: True):
+        self.is_wanted = is_wanted
         self.architecture, (self.processors, self.shared_bytes) = architecture, CARDS[architecture]
         self.compiled = {}
         target = GPUTarget("cuda", architecture, 32)
@@ -88,7 +90,7 @@ class Compiler(Device):
             compiled = kernel.warmup(grid=grid, **arguments)
             self.compiled[compiled.hash] = name, compiled
 
-        if self.only is None or name in self.only:
+        if self.is_wanted(name):
             super().launch({grid: compile_only}, grid, **arguments)
 
     def activate(self, *_):
@@ -146,7 +148,7 @@ def compile_model(
     decoder = Decoder(bound, backend)
     for rows in row_counts:
         blocks = [0] * rows * decoder.num_cache_groups
-        batch = Batch([0] * rows, [Span(0, rows, blocks)], [0] * min(rows, 256))
+        batch = Batch([0] * rows, [Span(0, rows, blocks)], [0] * min(rows, 256), states=[NO_STATE])
         logits = decoder.forward(batch._replace(adapter_slots=[0] if adapters else ()))
     backend.queue_sample(logits, [SampleParams(temperature=1, output=[0], bias=[(0, 0.0)])])
     gated = backend.new_matrix(shape.intermediate_size, shape.hidden_size, BF16, gated=True)
@@ -223,23 +225,53 @@ def instructions_of(kernel):
     return sorted(found | set(re.findall(r"kWidth = \d+", kernel.asm["ttgir"])))
 
 
-def main(architecture, model, options_json):
-    """The options are arguments of `compile_model`, and the Compiler's `only`."""
-    options = json.loads(options_json)
-    device = Compiler(int(architecture), options.pop("only", None))
-    tiles_of = {}
+def spilled_bytes(kernel):
+    """Counts those of one thread's stack, which holds what did not fit into its registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def compile_job(architecture, done, model, only=None, without=(), only_new=False, **options):
+    """Yields facts about each kernel. The options are arguments of `compile_model`.
+
+    `only` names the kernels to compile, and `without` those to leave out. `only_new` leaves out
+    those whose names are in `done` too.
+    """
+
+    def is_wanted(name):
+        is_left_out = name in without or (only_new and name in done)
+        return (only is None or name in only) and not is_left_out
+
+    device, tiles_of = Compiler(architecture, is_wanted), {}
     if model in ("quantized", "every-quantized"):
         tiles_of = compile_quantized(device, everything=model == "every-quantized")
     else:
         compile_model(device, model, **options)
     for key, (name, kernel) in device.compiled.items():
-        facts = {
+        yield {
+            "name": name,
+            "model": model,
+            "hash": key,
+            "limit": device.shared_bytes,
             "shared_bytes": kernel.metadata.shared,
+            "spilled_bytes": spilled_bytes(kernel),
             "tensor_cores": "mma" in kernel.asm["ptx"],
             "instructions": instructions_of(kernel),
+            "accesses": sorted(set(re.findall(_ACCESS, kernel.asm["ptx"]))),
             "tile_of": next((scheme for scheme, keys in tiles_of.items() if key in keys), None),
         }
-        print(json.dumps({"name": name, "limit": device.shared_bytes, **facts}))
+
+
+def main(architecture, jobs_json):
+    """All of a card's jobs share one process, since starting it takes seconds."""
+    done = set()
+    for job in json.loads(jobs_json):
+        for facts in compile_job(int(architecture), frozenset(done), **job):
+            done.add(facts["name"])
+            print(json.dumps(facts))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ from kvbaton.executor.probes import probe_logits, probe_sampler
 from kvbaton.grammar.guides import Guide
 from kvbaton.kernels.cuda import attention_work
 from kvbaton.kernels.cuda.backend import CudaBackend
-from kvbaton.kernels.interface import BatchLimits
+from kvbaton.kernels.cuda.graphs import Graphs
+from kvbaton.kernels.cuda.lowering import Lowered
+from kvbaton.kernels.interface import Batch, BatchLimits, Span, SpanState
 from kvbaton.protocol.record import BLOCK_TOKENS, Sampling
 
 pytestmark = pytest.mark.triton
@@ -98,6 +100,20 @@ def test_a_decode_step_takes_the_same_work_at_any_context(sampling, draft_tokens
     assert long["blocks broadcast"] == SEQUENCES
     # A slice is one line whatever its length, but it takes memory.
     assert long_peak_bytes - short_peak_bytes < 4096
+
+
+def test_a_decode_step_does_not_look_at_the_blocks_of_a_recurrent_state():
+    def uploaded_bytes(num_blocks):
+        device = IdleDevice()
+        graphs = Graphs(device, [Lowered(lambda _: None, num_state_blocks=num_blocks)])
+        graphs.record(BatchLimits(8, 8, max_len=16))
+        for start, blocks in enumerate([range(num_blocks), object()]):
+            device.uploaded_bytes = 0
+            states = [SpanState(blocks)]
+            graphs.run(Batch([1], [Span(start, 1, [0])], [], sequence_keys=[7], states=states))
+        return device.uploaded_bytes
+
+    assert uploaded_bytes(900) == uploaded_bytes(1)
 
 
 def test_the_probes_leave_the_graphs_in_use_under_a_short_max_model_len():

@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.errors import SetupError
+from kvbaton.executor import probes
 from kvbaton.kernels.cuda import matmul, paged_attention
+from kvbaton.kernels.cuda.backend import CudaProgram
 from kvbaton.kernels.interface import Batch, SampleParams, Span
 from kvbaton.protocol.record import Sampling
 from tests.kernels.cuda.devices import INTERPRETED, new_backend
@@ -23,6 +25,10 @@ from tests.support.variants import OF_OTHER_FAMILIES, VARIANTS
 pytestmark = pytest.mark.triton
 
 NAMES = ["qwen2, yarn", "qwen3, biases, layer types", "qwen3 moe", *OF_OTHER_FAMILIES]
+# A start-up runs twelve passes of checks and probes. In the interpreter, the other variants leave
+# that to these: one with cache groups, one with recurrent state, and one with latents and indexers.
+WITH_WHOLE_START_UP = ["gpt-oss", "nemotron h, latent experts", "deepseek v32"]
+SHORTER = {"sliding_window": 5, "index_topk": 5}  # so that a few tokens go past them
 NEW_TOKENS = 3 if INTERPRETED else 40
 
 
@@ -33,9 +39,12 @@ def on_device(folder, max_batch_tokens):
 
 
 @pytest.mark.parametrize("variant", NAMES)
-def test_a_model_matches_transformers(variant, tmp_path):
+def test_a_model_matches_transformers(variant, tmp_path, monkeypatch):
+    if INTERPRETED and variant not in WITH_WHOLE_START_UP:
+        monkeypatch.setattr(CudaProgram, "_logits_at_every_size", lambda *_: [torch.zeros(1)])
+        monkeypatch.setattr(probes, "probe_logits", lambda *_: "")
     settings = VARIANTS[variant]
-    save_model(tmp_path, **settings | ({"sliding_window": 5} if "layer_types" in settings else {}))
+    save_model(tmp_path, **settings | {key: SHORTER[key] for key in SHORTER if key in settings})
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     prompt = random.Random(0).choices(range(301), k=8)
     output = plain_run(on_device(tmp_path, 8), prompt, Sampling(max_tokens=3, logprobs=5))

@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.kernels.cuda import state_pool
 from kvbaton.kernels.cuda.block_tables import NO_STATE
-from kvbaton.kernels.interface import SpanState
+from kvbaton.kernels.interface import BatchLimits, SpanState
 from kvbaton.kernels.recurrent_ops import StateHead
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda.devices import INTERPRETED, new_backend
@@ -84,6 +84,7 @@ def test_bits_depend_on_no_chunk_batch_page_or_rank(kind, monkeypatch):
     second_rank = layer_of(kind).only_heads(slice(1, 2))
     expected = expected.chunk(2, dim=1)[1]
     rig = Rig(new_backend(), second_rank, page_runs=1, max_rows=3 * LENGTH)
+    rig._program._graphs.record(BatchLimits(3 * LENGTH, 4, LENGTH))  # with padding
     cuts = [[1, 2], [2, LENGTH - 1], [LENGTH - 3]]
     states = [SpanState(rig.new_state()) for _ in cuts]
     chunks = [list(map(range, [0, *each], [*each, LENGTH])) for each in cuts]

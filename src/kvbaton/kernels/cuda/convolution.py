@@ -26,6 +26,7 @@ from kvbaton.kernels.cuda.state_pool import (
 from kvbaton.kernels.recurrent_ops import L2_NORM_EPSILON, GatedDeltaNet, LinearAttention, Mamba2
 
 _TILE_ROWS = 8
+_FLOAT32_MAX = torch.finfo(torch.float32).max  # Triton takes a larger constant as float64
 _L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
 
 
@@ -92,7 +93,8 @@ class Convolution:
             beta_start=columns.beta.start if columns.beta else None,
             vectors=self.out.vectors,
             gates=self.out.gates,
-            DT_LIMITS=_dt_limits(op) if isinstance(op, Mamba2) else None,
+            MIN_DT=op.min_dt if isinstance(op, Mamba2) else None,
+            MAX_DT=min(op.max_dt, _FLOAT32_MAX) if isinstance(op, Mamba2) else None,
             QUERY_SCALE=head.key_dim**-0.5 if isinstance(op, GatedDeltaNet) else None,
             VALUE_HEADS=head.num_value_heads,
             HEADS_BLOCK=triton.next_power_of_2(head.num_value_heads),
@@ -130,11 +132,6 @@ def _pieces_of(op: LinearAttention[Tensor], index: int, num_heads: int) -> list[
     return pieces
 
 
-def _dt_limits(op: Mamba2[Tensor]) -> tuple[float, float]:
-    """Triton would compute in float64 with a constant beyond the range of float32."""
-    return float(op.min_dt), float(min(op.max_dt, torch.finfo(torch.float32).max))
-
-
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
     return x / (1.0 + tl.exp(-x))
@@ -161,10 +158,10 @@ def _convolve(
     x_width: tl.tensor, pieces: tl.tensor, conv_weight: tl.tensor, conv_bias: tl.tensor,
     num_channels: tl.tensor, projected_gates: tl.tensor, gates_width: tl.tensor,
     dt_start: tl.tensor, dt_stride: tl.tensor, beta_start: tl.tensor, a_log: tl.tensor,
-    dt_bias: tl.tensor, vectors: tl.tensor, gates: tl.tensor, DT_LIMITS: tl.constexpr,
-    QUERY_SCALE: tl.constexpr, VALUE_HEADS: tl.constexpr, HEADS_BLOCK: tl.constexpr,
-    CONV_SIZE: tl.constexpr, CONV_ROW_SIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    dt_bias: tl.tensor, vectors: tl.tensor, gates: tl.tensor, MIN_DT: tl.constexpr,
+    MAX_DT: tl.constexpr, QUERY_SCALE: tl.constexpr, VALUE_HEADS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr, CONV_SIZE: tl.constexpr, CONV_ROW_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has one piece of some rows, which may be of different spans.
 
@@ -223,8 +220,8 @@ def _convolve(
         dt = tl.load(projected + dt_start, wanted, 0.0)
         dt = _softplus(dt + tl.load(dt_bias + head * VALUE_HEADS + value_heads, is_head, 0.0))
         if beta_start is None:
-            dt = tl.where(dt < DT_LIMITS[0], DT_LIMITS[0], dt)
-            dt = tl.where(dt > DT_LIMITS[1], DT_LIMITS[1], dt)
+            dt = tl.where(dt < MIN_DT, MIN_DT, dt)
+            dt = tl.where(dt > MAX_DT, MAX_DT, dt)
             rate = dt
         else:
             rate = 1.0 / (1.0 + tl.exp(-tl.load(projected + beta_start, wanted, 0.0)))

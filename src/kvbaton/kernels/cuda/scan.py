@@ -106,7 +106,8 @@ def _scan(
         item = items + index * ITEM_SIZE
         first_row, source = tl.load(item), tl.load(item + 1)
         offsets = locate(block_tables + source, runs, source >= 0, page, block_vectors) + in_run
-        state = tl.load(pool + tl.multiple_of(offsets, [1, 1, 4]), source >= 0, 0.0)
+        offsets = tl.multiple_of(offsets, [1, 1, 4])  # which allows loads of 16 bytes
+        state = tl.load(pool + offsets, source >= 0, 0.0)
         tl.debug_barrier()  # whatever the layouts, no warp overwrites what another has yet to read
         for leg in range(3):
             end_row, target = read_leg(item, leg)
