@@ -17,7 +17,9 @@ serve: $(VENV)/.installed  ## ARGS are passed on, as in: make serve ARGS="--deco
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
 # Each job has a network of its own, since tests cut cables and take fixed ports.
+# Tests start hundreds of processes, which PYTHONDONTWRITEBYTECODE would make compile the source.
 test: test-model test-releases
+	$(BIN)/python -m compileall -q src cli router services benchmarks
 	$(BIN)/pytest --tx '$(JOBS)*popen//python=$(ISOLATE) $(BIN)/python' \
 		--dist loadfile --no-loadscope-reorder $(ARGS)
 

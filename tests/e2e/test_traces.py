@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
@@ -60,7 +61,16 @@ def test_a_request_that_moves_three_times_has_one_whole_trace_and_one_id(pods, c
         tokens = growth["generated_tokens"]
         wait_for(lambda: growth["generated_tokens"] > tokens)
         assert (growth["recomputed_tokens"], first.exit_status()) == (0, 0)
-        decoder().kill()
+        victim = decoder()
+        # A wait that is shorter than the router's clock can tell would get no span.
+        survivors = [each for each in workers if each not in (first, victim)]
+        for worker in survivors:
+            worker.freeze()
+        victim.kill()
+        wait_for(lambda: router.admin.metrics()["failovers_total"])
+        time.sleep(0.01)
+        for worker in survivors:
+            worker.thaw()
         assert list(lines)[-1] == "data: [DONE]"
     unsampled = {"traceparent": f"00-{'1' * 32}-{PARENT}-00", "tracestate": "forged text"}
     assert httpx.post(url, json=request(5, 2), headers=unsampled).is_success

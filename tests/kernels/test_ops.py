@@ -6,16 +6,19 @@ import pytest
 import torch
 
 from kvbaton.errors import SetupError
-from kvbaton.kernels import ops
+from kvbaton.kernels import ops, recurrent_ops, sparse_ops
 from kvbaton.kernels.reference.ops import compute
 from tests.kernels.backends import REFERENCE, cpu
 from tests.kernels.running import rows_batch
 
-OPERATIONS = [
+KINDS = {
     kind
-    for kind in vars(ops).values()
-    if isinstance(kind, type) and issubclass(kind, ops.Op) and not kind.__subclasses__()
-]
+    for module in (ops, recurrent_ops, sparse_ops)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, ops.Op)
+}
+# The others are only base classes.
+OPERATIONS = {ops.LatentAttention, *(kind for kind in KINDS if not kind.__subclasses__())}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,7 +33,7 @@ def gpu():
 
 
 def test_the_reference_defines_every_operation():
-    assert set(OPERATIONS) == set(compute.registry) - {object}
+    assert set(compute.registry) - {object} == OPERATIONS
 
 
 @pytest.mark.parametrize(
