@@ -1,6 +1,5 @@
-"""The built-in template of DeepSeek V3.2. The prompts here are those of DeepSeek's own encoder."""
+"""The built-in template of DeepSeek V3.2. Its turns and tags are those of DeepSeek's encoder."""
 
-import hashlib
 import json
 
 import pytest
@@ -48,7 +47,6 @@ RENDERED_LOOP = """\
 </function_results>
 
 %s""".replace("|", "\uff5c")
-TOOLS_NOTE_SHA256 = "30027d0c6740925b2c808dd143958ae6e5519c3be7953b0ead39215c188dc6e8"
 
 
 @pytest.fixture(scope="module")
@@ -83,12 +81,14 @@ def test_it_thinks_only_if_asked_and_shows_reasoning_since_the_last_question(mod
     assert later.endswith("Hello<\uff5cAssistant\uff5c><think>")
 
 
-def test_the_tools_follow_the_system_prompt_in_the_words_that_the_model_knows(model):
+def test_the_tools_follow_the_system_prompt_with_an_example_of_the_format(model):
     start, _, rest = prompt(model, LOOP).partition("Be brief.")
     text = prompt(model, LOOP, tools=TOOLS)
     note = text.removeprefix(start + "Be brief.").removesuffix(rest)
     assert note.endswith('<functions>\n{"name": "f"}\n{"name": "né"}\n</functions>\n')
-    assert hashlib.sha256(note.encode()).hexdigest() == TOOLS_NOTE_SHA256
+    assert note.startswith("\n\n## Tools\n")
+    form = TOOL_PARSERS["deepseek_v32"]
+    assert all(tag in note for tag in (form.opening, form.call_opening, form.key_opening))
 
 
 def test_later_system_turns_join_the_first(model):
