@@ -203,8 +203,7 @@ def _can_go_on_from_output(seq: Sequence, last_worker: Worker) -> bool:
     if not group.state_blocks:
         return True
     num_computed_tokens = len(seq.record.tokens) - 1
-    last_checkpoint = num_computed_tokens - num_computed_tokens % group.checkpoint_interval
-    return last_checkpoint > seq.record.prompt_len
+    return group.last_checkpoint(num_computed_tokens) > seq.record.prompt_len
 
 
 def _start_rank(

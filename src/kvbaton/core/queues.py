@@ -185,7 +185,7 @@ class Queues:
         groups, interval = seq.block_table.groups, state.group.checkpoint_interval
         num_hit_tokens = self._prefix_cache.match(hashes, groups) * BLOCK_TOKENS
         num_shared_tokens = self._prefix_cache.match_full_groups(hashes, groups) * BLOCK_TOKENS
-        next_position = state.round_down(num_shared_tokens) + interval
+        next_position = state.group.last_checkpoint(num_shared_tokens) + interval
         for other in self._computed_next_without(seq):
             if not _shares(other, hashes, num_hit_tokens + interval):
                 continue  # as most do, and this is asked at every poll

@@ -52,8 +52,8 @@ class StateTable:
         interval = self.group.checkpoint_interval
         num_intervals = math.ceil(2 * self.group.state_blocks * BLOCK_TOKENS / interval)
         stride = interval * max(_MIN_INTERVALS_APART, num_intervals)
-        prompt_end = self.round_down(prompt_len - _PROMPT_TAIL)
-        positions = {prompt_end, self.round_down(num_shared_tokens)}
+        prompt_end = self.group.last_checkpoint(prompt_len - _PROMPT_TAIL)
+        positions = {prompt_end, self.group.last_checkpoint(num_shared_tokens)}
         self.wanted = sorted(positions.union(range(stride, prompt_end, stride)))
 
     def positions_after(self, start: int, prompt_len: int, num_tokens: int) -> list[int]:
@@ -62,11 +62,7 @@ class StateTable:
         In its output it wants only the latest.
         """
         positions = [position for position in self.wanted if position > start]
-        latest = self.round_down(num_tokens)
+        latest = self.group.last_checkpoint(num_tokens)
         if latest > max(start, prompt_len) and latest not in positions:
             positions.append(latest)
         return positions
-
-    def round_down(self, position: int) -> int:
-        """Returns the last position, up to this one, at which there can be a checkpoint."""
-        return position - position % self.group.checkpoint_interval

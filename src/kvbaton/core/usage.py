@@ -95,5 +95,5 @@ class UsageMeter:
         # The shared hashes come first, so a binary search finds where they end.
         num_shared = bisect_left(hashes, True, key=lambda each: each not in hashes_ahead)
         if state := seq.block_table.state:  # it can go on only from a checkpoint
-            num_shared = state.round_down(num_shared * BLOCK_TOKENS) // BLOCK_TOKENS
+            num_shared = state.group.last_checkpoint(num_shared * BLOCK_TOKENS) // BLOCK_TOKENS
         return max(num_shared, self._prefix_cache.match(hashes, seq.block_table.groups))

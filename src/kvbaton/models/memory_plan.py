@@ -355,12 +355,14 @@ def _gpu_scratch_bytes(
     """Counts what recurrent layers and indexers take beyond `bytes_per_token`. Layers share it."""
     # Each row of logits has three lists of a state's blocks, in a table and in the batch.
     total = max_logits_rows(options.max_num_seqs) * 3 * 12 * groups[-1].state_blocks
-    for op in graph.recurrent_ops[:1]:
-        assert isinstance(op.out, Activation)
-        total += max_batch_tokens * op.out.width // ranks * 4  # its results before their norm
-    for indexer in graph.indexers[:1]:
-        assert isinstance(indexer.queries, Activation)
-        total += MAX_GPU_SCORES * 4 + max_batch_tokens * indexer.queries.width * 2
+    if graph.recurrent_ops:
+        results = graph.recurrent_ops[0].out  # which wait in float32 for their norm
+        assert isinstance(results, Activation)
+        total += max_batch_tokens * results.width // ranks * 4
+    if graph.indexers:
+        queries = graph.indexers[0].queries  # which are rotated into 16 bits
+        assert isinstance(queries, Activation)
+        total += MAX_GPU_SCORES * 4 + max_batch_tokens * queries.width * 2
     return total
 
 

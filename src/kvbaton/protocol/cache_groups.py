@@ -42,6 +42,10 @@ class CacheGroup(Struct, frozen=True, omit_defaults=True):
             return 0
         return max(0, index - blocks_for(self.window - 1))
 
+    def last_checkpoint(self, position: int) -> int:
+        """Returns the last position, up to this one, at which a state can have a checkpoint."""
+        return position - position % self.checkpoint_interval
+
     def num_held_blocks(self, num_blocks: int, *, looks_ahead: bool = True) -> int:
         """Returns how many of that many consecutive blocks a sequence may hold at once."""
         if self.state_blocks:  # a prefill also holds the checkpoint that it starts from

@@ -4,6 +4,7 @@ from kvbaton.models.architecture import Architecture, ConfigReader, Experts
 from kvbaton.models.families import llama, qwen2, qwen3
 from kvbaton.models.family import Family
 from kvbaton.models.layers import Builder
+from kvbaton.models.layers.basic import Normed
 from kvbaton.models.symbols import Activation
 
 
@@ -21,7 +22,10 @@ def forward(model: Builder) -> None:
 
 
 def sparse_moe(layer: Builder, hidden: Activation, experts: Experts) -> None:
-    x = layer.rms_norm(hidden, "post_attention_layernorm")
+    routed_experts(layer, layer.rms_norm(hidden, "post_attention_layernorm"), hidden, experts)
+
+
+def routed_experts(layer: Builder, x: Normed, hidden: Activation, experts: Experts) -> None:
     router_logits = layer.router(x, "mlp.gate", experts)
     layer.swiglu_experts(
         x,

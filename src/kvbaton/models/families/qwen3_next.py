@@ -13,7 +13,7 @@ from kvbaton.models.architecture import (
     Experts,
     FamilySettings,
 )
-from kvbaton.models.families import llama
+from kvbaton.models.families import llama, qwen3_moe
 from kvbaton.models.family import Family
 from kvbaton.models.fields import Settings, Size, field
 from kvbaton.models.layers import Builder
@@ -96,16 +96,7 @@ def sparse_moe(layer: Builder, hidden: Activation, experts: Experts) -> None:
     )
     # The gate is one number, so it may come before the down projection instead of after it.
     layer.sigmoid_gate(shared, shared_gate)
-    router_logits = layer.router(x, "mlp.gate", experts)
-    layer.swiglu_experts(
-        x,
-        router_logits,
-        experts,
-        gate="mlp.experts.{}.gate_proj",
-        up="mlp.experts.{}.up_proj",
-        down="mlp.experts.{}.down_proj",
-        add_to=hidden,
-    )
+    qwen3_moe.routed_experts(layer, x, hidden, experts)
     layer.linear(shared, "mlp.shared_expert.down_proj", add_to=hidden)
 
 
