@@ -206,6 +206,24 @@ def test_a_request_that_only_a_dead_worker_fits_makes_nobody_else_wait():
     assert expected_wait_s(router) == 0
 
 
+def test_an_urgent_request_that_started_long_ago_makes_nobody_wait():
+    world, router = scene("mixed")
+    router.submit(prompt(B), max_tokens=5, priority=-1)
+    world.run_for(100)
+    router.submit(prompt(B, 1), max_tokens=5)  # with none unstarted, no queue is looked at
+    assert expected_wait_s(router) == 0
+
+
+def test_urgent_requests_that_start_at_once_make_nobody_wait_however_long_they_keep_coming():
+    world, router = scene("mixed")
+    for number in range(100):
+        world.run_for(1)
+        router.submit(prompt(B, number), max_tokens=5, priority=-1)
+    world.run_until(lambda: all(seq.assignment for seq in router.supervisor.unstarted))
+    assert router.supervisor.unstarted
+    assert expected_wait_s(router) < 1
+
+
 def test_a_record_goes_only_to_workers_with_the_features_that_it_needs():
     able = {"features": ("future",)}
     world, router = scene("prefill", "decode", ("prefill", able), ("decode", able))

@@ -173,7 +173,7 @@ def held(world):
             found[f"router {index} recalls"] = len(supervisor.recalls.by_stream)
             found[f"router {index} accounts"] = len(supervisor.accounts._accounts)
             for name, worker in supervisor.fleet.workers.items():
-                queued = worker.prefill_queue.num_tokens + len(worker.start_queues)
+                queued = worker.prefill_queue.num_tokens + len(worker.start_queues._queues)
                 queued += worker.send_queue.num_held
                 found[f"router {index} on {name}"] = len(worker.assignments) + queued
     return {name: count for name, count in found.items() if count}

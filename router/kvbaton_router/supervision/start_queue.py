@@ -31,7 +31,8 @@ class StartQueue:
         self._last_start_at = 0.0
         self._last_start_in_turn_at = 0.0  # of a sequence that had passed no other
 
-    def __len__(self) -> int:
+    @property
+    def num_waiting(self) -> int:
         return len(self._entries)
 
     def add(self, epoch: int, age: Age, now: float) -> None:
@@ -75,11 +76,9 @@ class StartQueues:
     def __init__(self) -> None:
         self._queues: dict[Flow, StartQueue] = {}
 
-    def __len__(self) -> int:
-        return sum(map(len, self._queues.values()))
-
     def count(self, flow: Flow) -> int:
-        return len(self._queues.get(flow, ()))
+        queue = self._queues.get(flow)
+        return queue.num_waiting if queue else 0
 
     def add(self, epoch: int, record: Record, now: float) -> None:
         self._queues.setdefault(record.flow, StartQueue(now)).add(epoch, record.age, now)
@@ -87,7 +86,7 @@ class StartQueues:
     def discard(self, epoch: int, flow: Flow) -> None:
         if queue := self._queues.get(flow):
             queue.discard(epoch)
-            if not queue:
+            if not queue.num_waiting:
                 del self._queues[flow]
 
     def on_start(self, epoch: int, flow: Flow, now: float) -> None:
