@@ -9,7 +9,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from tests.cluster.load import Load, undisturbed
 from tests.cluster.release import STATE, VALUES, Release, run
 from tests.support.real_model import REAL_MODEL
-from tests.support.releases import RELEASES, REPOSITORY
+from tests.support.releases import export
 
 if "KVBATON_RIG_STATE" not in os.environ:
     collect_ignore_glob = ["*"]
@@ -49,9 +49,7 @@ def namespace():
 def released_chart(tmp_path_factory):
     """The chart of the first release, from git's history."""
     folder = tmp_path_factory.mktemp("released")
-    archive = folder / "chart.tar"
-    run("git", "-C", REPOSITORY, "archive", f"--output={archive}", RELEASES["0.1.0"], "charts")
-    shutil.unpack_archive(archive, folder, filter="data")
+    export("0.1.0", folder, "charts")
     return folder / "charts/kvbaton"
 
 

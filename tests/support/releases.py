@@ -7,7 +7,6 @@ import importlib.util
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 import venv
 from pathlib import Path
@@ -45,19 +44,22 @@ def is_in_history(release):
     return subprocess.run(command, cwd=REPOSITORY, capture_output=True).returncode == 0
 
 
+def export(release, folder, *paths):
+    """Writes its files into `folder`. Python's tarfile has no safe filter before 3.11.4."""
+    command = ["git", "archive", RELEASES[release], *paths]
+    archive = subprocess.check_output(command, cwd=REPOSITORY)
+    subprocess.run(["tar", "-x", "--no-same-owner", "-C", folder], input=archive, check=True)
+
+
 def install(release):
     """Compiles its extension. pip fetches the build tools, so this needs the package index."""
     folder = environment_of(release)
     venv.create(folder, clear=True, symlinks=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        archive, source = Path(scratch) / "source.tar", Path(scratch) / "source"
-        export = ["git", "archive", f"--output={archive}", RELEASES[release]]
-        subprocess.run(export, cwd=REPOSITORY, check=True)
-        with tarfile.open(archive) as files:
-            files.extractall(source, filter="data")
+    with tempfile.TemporaryDirectory() as source:
+        export(release, source)
         pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
         subprocess.run([*pip, "install", "--quiet", "--no-deps", source], check=True)
-        shutil.copy(source / "tests/support/faulty_worker.py", folder)
+        shutil.copy(Path(source, "tests/support/faulty_worker.py"), folder)
     # Python does not follow the .pth files in a folder that a .pth file adds, so the editable
     # install of today's source stays out of reach.
     (packages,) = folder.glob("lib/python3*/site-packages")
