@@ -10,6 +10,10 @@ from kvbaton.host import has_gpu
 if not has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and torch may import Triton
 
+# Otherwise each of httpx's clients takes 40 ms to load every certificate, even for plain HTTP.
+os.environ.pop("SSL_CERT_FILE", None)
+os.environ.setdefault("SSL_CERT_DIR", "/etc/ssl/certs")
+
 pytest.register_assert_rewrite("tests.sim", "tests.support")
 
 from tests.support.quantizing import models, quantize  # noqa: E402

@@ -16,7 +16,7 @@ B = 16
 
 
 def probe(url):
-    return httpx.get(url, verify=False).status_code  # plain HTTP; loading certificates is slow
+    return httpx.get(url).status_code
 
 
 def long_streams(router, count=20, tokens=500):

@@ -41,9 +41,7 @@ class Responses:
     def __init__(self, router, key="none"):
         self.url = f"{router.url}/v1/responses"
         self.key = key
-        self.http = httpx.Client(
-            headers={"Authorization": f"Bearer {key}"}, timeout=60, verify=False
-        )
+        self.http = httpx.Client(headers={"Authorization": f"Bearer {key}"}, timeout=60)
 
     @property
     def sdk(self):
