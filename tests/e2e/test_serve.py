@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -149,6 +150,45 @@ def test_a_stop_while_loading_exits_0(tiny):
         assert all_ended(children)
     finally:
         process.close()
+
+
+# The command, which signals itself at the first audit event that has the given name and text.
+SIGNALLED_AT = """
+import signal, sys
+from kvbaton_cli.main import main
+
+signum, event, text = (sys.argv.pop(1) for _ in range(3))
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+
+def hook(name, arguments):
+    if name == event and text in str(arguments[0]):
+        signal.raise_signal(int(signum))
+
+sys.addaudithook(hook)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("signum", "event", "text"),
+    [
+        (signal.SIGTERM, "open", "config.json"),
+        (signal.SIGINT, "open", "config.json"),
+        (signal.SIGTERM, "subprocess.Popen", "/bin/sh"),  # the private store's janitor
+        (signal.SIGHUP, "subprocess.Popen", "/bin/sh"),
+    ],
+)
+def test_a_stop_before_any_worker_starts_exits_0_and_leaves_no_token(
+    tiny, tmp_path, signum, event, text
+):
+    command = [sys.executable, "-c", SIGNALLED_AT, int(signum), event, text]
+    process = Process([*command, "serve", tiny, *ANY_PORTS], {"XDG_STATE_HOME": str(tmp_path)})
+    try:
+        assert process.popen.wait(60) == 0
+        assert "Traceback" not in process.log()
+    finally:
+        process.close()
+    assert not list(tmp_path.glob("kvbaton/*"))
 
 
 def test_each_child_is_restarted_and_the_tools_find_the_token(tiny, tmp_path, assert_exact):

@@ -38,6 +38,7 @@ from kvbaton_cli.processes.announce import Announcer, ready_message
 from kvbaton_cli.processes.children import Child, Deployment
 from kvbaton_cli.processes.parent import HostResources
 from kvbaton_cli.processes.private_store import private_store
+from kvbaton_cli.processes.stop_signals import exit_at_once_on_stop, unwind_on_stop
 from kvbaton_cli.ray.setup import require_ray
 from kvbaton_cli.runtime import cluster_token, logs
 from kvbaton_cli.runtime.ports import Sockets
@@ -88,6 +89,7 @@ def serve(
     Once --prefill, --decode or --mixed is given, the other two default to 0. The flags of
     `vllm serve` work too, as does its --config FILE.
     """
+    exit_at_once_on_stop()
     logs.configure(common.log_settings, "serve")
     counts = {"prefill": prefill, "decode": decode, "mixed": mixed}
     roles = _name_workers(count_workers(counts, data_parallel_size, worker))
@@ -127,6 +129,7 @@ def serve(
         num_api_keys=len(router.api_key or []),
         has_tenants=bool(router.tenants),
     )
+    unwind_on_stop()  # until the deployment runs, and takes the signals over
     with (
         cluster_token.published(sockets.admin.getsockname()[1]) as token,
         private_store(0 if router.store else private_store_mib << 20) as store,

@@ -20,6 +20,7 @@ from kvbaton_cli.processes.forking import ForkRequest, ForkServer
 from kvbaton_cli.processes.parent import HostResources, Parent, Report, describe_exit
 from kvbaton_cli.processes.private_store import PrivateStore
 from kvbaton_cli.processes.reaper import ChildProcess, Reaper
+from kvbaton_cli.processes.stop_signals import stop_signals
 from kvbaton_cli.runtime.ports import Sockets
 
 log = logging.getLogger(__name__)
@@ -87,10 +88,8 @@ class Deployment:
         Raises SetupError if a child ends before the first readiness, or if SIGQUIT cuts it short.
         """
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
-        loop.add_signal_handler(signal.SIGINT, self._stop.set)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            loop.add_signal_handler(signal.SIGHUP, self._stop.set)
+        for signum in stop_signals():
+            loop.add_signal_handler(signum, self._stop.set)
         loop.add_signal_handler(signal.SIGQUIT, self._abort)
         with self._reaper.running():
             await self._run_until_stopped()
