@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
+from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import Token
 from kvbaton_router.adapters.library import AdapterLibrary
 from kvbaton_router.api.admission import Ticket
@@ -85,6 +86,13 @@ class ScriptedDispatcher:
 
     def release(self, seq):
         pass
+
+
+class Pinning(ScriptedDispatcher):
+    def submit(self, *arguments, **options):
+        seq = super().submit(*arguments, **options)
+        seq.fingerprint = Fingerprint(*"123456789")
+        return seq
 
 
 async def call(app, scope, body=None, leave=None):

@@ -1,6 +1,7 @@
 """The API's application by itself, with no server and no worker."""
 
 import asyncio
+import json
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -11,7 +12,7 @@ from kvbaton_router.api.body import queue as body_queue
 from kvbaton_router.api.errors import ApiError
 from kvbaton_router.api.routes import tokens
 from kvbaton_router.supervision.state import Sequence
-from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, Api
+from tests.router.rig import CHAT, COMPLETIONS, RESPONSES, Api, ScriptedDispatcher
 from tests.support.templates import HELLO, served
 
 LARGE = {"prompt": "a" * 500_000}
@@ -128,3 +129,29 @@ def test_a_formatter_that_fails_to_start_leaves_nothing_behind(api, monkeypatch,
     assert (api.admission.open_requests, api.admission.open_bytes) == (0, 0)
     assert api.dispatcher.release.call_count == api.dispatcher.submit.call_count == body.get("n", 1)
     assert [call.args[1] for call in api.observer.end.call_args_list] == ["internal"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("failure", "max_tokens"), [(None, 2), ("no_worker", 50)])
+def test_a_request_is_closed_before_its_client_can_send_the_next(tiny, stream, failure, max_tokens):
+    model = served(tiny)
+    api = Api(model, ScriptedDispatcher(model, "abc", failure))
+    body = {"prompt": "a", "max_tokens": max_tokens, "stream": stream}
+    parts = [{"type": "http.request", "body": json.dumps(body).encode()}]
+    open_requests = []
+
+    async def receive():
+        return parts.pop() if parts else await asyncio.Event().wait()
+
+    def count():
+        open_requests.append(api.admission.open_requests)
+
+    async def send(message):
+        if "body" in message and not message.get("more_body"):
+            count()
+            asyncio.get_running_loop().call_soon(count)
+
+    scope = {"type": "http", "method": "POST", "path": COMPLETIONS.path}
+    asyncio.run(api.app(scope | {"headers": [], "query_string": b""}, receive, send))
+    assert open_requests == [1, 0]
+    assert [each.args[1] for each in api.observer.end.call_args_list] == [failure or "ok"]

@@ -9,7 +9,6 @@ import time
 import msgspec
 import pytest
 
-from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton_router.api import generation as generation_module
 from kvbaton_router.api.body.parsing import parse
 from kvbaton_router.api.errors import ApiError
@@ -34,7 +33,7 @@ from tests.router.rig import (
     COMPLETIONS,
     RESPONSES,
     Api,
-    ScriptedDispatcher,
+    Pinning,
     call,
     context,
     spec_of,
@@ -56,13 +55,6 @@ REQUESTS = {
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
     return served(with_template(tiny, tmp_path_factory.mktemp("resuming") / "model", "hermes"))
-
-
-class Pinning(ScriptedDispatcher):
-    def submit(self, *arguments, **options):
-        seq = super().submit(*arguments, **options)
-        seq.fingerprint = Fingerprint(*"123456789")
-        return seq
 
 
 def stream(dialect, spec, model, after=None, written=WRITTEN, **script):

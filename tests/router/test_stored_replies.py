@@ -23,7 +23,7 @@ from kvbaton_router.store.url import parse_url
 from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.tenants.directory import Tenants
 from kvbaton_router.tenants.limits import Allowance
-from tests.router.rig import call, pool_of
+from tests.router.rig import Pinning, call, pool_of
 from tests.support.templates import served
 
 ID = "resp_" + "a" * 32
@@ -39,8 +39,9 @@ class Router:
         (folder / "tenants.yaml").write_text(json.dumps({"tenants": tenants}))
         self.store = Store(StoreSettings(url=parse_url(f"sqlite:///{folder}/store.db")))
         self.admission = mock.Mock(open_requests=0, open_bytes=0, reply_bytes=0, state=State.READY)
-        self.admission.enter = lambda who: Ticket(self.admission, who, Allowance(who))
-        pool = pool_of(model)
+        self.allowances = {}
+        self.admission.enter = self._enter
+        self.pool = pool = pool_of(model)
         pool.dispatcher.submit = lambda record, siblings, *_, **__: Sequence(record, siblings)
         self.api = PublicApi(
             Catalog([pool], AdapterLibrary([model], [], None)),
@@ -50,6 +51,10 @@ class Router:
             pool.observer,
             store=self.store,
         )
+
+    def _enter(self, tenant):
+        allowance = self.allowances.setdefault(tenant.name, Allowance(tenant))
+        return Ticket(self.admission, tenant, allowance)
 
     async def ask(self, tenant, method, tail, body=None):
         return await call(self.api.app, scope_of(tenant, method, tail), json.dumps(body).encode())
@@ -171,7 +176,43 @@ def test_a_cancellation_reaches_the_owner_while_events_cannot_be_written(run):
         ids = [json.loads((await router.ask("a", "POST", "", request))[1])["id"] for _ in range(2)]
         for owner in router.api.response_state.background.owners:
             owner.journal.add_events([EVENT])
-        await router.ask("a", "POST", f"/{ids[0]}/cancel")
+        await router.store.cancel("a", ids[0])  # as another router does
         await until(lambda: router.admission.open_requests == 1)
+
+    run(test)
+
+
+@pytest.mark.parametrize(("method", "tail"), [("POST", "/cancel"), ("DELETE", "")])
+def test_a_withdrawn_response_no_longer_counts_once_its_owner_has_replied(run, method, tail):
+    async def test(router):
+        request = {"input": "a", "background": True}
+        ids = [json.loads((await router.ask("a", "POST", "", request))[1])["id"] for _ in range(2)]
+        assert (await router.ask("b", method, f"/{ids[0]}{tail}"))[0] == 404
+        assert router.allowances["a"].open_requests == 2
+        assert (await router.ask("a", method, f"/{ids[0]}{tail}"))[0] == 200
+        assert router.allowances["a"].open_requests == 1
+        assert [each.args[1] for each in router.pool.observer.end.call_args_list] == ["cancelled"]
+
+    run(test)
+
+
+def test_a_background_response_no_longer_counts_for_its_tenant_once_its_end_can_be_read(run):
+    async def test(router):
+        router.pool.dispatcher.submit = Pinning(router.pool.model, "abc").submit
+        router.pool.dispatcher.listen.return_value = None
+        finish = router.store.finish
+        seen = []
+
+        async def finish_and_count(lease, last, outcome):
+            lease_end = await finish(lease, last, outcome)
+            seen.append((outcome.status, router.allowances["a"].open_requests))
+            return lease_end
+
+        router.store.finish = finish_and_count
+        request = {"input": "a", "background": True, "max_output_tokens": 2}
+        await router.ask("a", "POST", "", request)
+        await until(lambda: router.admission.open_requests == 0)
+        assert seen == [("incomplete", 0)]
+        assert router.allowances["a"].open_requests == 0
 
     run(test)

@@ -42,6 +42,7 @@ class Ticket:
         self._bytes_per_token = 0
         self._num_tokens = 0  # generated, over all choices
         self._reserved_tokens = 0
+        self._is_open_for_tenant = True
         admission.open_requests += 1
         allowance.open_requests += 1
 
@@ -121,11 +122,17 @@ class Ticket:
         self._admission.reply_bytes += size
         self._allowance.reply_bytes += size
 
+    def close_for_tenant(self) -> None:
+        """Stops counting against the tenant's open requests, ahead of `leave`."""
+        if self._is_open_for_tenant:
+            self._is_open_for_tenant = False
+            self._allowance.open_requests -= 1
+
     def leave(self) -> None:
         """Gives back all that the request was counted for."""
         self._add_reply_bytes(-self._reply_bytes)
         self._admission.open_requests -= 1
-        self._allowance.open_requests -= 1
+        self.close_for_tenant()
         self._admission.open_bytes -= self._body_bytes
         self._allowance.body_bytes -= self._body_bytes
         self.target = None

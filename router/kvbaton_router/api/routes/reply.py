@@ -60,11 +60,11 @@ class Reply(Response):
         self._before_end = before_end
         self._own_headers = headers or {}
         self._ending = "cancelled"
+        self._has_ended = False
         self._num_writes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        write = self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
-        writing = asyncio.ensure_future(write)
+        writing = asyncio.ensure_future(self._send(scope, receive, send))
         # The body has been read, so all that can still be received is the disconnection.
         leaving = asyncio.ensure_future(receive())
         try:
@@ -81,6 +81,19 @@ class Reply(Response):
         finally:
             writing.cancel()
             leaving.cancel()
+            self._end()
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._stream:
+            await self._send_stream(send)
+        else:
+            await self._send_whole(scope, receive, send)
+        # The event loop's next turn may bring this client's next request, which needs the room.
+        self._end()
+
+    def _end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
             self._generation.close()
             self._on_end(self._ending)
 

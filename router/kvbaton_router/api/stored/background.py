@@ -36,8 +36,8 @@ class Background:
     """Keeps an `Owner` for each lease that this router holds. Keep `run` running.
 
     One transaction, a few times a second, writes the events of them all and renews their leases.
-    Its result is also how a cancellation or a deletion on any router arrives here. Once the router
-    drains, every response is handed over to the others at once.
+    Its result is also how a cancellation or a deletion on another router arrives here. Once the
+    router drains, every response is handed over to the others at once.
     """
 
     def __init__(self, shared: OwnerServices) -> None:
@@ -145,6 +145,19 @@ class Background:
             elif not owner.is_finishing and owner in self.owners:
                 owner.lease_end = ended[owner.lease]
                 self.owners[owner].cancel()
+
+    async def notice_withdrawal(self, response_id: str) -> None:
+        """Stops a cancelled or deleted response now, if this router owns it.
+
+        Its client's next request then has its room. If the store fails, a later write stops it.
+        """
+        tasks = {o: task for o, task in self.owners.items() if o.lease.response_id == response_id}
+        if not tasks:
+            return
+        with contextlib.suppress(StoreError):
+            await self._append({owner: [] for owner in tasks})
+        if stopping := [task for task in tasks.values() if task.cancelling()]:
+            await asyncio.wait(stopping)
 
     async def hand_over(self) -> None:
         """If the store fails, the leases lapse instead, and what was not written is made again."""

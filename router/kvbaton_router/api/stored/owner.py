@@ -88,6 +88,8 @@ class Owner:
                 self._ending = error.code or "internal"
                 outcome = self._failure(first_body, error)
             running.generation.close()
+            # Its client may read the end, and send another request, before `_finish` returns.
+            running.call.ticket.close_for_tenant()
             await self._finish(outcome, first_body)
         finally:
             if self.lease_end is LeaseEnd.PASSED_ON:

@@ -97,14 +97,16 @@ class StoredRoutes:
         with self._entered(request, response_id) as (state, tenant):
             if not await state.store.delete(tenant, response_id):
                 raise not_found("response", response_id)
+            await state.background.notice_withdrawal(response_id)
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     async def cancel(self, request: Request, response_id: str) -> Response:
         """A response that has ended stays as it is, so a late cancellation is no error."""
         with self._entered(request, response_id) as (state, tenant):
             stored = await state.store.cancel(tenant, response_id)
-        if stored is None:
-            raise not_found("response", response_id)
+            if stored is None:
+                raise not_found("response", response_id)
+            await state.background.notice_withdrawal(response_id)
         if not stored.is_background:
             raise bad_request(None, "only a background response can be cancelled")
         return _json(state.held, tenant, body_of(stored))
