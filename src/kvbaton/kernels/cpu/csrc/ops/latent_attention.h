@@ -140,7 +140,8 @@ class LatentAttender {
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < Vectors; ++v) held[r][v] = factors ? sums[r][v] * factors[v] : sums[r][v];
     }
-    _Pragma("GCC unroll 2") for (const Lanes* end = lanes + steps; lanes < end; ++lanes, square += StepStride) {
+    // If GCC unrolls this loop, it stores `held` to the stack in every round.
+    for (const Lanes* end = lanes + steps; lanes < end; ++lanes, square += StepStride) {
       add_products(held, [&](int r) { return square[r * RowStride]; }, [&](int v) { return (*lanes)[v]; });
     }
     UNROLL for (int r = 0; r < kRows; ++r) {
