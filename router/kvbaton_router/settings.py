@@ -85,6 +85,8 @@ class RouterSettings:
     node_name: str | None = None
     routers: Sequence[Address] = ()  # the admin ports of all routers; a host may resolve to many
     placement: Placement = Placement.ADAPTIVE
+    prefix_fetch: bool = True
+    audit_rate: float = 0.0
     targets: Targets = field(default_factory=Targets)
     initial_workers: int = 1  # it is not ready until this many have joined
     max_sequences: int = 4096

@@ -101,6 +101,18 @@ class WorkerFlags:
             show_default="what fits; on a CPU up to 32768, or the context if that is more",
         ),
     ] = None
+    kv_host_gib: Annotated[
+        float,
+        flag("kv-host-gib", "Host memory in which each worker keeps prefixes.", min=0, max=10**5),
+    ] = 0
+    kv_offload_dir: Annotated[
+        str | None,
+        flag("kv-offload-dir", "A folder in which prefixes are kept. Workers may share it."),
+    ] = None
+    kv_offload_gib: Annotated[
+        float,
+        flag("kv-offload-gib", "The most that the folder holds.", min=1e-6, max=10**7),
+    ] = 16
     max_batch_tokens: Annotated[
         int | None,
         tokens_flag(
@@ -293,6 +305,13 @@ class RouterFlags:
     enable_prefix_caching: Annotated[
         bool, flag("enable-prefix-caching", "Let requests reuse each other's KV.", switch=True)
     ] = True
+    prefix_fetch: Annotated[
+        bool, flag("prefix-fetch", "Let workers fetch prefixes from each other.", switch=True)
+    ] = True
+    audit_rate: Annotated[
+        float,
+        flag("audit-rate", "The share of requests that are computed twice.", min=0, max=1),
+    ] = 0
     return_tokens_as_token_ids: Annotated[
         bool, flag("return-tokens-as-token-ids", "Logprobs name tokens by their ids.", switch=True)
     ] = False

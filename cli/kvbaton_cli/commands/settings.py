@@ -75,6 +75,8 @@ def router_settings(
         api=sockets.main,
         admin=sockets.admin,
         placement=flags.placement,
+        prefix_fetch=flags.prefix_fetch,
+        audit_rate=flags.audit_rate,
         targets=Targets(common.first_token_target, common.token_gap_target),
         max_sequences=flags.max_sequences,
         max_queue_wait_s=flags.max_queue_wait,

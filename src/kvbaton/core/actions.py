@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from kvbaton.core.plan import Plan
 from kvbaton.core.sequence import Sequence
+from kvbaton.core.tier_actions import CommitSave, Load, Save
 from kvbaton.protocol.messages import Endpoint, ToRouter
 from kvbaton.protocol.record import Adapter, Sampling
 
@@ -58,6 +59,11 @@ class Actions:
     grammars_to_compile: list[Compile] = field(default_factory=list)
     grammars_to_discard: list[int] = field(default_factory=list)  # by the sequence's id
     adapter_to_load: LoadAdapter | None = None  # there is one load at a time
+    # For the tiers, in this order
+    commit_save: CommitSave | None = None
+    distrusted: list[str] = field(default_factory=list)  # workers whose KV so far must not be used
+    save: Save | None = None
+    loads: list[Load] = field(default_factory=list)
 
 
 class Outbox:

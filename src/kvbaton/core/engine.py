@@ -47,6 +47,8 @@ class EngineConfig:
     max_running: int = m.DEFAULT_MAX_RUNNING  # the number of slots
     max_adapters: int = 0  # that are resident at once
     adapter_values: int = 0  # the size of the memory for those
+    worker_id: str = ""
+    has_tiers: bool = False  # the worker carries out saves and loads
     features: tuple[str, ...] = FEATURES
     lease_timeout_s: float = 30.0  # from a handoff's cut until its source goes on by itself
     transfer_timeout_s: float = 10.0  # for one read

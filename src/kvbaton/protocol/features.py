@@ -29,6 +29,10 @@ class Feature(StrEnum):
     PREEMPTION_REPORTS = "preemption-reports"
     # A worker keeps the output of resumable streams, and understands Recall and Billed.
     KEPT_STREAMS = "kept-streams"
+    # A worker lets peers read its prefix cache, and fetches from theirs. A router relays that.
+    PREFIX_FETCH = "prefix-fetch"
+    # A worker gives the same bits at every computation, and understands Distrust.
+    AUDITS = "audits"
 
 
 FEATURES: tuple[str, ...] = tuple(feature.value for feature in Feature)

@@ -95,6 +95,7 @@ class Hello(Struct, frozen=True):
     # Its memory for adapters, in the unit of `Adapter.num_values`. It is left out if it has none.
     adapter_values: int | UnsetType = UNSET
     max_adapters: int | UnsetType = UNSET  # that are resident at once; left out likewise
+    tier_blocks: int | UnsetType = UNSET  # that its larger tier holds; left out if it has none
     # Where it runs. Outside Kubernetes it has no pod, and its node is its host's name.
     pod: str | None = None
     node: str | None = None
