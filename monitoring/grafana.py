@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as common_models
 from grafana_foundation_sdk.models import dashboard as models
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 FOLDER = Path(__file__).parents[1] / "charts/kvbaton/dashboards"
 
@@ -38,12 +39,21 @@ class Figure(NamedTuple):
     colours: Mapping[float | None, str] = {None: "text"}  # each from its value up
 
 
+class Table(NamedTuple):
+    """A row for each series that the query has now, and a column for each of its labels."""
+
+    title: str
+    description: str
+    query: str
+    headings: Mapping[str, str]  # by label
+
+
 class Board(NamedTuple):
     name: str
     title: str
     description: str
     figures: Sequence[Figure]
-    rows: Mapping[str, Sequence[Graph]]
+    rows: Mapping[str, Sequence[Graph | Table]]
 
 
 def render(board: Board) -> str:
@@ -65,10 +75,11 @@ def render(board: Board) -> str:
     )
     for figure in board.figures:
         made.with_panel(_figure(figure).span(24 // len(board.figures)).height(4))
-    for title, graphs in board.rows.items():
+    for title, row in board.rows.items():
         made.with_row(dashboard.Row(title))
-        for graph in graphs:
-            made.with_panel(_graph(graph).span(24 // len(graphs)).height(8))
+        for each in row:
+            drawn = _table(each) if isinstance(each, Table) else _graph(each)
+            made.with_panel(drawn.span(24 // len(row)).height(8))
     built = made.build()
     for number, panel in enumerate(built.panels or (), 1):
         panel.id_val = number
@@ -108,6 +119,14 @@ def _graph(graph: Graph) -> Any:
     for number, (name, query) in enumerate(graph.queries.items()):
         panel.with_target(_query(query, name, number))
     return _described(panel, graph)
+
+
+def _table(listing: Table) -> Any:
+    query = _query(listing.query, listing.title, 0).instant().format(PromQueryFormat.TABLE)
+    columns = {"excludeByName": {"Time": True, "Value": True}, "renameByName": listing.headings}
+    organize = models.DataTransformerConfig(id_val="organize", options=columns)
+    panel = table.Panel().title(listing.title).description(listing.description).unit("string")
+    return panel.datasource(_SOURCE).with_target(query).with_transformation(organize)
 
 
 def _described(panel: Any, by: Figure | Graph) -> Any:

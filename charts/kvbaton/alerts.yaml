@@ -145,6 +145,44 @@ groups:
             database more disk, or lower store.retentionDays. For too_new, a later release has changed the
             tables: upgrade again, or name another database.
 
+      - alert: KvbatonAuditMismatch
+        # A router lists a mismatch for an hour, unless it is replaced sooner.
+        expr: |
+          max by (namespace, release, model, at_fault, kv_path) (max_over_time(kvbaton_audit_mismatch_info{release=~".+"}[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "An audit found wrong output{{ with $labels.model }} from {{ . }}{{ end }}. At fault: {{ $labels.at_fault }}. The KV's path: {{ $labels.kv_path }}."
+          runbook: >-
+            The reply was already delivered. A router's log has its request id, after "audit mismatch".
+            The worker at fault has lost its cache, and is drained if it errs again. Save its log, look
+            for GPU and memory errors in its node's kernel log, and delete its pod. If one node is named
+            twice, cordon it. If many are, suspect what their paths share: the network or the disk tier.
+
+      - alert: KvbatonDiskTierFailing
+        expr: sum by (namespace, release, pod, node, cause) (increase(kvbaton_kv_offload_errors_total{release=~".+"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk tier of {{ $labels.pod }}{{ with $labels.node }} on {{ . }}{{ end }} keeps failing, with the cause {{ $labels.cause }}."
+          runbook: >-
+            Tokens are still right, but prefixes are computed again. For io, check that /kv-offload in the
+            pod is mounted, writable and not full, and keep prefixCache.disk.sizeGiB below the volume's
+            size. For slow, use a faster volume. For corrupt, look for a failing disk, or for another
+            program that writes there.
+
+      - alert: KvbatonAuditsSkipped
+        expr: |
+          (sum by (namespace, release, model) (increase(kvbaton_audits_total{release=~".+", result="skipped"}[30m])) >= 5)
+            / sum by (namespace, release, model) (increase(kvbaton_audits_total{release=~".+"}[30m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of audits{{ with $labels.model }} of {{ . }}{{ end }} are skipped, so wrong output may go unnoticed."
+          runbook: >-
+            Audits run at the lowest priority, so a saturated fleet skips them: add workers, or lower
+            audits.rate. Workers of an earlier release cannot be audited, so finish the rollout. Nor can
+            those with --numerics fast: drop that flag, or set audits.rate to 0.
+
       - alert: KvbatonRouterRestarting
         # A container that restarts keeps its pod's name, while a rollout makes new pods.
         expr: |

@@ -49,6 +49,17 @@ store:
   maxResponseMiB: 64
   maxTenantMiB: 0
 
+# Where workers find a prefix that their own KV pool lacks.
+prefixCache:
+  fetchFromPeers: true
+  hostGiB: 0
+  disk:
+    volume: {}
+    sizeGiB: 16
+
+audits:
+  rate: 0
+
 allowedOrigins: []
 
 clusterToken:

@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton.checkpoint.files import Checkpoint
 from tests.cluster.load import Load, undisturbed
-from tests.cluster.release import STATE, VALUES, Release, run
+from tests.cluster.release import STATE, VALUES, Release, claim, run
 from tests.support.real_model import REAL_MODEL
 from tests.support.releases import export
 
@@ -17,18 +17,6 @@ if "KVBATON_RIG_STATE" not in os.environ:
 
 def pytest_itemcollected(item):
     item.add_marker(pytest.mark.timeout(900))
-
-
-def claim(namespace, name, folder):
-    """The restricted profile forbids a hostPath in a pod, but not behind a claim."""
-    run("chmod", "-R", "a+rwX", folder)
-    size, shared = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-    for kind, spec in {
-        "PersistentVolume": {"capacity": size, "hostPath": {"path": str(folder)}},
-        "PersistentVolumeClaim": {"resources": {"requests": size}, "volumeName": name},
-    }.items():
-        made = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec | shared}
-        run("kubectl", f"--namespace={namespace}", "apply", "--filename=-", stdin=made)
 
 
 @pytest.fixture(scope="session")

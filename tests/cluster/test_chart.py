@@ -77,6 +77,14 @@ def test_the_defaults_need_no_right_beyond_the_namespace():
         ({"prefill": {"args": ["--tensor_parallel_size", "2"]}}, "prefill.ranks"),
         ({"mixed": {"replicas": 1, "args": ["-tp", "2"]}}, "mixed.ranks"),
         ({"mixed": {"replica": 1}}, "replica"),
+        ({"audits": {"rate": 1.5}}, "rate"),
+        ({"audits": {"rate": "1%"}}, "rate"),
+        ({"prefixCache": {"fetchFromPeers": "false"}}, "fetchFromPeers"),
+        ({"prefixCache": {"hostGiB": "8Gi"}}, "hostGiB"),
+        ({"prefixCache": {"disk": {"sizeGiB": 0}}}, "sizeGiB"),
+        ({"prefixCache": {"disk": {"sizeGiB": "0.0"}}}, "sizeGiB"),
+        ({"prefixCache": {"disk": {"emptyDir": {}}}}, "emptyDir"),
+        ({"prefixCache": {"disk": {"volume": {"emptyDir": {}, "nfs": {}}}}}, "volume"),
         ({"fullnameOverride": "My_LLM"}, "fullnameOverride"),
         ({"commonLabels": {"app.kubernetes.io/component": "a"}}, "selects its pods"),
         ({"decode": {"sidecars": [{"name": "kvbaton"}]}}, "name kvbaton is taken"),
@@ -192,7 +200,7 @@ def test_dashboards_and_alerts_are_shipped_whole():
     rules = objects["PrometheusRule", "demo-kvbaton"]
     assert rules["metadata"]["labels"]["team"] == "a"
     expressions = [rule["expr"] for rule in rules["spec"]["groups"][0]["rules"]]
-    assert ['release="demo"' in each and ".+" not in each for each in expressions] == [True] * 14
+    assert ['release="demo"' in each and ".+" not in each for each in expressions] == [True] * 17
 
 
 def test_a_tag_may_be_a_number():

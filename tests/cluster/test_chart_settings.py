@@ -6,12 +6,16 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
+import typer
 
+from kvbaton_cli.commands.flags import WorkerFlags
 from kvbaton_cli.commands.model_flags import parse_extra_model
+from kvbaton_cli.main import build_app
 from kvbaton_router.store.settings import DAY_S, StoreSettings
-from tests.cluster.release import pod_of, render
+from tests.cluster.release import CHART, pod_of, render
 
 pytestmark = pytest.mark.core
 
@@ -105,6 +109,90 @@ def test_a_store_value_that_a_router_would_not_take_is_refused(store):
         render({"store": store})
 
 
+CACHE_FLAGS = ("kv_host_gib", "kv_offload_dir", "kv_offload_gib", "prefix_fetch", "audit_rate")
+EVERY_ROLE = {"mixed": {"replicas": 1}, "extraModels": {"two": {"model": {"name": "b"}}}}
+EVERY_WORKER = [prefix + role for prefix in ("", "two-") for role in (*WORKERS, "mixed")]
+
+
+def cache_flags(objects, role):
+    """The flags of tiers and audits that a pod's command reads from its variables."""
+    (container,) = pod_of(objects, role)["containers"]
+    command = typer.main.get_command(build_app()).commands[container["args"][0]]
+    variables = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    with mock.patch.dict(os.environ, variables):
+        parsed = command.make_context(command.name, container["args"][1:]).params
+    told = (flag.name for flag in command.params if flag.envvar in variables)
+    return {name: parsed[name] for name in told if name in CACHE_FLAGS}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"persistentVolumeClaim": {"claimName": "kv"}},
+        {"emptyDir": {}},
+        {"ephemeral": {"volumeClaimTemplate": {"spec": {"accessModes": ["ReadWriteOnce"]}}}},
+    ],
+)
+def test_the_tiers_reach_the_workers_of_every_role_and_model(source):
+    tiers = {"hostGiB": 1.5, "disk": {"volume": source, "sizeGiB": 2_000_000}}
+    objects = render(EVERY_ROLE | {"prefixCache": tiers})
+    expected = {"kv_host_gib": 1.5, "kv_offload_dir": "/kv-offload", "kv_offload_gib": 2_000_000}
+    for role in EVERY_WORKER:
+        assert cache_flags(objects, role) == expected
+        assert volumes_at(objects, role, "/kv-offload") == [{"name": "kvbaton-kv-offload"} | source]
+    without = render(EVERY_ROLE)
+    for role in ("router", "controller"):
+        assert pod_of(objects, role) == pod_of(without, role)
+
+
+def test_audits_and_fetching_are_set_on_the_routers_and_replace_no_worker():
+    objects = render(EVERY_ROLE, "--set=audits.rate=0.01,prefixCache.fetchFromPeers=false")
+    assert cache_flags(objects, "router") == {"audit_rate": 0.01, "prefix_fetch": False}
+    without = render(EVERY_ROLE)
+    for role in EVERY_WORKER:
+        assert pod_of(objects, role) == pod_of(without, role)
+
+
+def test_pods_hear_of_no_tier_or_audit_unless_one_is_set():
+    size_alone = {"prefixCache": {"disk": {"sizeGiB": 1}}}
+    for unset in ({}, {"prefixCache": None, "audits": None}, size_alone):
+        objects = render(unset)
+        for role in ("router", *WORKERS):
+            assert cache_flags(objects, role) == {}
+            assert volumes_at(objects, role, "/kv-offload") == []
+
+
+@pytest.mark.parametrize(("size", "expected"), [("0.5", 0.5), ("null", WorkerFlags.kv_offload_gib)])
+def test_the_disks_size_may_be_a_fraction_or_left_out(size, expected):
+    values = {"prefixCache": {"disk": {"volume": {"emptyDir": {}}}}}
+    objects = render(values, f"--set=prefixCache.disk.sizeGiB={size}")
+    assert cache_flags(objects, "decode")["kv_offload_gib"] == expected
+
+
+def test_the_example_of_tiers_requests_memory_for_the_host_tier():
+    files = [f"--values={CHART}/examples/{name}.yaml" for name in ("gpu-rdma", "cache-tiers")]
+    without = render({}, files[0], "--set=mixed.replicas=1")
+    objects = render({}, *files, "--set=mixed.replicas=1")
+
+    def requested_gib(objects, role):
+        (container,) = pod_of(objects, role)["containers"]
+        return int(container["resources"]["requests"]["memory"].removesuffix("Gi"))
+
+    for role in (*WORKERS, "mixed"):
+        more_gib = requested_gib(objects, role) - requested_gib(without, role)
+        assert more_gib == cache_flags(objects, role)["kv_host_gib"]
+
+
+def test_workers_of_every_role_may_fetch_from_each_other_on_any_port():
+    objects = render({"mixed": {"replicas": 1}})
+    policy = objects["NetworkPolicy", "demo-kvbaton-workers"]["spec"]
+    (on_any_port,) = (rule for rule in policy["ingress"] if "ports" not in rule)
+    assert on_any_port["from"] == [{"podSelector": policy["podSelector"]}]
+    for role in (*WORKERS, "mixed"):
+        pod = objects["Deployment", f"demo-kvbaton-{role}"]["spec"]["template"]
+        assert policy["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+
+
 def test_a_worker_with_no_memory_limit_is_told_its_request():
     objects = render({"decode": {"resources": {"limits": {"memory": "8Gi"}}}})
     told = environment(objects, "prefill")["KVBATON_MEMORY_REQUEST"]
@@ -144,11 +232,11 @@ def test_no_two_releases_share_a_dashboards_file_uid_or_title():
             assert opens_on["namespace"]["value"] == namespace
             assert opens_on["release"]["value"] == release
     uids, titles = ({board[key] for board in boards} for key in ("uid", "title"))
-    assert len(set(names)) == len(uids) == len(titles) == 16
+    assert len(set(names)) == len(uids) == len(titles) == 20
     assert max(map(len, uids)) <= 40  # Grafana's limit
     for board in boards:
         (link,) = board["links"]
-        assert sum(set(link["tags"]) <= set(other["tags"]) for other in boards) == 4
+        assert sum(set(link["tags"]) <= set(other["tags"]) for other in boards) == 5
 
 
 class KeyedApi(BaseHTTPRequestHandler):

@@ -67,8 +67,9 @@ def test_both_roles_grow_under_load_and_shrink_after_it_with_no_stream_lost(rele
         assert re.search(r"(?s)ScaledUp.*from 1 to 2: prompts need.*ScaledDown", events)
 
         assert prometheus.value('kvbaton_controller_scalings_total{node="node1"}') >= 4
-        # Whether a scrape falls into a worker's drain is chance.
+        # Whether a scrape falls into a worker's drain is chance, and no audit has a mismatch.
+        may_be_empty = re.compile("kvbaton_drain_seconds|kvbaton_audit_mismatch_info")
         empty = prometheus.empty_panels(scaled.namespace, scaled.name)
-        assert [query for query in empty if "kvbaton_drain_seconds" not in query] == []
+        assert [query for query in empty if not may_be_empty.search(query)] == []
         (group,) = prometheus.get("rules")["groups"]
         assert {rule["health"] for rule in group["rules"]} == {"ok"}

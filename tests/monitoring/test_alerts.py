@@ -20,6 +20,13 @@ CONTROLLER_UP, LEADS, STANDBY_LEADS = (
     f'{name}{{role="controller", pod="{pod}"}}'
     for name, pod in (("up", "a"), *(("kvbaton_controller_leader", pod) for pod in "ab"))
 )
+MATCHED, SKIPPED = (f'kvbaton_audits_total{{result="{name}"}}' for name in ("match", "skipped"))
+DISK_ERRORS = 'kvbaton_kv_offload_errors_total{cause="io"}'
+AT_FAULT = "decode-1a2b3c4d (pod demo-2, node n2)"
+KV_PATH = "prefill-9f8e7d6c (128 tokens cached, 64 from a peer), handoff to decode-1a2b3c4d"
+MISMATCH = (
+    f'kvbaton_audit_mismatch_info{{role="router", at_fault="{AT_FAULT}", kv_path="{KV_PATH}"}}'
+)
 # It has a few misses and wrong keys, long steps, a worker's restart, a rollout and an election.
 HEALTHY = {
     MET: "0+100x80",
@@ -38,6 +45,9 @@ HEALTHY = {
     "kvbaton_router_fingerprints": "1x10 2x30 1x38",
     "kvbaton_router_config_faults": "0x10 1 1 0x67",
     "kvbaton_store_errors_total": "0x10 20 40x68",
+    MATCHED: "0+2x80",
+    SKIPPED: "0+1x80",
+    DISK_ERRORS: "0x10 5 30 40x67",
     "process_start_time_seconds": "1000x10 2000x69",
     ROUTER_START: "1000x40 stale",
     NEW_ROUTER_START: "_x38 2000x41",
@@ -52,6 +62,8 @@ ALSO_HEALTHY = {
     | {"kvbaton_kv_transfer_failures_total": "0x80"},
     "one miss at night": {MET: "0x80", LATE: "0x10 1x69"},
     "a few wrong keys at night": dict.fromkeys((UNAUTHORIZED, "kvbaton_requests_total"), "0+1x80"),
+    "no audits": dict.fromkeys((MATCHED, SKIPPED), "0x80"),
+    "two skipped audits at night": {MATCHED: "0x80", SKIPPED: "0x10 1x10 2x58"},
     "no controller": dict.fromkeys((CONTROLLER_UP, LEADS, STANDBY_LEADS), "_x80"),
     "a cluster without RDMA": {TCP: "0+1000x80", "kvbaton_rdma_expected": "0x80"},
 }
@@ -68,6 +80,9 @@ FAULTS = {
     "KvbatonMixedFingerprints": {"kvbaton_router_fingerprints": "1x10 2x69"},
     "KvbatonConfigRefused": {"kvbaton_router_config_faults": "0x60 1x19"},
     "KvbatonStoreFailing": {"kvbaton_store_errors_total": "0x60 0+30x19"},
+    "KvbatonAuditMismatch": {MISMATCH: "_x70 1x9"},
+    "KvbatonDiskTierFailing": {DISK_ERRORS: "0x50 0+1x29"},
+    "KvbatonAuditsSkipped": {SKIPPED: "0+3x80"},
     "KvbatonRouterRestarting": {NEW_ROUTER_START: "_x38 2000x30 3000x10"},
     "KvbatonUnauthorizedRequests": {UNAUTHORIZED: "0x60 0+30x19"},
     "KvbatonControllerLeaderless": {STANDBY_LEADS: "0x22 1x40 0x16"},
@@ -121,19 +136,44 @@ def test_nothing_serves_one_of_several_models(tmp_path):
     check(tmp_path, second, ["KvbatonNothingServes"])
 
 
-def test_a_router_in_a_crash_loop_is_named_with_its_node(tmp_path):
+def check_notification(folder, changes, name, labels, summary):
+    """After the 40 minutes, that alert fires once, with those labels and that summary."""
     (group,) = yaml.safe_load(RULES.read_text())["groups"]
-    name = "KvbatonRouterRestarting"
     (rule,) = (rule for rule in group["rules"] if rule["alert"] == name)
-    labels = {"namespace": "llm", "release": "demo", "pod": "new", "node": "n1"}
-    summary = "The router new on n1 has restarted, which ended its open streams."
     alert = {
-        "exp_labels": labels | rule["labels"],
+        "exp_labels": {"namespace": "llm", "release": "demo"} | labels | rule["labels"],
         "exp_annotations": rule["annotations"] | {"summary": summary},
     }
     case = {"eval_time": "40m", "alertname": name, "exp_alerts": [alert]}
+    check(folder, changes, [name], alert_rule_test=[case])
+
+
+def test_a_router_in_a_crash_loop_is_named_with_its_node(tmp_path):
     loop = {NEW_ROUTER_START: "_x50 2000 stale _x3 2150 stale _x8 2450 stale"}
-    check(tmp_path, loop, [name], alert_rule_test=[case])
+    labels = {"pod": "new", "node": "n1"}
+    summary = "The router new on n1 has restarted, which ended its open streams."
+    check_notification(tmp_path, loop, "KvbatonRouterRestarting", labels, summary)
+
+
+def test_a_mismatch_names_the_worker_and_the_path_though_its_router_has_gone(tmp_path):
+    scraped_once = {MISMATCH.replace("{", '{model="large", '): "_x75 1 stale"}
+    labels = {"model": "large", "at_fault": AT_FAULT, "kv_path": KV_PATH}
+    summary = (
+        f"An audit found wrong output from large. At fault: {AT_FAULT}. The KV's path: {KV_PATH}."
+    )
+    check_notification(tmp_path, scraped_once, "KvbatonAuditMismatch", labels, summary)
+
+
+def test_a_failing_disk_is_named_with_its_pod_and_cause(tmp_path):
+    name, labels = "KvbatonDiskTierFailing", {"pod": "demo-1", "node": "n1", "cause": "io"}
+    summary = "The disk tier of demo-1 on n1 keeps failing, with the cause io."
+    check_notification(tmp_path, FAULTS[name], name, labels, summary)
+
+
+def test_one_models_audits_do_not_hide_that_anothers_are_skipped(tmp_path):
+    audits = {MATCHED: "0+50x80", SKIPPED.replace("{", '{model="large", '): "0+1x80"}
+    summary = "100% of audits of large are skipped, so wrong output may go unnoticed."
+    check_notification(tmp_path, audits, "KvbatonAuditsSkipped", {"model": "large"}, summary)
 
 
 def test_controllers_that_are_silent_have_no_leader(tmp_path):

@@ -1,7 +1,8 @@
 {{/*
 A role's Deployment and disruption budget. Takes the root context as `root`, the `role`, and as
 `own` the YAML of what only that role has: `container`, `env`, `volumes`, `volumeMounts`, `pod`,
-`sharedMemory`, the size of its /dev/shm, and `files`, the sources of a projected volume.
+`sharedMemory`, the size of its /dev/shm, `diskTier`, the source of the volume at /kv-offload, and
+`files`, the sources of a projected volume.
 */}}
 {{- define "kvbaton.deployment" -}}
 {{- $ := .root }}
@@ -16,6 +17,10 @@ A role's Deployment and disruption budget. Takes the root context as `root`, the
 {{- with $own.sharedMemory }}
 {{- $mounts = append $mounts (dict "name" "kvbaton-shm" "mountPath" "/dev/shm") }}
 {{- $volumes = append $volumes (dict "name" "kvbaton-shm" "emptyDir" (dict "medium" "Memory" "sizeLimit" .)) }}
+{{- end }}
+{{- with $own.diskTier }}
+{{- $mounts = append $mounts (dict "name" "kvbaton-kv-offload" "mountPath" "/kv-offload") }}
+{{- $volumes = append $volumes (merge (dict "name" "kvbaton-kv-offload") .) }}
 {{- end }}
 {{- with $own.files }}
 {{- $mounts = append $mounts (dict "name" "kvbaton-files" "mountPath" "/etc/kvbaton-router" "readOnly" true) }}

@@ -46,6 +46,12 @@ container:
   - {name: KVBATON_STORE_MAX_TENANT_MIB, value: "{{ int . }}"}
   {{- end }}
   {{- end }}
+  {{- if eq (toString (.Values.prefixCache).fetchFromPeers) "false" }}
+  - {name: KVBATON_PREFIX_FETCH, value: "false"}
+  {{- end }}
+  {{- with (.Values.audits).rate }}
+  - {name: KVBATON_AUDIT_RATE, value: "{{ . }}"}
+  {{- end }}
   {{- $model := .Values.model }}
   {{- if and $model.toolCallParser (ne $model.toolCallParser "auto") }}
   - {name: KVBATON_TOOL_CALL_PARSER, value: {{ quote $model.toolCallParser }}}

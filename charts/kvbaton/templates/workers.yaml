@@ -8,6 +8,10 @@
 # NCCL needs 1 GiB between ranks, and a container gets 64 MiB. Only what is used takes memory.
 sharedMemory: 2Gi
 {{- end }}
+{{- $disk := ($.Values.prefixCache).disk | default dict }}
+{{- with $disk.volume }}
+diskTier: {{ toJson . }}
+{{- end }}
 labels: {kvbaton.io/worker: "true"}
 {{- $shared := $.Values.workers.args | default list }}
 {{- if $.Values.workers.expertParallel }}{{ $shared = prepend $shared "--enable-expert-parallel" }}{{ end }}
@@ -30,6 +34,13 @@ container:
 {{ include "kvbaton.replica" $ }}
   {{- if or $.Values.model.enableLora ($.Values.model.adapters | default dict | values | compact) }}
   - {name: KVBATON_ENABLE_LORA, value: "true"}
+  {{- end }}
+  {{- with ($.Values.prefixCache).hostGiB }}
+  - {name: KVBATON_KV_HOST_GIB, value: "{{ . }}"}
+  {{- end }}
+  {{- if $disk.volume }}
+  - {name: KVBATON_KV_OFFLOAD_DIR, value: /kv-offload}
+  - {name: KVBATON_KV_OFFLOAD_GIB, value: "{{ $disk.sizeGiB | default 16 }}"}
   {{- end }}
   {{- if and (dig "requests" "cpu" "" $resources) (not (dig "limits" "cpu" "" $resources)) }}
   # With no limit to go by, each worker would start a thread for every core of the node.
