@@ -138,7 +138,13 @@ def _load_models(settings: RouterSettings) -> list[ServedModel]:
 def _new_pool(
     model: ServedModel, settings: RouterSettings, observer: Observer, adapters: AdapterLibrary
 ) -> ModelPool:
-    supervisor = Supervisor(settings.placement, settings.worker_timeout_s, settings.targets)
+    supervisor = Supervisor(
+        settings.placement,
+        settings.worker_timeout_s,
+        settings.targets,
+        prefix_fetch=settings.prefix_fetch,
+        audit_rate=settings.audit_rate,
+    )
     clock = FleetClock()
     worker_check = WorkerCheck(model.tokenizer_digest, model.identity)
     read_adapter = adapters.copies[model.name].answer

@@ -213,7 +213,7 @@ def test_a_destination_with_more_of_the_prompt_than_its_source_overwrites_no_cac
     (moved,) = destination.sequences.values()
     unwritten = moved.block_table.full_tables[0].blocks[moved.num_computed_tokens // B :]
     assert len(unwritten) > 5
-    assert not destination.prefix_cache.block_hashes.keys() & unwritten
+    assert not destination.prefix_cache.entries.keys() & unwritten
     world.finish()
     assert_exact(seq, windows=HYBRID)
 

@@ -67,7 +67,7 @@ def test_eviction_takes_the_end_of_the_least_recent_prefix():
     for name in (b"a", b"b"):
         blocks = pool.allocate(2)
         for index, block in enumerate(blocks):
-            cache.cache_block(0, block, name + bytes([index]))
+            cache.add(0, [block], [name + bytes([index])], 0)
         pool.release(blocks)
     assert pool.allocate(4, cache.find(0, [b"b\0"])) is None
     pool.allocate(1)

@@ -4,11 +4,12 @@ import argparse
 import multiprocessing
 import sys
 from collections import Counter
+from functools import partial
 
-from tests.sim.chaos import RARE_EVENTS, run_seed
+from tests.sim import cache_stories, chaos
 
 
-def attempt(seed):
+def attempt(run_seed, seed):
     try:
         return run_seed(seed), None
     except AssertionError as error:
@@ -22,19 +23,23 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=100_000)
     parser.add_argument("--jobs", type=int, help="processes; by default one for each core")
+    parser.add_argument("--cache", action="store_true", help="stories of peers, tiers and audits")
     arguments = parser.parse_args()
+    run_seed = cache_stories.run_cache_seed if arguments.cache else chaos.run_seed
+    events = cache_stories.RARE_EVENTS if arguments.cache else chaos.RARE_EVENTS
     if arguments.seed is not None:
         print(dict(run_seed(arguments.seed)))
         return 0
     reached, failed = Counter(), 0
     seeds = range(arguments.first, arguments.first + arguments.seeds)
     with multiprocessing.Pool(arguments.jobs) as pool:
-        for done, (rare_events, failure) in enumerate(pool.imap(attempt, seeds, 50), 1):
+        results = pool.imap(partial(attempt, run_seed), seeds, 50)
+        for done, (rare_events, failure) in enumerate(results, 1):
             reached.update(rare_events.keys())
             failed += bool(failure)
             if failure or done % 10_000 == 0:
                 print(failure or f"{done:,} seeds", flush=True)
-    for event in sorted(RARE_EVENTS, key=lambda event: (reached[event], event)):
+    for event in sorted(events, key=lambda event: (reached[event], event)):
         print(f"{reached[event]:>8,} seeds: {event}")
     print(f"{len(seeds) - failed} passed, {failed} failed")
     return bool(failed)

@@ -107,6 +107,8 @@ def run_seed(seed):
 
 
 class Story:
+    max_len = 100
+
     def __init__(self, seed):
         self.world = world = World(seed)
         self.random = choose = world.random
@@ -127,14 +129,25 @@ class Story:
             self.windows = self.windows if None in self.windows else (None,)
             self.smallest_pool = choose.choice([5, 7, 7])
             self.has_released_workers = False
+        self.smallest_pool = self.choose_smallest_pool()
         self.has_tenants = has_tenants(seed)
         self.clients = [] if has_resumption(seed) else None
         self.faults = Faults(world, self.smallest_pool)
         for role in choose.choice(FLEETS):
             self.start_worker(role, choose.randrange(2) if self.two_models else 0)
         for _ in range(choose.choice([1, 1, 2])):
-            world.add_router(choose.choice([Placement.SPLIT] * 2 + [Placement.ADAPTIVE]))
+            placement = choose.choice([Placement.SPLIT] * 2 + [Placement.ADAPTIVE])
+            world.add_router(placement, **self.router_options())
         Liveness(world, lambda seq: expected_failure(seq) is None)
+
+    def choose_smallest_pool(self):
+        return self.smallest_pool
+
+    def worker_options(self):
+        return {}
+
+    def router_options(self):
+        return {}
 
     def run(self):
         world, choose = self.world, self.random
@@ -281,6 +294,7 @@ class Story:
             on_exit=self.replace,
             max_adapters=choose.choice([1, 2, 3]) if self.has_tenants else 0,
             adapter_values=64 if self.has_tenants else 0,
+            **self.worker_options(),
         )
 
     def replace(self, worker):
@@ -291,14 +305,20 @@ class Story:
 
     # Requests
 
-    def submit(self):
-        choose, limit = self.random, min(self.smallest_pool * BLOCK_TOKENS, 100)
+    def choose_prompt(self, limit):
+        choose = self.random
         length = choose.choice([1, 15, 16, 17, 32, 33, choose.randrange(1, limit - 1)])
         if any(self.windows) or self.has_state:  # most must pass a window or a checkpoint
             length = choose.choice([length, choose.randrange(33, limit - 1)])
         prompt = choose.choice(self.stems)[:length]
         if choose.random() < 0.5:
             prompt[choose.randrange(length)] = FATAL if choose.random() < 0.03 else 0
+        return prompt
+
+    def submit(self):
+        choose, limit = self.random, min(self.smallest_pool * BLOCK_TOKENS, self.max_len)
+        prompt = self.choose_prompt(limit)
+        length = len(prompt)
         sampling = {
             "max_tokens": choose.randint(1, min(limit - length, choose.choice([2, 20, 50, 70]))),
             "stop_token_ids": frozenset([choose.randrange(FATAL)]),

@@ -154,7 +154,10 @@ class ChecksumDevice:
             mixed = hash((checksum, *settings))
             # Few tokens at this temperature, so that some draft tokens are accepted.
             token = mixed // 7 % (2 if params.temperature == REPETITIVE else VOCAB - 1)
-            samples.append(Sample(token, -float(mixed % 2**40), []))
+            token = next((forced for forced, bias in params.bias if bias >= 100), token)
+            # As in a real model, a logprob ignores the settings. The top one here shows them.
+            logprob = -float(hash((checksum, token)) % 2**40)
+            samples.append(Sample(token, logprob, [(token, -float(mixed % 2**40))]))
         return samples
 
     def read(self, block):

@@ -25,6 +25,8 @@ def check_worker(worker):
     owners = Counter(
         block for seq in (*scheduler.queues.running, *closing) for block in seq.block_table
     )
+    fetches = [wanted.fetch for wanted in engine.prefetcher.in_flight.values()]
+    owners.update(block for each in fetches for block in (*each.cached_blocks, *each.load.blocks))
     assert owners == pool.ref_counts, "a held block has no owner, or the reverse"
     states = [
         *pool.free,
@@ -64,6 +66,8 @@ def check_worker(worker):
     for read in worker.reads.values():
         reader = engine.destination.reading.get(read.id)
         kept = set(reader.block_table) if reader else pool.quarantined
+        if wanted := engine.prefetcher.in_flight.get(read.id):
+            reader, kept = wanted, wanted.fetch.load.blocks
         for block in read.written_blocks:
             assert block not in written, "a read and a step write to one block"
             assert block in kept, "a read can write to a block that is up for reuse"
@@ -98,7 +102,7 @@ def check_states(worker):
             worker.world.note(CHECKPOINT_HIT)
         if state.checkpoint_at > seq.record.prompt_len:
             worker.world.note(CHECKPOINT_IN_OUTPUT)
-    assert written.isdisjoint(engine.prefix_cache.block_hashes), "a step writes to a checkpoint"
+    assert written.isdisjoint(engine.prefix_cache.entries), "a step writes to a checkpoint"
     for seq in engine.scheduler.queues.running:
         peak = peak_blocks(seq.block_table.groups, seq.record.max_len)
         assert num_held(seq) <= peak, "a sequence holds more than was planned"
@@ -165,6 +169,9 @@ def held(world):
                 f"{worker.name} leases": len(engine.source.exports),
                 f"{worker.name} imports": len(engine.destination.imports),
                 f"{worker.name} reads": len(engine.destination.reading) + len(worker.reads),
+                f"{worker.name} fetches": len(engine.prefetcher.in_flight),
+                f"{worker.name} wanted prefixes": len(engine.prefetcher.wanted),
+                f"{worker.name} offers": len(engine.prefetcher.offers),
             }
     for index, router in enumerate(world.routers):
         if router.alive:
@@ -172,6 +179,11 @@ def held(world):
             found[f"router {index}"] = len(supervisor.sequences) + len(supervisor.unstarted)
             found[f"router {index} recalls"] = len(supervisor.recalls.by_stream)
             found[f"router {index} accounts"] = len(supervisor.accounts._accounts)
+            found[f"router {index} fetches"] = len(supervisor.cache.fetches.open)
+            found[f"router {index} offers"] = len(supervisor.cache.offers.open)
+            runner = supervisor.auditor.runner
+            computations = len(runner.running) + len(runner.unplaced)
+            found[f"router {index} audits"] = len(supervisor.auditor.open) + computations
             for name, worker in supervisor.fleet.workers.items():
                 queued = worker.prefill_queue.num_tokens + len(worker.start_queues._queues)
                 queued += worker.send_queue.num_held

@@ -16,6 +16,7 @@ from kvbaton_router.supervision.supervisor import Supervisor
 from tests.sim import invariants
 from tests.sim.devices import CHECKPOINT_INTERVAL, ChecksumDevice, DeviceCrash, cache_groups
 from tests.sim.links import WORKER_SILENCE_S
+from tests.sim.tiers import SimTiers
 
 CHECKED = True  # the checks take far longer than the logic
 
@@ -82,6 +83,9 @@ class SimWorker(Node):
             groups = ONE_FULL_GROUP
         max_len = longest_sequence(groups, blocks, config.pop("context", blocks * BLOCK_TOKENS))
         limits = (blocks, self.device.block_bytes, max_len, self.device.vocab_size)
+        tier = config.pop("tier", None)
+        self.tiers = SimTiers(self, tier) if tier else None
+        config |= {"worker_id": name, "has_tiers": bool(tier)}
         config = EngineConfig(fingerprint(weights), *limits, cache_groups=groups, **config)
         policy = DecodePolicy(budget, gap_s, mixed=role is Role.MIXED)
         self.engine = Engine(
@@ -92,6 +96,7 @@ class SimWorker(Node):
             name, role, "0", [0], 0, config.fingerprint, m.Endpoint(name, b"", 0, blocks),
             config.max_len, config.max_sequences, 30, config.features, config.max_running,
             stated_groups=groups, adapter_values=config.adapter_values,
+            tier_blocks=tier.capacity if tier else 0,
         )  # fmt: skip
         self.plans = deque()
         self.reads = {}  # that may still write
@@ -145,6 +150,8 @@ class SimWorker(Node):
         if load := actions.adapter_to_load:
             self.device.adapters.begin_load(load)
             self.world.after(self.world.duration(0.05), self.act, self._loaded, load)
+        if self.tiers:
+            self.tiers.carry_out(actions)
         self.forgotten.update(actions.peers_to_forget)
         if CHECKED:
             invariants.check_worker(self)
@@ -216,18 +223,24 @@ class SimWorker(Node):
         del self.reads[read.id]
         if read.id in self.engine.destination.abandoned_reads:
             self.world.note("an abandoned read landed")
+        peers = self.engine.prefetcher.peers
+        if read.id in peers.reads and read.id not in peers.open:
+            self.world.note("an abandoned fetch landed")
         self.engine.on_read(read.id, ok)
 
 
 class SimRouter(Node):
-    def __init__(self, world, placement, worker_timeout_s, on_actions):
+    def __init__(self, world, placement, worker_timeout_s, on_actions, **options):
         super().__init__(world)
         window_bytes = world.network.window_bytes if world.network else WINDOW_BYTES
-        self.supervisor = Supervisor(placement, worker_timeout_s, world.targets, window_bytes)
+        self.supervisor = Supervisor(
+            placement, worker_timeout_s, world.targets, window_bytes, **options
+        )
         self.submitted = []
         self.with_prompt_logprobs = set()
         self.left = set()  # the sequences whose clients have gone to resume elsewhere
         self.answered = []  # recalls
+        self.findings = []  # of audits
         self.update_times = defaultdict(list)  # by sequence: when it had new output or failed
         self._on_actions = on_actions
         self._id = len(world.routers)
@@ -284,6 +297,7 @@ class SimRouter(Node):
         for seq in actions.updated:
             self.update_times[seq].append(self.world.now)
         self.answered += actions.answered
+        self.findings += [audit.finding for audit in actions.audits]
         if self._on_actions:
             self._on_actions(actions)
         if CHECKED:

@@ -141,11 +141,11 @@ FAULTS_OF_STATE = {
         "a stream changed",
     ),
     "a prefix hit without its state": (
-        (PrefixCache.match, "if groups[-1].state_blocks:", "if False:"),
+        (PrefixCache.match, "longest_hit(groups,", "longest_hit(groups[:-1],"),
         "a stream changed",
     ),
     "the sequence's own state cached as a checkpoint": (
-        (StateCheckpoints.end_chunk, "cache_checkpoint(blocks,", "cache_checkpoint(state.blocks,"),
+        (StateCheckpoints.end_chunk, "_cache(seq, blocks,", "_cache(seq, state.blocks,"),
         "a step writes to a checkpoint",
     ),
 }

@@ -44,8 +44,10 @@ class World:
             Link(self, router, worker)
         return worker
 
-    def add_router(self, placement=Placement.SPLIT, worker_timeout_s=120, on_actions=None):
-        router = SimRouter(self, placement, worker_timeout_s, on_actions)
+    def add_router(
+        self, placement=Placement.SPLIT, worker_timeout_s=120, on_actions=None, **options
+    ):
+        router = SimRouter(self, placement, worker_timeout_s, on_actions, **options)
         self.routers.append(router)
         for worker in self.workers:
             Link(self, router, worker)
@@ -115,6 +117,9 @@ class World:
     def total(self, counter):
         nodes = [w.engine for w in self.workers] + [r.supervisor for r in self.routers]
         return sum(getattr(node.counters, counter, 0) for node in nodes)
+
+    def fetched(self, tier):
+        return sum(worker.engine.fetched_tokens[tier] for worker in self.workers)
 
     def seen(self, kind, **fields):
         return [

@@ -6,7 +6,7 @@ Each role takes on the other's work as far as the other is the busier.
 from enum import Enum, auto
 
 from kvbaton.targets import Targets
-from kvbaton_router.supervision.prefixes import PrefixMatch
+from kvbaton_router.supervision.fleet_cache.fetch_rule import PrefillWork
 from kvbaton_router.supervision.state import Sequence, Worker
 
 _SHORT_PREFILL_TOKENS = 64  # a handoff would save its decode worker less than one small chunk
@@ -35,9 +35,9 @@ class AdaptiveRoles:
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
 
-    def choose(self, seq: Sequence, match: PrefixMatch, prefill: Worker, decode: Worker) -> Roles:
-        on_prefill = match.num_uncached_tokens(prefill)
-        on_decode = match.num_uncached_tokens(decode)
+    def choose(self, seq: Sequence, work: PrefillWork, prefill: Worker, decode: Worker) -> Roles:
+        on_prefill = work.on(prefill)
+        on_decode = work.on(decode)
         if _joins_decode_queue(seq, prefill, decode):
             return Roles.DECODE_ONLY
         if decode.is_full_for(seq):

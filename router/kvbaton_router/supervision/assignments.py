@@ -19,9 +19,12 @@ class Assignments:
         self._outbox = outbox
         self._epochs = itertools.count()
 
+    def new_epoch(self) -> int:
+        return next(self._epochs)
+
     def open(self, worker: Worker, seq: Sequence, phase: AssignmentPhase) -> Assignment:
         """The caller sends the Run or the Receive that makes the epoch known to the worker."""
-        assignment = Assignment(next(self._epochs), worker, seq, phase)
+        assignment = Assignment(self.new_epoch(), worker, seq, phase)
         worker.assignments[assignment.epoch] = assignment
         return assignment
 

@@ -1,14 +1,12 @@
 """Sets a sequence's age: the virtual deadline by which routers and workers order their work."""
 
-from kvbaton.core.step_time import prefill_work
+from kvbaton.core.step_time import PRIOR_TOKEN_S, prefill_work
 from kvbaton.protocol.messages import Status
 from kvbaton.protocol.record import PRIORITY_STEP_S, Record
 
 # Newcomers can pass a prompt for this many times as long as its own prefill takes. That must
 # outlast a queue of several long prompts on a worker that is slowed by other work.
 DELAY_PER_COST = 10
-# Until a worker has timed a prefill, costs are those of a small model on a CPU.
-_PRIOR_TOKEN_S = 0.002
 # The speed is averaged over about this many reports. If it followed each one, prompts of equal
 # length would pass each other.
 _NUM_REPORTS_AVERAGED = 200
@@ -26,7 +24,7 @@ class Deadlines:
     """
 
     def __init__(self) -> None:
-        self._token_s = _PRIOR_TOKEN_S
+        self._token_s = PRIOR_TOKEN_S
         self._key_cost = 0.0
         self._num_reports = 0
 

@@ -14,7 +14,7 @@ from kvbaton_router.supervision.state import Sequence, Worker
 
 _SAMPLE_SIZE = 8  # of each role
 _RETURN_S = 60.0  # for which a fingerprint that has left is expected back
-_GOLDEN_RATIO_FRACTION = 0.6180339887498949
+GOLDEN_RATIO_FRACTION = 0.6180339887498949
 
 
 class Fleet:
@@ -41,6 +41,7 @@ class Fleet:
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.hello.id] = worker
+        self.prefixes.add_worker(worker)
         self._update_holders(worker, (), worker.status.adapters)
         if worker.has_prefix_gaps:
             self._with_prefix_gaps[worker] = None
@@ -60,7 +61,7 @@ class Fleet:
         self._update_prefix_gaps()
         if worker.ready:
             self._remove_ready(worker)
-        self.prefixes.update(worker, added=[], removed=list(worker.prefix_keys))
+        self.prefixes.remove_worker(worker)
         self.breakers.forget(worker_id)
         return worker
 
@@ -125,7 +126,7 @@ class Fleet:
     def _draw(self, workers: list[Worker]) -> Worker:
         # Multiples of the golden ratio cover any number of workers evenly. Unlike random numbers,
         # they also replay in the simulator.
-        fraction = (next(self._draws) * _GOLDEN_RATIO_FRACTION) % 1
+        fraction = (next(self._draws) * GOLDEN_RATIO_FRACTION) % 1
         return workers[int(fraction * len(workers))]
 
     def _update_holders(

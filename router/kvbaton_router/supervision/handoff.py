@@ -137,7 +137,7 @@ class HandoffCoordinator:
         self._outbox.report(Change.TRANSFER, destination)
         receive = m.Receive(
             destination.epoch,
-            record=source.sequence.record.snapshot(),
+            record=source.sequence.record_for_worker(),
             source=source.worker.hello.endpoint,
             fingerprint=source.worker.hello.fingerprint,
             needs_slot=source.worker.ready,
@@ -163,7 +163,7 @@ class HandoffCoordinator:
             case m.Lease():
                 self._on_lease(source, handoff, message)
             case m.Committed():
-                self._on_committed(source, handoff)
+                self._on_committed(source, handoff, message.origins)
             case m.Revoked():
                 self._on_revoked(source, handoff, kv_kept=message.kv_kept)
 
@@ -179,12 +179,13 @@ class HandoffCoordinator:
             passed_on = m.Lease(destination.epoch, lease.blocks, lease.tokens, lease.final)
             self._outbox.send(destination.worker, passed_on)
 
-    def _on_committed(self, source: Assignment, handoff: Handoff) -> None:
+    def _on_committed(self, source: Assignment, handoff: Handoff, origins: tuple[str, ...]) -> None:
         self._assignments.close(source)
         is_migration = not handoff.follows_prefill and not source.worker.ready
         change = Change.MIGRATION if is_migration else Change.HANDOFF
-        if not self.resume_on_destination(source.sequence, change, commit=True):
+        if not self.resume_on_destination(source.sequence, change, commit=True, origins=origins):
             return
+        source.sequence.handoff_source = source.worker
         if is_migration:
             self._counters.migrations += 1
         else:
@@ -235,25 +236,32 @@ class HandoffCoordinator:
 
     # Endings
 
-    def resume_on_destination(self, seq: Sequence, change: Change, *, commit: bool) -> bool:
+    def resume_on_destination(
+        self, seq: Sequence, change: Change, *, commit: bool, origins: tuple[str, ...] = ()
+    ) -> bool:
         """Ends the handoff of a sequence whose assignment has just been closed.
 
         `commit` says that the source has sent Committed, so that the KV which was read is valid.
         Returns whether there was a destination to take over. If not, the sequence has no worker.
         """
         destination = seq.handoff.destination if seq.handoff else None
-        seq.assignment = destination
+        source, seq.assignment = seq.assignment, destination
         seq.handoff = None
         if destination is None:
             return False
         destination.move_to(AssignmentPhase.RUNNING)
         self._outbox.report(change, destination)
+        if commit and source:
+            destination.begin_leg((*origins, source.worker.hello.id))
+        else:  # it may go on from its own cache without a Started
+            destination.begin_leg((), m.Started(destination.epoch, 0))
         resume = m.Resume(
             destination.epoch,
             tokens=list(seq.record.tokens),
             computed_before=seq.record.computed_before,
             commit=commit,
             unscored=seq.record.unscored,
+            origins=origins,
         )
         self._outbox.send(destination.worker, resume)
         return True

@@ -10,6 +10,7 @@ from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton.targets import Targets
 from kvbaton_router.supervision.adaptive import AdaptiveRoles, Roles
 from kvbaton_router.supervision.fleet import Fleet
+from kvbaton_router.supervision.fleet_cache.fetch_rule import FetchRule, PrefillWork
 from kvbaton_router.supervision.prefixes import PrefixMatch
 from kvbaton_router.supervision.state import Sequence, Worker
 
@@ -34,6 +35,7 @@ class StartDecision(NamedTuple):
     num_uncached_tokens: int  # that it will have to compute
     export: bool = False  # it is to hand the sequence off after one token
     decodes_on_prefill: bool = False  # it is a prefill worker, and is to keep the sequence
+    fetches: bool = False  # it is to ask for its peers' prefixes first
 
 
 class Placer:
@@ -43,8 +45,11 @@ class Placer:
     its cost does not grow with the fleet. The same question may thus get another answer next time.
     """
 
-    def __init__(self, fleet: Fleet, placement: Placement, targets: Targets) -> None:
+    def __init__(
+        self, fleet: Fleet, placement: Placement, targets: Targets, fetch_rule: FetchRule
+    ) -> None:
         self._fleet = fleet
+        self._fetch_rule = fetch_rule
         self._breakers = fleet.breakers
         self._placement = placement
         self._adaptive = AdaptiveRoles(targets)
@@ -69,10 +74,11 @@ class Placer:
             for worker in candidates
             if worker.is_prefill and self._can_hand_off(worker, decode_workers)
         ]
-        rank = partial(_start_rank, seq, match, sibling_worker, _crowded_load(decode_workers))
+        work = PrefillWork(match, self._fetch_rule)
+        rank = partial(_start_rank, seq, work, sibling_worker, _crowded_load(decode_workers))
         if not prefill_workers:
             worker = min(decode_workers or candidates, key=rank)
-            return StartDecision(worker, match.num_uncached_tokens(worker))
+            return StartDecision(worker, work.on(worker), fetches=self._fetches(seq, work, worker))
 
         prefill = min(prefill_workers, key=rank)
         decode = min(decode_workers, key=rank)
@@ -81,14 +87,20 @@ class Placer:
         elif decode is sibling_worker:
             roles = Roles.DECODE_ONLY
         else:
-            roles = self._adaptive.choose(seq, match, prefill, decode)
+            roles = self._adaptive.choose(seq, work, prefill, decode)
         worker = decode if roles is Roles.DECODE_ONLY else prefill
         return StartDecision(
             worker,
-            match.num_uncached_tokens(worker),
+            work.on(worker),
             export=roles is Roles.PREFILL_THEN_DECODE and seq.num_tokens_left > 1,
             decodes_on_prefill=roles is Roles.PREFILL_ONLY,
+            fetches=self._fetches(seq, work, worker),
         )
+
+    def _fetches(self, seq: Sequence, work: PrefillWork, worker: Worker) -> bool:
+        if seq.num_generated:  # the match covers only its prompt
+            return self._fetch_rule.fetches_at_all(worker)
+        return work.num_fetchable_tokens(worker) > 0
 
     def _start_candidates(
         self, seq: Sequence, match: PrefixMatch, sibling_worker: Worker | None
@@ -182,7 +194,10 @@ class Placer:
     def _warm_workers(self, seq: Sequence, match: PrefixMatch) -> list[Worker]:
         """Returns some that have the sequence's prefix or its adapter."""
         adapter = seq.record.adapter
-        return match.best_workers + (self._fleet.holders_of(adapter) if adapter else [])
+        workers = self._fleet.workers
+        with_tier_hits = [workers[each] for each in match.offloaded if each in workers]
+        with_adapter = self._fleet.holders_of(adapter) if adapter else []
+        return match.best_workers + with_tier_hits + with_adapter
 
     def _sample_usable(self, seq: Sequence, is_usable: Callable[[Worker], bool]) -> list[Worker]:
         """Samples until it has a good decode worker. With none at all, it searches the fleet."""
@@ -208,7 +223,7 @@ def _can_go_on_from_output(seq: Sequence, last_worker: Worker) -> bool:
 
 def _start_rank(
     seq: Sequence,
-    match: PrefixMatch,
+    work: PrefillWork,
     sibling_worker: Worker | None,
     crowded_load: int,
     worker: Worker,
@@ -219,7 +234,7 @@ def _start_rank(
     else:
         lacks_room = worker.load > crowded_load or worker.is_full_for(seq)
     link_is_behind = worker.send_queue.num_held > 0
-    num_uncached_tokens = match.num_uncached_tokens(worker)
+    num_uncached_tokens = work.on(worker)
     cost = (
         worker.prefill_queue.delay_tokens(seq.record.age, num_uncached_tokens)
         + _UNCACHED_TOKEN_COST * num_uncached_tokens

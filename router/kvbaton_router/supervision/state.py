@@ -8,13 +8,16 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvbaton.protocol.cache_groups import all_are_full, groups_of_sequence, peak_blocks
 from kvbaton.protocol.features import Feature
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
-from kvbaton.protocol.messages import ChunkReport, Hello, Status, Token, with_overflow
+from kvbaton.protocol.messages import ChunkReport, Hello, Started, Status, Token, with_overflow
 from kvbaton.protocol.record import BLOCK_TOKENS, Flow, Record
 from kvbaton.protocol.transitions import transition
+from kvbaton_router.supervision.audits.trail import Leg, Trail
 from kvbaton_router.supervision.phases import (
     ASSIGNMENT_TRANSITIONS,
     HANDOFF_TRANSITIONS,
@@ -157,6 +160,18 @@ class Assignment:
         """A worker of the first release needs every block, even those that no token reads."""
         return worker.knows_cache_groups or not self.frees_blocks
 
+    def begin_leg(self, origins: tuple[str, ...], started: Started | None = None) -> None:
+        """Notes for an audit that the sequence has got blocks here, by a start or a handoff."""
+        if trail := self.sequence.trail:
+            leg = Leg(
+                self.worker.hello,
+                num_faults=self.worker.status.num_audit_faults,
+                first_position=len(self.sequence.record.tokens),
+                origins=frozenset(origins),
+                started=started,
+            )
+            trail.legs.append(leg)
+
     def move_to(self, phase: AssignmentPhase) -> None:
         self.phase = transition(ASSIGNMENT_TRANSITIONS, self.phase, phase)
 
@@ -232,6 +247,8 @@ class Sequence:
     suspended: bool = False  # it is kept off the workers until its reader asks for more
     awaits_failover: bool = False  # its worker was lost, and no other has it yet
     last_worker_id: str | None = None  # of the one that had its latest token
+    handoff_source: Worker | None = None  # of its latest handoff, which has its prompt cached too
+    trail: Trail | None = None  # if it is to be audited
 
     # If it continues a resumed stream
     num_restored: int = 0  # the generated tokens that it came with
@@ -253,6 +270,25 @@ class Sequence:
     num_lost_assignments: int = 0
     first_lost_at: float = 0.0
     max_cached_tokens: int = 0  # at any of its starts; a higher count is progress too
+
+    @property
+    def hides_logprobs(self) -> bool:
+        """Whether only an audit wants its logprobs, and its reader does not."""
+        return self.trail is not None and self.record.sampling.logprobs is None
+
+    def record_for_worker(self) -> Record:
+        record = self.record.snapshot()
+        if self.hides_logprobs:
+            record.sampling = replace(record.sampling, logprobs=0)
+        return record
+
+    def accept_token(self, token: Token) -> None:
+        """The token must be for the next position."""
+        self.record.tokens.append(token.token)
+        self.record.computed_before = max(self.record.computed_before, token.position)
+        if self.trail:
+            self.trail.add_token(token)
+        self.output.append(replace(token, logprob=None, top=None) if self.hides_logprobs else token)
 
     @property
     def has_blocks(self) -> bool:

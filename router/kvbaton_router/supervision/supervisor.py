@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.fetch_messages import FetchToRouter
 from kvbaton.protocol.frames import Unreadable, why_unsendable
 from kvbaton.protocol.record import Record
 from kvbaton.targets import Targets
 from kvbaton_router.supervision.accounts import Accounts
 from kvbaton_router.supervision.assignments import Assignments
+from kvbaton_router.supervision.audits.auditor import Auditor, EndedAudit
 from kvbaton_router.supervision.blame import Blame, Verdict
 from kvbaton_router.supervision.counters import Counters
 from kvbaton_router.supervision.deadlines import Deadlines
 from kvbaton_router.supervision.events import Change, Event
 from kvbaton_router.supervision.fleet import Fleet
+from kvbaton_router.supervision.fleet_cache.coordinator import CacheCoordinator
 from kvbaton_router.supervision.handoff import HandoffCoordinator
 from kvbaton_router.supervision.outbox import Outbox
 from kvbaton_router.supervision.phases import AssignmentPhase
@@ -34,6 +37,7 @@ class Actions:
     updated: list[Sequence]  # with new output or a failure, so their readers should wake
     events: list[Event]  # for telemetry
     answered: list[Recall]  # whose requests can go on
+    audits: list[EndedAudit]  # for telemetry
 
 
 class Supervisor:
@@ -61,6 +65,9 @@ class Supervisor:
         worker_timeout_s: float,
         targets: Targets,
         send_window_bytes: int = WINDOW_BYTES,
+        *,
+        prefix_fetch: bool = True,
+        audit_rate: float = 0.0,
     ) -> None:
         self.counters = Counters()
         self.fleet = Fleet(self.counters)
@@ -75,7 +82,9 @@ class Supervisor:
         self._outbox = Outbox(self.fleet)
         self.recalls = Recalls(self.fleet, self._outbox)
         self._assignments = Assignments(self._outbox)
-        self._placer = Placer(self.fleet, placement, targets)
+        self.cache = CacheCoordinator(self.fleet, self._outbox, prefix_fetch=prefix_fetch)
+        self.auditor = Auditor(self.fleet, self._assignments, self._outbox, audit_rate)
+        self._placer = Placer(self.fleet, placement, targets, self.cache.rule)
         self._handoffs = HandoffCoordinator(
             self.fleet, self._placer, self._assignments, self._outbox, self.counters
         )
@@ -116,6 +125,7 @@ class Supervisor:
         siblings.append(seq)
         self._set_first_age(seq)
         self.accounts.open(seq)
+        self.auditor.on_submitted(seq)
         self.sequences[seq] = None
         self.unstarted[seq] = None
         self._due[seq] = None
@@ -160,9 +170,13 @@ class Supervisor:
 
     def end(self, seq: Sequence) -> None:
         """Ends a sequence that finished, failed or lost its client. A second call does nothing."""
+        last_worker = seq.assignment.worker if seq.assignment else None
         self._take_off_workers(seq)
+        if last_worker and seq.num_generated_here:
+            self.cache.spare_copies.on_end(seq, last_worker)
         if seq in self.sequences:
             del self.sequences[seq]
+            self.auditor.on_ended(seq)
             self.accounts.close(seq, was_started=seq not in self.unstarted)
         self.unstarted.pop(seq, None)
         self._due.pop(seq, None)
@@ -213,7 +227,10 @@ class Supervisor:
 
     def on_worker(self, hello: m.Hello, status: m.Status) -> None:
         """A worker has sent its first status on a new link."""
-        self.fleet.add(Worker(hello, status, SendQueue(self._send_window_bytes)))
+        worker = Worker(hello, status, SendQueue(self._send_window_bytes))
+        self.fleet.add(worker)
+        self.cache.spare_copies.on_worker(worker)
+        self.auditor.on_worker(worker)
         self._deadlines.on_status(status)
         self._blame.on_worker_back(hello.id, self.sequences)
         self._due |= self.sequences
@@ -222,6 +239,8 @@ class Supervisor:
         """A link has ended. Unless it fell silent, a sequence may have crashed the worker."""
         worker = self.fleet.remove(worker_id)
         self.recalls.on_worker_lost(worker_id)
+        self.cache.on_worker_lost(worker)
+        self.auditor.on_worker_lost(worker)
         if not fell_silent:
             self._blame.on_link_broken(worker, now)
         for assignment in list(worker.assignments.values()):
@@ -263,12 +282,16 @@ class Supervisor:
         if isinstance(message, m.About):
             if assignment := worker.assignments.get(message.epoch):
                 self._on_message_about(assignment, message)
+            else:
+                self.auditor.runner.on_message(worker, message)
         elif isinstance(message, m.Status):
             self._on_status(worker, message)
         elif isinstance(message, m.Computing):
             worker.chunks_in_flight = message.chunks
         elif isinstance(message, m.Cached):
             self.fleet.prefixes.update(worker, message.added, message.removed)
+        elif isinstance(message, FetchToRouter):
+            self.cache.on_message(worker, message)
         elif isinstance(message, m.Recalled):
             self.recalls.on_recalled(worker, message)
         elif isinstance(message, m.Billed):
@@ -301,6 +324,7 @@ class Supervisor:
             case m.Token():
                 self._on_token(seq, assignment, message)
             case m.Started():
+                assignment.begin_leg(message.origins, message)
                 self._on_started(seq, assignment, message.cached_tokens)
             case m.Preempted():
                 assignment.is_preempted = True
@@ -349,9 +373,7 @@ class Supervisor:
             return
         if token.prefill_s is not None:
             self._outbox.report(Change.PREFILLED, assignment, token.prefill_s)
-        record.tokens.append(token.token)
-        record.computed_before = max(record.computed_before, token.position)
-        seq.output.append(token)
+        seq.accept_token(token)
         self._note_progress(seq, assignment)
         if not assignment.has_output:
             self._on_first_output(assignment)
@@ -380,12 +402,15 @@ class Supervisor:
         for seq in self._take_due(now):
             if not (seq.suspended or seq.failure):
                 self._advance(seq, now)
+        self.cache.offers.advance()
+        audits = self.auditor.poll(now)
         messages = self._outbox.take_messages()
         workers = self.fleet.workers
         full_links = [worker_id for worker_id in messages if workers[worker_id].send_queue.is_full]
         updated, self._updated = self._updated, {}
         events = self._outbox.take_events()
-        return Actions(messages, full_links, list(updated), events, self.recalls.take_answered(now))
+        answered = self.recalls.take_answered(now)
+        return Actions(messages, full_links, list(updated), events, answered, audits)
 
     def _take_due(self, now: float) -> dict[Sequence, None]:
         """Sequences that have been waiting for a worker come first, in the order of age."""
@@ -467,9 +492,10 @@ class Supervisor:
         assignment.frees_blocks = start.worker.frees_blocks_of(seq)
         run = m.Run(
             assignment.epoch,
-            record=seq.record.snapshot(),
+            record=seq.record_for_worker(),
             export=start.export,
             alone=assignment.isolated,
             frees_blocks=assignment.frees_blocks,
+            fetches=start.fetches,
         )
         self._outbox.send(start.worker, run)

@@ -10,6 +10,7 @@ from kvbaton_router.supervision.events import Change, Event
 from kvbaton_router.supervision.state import Sequence
 from kvbaton_router.supervision.supervisor import Actions
 from kvbaton_router.telemetry.activity import Activity, Move
+from kvbaton_router.telemetry.audit_log import AuditLog
 from kvbaton_router.telemetry.metrics import RequestMetrics
 from kvbaton_router.telemetry.request_log import log_end, log_move
 from kvbaton_router.telemetry.summary import name_of, summarize
@@ -37,6 +38,7 @@ class Observer:
         self.vllm_stats = VllmStats()
         self._export_trace = export_trace
         self._metrics = RequestMetrics(registry)
+        self._audit_log = AuditLog(registry)
         self._timelines: dict[Sequence, Timeline] = {}
 
     def add_tenants(self, names: Iterable[str]) -> None:
@@ -46,6 +48,8 @@ class Observer:
         request.admitted_at = time.monotonic()
         request.timelines = [Timeline(request, seq, index) for index, seq in enumerate(sequences)]
         self._timelines |= {timeline.sequence: timeline for timeline in request.timelines}
+        for timeline in request.timelines:
+            self._audit_log.follow(timeline.sequence, request.id)
 
     def adapters_of(self, sequences: Iterable[Sequence]) -> set[str]:
         """Returns the names by which those sequences' requests asked for an adapter."""
@@ -63,6 +67,8 @@ class Observer:
             timeline = self._timelines.get(seq)
             if timeline and timeline.num_tokens < seq.num_generated_here:
                 self._on_tokens(timeline, seq.num_generated_here - timeline.num_tokens, now)
+        for audit in actions.audits:
+            self._audit_log.on_ended(audit)
 
     def end(self, request: ObservedRequest, ending: str) -> None:
         # A worker of a later release may fail a request with a code that is not known here.

@@ -1,5 +1,6 @@
 """What an engine asks of the worker around it."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from kvbaton.core.plan import Plan
@@ -71,6 +72,11 @@ class Outbox:
 
     def __init__(self) -> None:
         self.actions = Actions()
+        self._ids = itertools.count()
+
+    def new_id(self) -> int:
+        """Returns a number for a read or a load, which no other of this worker has."""
+        return next(self._ids)
 
     def send(self, router_id: int, message: ToRouter) -> None:
         self.actions.messages.setdefault(router_id, []).append(message)

@@ -59,9 +59,9 @@ class BlockPool:
             if self.ref_counts[block]:
                 continue
             del self.ref_counts[block]
-            if block in self._prefix_cache.block_hashes:
+            if entry := self._prefix_cache.entries.get(block):
                 self.evictable[block] = None
-                self.evictable.move_to_end(block, last=not evict_first)
+                self.evictable.move_to_end(block, last=not (evict_first or entry.is_spare))
             elif block not in self.quarantined:
                 self.free.append(block)
 
@@ -69,6 +69,13 @@ class BlockPool:
         """Takes a block out of the prefix cache, unless it has references."""
         if block in self.evictable:
             self._evict(block)
+
+    def uncache(self, block: int) -> None:
+        """Takes a block out of the prefix cache, if it is there. Whoever holds it keeps it."""
+        if block in self.evictable:
+            self._evict(block)
+        elif block in self._prefix_cache.entries:
+            self._prefix_cache.evict(block)
 
     def requeue(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
         """Treats those of the blocks that are evictable as if they had just been released."""

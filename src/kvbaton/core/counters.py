@@ -20,4 +20,5 @@ class Counters:
     kv_transfer_bytes: int = counter("KV bytes read from other workers and committed.")
     kv_transfers: int = counter("Handoffs to this worker that were committed.")
     kv_transfer_failures: int = counter("Handoffs to this worker that ended in recompute.")
+    prefix_fetch_failures: int = counter("Fetches of a prefix from a peer that failed.")
     lease_revocations: int = counter("Leases that this worker ended without a commit.")

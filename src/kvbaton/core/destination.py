@@ -1,13 +1,12 @@
 """The destination's half of a handoff: read leased blocks, and use them only after a commit."""
 
-import itertools
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvbaton.core.actions import Outbox, Read
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.counters import Counters
-from kvbaton.core.prefix_cache import PrefixCache
+from kvbaton.core.prefix_cache import PrefixCache, with_source
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.protocol.cache_groups import num_leased_blocks
@@ -102,7 +101,6 @@ class Destination:
         self.abandoned_reads: dict[int, Read] = {}  # by id
         self.hung_sources: set[str] = set()  # with an overdue read, and no success since
         self._deadlines: dict[int, float] = {}  # by read, abandoned or not, until it is overdue
-        self._read_ids = itertools.count()
         self._scheduler = scheduler
         self._pool = pool
         self._prefix_cache = prefix_cache
@@ -170,6 +168,7 @@ class Destination:
             kv_bytes = incoming.num_read_blocks * self._block_bytes
             self._counters.kv_transfer_bytes += kv_bytes + self._state_bytes
             self._counters.kv_transfers += 1
+            self._scheduler.add_origins(seq, with_source(resume.origins, incoming.source.name))
         else:
             incoming.move_to(ImportPhase.RECOMPUTING)
             self._counters.kv_transfer_failures += 1
@@ -246,7 +245,7 @@ class Destination:
         remote_blocks: list[int] = []
         local_blocks: list[int] = []
         for remote, local in zip(incoming.leased_blocks[start:], own[start:], strict=False):
-            if local not in self._prefix_cache.block_hashes:
+            if local not in self._prefix_cache.entries:
                 if len(local_blocks) >= max_blocks:
                     break
                 remote_blocks.append(remote)
@@ -259,7 +258,7 @@ class Destination:
         if not (local_blocks or state_blocks):
             return  # any others wait until the table grows, or a read ends or is overdue
         read = Read(
-            id=next(self._read_ids),
+            id=self._outbox.new_id(),
             source=incoming.source,
             remote_blocks=remote_blocks,
             local_blocks=local_blocks,

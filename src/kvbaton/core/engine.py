@@ -10,10 +10,15 @@ from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import Policy, TokenBudget
 from kvbaton.core.counters import Counters
 from kvbaton.core.destination import Destination
+from kvbaton.core.distrust import DistrustedKv
+from kvbaton.core.fleet_cache.donor import Donor
+from kvbaton.core.fleet_cache.holder import Holder
+from kvbaton.core.fleet_cache.prefetcher import Prefetcher
+from kvbaton.core.fleet_cache.saver import Saver
 from kvbaton.core.grammars import Grammars
 from kvbaton.core.kept_streams import KeptStreams
 from kvbaton.core.plan import Sampled
-from kvbaton.core.prefix_cache import PrefixCache
+from kvbaton.core.prefix_cache import PrefixCache, passed_on
 from kvbaton.core.quarantine import QuarantineWatchdog
 from kvbaton.core.record_check import why_unrunnable
 from kvbaton.core.routers import Routers
@@ -21,14 +26,17 @@ from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.core.source import Source
 from kvbaton.core.step_time import Costs, StepTimeModel
+from kvbaton.core.tier_actions import Loaded
 from kvbaton.core.usage import UsageMeter
+from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups, groups_of_sequence
 from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State, Usage
-from kvbaton.protocol.record import Adapter
+from kvbaton.protocol.prefix_query import Tier
+from kvbaton.protocol.record import BLOCK_TOKENS, Adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +117,24 @@ class Engine:
         )
         self._routers = Routers(self.prefix_cache, self._outbox)
         self.kept_streams = KeptStreams(self._outbox, self._routers)
+        self.prefetcher = Prefetcher(
+            self.pool,
+            self.prefix_cache,
+            self._step_time,
+            self._outbox,
+            self.counters,
+            config.cache_groups,
+            config.transfer_timeout_s,
+            has_tiers=config.has_tiers,
+        )
+        self.saver = Saver(self.prefix_cache, self._outbox, config.cache_groups, config.block_bytes)
+        self._holder = Holder(self.pool, self.prefix_cache, self._outbox, config.cache_groups)
+        self._donor = Donor(
+            config.worker_id, self.prefix_cache, self._routers, self._outbox, config.cache_groups
+        )
+        self._distrusted = DistrustedKv(
+            config.worker_id, self.scheduler, self.pool, self.prefix_cache, self.prefetcher
+        )
         self._grammars = Grammars(self._outbox)
         self._usage_meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
         state_blocks = config.cache_groups[-1].state_blocks
@@ -130,7 +156,17 @@ class Engine:
             hung_sources=tuple(sorted(self.destination.hung_sources)),
             key_cost=self.config.costs.key,
             adapters=tuple(sorted(self.adapters.residents)),
+            fetch_token_s=_one_significant_digit(self.prefetcher.peers.read_time.token_s),
+            num_audit_faults=self.num_audit_faults,
         )
+
+    @property
+    def fetched_tokens(self) -> dict[Tier, int]:
+        return self.prefetcher.fetched_tokens
+
+    @property
+    def num_audit_faults(self) -> int:
+        return self._distrusted.num_own_faults
 
     def usage(self) -> Usage:
         return self._usage_meter.usage(self.sequences.values())
@@ -151,6 +187,7 @@ class Engine:
         for seq in list(self.sequences.values()):
             if seq.router_id == router_id:
                 self._remove(seq)
+        self.prefetcher.on_router_lost(router_id)
 
     def on_message(self, router_id: int, message: m.ToWorker | Unreadable) -> None:
         match message:
@@ -159,6 +196,16 @@ class Engine:
             case m.About(epoch):
                 if seq := self.sequences.get((router_id, epoch)):
                     self._on_order(seq, message)
+            case f.LeasePrefix() | f.CheckLease() | f.SpareCopy():
+                self._holder.on_message(router_id, message)
+            case f.ReadPrefix() | f.FetchEnded():
+                self.prefetcher.peers.on_message(router_id, message)
+            case f.PrefixOffer():
+                self.prefetcher.on_offer(router_id, message)
+            case f.OfferEnded():
+                self._donor.on_offer_ended()
+            case m.Distrust():
+                self._distrusted.add(message)
             case m.Recall(stream_id):
                 self.kept_streams.on_recall(router_id, stream_id)
             case m.Billed():
@@ -194,7 +241,22 @@ class Engine:
 
     def on_read(self, read_id: int, ok: bool) -> None:
         """A read has ended, and will write no more. Until then its blocks are not used again."""
-        self.destination.on_read(read_id, ok)
+        if read_id in self.prefetcher.peers.reads:
+            self.prefetcher.peers.on_read(read_id, ok)
+        else:
+            self.destination.on_read(read_id, ok)
+
+    def on_loaded(self, load_id: int, loaded: Loaded) -> None:
+        """A Load has ended on every rank, and will write no more."""
+        self.prefetcher.on_loaded(load_id, loaded)
+
+    def on_copied(self) -> None:
+        """Every rank has copied the entries of the last Save out of its pool."""
+        self.saver.on_copied()
+
+    def on_saved(self) -> None:
+        """Every rank has carried out the last CommitSave, or has given it up."""
+        self.saver.on_saved()
 
     def drain(self) -> None:
         """Asks the routers to move the sequences away. The state is STOPPED once none is left."""
@@ -213,7 +275,13 @@ class Engine:
         self.source.revoke_overdue(now)
         self.destination.abandon_overdue(now)
         self.kept_streams.expire(now)
-        self._plan_steps()
+        self.prefetcher.advance(now)
+        self._drop_distrusted_kv()
+        if not self._distrusted.is_waiting:
+            self._plan_steps()
+        self.prefetcher.start_early()
+        if self.config.has_tiers:
+            self.saver.start_save(now)
         self.adapters.start_load()
         self.source.send_leases(now)
         self.destination.start_reads(now)
@@ -223,6 +291,13 @@ class Engine:
             self.scheduler.steps_in_flight, self._grammars.compiling.values()
         )
         return self._outbox.take()
+
+    def _drop_distrusted_kv(self) -> None:
+        worker_ids = self._distrusted.drop()
+        if self.config.has_tiers:
+            self._outbox.actions.distrusted += worker_ids
+        if self._distrusted.must_leave:
+            self.drain()
 
     def _plan_steps(self) -> None:
         while not self.scheduler.steps_in_flight or self._may_overlap():
@@ -254,17 +329,26 @@ class Engine:
                 self.drain()
             else:  # no peer took the sequences, but routers have their records
                 self.state = self.state.toward(State.STOPPED)
-        if not self.sequences and not self.scheduler.steps_in_flight:
-            self.state = self.state.toward(State.STOPPED)  # which only a draining worker does
+        is_idle = not self.sequences and not self.scheduler.steps_in_flight
+        if is_idle and self.state is State.DRAINING:
+            is_saving = self.config.has_tiers and self.saver.is_busy
+            if self._donor.may_exit(now, self.pool.size, is_saving=is_saving):
+                self.state = self.state.toward(State.STOPPED)
 
     # The SchedulerListener
+
+    def on_turn(self, seq: Sequence) -> None:
+        self.prefetcher.on_turn(seq)
 
     def on_admitted(self, seq: Sequence) -> None:
         if seq.is_incoming:
             self.destination.on_admitted(seq)
         else:
             self._grammars.compile(seq)  # an isolated sequence's has waited until here
-            self._outbox.reply(seq, m.Started(seq.epoch, seq.num_computed_tokens))
+            self.saver.refresh(seq.block_table)
+            fetched = self.prefetcher.remove(seq)
+            started = m.Started(seq.epoch, seq.num_computed_tokens, fetched, passed_on(seq.origins))
+            self._outbox.reply(seq, started)
 
     def on_evicting(self, seq: Sequence) -> None:
         self.source.revoke(seq, kv_kept=False)
@@ -272,6 +356,7 @@ class Engine:
 
     def on_preempted(self, seq: Sequence) -> None:
         self._routers.report_preemption(seq)
+        self.prefetcher.add(seq, from_peers=False, may_start_early=False)
 
     def on_closed(self, seq: Sequence) -> None:
         self._grammars.discard(seq)
@@ -295,6 +380,7 @@ class Engine:
             self._outbox.send(router_id, m.Refused(message.epoch))
         elif isinstance(message, m.Run):
             seq = self._add(router_id, message, SequencePhase.WAITING, isolated=message.alone)
+            self.prefetcher.add(seq, from_peers=message.fetches)
             if message.export:
                 self.scheduler.pause_after_next_token(seq)
                 self.source.begin(seq)
@@ -356,7 +442,17 @@ class Engine:
             case m.Lease():
                 self.destination.on_lease(seq, message)
             case m.Resume():
-                self.destination.on_resume(seq, message)
+                self._on_resume(seq, message)
+
+    def _on_resume(self, seq: Sequence, resume: m.Resume) -> None:
+        if not seq.is_incoming:
+            return
+        self.destination.on_resume(seq, resume)
+        lacks_kv = len(seq.record.tokens) - seq.num_computed_tokens > BLOCK_TOKENS
+        if lacks_kv and self.config.has_tiers:  # the source may have saved what it could not give
+            if seq.phase is SequencePhase.RUNNING:
+                self.scheduler.evict(seq)
+            self.prefetcher.add(seq, from_peers=False)
 
     def _on_result(self, seq: Sequence, result: Sampled) -> None:
         token = m.Token(seq.epoch, result.position, result.token, result.logprob, result.top)
@@ -382,6 +478,7 @@ class Engine:
         self.kept_streams.on_removed(seq)
         self.source.forget(seq)
         self.destination.forget(seq)
+        self.prefetcher.remove(seq)
         self.scheduler.remove(seq)
 
 

@@ -51,8 +51,11 @@ class KvCacheManager:
             if num_hits and not seq.is_incoming:
                 state.initial = self._prefix_cache.find_checkpoint(hashes[num_hits - 1])
                 state.initial_at = num_hits * BLOCK_TOKENS
-        if not self._extend(seq, filled, num_blocks, cached=list(filled)):
+        cached = list(filled)
+        if not self._extend(seq, filled, num_blocks, cached):
             return None
+        self._prefix_cache.count_hit(cached)
+        seq.origins = self._prefix_cache.origins_of(cached)
         seq.block_table = filled
         seq.reuse_points = (num_hits, num_shared)
         return num_hits * BLOCK_TOKENS
@@ -82,6 +85,8 @@ class KvCacheManager:
 
     def cache_blocks(self, seq: Sequence, start_token: int, end_token: int) -> None:
         """Caches the blocks that the KV of these tokens has filled, of those that it holds."""
+        if seq.record.is_audit:
+            return
         block_table = seq.block_table
         for index in range(start_token // BLOCK_TOKENS, end_token // BLOCK_TOKENS):
             block_hash = seq.block_hash(index)
@@ -91,7 +96,14 @@ class KvCacheManager:
                     # Prompt logprobs compute cached blocks again, and should leave them cached.
                     if not (block_table.all_are_full or seq.record.unscored):
                         self._drop_unused_copy(table, block_hash)
-                    self._prefix_cache.cache_block(table.number, block, block_hash)
+                    self._prefix_cache.add(
+                        table.number,
+                        [block],
+                        seq.block_hashes,
+                        index,
+                        seq.origins,
+                        is_worth_saving=_is_worth_saving(seq, table, index),
+                    )
             self._prefix_cache.announce(seq.block_hashes, index + 1)
 
     def slide_windows(self, seq: Sequence, num_tokens: int) -> None:
@@ -119,6 +131,7 @@ class KvCacheManager:
             self._pool.release(table.blocks[: len(cached)])
             self._pool.allocate(0, cached)  # cannot fail, since as many have just been freed
             table.blocks[: len(cached)] = cached
+            seq.origins |= self._prefix_cache.origins_of(cached)
         # It will go on from the cut, and must not write to any hits beyond that.
         num_hits = seq.num_computed_tokens // BLOCK_TOKENS
         for table in block_table.full_tables:
@@ -154,6 +167,12 @@ class KvCacheManager:
         """A prefix with no window or state is computed again. The old copy would expire first."""
         for block in self._prefix_cache.find(table.number, [block_hash]):
             self._pool.discard(block)
+
+
+def _is_worth_saving(seq: Sequence, table: GroupTable, index: int) -> bool:
+    """Of a window, the tiers get the likely hits, and the output, where a failover may go on."""
+    is_output = index >= seq.record.prompt_len // BLOCK_TOKENS
+    return table.group.keeps_all_blocks or is_output or _may_be_hit(seq, table, index)
 
 
 def _may_be_hit(seq: Sequence, table: GroupTable, index: int) -> bool:

@@ -1,10 +1,44 @@
 """Finds full KV blocks again by their tokens, and notes what routers should hear of that."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
+from kvbaton.protocol.prefix_query import EntryPlace, longest_hit
 from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS, prefix_key
-from kvbaton.protocol.record import BLOCK_TOKENS
+
+# The ids of the other workers whose KV went into some of this worker's. If an audit finds one of
+# them at fault, that KV is dropped.
+Origins = frozenset[str]
+NO_ORIGINS: Origins = frozenset()
+_MAX_PASSED_ORIGINS = 32
+
+
+def passed_on(origins: Origins) -> tuple[str, ...]:
+    """Lists them for a message or a tier. A prefix that outlives many workers loses some."""
+    return tuple(sorted(origins)[:_MAX_PASSED_ORIGINS])
+
+
+def with_source(origins: tuple[str, ...], source_id: str) -> Origins:
+    """Returns the origins of KV that was read from a worker which stated these."""
+    return frozenset((*origins, source_id))
+
+
+@dataclass(eq=False, slots=True)
+class CacheEntry:
+    """One group's block of KV, or a checkpoint of a recurrent state."""
+
+    group: int
+    block_hash: bytes
+    blocks: list[int]
+    parent_hash: bytes  # of the block before it; empty for the first
+    origins: Origins
+    serial: int  # higher than that of any entry that was cached before it
+    used_serial: int  # the cache's serial at its latest hit
+    num_hits: int = 0
+    is_spare: bool = False  # another worker keeps it too, so it is the first to be evicted
+    saved_at: float | None = None  # when it was last given to the tiers, or taken from them
 
 
 class PrefixCache:
@@ -19,31 +53,19 @@ class PrefixCache:
     """
 
     def __init__(self, groups: CacheGroups = ONE_FULL_GROUP) -> None:
-        self.block_hashes: dict[int, tuple[int, bytes]] = {}  # with its group, of each cached block
+        self.entries: dict[int, CacheEntry] = {}  # by each of their blocks
+        self.serial = 0  # rises with each entry and each hit
+        self.unsaved: dict[CacheEntry, None] = {}  # those that the tiers should get, in order
         # The keys that routers are told about, each with the blocks whose eviction withdraws it.
         self.prefix_keys: dict[int, list[int]] = {}
         self._groups = groups
-        self._blocks: list[dict[bytes, int]] = [{} for _ in groups]  # by group and hash
-        # By hash. The state group's entry in `_blocks` has only each checkpoint's first block.
-        self._checkpoints: dict[bytes, list[int]] = {}
+        self._by_hash: list[dict[bytes, CacheEntry]] = [{} for _ in groups]  # for each group
         self._keys_by_block: dict[int, set[int]] = {}
         self._cache_events: dict[int, bool] = {}
 
     def match(self, hashes: Sequence[bytes], groups: CacheGroups) -> int:
         """Returns the length in blocks of the longest hit, for a sequence with these groups."""
-        num_blocks = self.match_full_groups(hashes, groups)
-        windows = [(n, group) for n, group in enumerate(groups) if group.window]
-        while True:
-            if groups[-1].state_blocks:
-                num_blocks = self._last_checkpoint(hashes, num_blocks)
-            # No hit can end between a block that a window lacks and the present end.
-            first_gap = num_blocks
-            for number, group in windows:
-                first = group.first_live_block(num_blocks)
-                first_gap = min(first_gap, first + len(self.find(number, hashes[first:num_blocks])))
-            if first_gap == num_blocks:
-                return num_blocks
-            num_blocks = first_gap
+        return longest_hit(groups, len(hashes), partial(self.count_entries, hashes))
 
     def match_full_groups(self, hashes: Sequence[bytes], groups: CacheGroups) -> int:
         """Returns what `match` would if no window or checkpoint were missing."""
@@ -53,38 +75,80 @@ class PrefixCache:
                 num_blocks = len(self.find(number, hashes[:num_blocks]))
         return num_blocks
 
+    def count_entries(
+        self, hashes: Sequence[bytes], group_number: int, start: int, end: int
+    ) -> int:
+        """Counts a group's entries in that range of block indices, up to the first gap."""
+        return len(self.find(group_number, hashes[start:end]))
+
     def find(self, group_number: int, hashes: Sequence[bytes]) -> list[int]:
         """Returns a group's blocks up to the first hash that it lacks. It takes no references."""
-        by_hash = self._blocks[group_number]
+        by_hash = self._by_hash[group_number]
         blocks = []
         for block_hash in hashes:
-            block = by_hash.get(block_hash)
-            if block is None:
+            entry = by_hash.get(block_hash)
+            if entry is None:
                 break
-            blocks.append(block)
+            blocks.append(entry.blocks[0])
         return blocks
 
-    def cache_block(self, group_number: int, block: int, block_hash: bytes) -> None:
-        """Lets `match` and `find` find a block.
+    def find_entry(self, group_number: int, block_hash: bytes) -> CacheEntry | None:
+        return self._by_hash[group_number].get(block_hash)
 
-        The block must be full, and its KV must have been computed here or committed by a handoff's
-        source. Nothing may write to it again. If another block has the same hash, that one stays.
-        """
-        if block_hash not in self._blocks[group_number]:
-            self._blocks[group_number][block_hash] = block
-            self.block_hashes[block] = (group_number, block_hash)
+    def blocks_at(self, hashes: Sequence[bytes], places: Iterable[EntryPlace]) -> list[int]:
+        """Returns the blocks of those entries of a prefix, all of which must be cached."""
+        entries = (self._by_hash[group][hashes[index]] for group, index in places)
+        return [block for entry in entries for block in entry.blocks]
 
     def find_checkpoint(self, block_hash: bytes) -> list[int]:
         """Returns the blocks of the state at the end of that block, if any, with no references."""
-        return self._checkpoints.get(block_hash, [])
+        entry = self._by_hash[-1].get(block_hash)
+        return entry.blocks if entry else []
 
-    def cache_checkpoint(self, blocks: list[int], block_hash: bytes) -> None:
-        """Does for a recurrent state what `cache_block` does for KV."""
-        if block_hash not in self._checkpoints:
-            group_number = len(self._groups) - 1
-            self._checkpoints[block_hash] = blocks
-            self._blocks[group_number][block_hash] = blocks[0]
-            self.block_hashes |= dict.fromkeys(blocks, (group_number, block_hash))
+    def add(
+        self,
+        group_number: int,
+        blocks: list[int],
+        hashes: Sequence[bytes],
+        index: int,
+        origins: Origins = NO_ORIGINS,
+        *,
+        is_worth_saving: bool = True,
+    ) -> None:
+        """Lets `match` and `find` find the entry at that block index of a prefix.
+
+        Its KV must be whole, and computed here, committed by a peer or checked by a tier. Nothing
+        may write to it again. If the cache has that entry already, the earlier one stays.
+        """
+        block_hash = hashes[index]
+        if block_hash in self._by_hash[group_number]:
+            return
+        self.serial += 1
+        parent_hash = hashes[index - 1] if index else b""
+        entry = CacheEntry(
+            group_number, block_hash, blocks, parent_hash, origins, self.serial, self.serial
+        )
+        self._by_hash[group_number][block_hash] = entry
+        for block in blocks:
+            self.entries[block] = entry
+        if is_worth_saving:
+            self.unsaved[entry] = None
+
+    def count_hit(self, blocks: Iterable[int]) -> None:
+        """A sequence has begun with these cached blocks."""
+        self.serial += 1
+        for entry in {self.entries[block] for block in blocks}:
+            entry.num_hits += 1
+            entry.used_serial = self.serial
+            entry.is_spare = False
+
+    def origins_of(self, blocks: Iterable[int]) -> Origins:
+        return NO_ORIGINS.union(*{self.entries[block].origins for block in blocks})
+
+    def is_unchanged(self, blocks: Iterable[int], since_serial: int) -> bool:
+        """Whether the blocks have been cached, without a break, since the cache had that serial."""
+        entries = map(self.entries.get, blocks)
+        return all(entry and entry.serial <= since_serial for entry in entries)
 
     def announce(self, hashes: Sequence[bytes], num_blocks: int) -> None:
         """Tells routers of the prefix with that many blocks, if it has a key and looks like a hit.
@@ -98,12 +162,12 @@ class PrefixCache:
         if key in self.prefix_keys:
             return
         watched = []
-        for by_hash, group in zip(self._blocks, self._groups, strict=True):
+        for by_hash, group in zip(self._by_hash, self._groups, strict=True):
             first = group.first_live_block(num_blocks) if group.window else last
-            for index in {min(first, last), last}:
+            for index in sorted({min(first, last), last}):
                 if hashes[index] not in by_hash:
                     return
-                watched.append(by_hash[hashes[index]])
+                watched.append(by_hash[hashes[index]].blocks[0])
         self.prefix_keys[key] = watched
         self._cache_events[key] = True
         for block in watched:
@@ -111,26 +175,19 @@ class PrefixCache:
 
     def evict(self, block: int) -> list[int]:
         """Returns the blocks that are no longer cached: this one, or all of its checkpoint."""
-        group_number, block_hash = self.block_hashes[block]
-        blocks = [self._blocks[group_number].pop(block_hash)]
-        if self._groups[group_number].state_blocks:
-            blocks = self._checkpoints.pop(block_hash)
-        for evicted in blocks:
-            del self.block_hashes[evicted]
-        for key in list(self._keys_by_block.get(blocks[0], ())):
+        entry = self.entries[block]
+        del self._by_hash[entry.group][entry.block_hash]
+        self.unsaved.pop(entry, None)
+        for evicted in entry.blocks:
+            del self.entries[evicted]
+        for key in list(self._keys_by_block.get(entry.blocks[0], ())):
             self._withdraw(key)
-        return blocks
+        return entry.blocks
 
     def take_cache_events(self) -> dict[int, bool]:
         """Returns the prefix keys that changed since the last call, and whether each is cached."""
         events, self._cache_events = self._cache_events, {}
         return events
-
-    def _last_checkpoint(self, hashes: Sequence[bytes], num_blocks: int) -> int:
-        """Returns the most blocks, up to `num_blocks`, after which there is a checkpoint."""
-        step = self._groups[-1].checkpoint_interval // BLOCK_TOKENS
-        ends = range(num_blocks - num_blocks % step, 0, -step)
-        return next((end for end in ends if hashes[end - 1] in self._checkpoints), 0)
 
     def _withdraw(self, key: int) -> None:
         self._cache_events[key] = False

@@ -152,7 +152,7 @@ class Queues:
             return False
         if seq.is_incoming:
             return True
-        if seq.awaits_grammar:
+        if seq.awaits_grammar or seq.awaits_prefix:
             return False
         if seq.isolated:  # one runs at a time
             return not any(other.isolated for other in self.running)

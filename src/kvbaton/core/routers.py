@@ -33,6 +33,10 @@ class Routers:
     def __contains__(self, router_id: object) -> bool:
         return router_id in self._connected
 
+    def with_feature(self, feature: Feature) -> list[int]:
+        """Returns the ids of those that have it, the longest connected first."""
+        return [number for number, each in self._connected.items() if feature in each.features]
+
     def add(self, router_id: int, features: frozenset[str]) -> None:
         self._connected[router_id] = _Router(features)
 

@@ -9,7 +9,7 @@ from kvbaton.core.budget import ScheduledChunks, TokenBudget
 from kvbaton.core.counters import Counters
 from kvbaton.core.kv_manager import KvCacheManager
 from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
-from kvbaton.core.prefix_cache import PrefixCache
+from kvbaton.core.prefix_cache import Origins, PrefixCache
 from kvbaton.core.queues import Queues
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.protocol.messages import Resume
@@ -18,6 +18,9 @@ from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 class SchedulerListener(Protocol):
     """Is called in the middle of the scheduler's work, so it must change no sequence's phase."""
+
+    def on_turn(self, seq: Sequence) -> None:
+        """The sequence is about to be admitted. To put that off, set its `awaits_prefix`."""
 
     def on_admitted(self, seq: Sequence) -> None:
         """The sequence has just got a slot and its blocks."""
@@ -120,6 +123,10 @@ class Scheduler:
         seq.num_leased_tokens = min(num_tokens, seq.record.max_len)
         seq.awaits_cut = not is_cut
         self._place_at_cut(seq)
+
+    def add_origins(self, seq: Sequence, origins: Origins) -> None:
+        """Call before `resume`, so that the blocks which were read are cached with them."""
+        seq.origins |= origins
 
     def resume(self, seq: Sequence, progress: Resume, num_computed_tokens: int) -> None:
         """Brings an incoming sequence's record up to date, and lets steps compute it.
@@ -322,10 +329,16 @@ class Scheduler:
         return True
 
     def _admit(self, seq: Sequence) -> bool:
-        """Gives a sequence a slot, its adapter, and blocks for its tokens and one more, or none."""
+        """Gives a sequence a slot, its adapter, and blocks for its tokens and one more, or none.
+
+        It is also true if the sequence has begun to fetch its prefix instead, and left the line.
+        """
         has_slot = len(self.queues.running) < self._max_running
         if not has_slot or not self._adapters.has_room_for(seq.record.adapter):
             return False
+        self._listener.on_turn(seq)
+        if seq.awaits_prefix:
+            return True
         num_tokens = max(len(seq.record.tokens), seq.num_leased_tokens)
         num_blocks = min(blocks_for(num_tokens) + 1, blocks_for(seq.record.max_len))
         num_cached_tokens = self._kv.allocate(seq, num_blocks)

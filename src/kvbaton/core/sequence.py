@@ -6,6 +6,7 @@ from enum import Enum, auto
 from kvbaton.core.block_table import BlockTable
 from kvbaton.core.drafts import MEMORY_BOUND_ROWS, Drafter
 from kvbaton.core.flows import HEAVY_DELAY_S, FlowShare
+from kvbaton.core.prefix_cache import NO_ORIGINS, Origins
 from kvbaton.protocol.prefixes import extend_hashes
 from kvbaton.protocol.record import BLOCK_TOKENS, Age, Record
 from kvbaton.protocol.transitions import transition
@@ -71,6 +72,7 @@ class Sequence:
     block_table: BlockTable = field(default_factory=BlockTable)  # empty while it waits
     # In blocks: the length of its cache hit, and of what it shares with an earlier sequence.
     reuse_points: tuple[int, ...] = ()
+    origins: Origins = NO_ORIGINS  # of the KV in its blocks
     num_computed_tokens: int = 0  # whose KV an ended step wrote, or a handoff committed
     num_planned_tokens: int = 0  # the same, plus those that steps in flight compute
     num_steps_in_flight: int = 0
@@ -89,6 +91,7 @@ class Sequence:
     share: FlowShare = field(default_factory=FlowShare)  # of its flow; written by Queues
     last_turn: int = 0  # while decodes take turns; written by TokenBudget
     adapter_slot: int | None = None  # while it has blocks; written by ResidentAdapters
+    awaits_prefix: bool = False  # it is not admitted during a fetch; written by Prefetcher
     # Each of these keeps the sequence out of steps, whatever its phase.
     awaits_adapter: bool = False  # written by ResidentAdapters
     awaits_grammar: bool = False  # written by Grammars
@@ -187,7 +190,7 @@ class Sequence:
 
     def checkpoint_positions(self, *, after: int) -> list[int]:
         """Returns the later positions at which steps are to save its recurrent state, in order."""
-        if self.block_table.state is None:
+        if self.block_table.state is None or self.record.is_audit:
             return []
         num_tokens = len(self.record.tokens) + self.num_samples_in_flight
         return self.block_table.state.positions_after(after, self.record.prompt_len, num_tokens)
@@ -200,7 +203,7 @@ class Sequence:
 
     def block_hash(self, index: int) -> bytes:
         """The block at that index of the block table must be full."""
-        self._hash_blocks(index + 1)
+        self.hash_blocks(index + 1)
         return self.block_hashes[index]
 
     def reusable_hashes(self) -> list[bytes]:
@@ -209,9 +212,12 @@ class Sequence:
         A position whose logits are wanted must be computed. That is always so of the last one, and
         also of those that still have to give prompt logprobs.
         """
+        if self.record.is_audit:
+            return []
         num_blocks = (len(self.record.tokens) - self.record.unscored - 1) // BLOCK_TOKENS
-        self._hash_blocks(num_blocks)
+        self.hash_blocks(num_blocks)
         return self.block_hashes[:num_blocks]
 
-    def _hash_blocks(self, num_blocks: int) -> None:
+    def hash_blocks(self, num_blocks: int) -> None:
+        """Extends `block_hashes` to that many. The record must have their tokens."""
         extend_hashes(self.block_hashes, self.record, num_blocks)

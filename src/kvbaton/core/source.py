@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from kvbaton.core.actions import Outbox
 from kvbaton.core.counters import Counters
+from kvbaton.core.prefix_cache import passed_on
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
 from kvbaton.protocol.messages import Committed, Lease, Revoked
@@ -89,7 +90,7 @@ class Source:
             return False
         export.move_to(ExportPhase.COMMITTED)
         del self.exports[seq]
-        self._outbox.reply(seq, Committed(seq.epoch))
+        self._outbox.reply(seq, Committed(seq.epoch, passed_on(seq.origins)))
         return True
 
     def revoke(self, seq: Sequence, *, kv_kept: bool) -> None:

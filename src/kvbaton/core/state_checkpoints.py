@@ -38,7 +38,7 @@ class StateCheckpoints:
         state.initial = []
         for position in [position for position in state.saving if position <= end]:
             blocks = state.saving.pop(position)
-            self._prefix_cache.cache_checkpoint(blocks, _hash_at(seq, position))
+            self._cache(seq, blocks, position)
             self._pool.release(blocks)
             if state.saved and state.saved[-1] > seq.record.prompt_len:
                 # A later turn begins with all of this output, or with none of it.
@@ -50,6 +50,12 @@ class StateCheckpoints:
         for position in reversed(state.saved or [state.initial_at]):
             if position:
                 self._pool.requeue(self._find(seq, position))
+
+    def _cache(self, seq: Sequence, blocks: list[int], position: int) -> None:
+        index = position // BLOCK_TOKENS - 1
+        seq.hash_blocks(index + 1)
+        group_number = len(seq.block_table.groups) - 1
+        self._prefix_cache.add(group_number, blocks, seq.block_hashes, index, seq.origins)
 
     def _find(self, seq: Sequence, position: int) -> list[int]:
         return self._prefix_cache.find_checkpoint(_hash_at(seq, position))

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from kvbaton.core.plan import Chunk
 
 MIN_PREFILL_CHUNK = 16  # tokens; a step with no chunk this long is timed as a decode step
+# Until a worker has timed a prefill, costs are those of a small model on a CPU.
+PRIOR_TOKEN_S = 0.002
 _UNMEASURED_WORK_BUDGET = 64  # until the first prefill has been timed
 _MIN_EFFICIENT_WORK = 64  # a smaller step spends much of its time on reading the weights
 _MIN_YIELDING_WORK = 16  # of the decodes that take turns beside protected ones
@@ -53,6 +55,10 @@ class StepTimeModel:
         if length == 1:
             return 1 + self._costs.logits + self._costs.decode_factor * self._costs.key * start
         return prefill_work(start, length, self._costs.key)
+
+    def token_s(self, start: int) -> float:
+        """Estimates the time for one token of a prefill, after `start` computed ones."""
+        return (self.work_unit_s or PRIOR_TOKEN_S) * prefill_work(start, 1, self._costs.key)
 
     def max_chunk_len(self, start: int, work: float) -> int:
         """Inverts `chunk_work`: returns the length of the longest prefill chunk within `work`."""

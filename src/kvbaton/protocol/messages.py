@@ -7,17 +7,20 @@ An `epoch` names one assignment: one sequence on one worker. A router never uses
 both ends drop a message whose epoch they do not know, so a late message finds nothing to harm.
 
 The names of these classes and of their fields are the wire format, which docs/compatibility.md
-pins. The router's `supervision/handoff.py` shows the order of a handoff's messages.
+pins. The router's `supervision/handoff.py` shows the order of a handoff's messages, and
+`fetch_messages.py` has those by which workers share their prefix caches.
 """
 
-from collections.abc import Iterator
 from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
+from kvbaton.protocol.fetch_messages import FetchToRouter, FetchToWorker
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
+from kvbaton.protocol.message_parts import Endpoint as Endpoint
+from kvbaton.protocol.message_parts import Message as Message
 from kvbaton.protocol.record import Count, Record, TokenId
 
 VERSION = 1  # of the handshake
@@ -35,33 +38,6 @@ def describe_place(pod: str | None, node: str | None) -> str:
     """It is empty for a worker of the first release, which states neither."""
     names = {"pod": pod, "node": node}
     return ", ".join(f"{kind} {name}" for kind, name in names.items() if name)
-
-
-class Endpoint(Struct, frozen=True):
-    """How to read a worker's KV pool."""
-
-    name: str  # new at each start
-    metadata: bytes  # of its NIXL agent
-    address: int  # of the pool's first byte
-    blocks: int  # how many the pool has
-    gpu: int | None = None  # the device that holds the pool, by the worker's own numbering
-    heads: tuple[int, int] = (0, 1)  # the KV heads in each of its blocks: the first, and the end
-    followers: tuple["Endpoint", ...] = ()  # the pools of the worker's other ranks
-
-    def pools_with(self, heads: range, reader_rank: int = 0) -> Iterator[tuple["Endpoint", range]]:
-        """Yields the pools to read those KV heads from, each with its part. No head comes twice.
-
-        Several ranks may hold the same heads, and all hold a latent cache. The reader's rank then
-        chooses among the copies, so that a handoff does not go through one rank's network card.
-        """
-        copies_by_heads: dict[tuple[int, int], list[Endpoint]] = {}
-        for pool in (self, *self.followers):
-            copies_by_heads.setdefault(pool.heads, []).append(pool)
-        for (first, end), copies in copies_by_heads.items():
-            here = range(max(heads.start, first), min(heads.stop, end))
-            if here:
-                yield copies[reader_rank % len(copies)], here
-                heads = range(here.stop, heads.stop)
 
 
 class ModelIdentity(Struct, frozen=True):
@@ -111,10 +87,6 @@ class Hello(Struct, frozen=True):
     @property
     def cache_groups(self) -> CacheGroups:
         return self.stated_groups or ONE_FULL_GROUP
-
-
-class Message(Struct, tag=True, omit_defaults=True):
-    """Travels as a map, so that a release can add fields that the one before it ignores."""
 
 
 class About(Message):
@@ -179,6 +151,7 @@ class Run(About):
     # For a model whose only cache group is a window: free the blocks that the window has left. A
     # worker of the first release then cannot take the sequence's KV. Other models ignore this.
     frees_blocks: bool = False
+    fetches: bool = False  # a peer may have more of its prefix, so send PrefixWanted first
 
 
 class Export(About):
@@ -214,6 +187,7 @@ class Resume(About):
     computed_before: Count
     commit: bool  # the source has committed, so the KV that was read may be used
     unscored: Count = 0
+    origins: tuple[str, ...] = ()  # as in Committed
 
 
 class Cancel(About):
@@ -234,6 +208,14 @@ class Forget(Message):
 
 class Drain(Message):
     """Begin to drain, and exit once routers have moved or finished every sequence."""
+
+
+class Distrust(Message):
+    """An audit has found a worker's KV wrong, so every worker drops all that it went into."""
+
+    worker_id: str
+    # How many faults that worker has now had. It is 0 if the audit could not prove it at fault.
+    num_faults: Count = 0
 
 
 class AdapterPiece(Message):
@@ -264,6 +246,8 @@ class Status(Message):
     # The time for a prompt's token to attend to one key, as a share of `prompt_token_s`.
     key_cost: float = 0.0
     adapters: tuple[str, ...] = ()  # the digests of those that are resident, or being loaded
+    fetch_token_s: float = 0.0  # to read a token's KV from a peer; 0 unless that has been slow
+    num_audit_faults: Count = 0
 
 
 class FetchAdapter(Message):
@@ -300,6 +284,8 @@ class Started(About):
     """The sequence has its blocks. It is sent again when a preempted sequence is admitted."""
 
     cached_tokens: int  # whose KV the prefix cache had
+    fetched: tuple[tuple[str, Count], ...] = ()  # how many of those have just come from each tier
+    origins: tuple[str, ...] = ()  # the other workers whose KV went into those
 
 
 class Preempted(About):
@@ -330,6 +316,8 @@ class FetchFailed(About):
 
 class Committed(About):
     """The lease held throughout. The source has let the sequence go."""
+
+    origins: tuple[str, ...] = ()  # the other workers whose KV went into the source's
 
 
 class Revoked(About):
@@ -369,6 +357,8 @@ ToWorker = (
     | AdapterPiece
     | Recall
     | Billed
+    | Distrust
+    | FetchToWorker
 )
 ToRouter = (
     Heartbeat
@@ -388,4 +378,5 @@ ToRouter = (
     | FetchAdapter
     | Recalled
     | Billed
+    | FetchToRouter
 )

@@ -111,6 +111,7 @@ class Record(Struct, omit_defaults=True):
     # If its client can resume it on another router: the names under which workers keep its output.
     stream_id: str = ""
     stream_choice: Count = 0  # its index among the choices of all of the stream's prompts
+    is_audit: bool = False  # it takes nothing from any cache, and leaves nothing there
 
     @property
     def flow(self) -> Flow:

@@ -1,0 +1,74 @@
+"""The holder's half of a fetch: it names cached blocks, and later says whether they stayed."""
+
+from functools import partial
+
+from kvbaton.core.actions import Outbox
+from kvbaton.core.blocks import BlockPool
+from kvbaton.core.prefix_cache import CacheEntry, PrefixCache, passed_on
+from kvbaton.protocol import fetch_messages as f
+from kvbaton.protocol.cache_groups import CacheGroups, all_are_full
+
+# With this many hits, a prefix is worth its room on every worker that has it.
+_POPULAR_HITS = 2
+
+
+class Holder:
+    """Lets peers read the prefix cache. That takes no slot, no block and no step.
+
+    A lease takes no reference and leaves no state here, so a fetcher that dies or hangs costs the
+    holder nothing. The cache's serial shows afterwards whether a block was evicted meanwhile.
+
+    Two copies of every prefix would halve the fleet's cache. So one that a peer has too becomes
+    *spare*, and is evicted first. That is only done for models whose groups are all full, since
+    a copy of any other prefix has just one window or state.
+    """
+
+    def __init__(
+        self, pool: BlockPool, prefix_cache: PrefixCache, outbox: Outbox, groups: CacheGroups
+    ) -> None:
+        self._pool = pool
+        self._prefix_cache = prefix_cache
+        self._outbox = outbox
+        self._groups = groups
+
+    def on_message(
+        self, router_id: int, message: f.LeasePrefix | f.CheckLease | f.SpareCopy
+    ) -> None:
+        match message:
+            case f.LeasePrefix():
+                self._outbox.send(router_id, self._lease(message))
+            case f.CheckLease(fetch_id, blocks, serial):
+                has_held = self._prefix_cache.is_unchanged(blocks, serial)
+                self._outbox.send(router_id, f.LeaseChecked(fetch_id, has_held))
+                if has_held:
+                    entries = [self._prefix_cache.entries[block] for block in blocks]
+                    self._make_spare([each for each in entries if each.num_hits < _POPULAR_HITS])
+            case f.SpareCopy(block_hash):
+                self._make_spare(self._unused_end_of(block_hash))
+
+    def _lease(self, message: f.LeasePrefix) -> f.PrefixLease:
+        cache, query = self._prefix_cache, message.query
+        if len(query.groups) != len(self._groups):
+            return f.PrefixLease(message.fetch_id)
+        end = query.longest_hit(partial(cache.count_entries, query.hashes))
+        if not end:
+            return f.PrefixLease(message.fetch_id)
+        blocks = cache.blocks_at(query.hashes, query.places(end))
+        self._pool.requeue(blocks[::-1])  # so that they are likely to outlast the read
+        origins = passed_on(cache.origins_of(blocks))
+        return f.PrefixLease(message.fetch_id, end, blocks, cache.serial, origins)
+
+    def _unused_end_of(self, block_hash: bytes) -> list[CacheEntry]:
+        """Returns the last entries of a prefix, back to where another sequence has hit it."""
+        entries = []
+        while (entry := self._prefix_cache.find_entry(0, block_hash)) and not entry.num_hits:
+            entries.append(entry)
+            block_hash = entry.parent_hash
+        return entries[::-1]
+
+    def _make_spare(self, entries: list[CacheEntry]) -> None:
+        """The last of them will be evicted first."""
+        if all_are_full(self._groups):
+            for entry in entries:
+                entry.is_spare = True
+                self._pool.requeue(entry.blocks, evict_first=True)

@@ -1,0 +1,77 @@
+"""Gives each entry of the prefix cache to the tiers, soon after it was cached."""
+
+from collections.abc import Iterable
+
+from kvbaton.core.actions import Outbox
+from kvbaton.core.prefix_cache import CacheEntry, PrefixCache, passed_on
+from kvbaton.core.tier_actions import CommitSave, Save, TierEntry
+from kvbaton.protocol.cache_groups import CacheGroups
+
+_MAX_BYTES = 64 << 20  # of one save, unless its first entry is larger
+_MAX_ENTRIES = 1024
+_REFRESH_S = 60.0
+
+
+class Saver:
+    """Runs one save at a time, and holds no reference to its blocks.
+
+    So no sequence ever waits for a tier. An entry that is evicted before its turn is not saved,
+    and one that is evicted during its copy is left out at the commit.
+    """
+
+    def __init__(
+        self, prefix_cache: PrefixCache, outbox: Outbox, groups: CacheGroups, block_bytes: int
+    ) -> None:
+        self._saving: list[CacheEntry] = []
+        self._prefix_cache = prefix_cache
+        self._outbox = outbox
+        self._groups = groups
+        self._block_bytes = block_bytes
+        self._now: float | None = None  # a worker without tiers never sets it
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._saving or self._prefix_cache.unsaved)
+
+    def refresh(self, blocks: Iterable[int]) -> None:
+        """Saves a hit again now and then, or a tier would drop the prefixes that are most used."""
+        if self._now is None:
+            return
+        cache = self._prefix_cache
+        for block in blocks:
+            entry = cache.entries.get(block)
+            if entry and (entry.saved_at is None or self._now - entry.saved_at >= _REFRESH_S):
+                cache.unsaved[entry] = None
+
+    def start_save(self, now: float) -> None:
+        self._now = now
+        unsaved = self._prefix_cache.unsaved
+        if self._saving or not unsaved:
+            return
+        num_bytes = 0
+        for entry in unsaved:
+            num_bytes += len(entry.blocks) * self._block_bytes
+            if self._saving and (num_bytes > _MAX_BYTES or len(self._saving) >= _MAX_ENTRIES):
+                break
+            self._saving.append(entry)
+        for entry in self._saving:
+            del unsaved[entry]
+            entry.saved_at = now
+        self._outbox.actions.save = Save([self._for_tiers(entry) for entry in self._saving])
+
+    def on_copied(self) -> None:
+        cache = self._prefix_cache
+        is_valid = [cache.is_unchanged(entry.blocks, entry.serial) for entry in self._saving]
+        self._outbox.actions.commit_save = CommitSave(is_valid)
+
+    def on_saved(self) -> None:
+        self._saving = []
+
+    def _for_tiers(self, entry: CacheEntry) -> TierEntry:
+        return TierEntry(
+            entry.group,
+            entry.block_hash,
+            entry.blocks,
+            is_state=bool(self._groups[entry.group].state_blocks),
+            origins=passed_on(entry.origins),
+        )
