@@ -1,0 +1,1 @@
+"""The tiers below a worker's KV pool: host memory and a disk. Each rank keeps its own heads."""
