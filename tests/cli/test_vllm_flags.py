@@ -56,6 +56,7 @@ def refusal(line, command="serve"):
         ("--dtype half", "dtype", "float16"),
         ("--dtype float", "dtype", "float32"),
         ("--kv-cache-dtype fp8_e4m3", "kv_dtype", "fp8"),
+        ("--kv-offloading-size 1.5 --kv-offloading-backend native", "kv_host_gib", 1.5),
         ("-q awq_marlin", "quantization", "awq_marlin"),
         ("--no-async-scheduling", "overlap", False),
         ("--no-enable-prefix-caching", "enable_prefix_caching", False),

@@ -36,7 +36,7 @@ elif [ "${1:-}" = long-context ]; then
     check_flagships Qwen3.5-35B-A3B-4-layers GLM-5-3-layers
 else
     kernel_tests -k "not (quantized or fp8)" &
-    gpu_tests tests/gpu tests/cli/test_doctor.py -k "not (quantized or flagship)" || failed=1
+    gpu_tests tests/gpu tests/offload tests/cli/test_doctor.py -k "not (quantized or flagship)" || failed=1
     wait $! || failed=1
     "$python" -m benchmarks.gpu "$RANDOM_MODELS" || failed=1
 fi

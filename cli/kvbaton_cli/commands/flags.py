@@ -103,7 +103,13 @@ class WorkerFlags:
     ] = None
     kv_host_gib: Annotated[
         float,
-        flag("kv-host-gib", "Host memory in which each worker keeps prefixes.", min=0, max=10**5),
+        flag(
+            "kv-host-gib",
+            "Host memory in which each worker keeps prefixes.",
+            vllm_name="kv-offloading-size",
+            min=0,
+            max=10**5,
+        ),
     ] = 0
     kv_offload_dir: Annotated[
         str | None,

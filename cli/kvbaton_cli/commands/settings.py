@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from kvbaton import host as machine
 from kvbaton.errors import SetupError
+from kvbaton.offload.settings import TierSettings
 from kvbaton.targets import Targets
 from kvbaton.worker.ranks.launch import Launcher
 from kvbaton.worker.settings import WorkerSettings
@@ -142,6 +144,16 @@ def _with_traces_path(base: str) -> str:
     return base.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
 
 
+def tier_settings(flags: WorkerFlags) -> TierSettings:
+    if math.isnan(flags.kv_host_gib) or math.isnan(flags.kv_offload_gib):
+        raise SetupError("--kv-host-gib and --kv-offload-gib need numbers")
+    return TierSettings(
+        host_bytes=int(flags.kv_host_gib * 2**30),
+        folder=flags.kv_offload_dir or None,
+        disk_bytes=int(flags.kv_offload_gib * 2**30),
+    )
+
+
 def worker_settings(
     role: str,
     model: str,
@@ -155,6 +167,7 @@ def worker_settings(
         revision=common.revision,
         served_model_names=tuple(common.served_model_name or ()),
         options=flags.model_options(common),
+        tiers=tier_settings(flags),
         ranks=flags.num_ranks(role),
         launcher=launcher,
         threads=flags.threads_per_rank(flags.num_ranks(role)),

@@ -56,7 +56,7 @@ class Quota:
         with self._folder.locked("sweep.lock"):
             if self._try_to_reserve(num_bytes):  # another writer has just swept
                 return True
-            self._sweep(self.max_bytes, num_bytes)
+            self._sweep(num_bytes)
             return self._try_to_reserve(num_bytes)
 
     def settle(self, written_bytes: int) -> None:
@@ -65,9 +65,13 @@ class Quota:
             usage.used_bytes += written_bytes
 
     def make_room_on_full_disk(self) -> None:
-        """Or a disk that is smaller than the limit would keep its first entries for ever."""
+        """Or a disk that is smaller than the limit would keep its first entries for ever.
+
+        It leaves the usage as it is, since there may be no room to write that.
+        """
         with self._folder.locked("sweep.lock"):
-            self._sweep(None, 0)
+            sweep = Sweep(self._folder.root, self._on_sweep_progress)
+            sweep.shrink_to(int(sweep.used_bytes * _SWEEP_TO))
 
     def _try_to_reserve(self, num_bytes: int) -> bool:
         with self._usage() as usage:
@@ -78,14 +82,12 @@ class Quota:
             usage.reservations[self._writer] = _Reservation(num_bytes, time.time())
             return True
 
-    def _sweep(self, max_bytes: int | None, needed_bytes: int) -> None:
-        """With no `max_bytes`, the limit is what the folder holds now."""
+    def _sweep(self, needed_bytes: int) -> None:
         with self._usage() as before:
             needed_bytes += before.reserved_bytes
         sweep = Sweep(self._folder.root, self._on_sweep_progress)
-        if max_bytes is None:
-            max_bytes = sweep.used_bytes
-        sweep.shrink_to(max(0, min(int(max_bytes * _SWEEP_TO), max_bytes - needed_bytes)))
+        target_bytes = min(int(self.max_bytes * _SWEEP_TO), self.max_bytes - needed_bytes)
+        sweep.shrink_to(max(0, target_bytes))
         with self._usage() as usage:
             written_meanwhile = max(0, usage.used_bytes - before.used_bytes)
             usage.used_bytes = sweep.used_bytes + written_meanwhile

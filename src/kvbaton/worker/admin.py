@@ -1,14 +1,19 @@
 """A worker's HTTP port: probes, metrics and orders."""
 
+from dataclasses import dataclass
+
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from kvbaton.core.counters import Counters
+from kvbaton.counters import counter
 from kvbaton.net.http import probe_response
+from kvbaton.offload.stats import Cause, Counts
 from kvbaton.protocol.lifecycle import Report, State
-from kvbaton.replica.metrics import Gauge, Labelled, Metrics, histogram
+from kvbaton.protocol.prefix_query import Tier
+from kvbaton.replica.metrics import Gauge, Labelled, Metrics, StateMetrics, histogram
 from kvbaton.replica.orders import Orders
 from kvbaton.transport.devices import rdma_ports
 from kvbaton.transport.routes import Transport
@@ -16,6 +21,11 @@ from kvbaton.worker.driver import Driver
 from kvbaton.worker.settings import WorkerSettings
 
 _STALLED = "stalled"  # reported in place of the state while a step makes no progress
+
+
+@dataclass
+class _TierCounters:
+    kv_offload_saved_bytes: int = counter("KV bytes put into host memory, plus those put on disk.")
 
 
 class Admin:
@@ -32,6 +42,7 @@ class Admin:
         self._orders = orders
         self._expects_rdma = settings.require_rdma or bool(rdma_ports())
         metrics = Metrics(self._counters, self._gauges, self._labelled)
+        metrics.registry.register(StateMetrics(self._tier_counters, lambda: [], self._by_tier))
         self._read_times = histogram(
             metrics.registry, "kv_read_seconds", "Time of successful reads.", transport=Transport
         )
@@ -94,6 +105,24 @@ class Admin:
             Labelled("kv_read_bytes_total", "KV bytes in reads that began.", "transport", asked),
         ]
 
+    def _tier_counts(self) -> Counts:
+        return self.driver.tiers.counts() if self.driver and self.driver.tiers else Counts()
+
+    def _tier_counters(self) -> _TierCounters:
+        return _TierCounters(self._tier_counts().saved_bytes)
+
+    def _by_tier(self) -> list[Labelled]:
+        fetched = dict.fromkeys(Tier, 0)
+        if self.driver:
+            fetched.update(self.driver.engine.fetched_tokens)
+        errors = dict.fromkeys(Cause, 0) | self._tier_counts().errors
+        return [
+            Labelled(
+                "prefix_fetched_tokens_total", "Tokens fetched and not computed.", "tier", fetched
+            ),
+            Labelled("kv_offload_errors_total", "Failures of a tier.", "cause", errors),
+        ]
+
     def _gauges(self) -> list[Gauge]:
         if self.driver is None:
             return []
@@ -116,5 +145,6 @@ class Admin:
             ("weight_bytes", "Size of the weights.", model.memory_plan.weight_bytes),
             ("rdma_expected", "1 if RDMA is required, or the host has it.", self._expects_rdma),
             ("stall_seconds", "Time since a step made progress.", self.driver.steps.stalled_s()),
+            ("audit_faults", "Audits that found this worker at fault.", engine.num_audit_faults),
             self._orders.drain_gauge(),
         ]

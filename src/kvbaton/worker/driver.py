@@ -18,6 +18,7 @@ from kvbaton.transport.routes import Route, Transport
 from kvbaton.worker.adapter_loader import AdapterLoader
 from kvbaton.worker.prefill_timer import PrefillTimer
 from kvbaton.worker.ranks.group import Group
+from kvbaton.worker.ranks.tiers import GroupTiers, TierEvents
 from kvbaton.worker.steps import StepLoop
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _CONGESTED_BYTES = 16 << 20  # unsent to one router; its sequences pause until t
 
 
 class Driver:
-    """Connects an Engine to the routers' links, the step loop, the grammars and the transport.
+    """Connects an Engine to the routers' links, the step loop, grammars, transport and tiers.
 
     Every change to the engine goes through it, so that a poll follows each. Make it and call it on
     the event loop. The threads that run steps and compile grammars never touch the engine: their
@@ -66,6 +67,14 @@ class Driver:
             self.model.runner.start, self.model.backend.progress, on_step, self._crash
         )
         group.start(functools.partial(self._apply, engine.on_read), on_read_time, self._crash)
+        self.tiers: GroupTiers | None = None
+        if group.leader_tiers:
+            events = TierEvents(
+                on_copied=functools.partial(self._apply, engine.on_copied),
+                on_saved=functools.partial(self._apply, engine.on_saved),
+                on_loaded=functools.partial(self._apply, engine.on_loaded),
+            )
+            self.tiers = GroupTiers(group.leader_tiers, group.followers, events, self._stop)
 
     async def run(self) -> None:
         """Returns when the engine has drained. Raises what a step or the engine raised."""
@@ -150,6 +159,8 @@ class Driver:
             self.group.forget(peer)
         if actions.adapter_to_load:
             self._adapter_loader.start(actions.adapter_to_load)
+        if self.tiers:
+            self.tiers.carry_out(actions)
 
     def _send(self, router_id: int, message: FetchAdapter) -> None:
         self._links[router_id].send([message])

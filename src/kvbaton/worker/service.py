@@ -17,6 +17,7 @@ from kvbaton.errors import SetupError, WorkerError
 from kvbaton.executor.loading import Model
 from kvbaton.net.http import serving
 from kvbaton.protocol.cache_groups import all_are_full
+from kvbaton.protocol.features import FEATURES, Feature
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.messages import Hello
 from kvbaton.replica.orders import Orders
@@ -89,7 +90,7 @@ class _Worker:
     async def _serve(self, group: Group, drain_ordered: "asyncio.Future[Any]") -> None:
         settings = self._settings
         policy = self._make_policy(group.model.memory_plan.max_batch_tokens, settings.token_gap_s)
-        engine = Engine(_engine_config(group.model, settings), policy)
+        engine = Engine(_engine_config(group, settings), policy)
         driver = Driver(engine, group, self._admin.on_read_time, require_rdma=settings.require_rdma)
         self._driver = driver
         self._admin.attach(driver)
@@ -158,7 +159,8 @@ class _Worker:
             log.error("not ready, and will keep trying: %s", reason)
 
 
-def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
+def _engine_config(group: Group, settings: WorkerSettings) -> EngineConfig:
+    model = group.model
     return EngineConfig(
         fingerprint=model.fingerprint,
         blocks=model.memory_plan.blocks,
@@ -171,11 +173,22 @@ def _engine_config(model: Model, settings: WorkerSettings) -> EngineConfig:
         max_running=model.memory_plan.max_running,
         max_adapters=model.memory_plan.max_adapters,
         adapter_values=model.memory_plan.adapter_values,
+        worker_id=group.endpoint.name,
+        has_tiers=settings.tiers.has_tiers,
+        features=_features(model, settings),
         overlap=settings.overlap,
         speculative_tokens=settings.speculative_tokens,
         lease_timeout_s=settings.lease_timeout_s,
         transfer_timeout_s=settings.transfer_timeout_s,
     )
+
+
+def _features(model: Model, settings: WorkerSettings) -> tuple[str, ...]:
+    """A worker whose bits can vary with the batch would raise false alarms in audits."""
+    uses_cublas = model.backend.is_async and settings.options.numerics == "fast"
+    if uses_cublas or model.backend.name == "reference":
+        return tuple(feature for feature in FEATURES if feature != Feature.AUDITS)
+    return FEATURES
 
 
 def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Group) -> Hello:
@@ -200,6 +213,7 @@ def _hello(settings: WorkerSettings, role: Role, config: EngineConfig, group: Gr
         wants_whole_batch=True if borrows_cores and has_experts else UNSET,
         adapter_values=config.adapter_values or UNSET,
         max_adapters=config.max_adapters or UNSET,
+        tier_blocks=group.leader_tiers.num_blocks if group.leader_tiers else UNSET,
         pod=settings.pod_name,
         node=node_of(settings.pod_name, settings.node_name),
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvbaton.models.memory_plan import ModelOptions
 from kvbaton.net.auth import Tokens
+from kvbaton.offload.settings import NO_TIERS, TierSettings
 from kvbaton.shared_memory import SharedMemory
 from kvbaton.targets import Targets
 from kvbaton.worker.ranks.launch import Launcher
@@ -17,6 +18,7 @@ class WorkerSettings:
     revision: str | None
     served_model_names: tuple[str, ...] = ()
     options: ModelOptions
+    tiers: TierSettings = NO_TIERS
     ranks: int = 1  # the tensor-parallel size
     launcher: Launcher
     threads: int  # of each rank

@@ -86,7 +86,11 @@ FOREIGN_FLAGS: dict[str, ForeignFlag] = {
         "enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=",
         "recurrent state is always float32",
     ),
-    **_no_effect("swap-space=", "a preempted sequence is computed again", "0"),
+    **_no_effect(
+        "swap-space=",
+        "a preempted sequence is not swapped out; --kv-host-gib keeps prefixes in host memory",
+        "0",
+    ),
     **_no_effect("max-cpu-loras=", "routers keep every adapter, and workers fetch them from there"),
     **_no_effect("seed=", "give each request its own seed, which then fixes its tokens"),
     **_no_effect("stream-interval=", "each token is sent at once", "1"),
@@ -157,15 +161,17 @@ FOREIGN_FLAGS: dict[str, ForeignFlag] = {
     **_refused(
         "kv-transfer-config= kv-events-config=",
         "leave it out: prefill and decode workers exchange KV over NIXL by themselves. "
-        "`serve --prefill N --decode M` sets their numbers",
+        "`serve --prefill N --decode M` sets their numbers. "
+        "To offload KV, use --kv-host-gib or --kv-offload-dir",
     ),
     **_refused(
         "kv-cache-memory-bytes= num-gpu-blocks-override=",
         "use --kv-cache-tokens; `kvbaton plan` shows the memory that it takes",
     ),
     **_refused(
-        "kv-offloading-size= kv-offloading-backend=",
-        "leave it out: the prefix cache is only in a worker's KV pool",
+        "kv-offloading-backend=",
+        "leave it out: --kv-host-gib keeps prefixes in host memory, and --kv-offload-dir on a disk",
+        "native",
     ),
     **_refused(
         "cpu-offload-gb=",

@@ -4,16 +4,18 @@ import asyncio
 import functools
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kvbaton.core.plan import Sampled
+from kvbaton.core.tier_actions import Loaded
 from kvbaton.errors import SetupError, WorkerError
 from kvbaton.executor.batch_deltas import DeltaDecoder
 from kvbaton.executor.loading import Model
 from kvbaton.executor.runner import Finish
 from kvbaton.kernels.interface import Batch
 from kvbaton.net.link import Link, LinkError
+from kvbaton.offload.tiers import RankTiers
 from kvbaton.protocol.messages import AdapterPiece, Drain, Forget, Heartbeat, Message
 from kvbaton.replica.orders import on_signals
 from kvbaton.transport.reader import Reader
@@ -21,6 +23,7 @@ from kvbaton.worker.ranks import messages
 from kvbaton.worker.ranks.launch import Invitation
 from kvbaton.worker.ranks.messages import LOADING_SILENCE_S, SILENCE_S, RankTask, ToFollower
 from kvbaton.worker.ranks.rank import Rank, load_rank
+from kvbaton.worker.ranks.tier_jobs import Tasks, start_job
 from kvbaton.worker.steps import StepLoop
 
 
@@ -50,7 +53,7 @@ async def run_follower(invitation: Invitation) -> None:
 
 
 class _FollowingRank:
-    """Passes the leader's messages to this rank's step loop and reader, and reports back.
+    """Passes the leader's messages to this rank's step loop, reader and tiers, and reports back.
 
     All of its methods run on the event loop.
     """
@@ -63,6 +66,8 @@ class _FollowingRank:
         self._steps: StepLoop[Batch] | None = None
         self._reader: Reader | None = None
         self._rank: Rank | None = None
+        self._tiers: RankTiers | None = None
+        self._tier_jobs = Tasks(self._fail)
         self._adapter_content = bytearray()  # as far as it has come
 
     async def run(self, task: RankTask) -> None:
@@ -93,6 +98,10 @@ class _FollowingRank:
                     case messages.InstallAdapter(load) if self._rank:
                         content, self._adapter_content = self._adapter_content, bytearray()
                         self._rank.install_adapter(load, content, self._report_installed)
+                    case messages.CopyEntries() | messages.CommitEntries() | messages.LoadEntries():
+                        self._start_tier_job(message)
+                    case messages.DistrustWorkers(worker_ids) if self._tiers:
+                        self._tiers.distrust(worker_ids)
                     case Forget(peer) if self._reader:
                         self._reader.forget(peer)
                     case messages.Ready():
@@ -108,6 +117,7 @@ class _FollowingRank:
             return
         rank = self._rank = loading.result()
         model, agent = rank.model, rank.agent
+        self._tiers = rank.tiers
 
         def on_read_end(read_id: int, ok: bool) -> None:
             traffic = messages.Traffic(dict(agent.peers), dict(agent.bytes_asked))
@@ -120,6 +130,16 @@ class _FollowingRank:
         rank.start_checking_weights(on_crash)
         gc.freeze()  # a full collection over torch's objects would stall a step
         self._send(messages.Loaded(agent.endpoint, model.fingerprint))
+
+    def _start_tier_job(self, job: messages.TierJob) -> None:
+        tiers = self._tiers
+        assert tiers
+
+        async def report(work: Awaitable[Loaded]) -> None:
+            loaded = await work
+            self._send(messages.TierJobEnded(job.id, loaded, tiers.stats.counts()))
+
+        self._tier_jobs.start(report(start_job(tiers, job)))
 
     def _report_draining(self) -> None:
         self._send(messages.Draining())

@@ -44,6 +44,7 @@ class Group:
     def __init__(self, leader: Rank, followers: Followers, endpoint: Endpoint) -> None:
         self.model = leader.model
         self.followers = followers
+        self.leader_tiers = leader.tiers
         self.endpoint = endpoint  # what another worker needs to read from all of these ranks
         self._leader = leader
         self._pending_reads: dict[int, _PendingRead] = {}  # by id
@@ -175,6 +176,7 @@ def _make_tasks(
             model=settings.model,
             revision=settings.revision,
             options=settings.options,
+            tiers=settings.tiers,
             shard=Shard(rank, len(hosts)),
             threads=settings.threads,
             core_board=settings.core_board if lends_cores else None,
@@ -183,6 +185,7 @@ def _make_tasks(
             is_restart=settings.is_restart,
             memory_bytes=settings.memory_bytes if host == hosts[0] else None,
             num_ranks_on_host=hosts.count(host),
+            shares_host_with_previous_rank=rank > 0 and hosts[rank - 1] == host,
             local_rank=0 if spans_hosts else settings.first_local_rank + rank,
             local_world_size=1 if spans_hosts else settings.local_world_size,
             host=host,

@@ -9,9 +9,11 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from kvbaton.core.actions import LoadAdapter, Read
+from kvbaton.core.tier_actions import Loaded
 from kvbaton.errors import SetupError, WorkerError
 from kvbaton.net.link import HANDSHAKE_TIMEOUT_S, Link, LinkError
 from kvbaton.net.sockets import listen
+from kvbaton.offload.stats import Counts
 from kvbaton.protocol.lifecycle import State
 from kvbaton.protocol.messages import Heartbeat, Message
 from kvbaton.worker.ranks import messages
@@ -38,6 +40,8 @@ class Follower:
     # For each read that it has not finished, by id, what to call when it has.
     pending_reads: dict[int, Callable[[bool], None]] = field(default_factory=dict)
     on_adapter_installed: Callable[[str | None], None] | None = None  # while it installs one
+    tier_jobs: dict[int, "asyncio.Future[Loaded]"] = field(default_factory=dict)  # by id
+    tier_counts: Counts = field(default_factory=Counts)
 
 
 class Followers:
@@ -147,6 +151,13 @@ class Followers:
             follower.on_adapter_installed = on_end
         self.send(messages.InstallAdapter(load))
 
+    def start_tier_job(self, job: messages.TierJob) -> list["asyncio.Future[Loaded]"]:
+        """Returns a future for each follower's result."""
+        for follower in self.all:
+            follower.tier_jobs[job.id] = asyncio.get_running_loop().create_future()
+        self.send(job)
+        return [follower.tier_jobs[job.id] for follower in self.all]
+
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
         try:
@@ -176,6 +187,11 @@ class Followers:
             case messages.AdapterInstalled(fault) if on_end := follower.on_adapter_installed:
                 follower.on_adapter_installed = None
                 on_end(fault)
+            case messages.TierJobEnded(job_id, loaded, counts):
+                follower.tier_counts = counts
+                result = follower.tier_jobs.pop(job_id)
+                if not result.cancelled():  # as it is when the worker ends
+                    result.set_result(loaded)
             case messages.Traffic():
                 follower.traffic = message
             case messages.Loaded():

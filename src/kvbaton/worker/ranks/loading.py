@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from kvbaton import host
 from kvbaton.checkpoint.files import Checkpoint
+from kvbaton.errors import NotEnoughMemory
 from kvbaton.executor.collectives import Collectives, Distributed, SingleRank, gather_numbers
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.executor.runner import Broadcast
@@ -37,6 +38,13 @@ def load_for(
     board = _open_board(task)
     # With lent cores, a worker may have all of the host's. Its ranks compute at the same time.
     threads = max(1, task.host_cores // task.shard.ranks) if board else task.threads
+    host_bytes = (task.memory_bytes or host.memory_bytes()) // task.num_ranks_on_host
+    host_tier_bytes = task.tiers.host_bytes // task.shard.ranks
+    if host_tier_bytes > host_bytes:
+        raise NotEnoughMemory(
+            f"not enough memory: --kv-host-gib asks for {host_tier_bytes >> 20:,} MiB on each "
+            f"rank, and a rank has {host_bytes >> 20:,} MiB"
+        )
     if gpu:
         fp8_activations = uses_fp8_activations(config, options)
         backend = load_gpu_backend(gpu, options.numerics, fp8_activations=fp8_activations)
@@ -44,23 +52,31 @@ def load_for(
     else:
         narrow = rounds_activations(config, options)
         backend = load_cpu_backend(options.kernels, threads, narrow=narrow, board=board)
-        own_bytes = (task.memory_bytes or host.memory_bytes()) // task.num_ranks_on_host
+        own_bytes = host_bytes - host_tier_bytes
     collectives = _join_ranks(task, store_listener, gpu, backend)
 
     # Every rank's pool must have the same number of blocks, so all plan for the smallest memory.
     memory_bytes = min(gather_numbers(collectives, own_bytes))
     pod_bytes = host.requested_memory_bytes()
-    own_requested_bytes = pod_bytes // task.num_ranks_on_host if pod_bytes else memory_bytes
-    memory_plan = plan_memory(
-        config,
-        options,
-        memory_bytes,
-        widened=backend.name == "reference",
-        gpu=gpu is not None,
-        ranks=task.shard.ranks,
-        threads=threads,
-        requested_bytes=min(gather_numbers(collectives, own_requested_bytes)),
-    )
+    own_requested_bytes = memory_bytes
+    if pod_bytes:
+        own_requested_bytes = max(1, pod_bytes // task.num_ranks_on_host - host_tier_bytes)
+    try:
+        memory_plan = plan_memory(
+            config,
+            options,
+            memory_bytes,
+            widened=backend.name == "reference",
+            gpu=gpu is not None,
+            ranks=task.shard.ranks,
+            threads=threads,
+            requested_bytes=min(gather_numbers(collectives, own_requested_bytes)),
+        )
+    except NotEnoughMemory as error:
+        if gpu or not host_tier_bytes:
+            raise
+        taken = f"--kv-host-gib takes another {host_tier_bytes >> 20:,} MiB"
+        raise NotEnoughMemory(f"{error}. {taken}, so lowering that helps too") from error
     return load_model(
         checkpoint,
         config,

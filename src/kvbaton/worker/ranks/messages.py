@@ -7,10 +7,13 @@ All ranks of a worker are of one release, so these messages may change from rele
 
 from msgspec import Struct
 
+from kvbaton.core import tier_actions
 from kvbaton.core.actions import LoadAdapter, Read
 from kvbaton.kernels.interface import Batch
 from kvbaton.models.memory_plan import ModelOptions
 from kvbaton.models.shard import Shard
+from kvbaton.offload.settings import NO_TIERS, TierSettings
+from kvbaton.offload.stats import Counts
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import AdapterPiece, Drain, Endpoint, Forget, Heartbeat, Message
 from kvbaton.shared_memory import SharedMemory
@@ -36,6 +39,7 @@ class RankTask(Struct, frozen=True, kw_only=True):
     model: str
     revision: str | None
     options: ModelOptions
+    tiers: TierSettings = NO_TIERS
     shard: Shard
     threads: int
     # Where the ranks that `serve` starts on its host lend one another cores, and how many cores
@@ -47,6 +51,7 @@ class RankTask(Struct, frozen=True, kw_only=True):
     # The memory that this worker's ranks on this host divide. None means all that the host has.
     memory_bytes: int | None
     num_ranks_on_host: int  # of this worker
+    shares_host_with_previous_rank: bool = False
     # This rank's index among all ranks that share the host's GPUs, other workers' included, and
     # the number of those. Ray shows each rank only its own GPU, so there they are 0 and 1.
     local_rank: int
@@ -82,6 +87,34 @@ class InstallAdapter(Message):
     load: LoadAdapter
 
 
+class CopyEntries(Message):
+    """The first half of a save, for this rank's heads. Answer with `TierJobEnded`."""
+
+    id: int
+    entries: list[tier_actions.TierEntry]
+
+
+class CommitEntries(Message):
+    """The second half of a save. Answer with `TierJobEnded`."""
+
+    id: int
+    is_valid: list[bool]
+
+
+class LoadEntries(Message):
+    """Load this rank's heads from its tiers until the first miss. Answer with `TierJobEnded`."""
+
+    id: int
+    entries: list[tier_actions.TierEntry]
+    compute_s: float  # the time that loading them all would save
+
+
+class DistrustWorkers(Message):
+    """The tiers must not give out what these workers have computed so far."""
+
+    worker_ids: list[str]
+
+
 class Stop(Message):
     """The worker has drained, so exit with status 0."""
 
@@ -111,6 +144,12 @@ class AdapterInstalled(Message):
     fault: str | None
 
 
+class TierJobEnded(Message):
+    id: int
+    loaded: tier_actions.Loaded
+    counts: Counts  # of this rank so far, for the leader's metrics
+
+
 class Traffic(Message):
     """The routes and totals of this rank's NIXL agent, for the leader's metrics."""
 
@@ -128,7 +167,28 @@ class Failed(Message):
     reason: str
 
 
+TierJob = CopyEntries | CommitEntries | LoadEntries
 ToFollower = (
-    Heartbeat | Ready | RunBatch | StartRead | AdapterPiece | InstallAdapter | Forget | Drain | Stop
+    Heartbeat
+    | Ready
+    | RunBatch
+    | StartRead
+    | AdapterPiece
+    | InstallAdapter
+    | TierJob
+    | DistrustWorkers
+    | Forget
+    | Drain
+    | Stop
 )
-ToLeader = Heartbeat | Unready | Loaded | ReadEnded | AdapterInstalled | Traffic | Draining | Failed
+ToLeader = (
+    Heartbeat
+    | Unready
+    | Loaded
+    | ReadEnded
+    | AdapterInstalled
+    | TierJobEnded
+    | Traffic
+    | Draining
+    | Failed
+)

@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 from kvbaton.core.actions import LoadAdapter
 from kvbaton.executor.loading import Model
+from kvbaton.executor.pool_copies import PoolCopier
 from kvbaton.executor.runner import Broadcast
 from kvbaton.models.shard import WHOLE, Shard
+from kvbaton.offload.entries import Part, Parts
+from kvbaton.offload.tiers import RankTiers, check_folder
 from kvbaton.transport.agent import Agent
 from kvbaton.transport.reader import Reader
 from kvbaton.transport.state_reads import StateReads
@@ -23,12 +26,14 @@ class Rank(NamedTuple):
     """One rank's loaded shard of the model, and the NIXL agent over that shard's KV pool.
 
     The thread "load" makes both and then leaves them. After that only the threads of a `StepLoop`
-    run the model, and only the thread of the `Reader` calls the agent.
+    run the model, and only the thread of the `Reader` calls the agent. The tiers, if there are any,
+    are for the event loop.
     """
 
     model: Model
     agent: Agent
     shard: Shard = WHOLE
+    tiers: RankTiers | None = None
 
     def start_reader(
         self, on_end: Callable[[int, bool], object], on_crash: Callable[[BaseException], None]
@@ -87,9 +92,12 @@ def load_rank(
     def run() -> None:
         future.set_running_or_notify_cancel()
         try:
+            if task.tiers.folder:
+                check_folder(task.tiers.folder, is_restart=task.is_restart)
             model = load_for(task, store_listener, on_progress, broadcast)
             agent = _start_agent(task, model, on_unready)
-            future.set_result(Rank(model, agent, task.shard))
+            tiers = _start_tiers(task, model) if task.tiers.has_tiers else None
+            future.set_result(Rank(model, agent, task.shard, tiers))
         except Exception as error:
             future.set_exception(error)
             return
@@ -103,6 +111,35 @@ def load_rank(
 def worker_of(agent_name: str) -> str:
     """The id of the worker that an agent belongs to. A follower's agent is named ID.RANK."""
     return agent_name.partition(".")[0]
+
+
+def _start_tiers(task: RankTask, model: Model) -> RankTiers:
+    shard = task.shard
+    architecture = model.config.architecture
+    kv = Part(
+        heads=model.kv_heads,
+        num_heads=architecture.num_key_value_heads,
+        head_bytes=model.cache[0, 0].nbytes,
+    )
+    state = None
+    if layout := model.config.graph.state_layout:
+        state_heads = layout.heads_of(shard.rank, shard.ranks)
+        state = Part(heads=state_heads, num_heads=layout.num_heads, head_bytes=layout.head_bytes)
+    parts = Parts(kv, state)
+    # Ranks with copies of one head write it once for each host, since the disk may be local.
+    is_copy = (
+        task.shares_host_with_previous_rank
+        and Shard(shard.rank - 1, shard.ranks).kv_heads(architecture) == kv.heads
+    )
+    return RankTiers(
+        task.tiers,
+        PoolCopier(model.cache, parts, model.backend.activate),
+        parts,
+        model.fingerprint,
+        worker_id=task.worker_id,
+        num_ranks=shard.ranks,
+        writes_kv=not is_copy,
+    )
 
 
 def _start_agent(task: RankTask, model: Model, on_unready: Callable[[str], None]) -> Agent:
