@@ -9,14 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
 import psutil
 
 from kvbaton_cli.completions import Completion, CompletionsClient
-from kvbaton_cli.tools.admin_client import AdminClient, scrape
+from kvbaton_cli.tools.admin_client import AdminClient, fetch, scrape
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KVBATON = (sys.executable, "-m", "kvbaton_cli")
@@ -61,6 +63,14 @@ def quantized_copy(model: str, layout: str, parent: Path) -> Path:
         subprocess.run(command, check=True)
         (folder / ".complete").touch()
     return folder
+
+
+def by_label(metrics_url: str, counter: str) -> Counter[str]:
+    """Returns a counter that has one label, by that label's values."""
+    parts = urlsplit(metrics_url)
+    _, text = fetch(parts.netloc, "GET", parts.path)
+    series = re.findall(rf'^kvbaton_{counter}_total{{\w+="(\w+)"}} (.+)', text, re.MULTILINE)
+    return Counter({label: int(float(value)) for label, value in series})
 
 
 def cpu_s(pid: int, thread: int | str) -> float:
@@ -145,6 +155,15 @@ class Front:
         """The metrics of the router and of the workers that it has now."""
         workers = {worker["id"]: scrape(worker["metrics_url"]) for worker in self.workers()}
         return workers | {"router": self.admin.metrics()}
+
+    def fetched_tokens(self) -> Counter[str]:
+        """By tier, over the workers that it has now."""
+        urls = (worker["metrics_url"] for worker in self.workers())
+        return sum((by_label(url, "prefix_fetched_tokens") for url in urls), Counter())
+
+    def audits(self) -> Counter[str]:
+        """By result."""
+        return by_label(f"{self.admin_url}/metrics", "audits")
 
     def total(self, metric: str) -> float:
         scrapes = self.scrapes().values()

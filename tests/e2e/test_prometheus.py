@@ -78,10 +78,12 @@ def test_every_panel_has_series_and_the_counters_agree_with_the_clients(pods, tm
             wait_for(lambda: router.metric("router_sequences_running"))
             router.stop()
             scraped("kvbaton_drain_seconds{role='router'}")
-        # The cluster's tests check the controller's queries.
+        # The cluster's tests check the controller's queries, and test_audits.py a mismatch's.
+        elsewhere = re.compile("kvbaton_controller_|kvbaton_audit_mismatch_info")
         empty = prometheus.empty_panels("llm", "demo")
-        assert [query for query in empty if "kvbaton_controller_" not in query] == []
+        assert [query for query in empty if not elsewhere.search(query)] == []
         assert prometheus.empty_panels("llm", "another") != empty
         in_alerts = re.findall(r"kvbaton_\w+", (CHART / "alerts.yaml").read_text())
-        in_alerts = {*in_alerts, "process_start_time_seconds"} - {"kvbaton_controller_leader"}
+        in_alerts = {*in_alerts, "process_start_time_seconds"}
+        in_alerts -= {"kvbaton_controller_leader", "kvbaton_audit_mismatch_info"}
         assert in_alerts <= set(prometheus.get("label/__name__/values"))

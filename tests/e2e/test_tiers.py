@@ -1,13 +1,11 @@
 """Prefixes from host memory and from a disk, through real workers of one and two ranks."""
 
 import os
-import re
 import shutil
 
-import httpx
 import pytest
 
-from benchmarks.server import wait_for
+from benchmarks.server import by_label, wait_for
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from tests.support.adapters import save_adapter
 from tests.support.disks import small_disk  # noqa: F401
@@ -24,9 +22,7 @@ SMALL_POOL = f"--kv-cache-tokens={(BLOCKS + 2) * B}"
 
 
 def labelled(worker, metric):
-    text = httpx.get(f"{worker.admin_url}/metrics").text
-    series = re.findall(rf'^kvbaton_{metric}_total{{\w+="(\w+)"}} (.+)', text, re.MULTILINE)
-    return {label: float(value) for label, value in series}
+    return dict(by_label(f"{worker.admin_url}/metrics", metric))
 
 
 def files_in(folder):

@@ -2,6 +2,7 @@
 
 from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol.prefix_query import Tier
+from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton_router.supervision.audits.investigation import Result
 from tests.sim.chaos import Story
 from tests.sim.devices import FATAL
@@ -11,7 +12,7 @@ MESSAGES = {
     "a lease on a prefix did not hold": (f.LeaseChecked, {"has_held": False}),
     "a fetcher gave up": (f.PrefixRead, {"ok": False}),
     "a draining worker offered its prefixes": (f.PrefixOffer, {}),
-    "a copy became spare": (f.SpareCopy, {}),
+    "a copy became spare": (f.MarkCopy, {"is_spare": True}),
 }
 RARE_EVENTS = {
     *MESSAGES,
@@ -38,7 +39,7 @@ class CacheStory(Story):
     max_len = _MAX_LEN
 
     def __init__(self, seed):
-        self.disk = SimTier(capacity=[6, 30, 300][seed % 11 % 3])
+        self.disk = SimTier(capacity=[6, 30, 300][seed % 11 % 3], entry_s=[0.002, 0.03][seed % 2])
         super().__init__(seed)
         self.stems = [self.random.choices(range(FATAL), k=_MAX_LEN) for _ in range(3)]
 
@@ -46,9 +47,8 @@ class CacheStory(Story):
         return self.random.choice([7, 10, 13, 30])
 
     def worker_options(self):
-        return {
-            "tier": self.random.choice([None, None, self.disk, self.disk, SimTier(20, Tier.HOST)])
-        }
+        tier = self.random.choice([None, None, self.disk, self.disk, SimTier(20, Tier.HOST)])
+        return {"tier": tier, "context": self.smallest_pool * BLOCK_TOKENS}
 
     def router_options(self):
         return {"audit_rate": self.random.choice([0, 0.5, 1])}

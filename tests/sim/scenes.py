@@ -2,18 +2,19 @@
 
 import random
 
+from kvbaton.protocol import messages as m
 from tests.sim import invariants
 from tests.sim.devices import VOCAB, plain_device, plain_run, plain_slot
 from tests.sim.world import World
 
 
-def scene(*roles, seed=0, **options):
+def scene(*roles, seed=0, audit_rate=0, **options):
     """A connected world with one router. A role may be a pair: the role and its own options."""
     world = World(seed)
     for role in roles:
         role, own = (role, {}) if isinstance(role, str) else role
         world.add_worker(role, **options | own)
-    router = world.add_router()
+    router = world.add_router(audit_rate=audit_rate)
     world.connect()
     return world, router
 
@@ -37,3 +38,23 @@ def assert_moved(world, transfers):
     assert world.total("kv_transfers") == transfers
     assert world.total("kv_transfer_bytes") > 0
     assert world.total("recomputed_tokens") == 0
+
+
+def run(world, router, tokens, max_tokens=2, **options):
+    seq = router.submit(tokens, max_tokens=max_tokens, **options)
+    world.finish()
+    return seq
+
+
+def run_on(world, router, worker, tokens, **options):
+    """The router takes the other workers for full."""
+    others = [each for name, each in router.supervisor.fleet.workers.items() if name != worker.name]
+    statuses = [each.status for each in others]
+    for each in others:
+        each.status = m.Status(each.status.state, 0, 10**6, 0)
+    seq = router.submit(tokens, **{"max_tokens": 2} | options)
+    router.act()
+    for each, status in zip(others, statuses, strict=True):
+        each.status = status
+    assert seq.assignment.worker.hello.id == worker.name
+    return seq

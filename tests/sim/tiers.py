@@ -81,7 +81,7 @@ class SimTiers:
         for entry in load.entries(end):
             key = self._key(entry.group, entry.block_hash)
             found = self.tier.get(key)
-            if not found or self.world.random.random() < self.world.jitter:
+            if not found or self.world.random.random() < 4 * self.world.jitter:
                 self.world.note("a load ended early")
                 break
             data, origins = found

@@ -7,6 +7,7 @@ from collections import Counter
 
 from kvbaton.protocol.lifecycle import Role
 from kvbaton.targets import Targets
+from kvbaton_router.supervision.audits import auditor
 from kvbaton_router.supervision.placement import Placement
 from tests.sim import invariants
 from tests.sim.links import Link
@@ -102,9 +103,13 @@ class World:
         self.run_until(lambda: all(alive <= set(r.supervisor.fleet.workers) for r in self.routers))
 
     def finish(self, within_s=600, clean_within_s=0.2):
-        """Runs until every sequence has ended, then checks that nothing is held."""
+        """Runs until every sequence and audit has ended, then checks that nothing is held."""
         self.run_until(
             lambda: not any(r.alive and r.supervisor.sequences for r in self.routers), within_s
+        )
+        self.run_until(
+            lambda: not any(r.alive and r.supervisor.auditor.open for r in self.routers),
+            within_s=2 * auditor.TIMEOUT_S,
         )
         self.assert_clean(clean_within_s)
 

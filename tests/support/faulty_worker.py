@@ -2,7 +2,8 @@
 
 Every step takes STEP_DELAY_S longer. A step that holds the prompt HANG never ends, one that holds
 CRASH ends the process, and one that holds CRAWL takes CRAWL_S while its kernels keep finishing.
-No read of KV ends while the file HANG_READS_WHILE exists.
+No read of KV ends while the file HANG_READS_WHILE exists. The file CORRUPT_BY can order
+the faults of `corruption.py`.
 
 For workers with several ranks: RAISE raises on rank 1, where one in FAILING_READS reads fails too.
 Each rank lists its batches in BATCH_LOGS, and after loading keeps to COLLECTIVE_TIMEOUT_S.
@@ -54,11 +55,14 @@ def install_on_agents():
 
     from kvbaton.transport.agent import Outcome
     from kvbaton.worker.ranks import rank
+    from tests.support import corruption
 
     start_agent = rank._start_agent
 
-    def start_faulty_agent(*arguments):
-        agent, reads = start_agent(*arguments), itertools.count(1)
+    def start_faulty_agent(task, model, on_unready):
+        agent, reads = start_agent(task, model, on_unready), itertools.count(1)
+        if order_file := os.environ.get("CORRUPT_BY"):
+            corruption.install(model, order_file)
         if timeout_s := os.environ.get("COLLECTIVE_TIMEOUT_S"):
             distributed_c10d._set_pg_timeout(timedelta(seconds=float(timeout_s)))
         if FOLLOWS and (period := int(os.environ.get("FAILING_READS", 0))):

@@ -196,7 +196,7 @@ class Engine:
             case m.About(epoch):
                 if seq := self.sequences.get((router_id, epoch)):
                     self._on_order(seq, message)
-            case f.LeasePrefix() | f.CheckLease() | f.SpareCopy():
+            case f.LeasePrefix() | f.CheckLease() | f.MarkCopy():
                 self._holder.on_message(router_id, message)
             case f.ReadPrefix() | f.FetchEnded():
                 self.prefetcher.peers.on_message(router_id, message)

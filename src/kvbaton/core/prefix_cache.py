@@ -12,7 +12,7 @@ from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS, prefix_key
 # them at fault, that KV is dropped.
 Origins = frozenset[str]
 NO_ORIGINS: Origins = frozenset()
-_MAX_PASSED_ORIGINS = 32
+_MAX_PASSED_ORIGINS = 128
 
 
 def passed_on(origins: Origins) -> tuple[str, ...]:

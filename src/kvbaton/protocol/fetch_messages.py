@@ -84,13 +84,14 @@ class OfferEnded(Message):
     donor: str
 
 
-class SpareCopy(Message):
-    """Another worker keeps the prefix that ends with this block, so evict this copy first."""
+class MarkCopy(Message):
+    """Two workers have the prefix that ends with this block. One keeps it, and one's is spare."""
 
     block_hash: bytes
+    is_spare: bool
 
 
 FetchToWorker = (
-    LeasePrefix | ReadPrefix | CheckLease | FetchEnded | PrefixOffer | OfferEnded | SpareCopy
+    LeasePrefix | ReadPrefix | CheckLease | FetchEnded | PrefixOffer | OfferEnded | MarkCopy
 )
 FetchToRouter = PrefixWanted | PrefixLease | PrefixRead | LeaseChecked | PrefixOffer | OfferEnded

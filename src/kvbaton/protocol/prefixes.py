@@ -30,3 +30,8 @@ def _root(record: Record) -> bytes:
 def prefix_key(block_hash: bytes) -> int:
     """Shortens the hash of a prefix's last block. A collision only worsens a router's choice."""
     return int.from_bytes(block_hash[:7])
+
+
+def prefix_keys(hashes: list[bytes]) -> list[int]:
+    """Returns the keys of all prefixes of these blocks that have one, the shortest first."""
+    return [prefix_key(each) for each in hashes[PREFIX_KEY_BLOCKS - 1 :: PREFIX_KEY_BLOCKS]]

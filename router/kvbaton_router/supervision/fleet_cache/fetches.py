@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol.prefix_query import PrefixQuery
-from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS, prefix_key
+from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS, prefix_keys
 from kvbaton_router.supervision.fleet import Fleet
 from kvbaton_router.supervision.fleet_cache.fetch_rule import FetchRule
 from kvbaton_router.supervision.outbox import Outbox
@@ -125,5 +125,4 @@ class Fetches:
 
 
 def _keys_beyond_hit(query: PrefixQuery) -> list[int]:
-    keyed_hashes = query.hashes[PREFIX_KEY_BLOCKS - 1 :: PREFIX_KEY_BLOCKS]
-    return [prefix_key(each) for each in keyed_hashes[query.num_hits // PREFIX_KEY_BLOCKS :]]
+    return prefix_keys(query.hashes)[query.num_hits // PREFIX_KEY_BLOCKS :]

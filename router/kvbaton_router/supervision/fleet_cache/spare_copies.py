@@ -1,12 +1,7 @@
 """Decides which of a handoff's two workers keeps the prompt, once the sequence has ended."""
 
-from kvbaton.protocol.fetch_messages import SpareCopy
-from kvbaton.protocol.prefixes import (
-    PREFIX_KEY_BLOCKS,
-    PREFIX_KEY_TOKENS,
-    extend_hashes,
-    prefix_key,
-)
+from kvbaton.protocol.fetch_messages import MarkCopy
+from kvbaton.protocol.prefixes import PREFIX_KEY_TOKENS, extend_hashes, prefix_keys
 from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton_router.supervision.fleet import Fleet
 from kvbaton_router.supervision.fleet_cache.fetch_rule import FetchRule
@@ -38,23 +33,23 @@ class SpareCopies:
         keeper, source = last_worker, seq.handoff_source
         if source and self._has_two_copies(seq, source, last_worker):
             keeper, spare = sorted((last_worker, source), key=self._keeper_rank)
-            last_block = seq.record.prompt_len // BLOCK_TOKENS - 1
-            self._outbox.send(spare, SpareCopy(seq.siblings[0].block_hashes[last_block]))
-        num_new_tokens = seq.record.prompt_len - (seq.cached_tokens or 0)
-        self._count_kept(keeper, num_new_tokens)
+            last_hash = seq.block_hashes[seq.record.prompt_len // BLOCK_TOKENS - 1]
+            # An earlier sequence with the same start may have made the keeper's copy spare.
+            self._outbox.send(keeper, MarkCopy(last_hash, is_spare=False))
+            self._outbox.send(spare, MarkCopy(last_hash, is_spare=True))
+        self._count_kept(keeper, seq.record.prompt_len)
         self._count_kept(last_worker, seq.num_generated)
 
     def _has_two_copies(self, seq: Sequence, source: Worker, destination: Worker) -> bool:
         """Whether both have the prompt, and either could fetch it from the other."""
         record = seq.record
-        num_keys = record.prompt_len // PREFIX_KEY_TOKENS
-        if not num_keys or source.has_prefix_gaps or len(seq.siblings) > 1:
+        if record.prompt_len < PREFIX_KEY_TOKENS or source.has_prefix_gaps or len(seq.siblings) > 1:
             return False
         if not (self._rule.allows(source, destination) and self._rule.allows(destination, source)):
             return False
         extend_hashes(seq.block_hashes, record, record.prompt_len // BLOCK_TOKENS)
-        key = prefix_key(seq.block_hashes[num_keys * PREFIX_KEY_BLOCKS - 1])
-        return key in source.prefix_keys and key in destination.prefix_keys
+        keys = prefix_keys(seq.block_hashes)
+        return source.prefix_keys.issuperset(keys) and destination.prefix_keys.issuperset(keys)
 
     def _keeper_rank(self, worker: Worker) -> tuple[bool, bool, float]:
         return not worker.ready, worker.status.leaving, self._turnover[worker]

@@ -9,7 +9,7 @@ from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol.cache_groups import CacheGroups, all_are_full
 
 # With this many hits, a prefix is worth its room on every worker that has it.
-_POPULAR_HITS = 2
+_POPULAR_HITS = 4
 
 
 class Holder:
@@ -32,7 +32,7 @@ class Holder:
         self._groups = groups
 
     def on_message(
-        self, router_id: int, message: f.LeasePrefix | f.CheckLease | f.SpareCopy
+        self, router_id: int, message: f.LeasePrefix | f.CheckLease | f.MarkCopy
     ) -> None:
         match message:
             case f.LeasePrefix():
@@ -42,9 +42,9 @@ class Holder:
                 self._outbox.send(router_id, f.LeaseChecked(fetch_id, has_held))
                 if has_held:
                     entries = [self._prefix_cache.entries[block] for block in blocks]
-                    self._make_spare([each for each in entries if each.num_hits < _POPULAR_HITS])
-            case f.SpareCopy(block_hash):
-                self._make_spare(self._unused_end_of(block_hash))
+                    self._mark(entries, is_spare=True)
+            case f.MarkCopy(block_hash, is_spare):
+                self._mark(self._entries_up_to(block_hash), is_spare=is_spare)
 
     def _lease(self, message: f.LeasePrefix) -> f.PrefixLease:
         cache, query = self._prefix_cache, message.query
@@ -58,17 +58,18 @@ class Holder:
         origins = passed_on(cache.origins_of(blocks))
         return f.PrefixLease(message.fetch_id, end, blocks, cache.serial, origins)
 
-    def _unused_end_of(self, block_hash: bytes) -> list[CacheEntry]:
-        """Returns the last entries of a prefix, back to where another sequence has hit it."""
+    def _entries_up_to(self, block_hash: bytes) -> list[CacheEntry]:
+        """Returns a prefix's entries, from its start or its last gap on."""
         entries = []
-        while (entry := self._prefix_cache.find_entry(0, block_hash)) and not entry.num_hits:
-            entries.append(entry)
-            block_hash = entry.parent_hash
+        while last := self._prefix_cache.find_entry(0, block_hash):
+            entries.append(last)
+            block_hash = last.parent_hash
         return entries[::-1]
 
-    def _make_spare(self, entries: list[CacheEntry]) -> None:
-        """The last of them will be evicted first."""
-        if all_are_full(self._groups):
-            for entry in entries:
-                entry.is_spare = True
-                self._pool.requeue(entry.blocks, evict_first=True)
+    def _mark(self, entries: list[CacheEntry], *, is_spare: bool) -> None:
+        """Either way, the last of them will be evicted before the first."""
+        if not all_are_full(self._groups):
+            return
+        for entry in entries if is_spare else reversed(entries):
+            entry.is_spare = is_spare and entry.num_hits < _POPULAR_HITS
+            self._pool.requeue(entry.blocks, evict_first=entry.is_spare)
