@@ -7,6 +7,7 @@ import uvloop
 
 from kvbaton.core.step_time import Costs
 from kvbaton.net.sockets import listen
+from kvbaton.protocol.cache_groups import ONE_FULL_GROUP
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import ModelIdentity
 from kvbaton.protocol.record import BLOCK_TOKENS
@@ -40,15 +41,28 @@ def load_for(*_):
         kv_heads=range(1),
         shared_weights=None,
         backend=SimpleNamespace(
-            progress=int, activate=lambda: None, description="a checksum model"
+            progress=int,
+            activate=lambda: None,
+            description="a checksum model",
+            name="checksum",
+            is_async=False,
         ),
-        config=SimpleNamespace(architecture=SimpleNamespace(vocab_size=device.vocab_size)),
+        config=SimpleNamespace(
+            architecture=SimpleNamespace(vocab_size=device.vocab_size, experts=None),
+            graph=SimpleNamespace(state_layout=None),
+        ),
         memory_plan=SimpleNamespace(
             blocks=BLOCKS,
             block_bytes=BLOCK_BYTES,
             max_len=BLOCKS * BLOCK_TOKENS,
             max_batch_tokens=BLOCKS * BLOCK_TOKENS,
             max_running=256,
+            pool_tokens=BLOCKS * BLOCK_TOKENS,
+            cache_groups=ONE_FULL_GROUP,
+            state_blocks=0,
+            state_bytes=0,
+            max_adapters=0,
+            adapter_values=0,
             weight_bytes=0,
             weights="no",
             costs=Costs(),

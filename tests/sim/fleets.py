@@ -38,7 +38,7 @@ class Fleet(NamedTuple):
     placement: Placement = Placement.SPLIT
 
 
-class _NoMemory(load.IdleDevice):
+class NoMemory(load.IdleDevice):
     def __init__(self):
         super().__init__(blocks=0)
 
@@ -85,7 +85,7 @@ def share_within_targets(machine, fleet, targets, lengths, rate, seconds, warm_u
         num_missed = num_met = 0
         while counted or world.now < started_at + seconds:
             world.run_for(seconds / 8)
-            verdicts = [_has_met(seq, router, targets) for seq in counted]
+            verdicts = [has_met(seq, router, targets) for seq in counted]
             counted[:] = [seq for seq, met in zip(counted, verdicts, strict=True) if met is None]
             num_met += verdicts.count(True)
             num_missed += verdicts.count(False)
@@ -130,7 +130,7 @@ def _start(machine, fleet, targets):
                 role,
                 blocks=machine.blocks,
                 budget=machine.max_batch_tokens,
-                device=_NoMemory(),
+                device=NoMemory(),
                 gap_s=targets.token_gap_s,
                 step_s=machine.step_s,
                 costs=machine.costs,
@@ -140,7 +140,7 @@ def _start(machine, fleet, targets):
     return world, router
 
 
-def _has_met(seq, router, targets):
+def has_met(seq, router, targets):
     """None while the request may still go either way."""
     times = router.update_times[seq]
     if seq.num_tokens_left:

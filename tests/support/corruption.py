@@ -36,7 +36,7 @@ def install(model, order_file):
         if seq.num_computed_tokens and is_ordered("cache"):
             corrupt_block_of(seq)
         if is_ordered("weights"):
-            weight = next(op.weight for op in model.decoder.ops if isinstance(op, Linear))
+            weight = next(op.weight.storage for op in model.decoder.ops if isinstance(op, Linear))
             weight.view(-1)[3] += 4
         on_admitted(self, seq)
 
