@@ -89,7 +89,7 @@ def test_the_parts_of_a_prefix_come_from_several_peers():
     assert set(world.seen(m.Started)[-1].origins) == {head.name, tail.name}
 
 
-@catches(Prefetcher._start, "if wanted.seq and (leader", "if False and (leader")
+@catches(Prefetcher._fetch_to_wait_for, "self._fetching_start_of(query)", "None")
 def test_the_choices_of_a_prompt_share_one_fetch():
     world, router, _, fetcher = held_by_first()
     sequences = [run_on(world, router, fetcher, LONG, seed=seed) for seed in range(4)]
@@ -344,3 +344,34 @@ def test_a_draining_worker_finishes_its_saves_but_does_not_wait_for_ever():
         worker.drain()
         world.run_until(lambda worker=worker: not worker.alive, within_s=MAX_STAY_S + 0.5)
         assert len(disk.entries) == num_saved
+
+
+# Bounds
+
+
+@catches(Prefetcher._fetch_to_wait_for, "if num_blocks > self._max_peer_blocks():", "if False:")
+def test_fetches_that_hang_leave_room_for_the_requests():
+    world, router = fleet(("mixed", {"blocks": 1000}), ("mixed", {"blocks": 100}))
+    holder, fetcher = world.workers
+    prompts = [prompt(24 * B + 1, seed) for seed in range(4)]
+    for tokens in prompts:
+        run_on(world, router, holder, tokens)
+        world.finish()
+    world.hang_reads = True
+    sequences = [run_on(world, router, fetcher, tokens) for tokens in prompts]
+    world.run_for(8)
+    assert 0 < len(fetcher.engine.pool.quarantined) <= 50
+    assert_exact(*sequences)
+
+
+def test_a_burst_of_fetches_that_exceeds_half_of_the_pool_loses_no_hit():
+    world, router = fleet(("mixed", {"blocks": 1000}), ("mixed", {"blocks": 100}))
+    holder, fetcher = world.workers
+    prompts = [prompt(24 * B + 1, seed) for seed in range(8)] + [prompt(90 * B + 1)]
+    for tokens in prompts:
+        run_on(world, router, holder, tokens)
+        world.finish()
+    sequences = [run_on(world, router, fetcher, tokens) for tokens in prompts]
+    world.finish()
+    assert_exact(*sequences)
+    assert [seq.cached_tokens for seq in sequences] == [len(tokens) - 1 for tokens in prompts]

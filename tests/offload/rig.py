@@ -57,7 +57,7 @@ async def until(condition):
 
 
 class Rank:
-    def __init__(self, rank, ranks, settings, fingerprint, name):
+    def __init__(self, rank, ranks, settings, fingerprint):
         first = KV_HEADS * rank // ranks
         heads = range(first, max(first + 1, KV_HEADS * (rank + 1) // ranks))
         self.parts = Parts(
@@ -71,9 +71,7 @@ class Rank:
         cache = torch.zeros(400, len(heads), HEAD_BYTES, dtype=torch.float8_e4m3fn)
         self.pool = cache.view(torch.uint8).flatten(1).numpy()
         copier = PoolCopier(cache, self.parts, lambda: None)
-        self.tiers = RankTiers(
-            settings, copier, self.parts, fingerprint, worker_id=name, num_ranks=ranks
-        )
+        self.tiers = RankTiers(settings, copier, self.parts, fingerprint, num_ranks=ranks)
 
     @property
     def tier_counts(self):
@@ -97,7 +95,7 @@ class Followers:
 
     def send(self, distrust):
         for rank in self.all:
-            rank.tiers.distrust(distrust.worker_ids)
+            rank.tiers.distrust(distrust.origins)
 
 
 class Worker:
@@ -114,7 +112,8 @@ class Worker:
     ):
         folder = folder and str(folder)
         settings = TierSettings(host_bytes=host_bytes, folder=folder, disk_bytes=disk_bytes)
-        self.ranks = [Rank(rank, ranks, settings, fingerprint, name) for rank in range(ranks)]
+        self.ranks = [Rank(rank, ranks, settings, fingerprint) for rank in range(ranks)]
+        self.name = name
         self.tiers = self.ranks[0].tiers
         self.groups = ONE_FULL_GROUP
         if hybrid:
@@ -146,7 +145,7 @@ class Worker:
     async def copy(self, length, prompt=0, origins=(), start=0):
         """Computes a prompt's blocks from `start` on, and begins to save them."""
         entries = self._load_of(length, prompt, start).entries(length)
-        entries = [dataclasses.replace(entry, origins=origins) for entry in entries]
+        entries = [dataclasses.replace(entry, origins=(*origins, self.name)) for entry in entries]
         for rank in self.ranks:
             for entry in entries:
                 for place, data in rank.places(entry):

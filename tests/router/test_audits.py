@@ -5,14 +5,19 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from kvbaton.core.destination import Destination
 from kvbaton.core.distrust import DistrustedKv
+from kvbaton.core.engine import Engine
+from kvbaton.core.fleet_cache.prefetcher import Prefetcher
 from kvbaton.core.sequence import Sequence
+from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.features import FEATURES, Feature
 from kvbaton.protocol.lifecycle import State
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import MAX_PRIORITY
 from kvbaton_router.supervision.audits import auditor
+from kvbaton_router.supervision.audits.auditor import Auditor
 from kvbaton_router.supervision.audits.investigation import Investigation, Result
 from tests.sim.catching import catches
 from tests.sim.devices import adapter
@@ -177,7 +182,7 @@ def test_an_audit_does_not_use_the_cache_that_it_checks():
     assert named(router) == ["mixed-0"]
 
 
-@catches(DistrustedKv._is_in_doubt, " or not self._worker_ids.isdisjoint(origins)", "")
+@catches(DistrustedKv._is_in_doubt, " or not undropped.isdisjoint(origins)", "")
 def test_a_block_that_was_bad_on_a_peer_is_traced_to_that_peer_and_its_copies_go():
     world, router = audited("mixed", "mixed", "mixed")
     holder, fetcher, _ = world.workers
@@ -239,7 +244,7 @@ def test_corrupted_weights_are_traced_to_their_worker_which_is_drained_the_secon
     )
 
 
-@catches(Investigation._explain, " and _worker_of(third).id not in self._involved", "")
+@catches(Investigation._explain, " and _hello_of(third).id not in self._involved", "")
 def test_a_worker_with_bad_weights_cannot_outvote_its_only_peer():
     world, router = audited("mixed", "mixed")
     corrupt_weights(world.workers[0])
@@ -276,3 +281,194 @@ def test_a_running_sequence_does_not_bring_dropped_kv_back():
     world.run_until(lambda: not running.num_tokens_left)
     assert holder.engine.num_audit_faults == 1
     assert holder.engine.counters.recomputed_tokens > len(LONG)
+
+
+# Faults that cross other work
+
+
+def set_rate(router, rate):
+    router.supervisor.auditor._rate = rate
+
+
+def distrust(router, origin):
+    for worker in router.supervisor.fleet.workers.values():
+        router.supervisor._outbox.send(worker, m.Distrust(origin, is_proven=True))
+    router.act()
+
+
+def faults(world):
+    return [worker.engine.num_audit_faults for worker in world.workers]
+
+
+@catches(Engine._on_resume, "if resume.reports_origins and", "if False and")
+def test_bad_kv_that_a_destination_had_cached_is_traced_to_where_it_came_from():
+    world, router = audited("prefill", "prefill", "decode")
+    good, bad, _ = world.workers
+    set_rate(router, 0)
+    for worker in (good, bad):
+        run_on(world, router, worker, LONG, max_tokens=1)
+        world.finish()
+    corrupt_cached_block(bad)
+    for worker, rate in ((bad, 0), (good, 1)):
+        set_rate(router, rate)
+        run_on(world, router, worker, LONG, max_tokens=8)
+        world.finish()
+    assert named(router) == [bad.name]
+
+
+@catches(Investigation._trace_bad_kv, "if dropped := sorted(", "if dropped := not True and sorted(")
+def test_a_fault_that_was_found_already_is_not_held_against_a_worker_that_had_copied_it():
+    world, router = audited("mixed", "mixed", "mixed")
+    holder, fetcher, _ = world.workers
+    run_on(world, router, holder, LONG)
+    world.finish()
+    corrupt_cached_block(holder)
+    run_on(world, router, fetcher, LONG, max_tokens=300)
+    run_on(world, router, holder, LONG)
+    world.run_until(lambda: holder.engine.num_audit_faults)
+    run_on(world, router, holder, LONG)  # so that its cache is right again
+    world.finish()
+    assert results(router)[Result.MISMATCH] == 2
+    assert faults(world) == [1, 0, 0]
+    assert fetcher.engine.status().cache_generation == 0
+
+
+@catches(Engine._drop_distrusted_kv, "list(self.sequences.values())", "[]")
+def test_a_worker_that_leaves_for_its_faults_passes_on_no_kv():
+    world, router = audited("mixed", "mixed", tier=SimTier(1000))
+    culprit = world.workers[0]
+    corrupt_weights(culprit)
+    run_on(world, router, culprit, prompt(40, 1))
+    world.finish()
+    world.run_for(1)
+    set_rate(router, 0)
+    run_on(world, router, culprit, LONG, max_tokens=400)
+    set_rate(router, 1)
+    run_on(world, router, culprit, prompt(40, 2))
+    world.finish(clean_within_s=2)
+    assert not culprit.alive
+    assert_right_again(world, router)
+
+
+@catches(Prefetcher.on_loaded, " and self._trust.accepts(loaded.origins)", "")
+def test_kv_is_refused_from_a_holder_that_has_yet_to_drop_it():
+    world, router = audited(("mixed", {"step_s": lambda _: 0.5}), "mixed", audit_rate=0)
+    holder, fetcher = world.workers
+    run_on(world, router, holder, LONG)
+    world.finish(clean_within_s=2)
+    corrupt_cached_block(holder)
+    run_on(world, router, holder, prompt(5), max_tokens=10)
+    world.run_for(0.05)
+    distrust(router, holder.name)
+    world.run_for(0.02)
+    seq = run_on(world, router, fetcher, LONG)
+    world.finish(clean_within_s=2)
+    assert world.seen(f.FetchEnded, commit=True)
+    assert_exact(seq)
+
+
+@catches(Destination.on_resume, "if not self._trust.accepts(origins):", "if False:")
+def test_kv_is_refused_from_a_handoff_whose_commit_has_crossed_the_distrust():
+    world, router = audited(*SPLIT, audit_rate=0)
+    run(world, router, LONG, max_tokens=1)
+    corrupt_cached_block(world.workers[0])
+    world.ambush(
+        lambda each: isinstance(each, m.Commit), lambda _: distrust(router, "prefill-0"), 5
+    )
+    run(world, router, LONG, max_tokens=8)
+    assert world.seen(m.Resume, commit=True)
+    assert_exact(run(world, router, LONG, max_tokens=8))
+
+
+@catches(Auditor.on_worker, "self._outbox.send(worker, distrust)", "pass")
+def test_a_worker_that_was_cut_off_hears_of_the_fault_when_it_is_back():
+    world, router = audited("mixed", "mixed", "mixed")
+    holder, fetcher, _ = world.workers
+    run_on(world, router, holder, LONG)
+    world.finish()
+    corrupt_cached_block(holder)
+    set_rate(router, 0)
+    run_on(world, router, fetcher, LONG)
+    world.finish()
+    set_rate(router, 1)
+    fetcher.freeze()
+    world.run_for(5)
+    run_on(world, router, holder, LONG)
+    world.finish()
+    fetcher.thaw()
+    world.run_for(2)
+    assert not fetcher.engine.prefix_cache.entries
+
+
+def test_many_audits_of_one_fault_cost_other_streams_one_recompute():
+    world, router = audited("mixed", "mixed", blocks=600)
+    holder = world.workers[0]
+    run_on(world, router, holder, LONG)
+    world.finish()
+    corrupt_cached_block(holder)
+    bystander = run_on(world, router, holder, prompt(600), max_tokens=900)
+    world.run_for(1)
+    for _ in range(12):
+        run_on(world, router, holder, LONG)
+    world.finish()
+    assert results(router)[Result.MISMATCH] == 12
+    assert len(bystander.trail.legs) == 2
+    assert faults(world) == [1, 0]
+
+
+def test_a_new_router_does_not_learn_a_known_answer_from_weights_that_have_gone_bad():
+    world, router = audited("mixed")
+    router.kill()
+    corrupt_weights(world.workers[0])
+    router = world.add_router(audit_rate=1)
+    world.run_for(1)
+    run(world, router, LONG)
+    assert named(router) == ["mixed-0"]
+
+
+def test_audits_preempt_no_request_and_do_not_fill_a_busy_workers_queue():
+    world, router = audited("mixed", max_running=2)
+    engine, num_audits = world.workers[0].engine, []
+    for number in range(40):
+        router.submit(prompt(50, number), max_tokens=50)
+        world.run_for(0.3)
+        num_audits.append(sum(seq.record.is_audit for seq in engine.sequences.values()))
+    world.finish()
+    assert results(router) == {Result.MATCH: 40}
+    assert max(num_audits) <= 2
+    assert all(message.epoch not in request_epochs(world) for message in world.seen(m.Preempted))
+
+
+def request_epochs(world):
+    return {each.epoch for each in world.seen(m.Run) if not each.record.is_audit}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_under_load_only_the_culprit_is_ever_at_fault_and_the_fleet_ends_right(seed):
+    roles = [("mixed",) * 3, (*SPLIT, *SPLIT), SPLIT][seed % 3]
+    world, router = audited(*roles, seed=seed, tier=SimTier(1000) if seed % 2 else None)
+    choose = world.random
+    culprit = choose.choice(world.workers)
+    stems = [prompt(12 * B, number) for number in range(3)]
+
+    def submit():
+        router.submit(choose.choice(stems)[: choose.randrange(70, 12 * B)], max_tokens=8)
+
+    def corrupt():
+        if culprit.engine.prefix_cache.entries and seed % 4 < 2:
+            corrupt_cached_block(culprit, index=0)
+        else:
+            corrupt_weights(culprit)
+
+    for _ in range(30):
+        world.after(choose.uniform(0, 6), submit)
+    world.after(choose.uniform(1, 3), corrupt)
+    world.run_for(6)
+    world.finish(clean_within_s=2)
+    culprit.kill()
+    innocents = [worker for worker in world.workers if worker is not culprit]
+    assert [worker.engine.num_audit_faults for worker in innocents] == [0] * len(innocents)
+    for tokens in stems:
+        run(world, router, tokens, max_tokens=8)  # an audit may still find what no request used
+        world.run_for(1)
+        assert_exact(run(world, router, tokens, max_tokens=8))

@@ -2,7 +2,8 @@
 
 import random
 
-from kvbaton.protocol import messages as m
+from msgspec.structs import replace
+
 from tests.sim import invariants
 from tests.sim.devices import VOCAB, plain_device, plain_run, plain_slot
 from tests.sim.world import World
@@ -47,11 +48,13 @@ def run(world, router, tokens, max_tokens=2, **options):
 
 
 def run_on(world, router, worker, tokens, **options):
-    """The router takes the other workers for full."""
-    others = [each for name, each in router.supervisor.fleet.workers.items() if name != worker.name]
+    """The router takes the other workers of its role for full."""
+    workers = router.supervisor.fleet.workers
+    same_role = [each for each in workers.values() if each.hello.role is worker.hello.role]
+    others = [each for each in same_role if each is not workers[worker.name]]
     statuses = [each.status for each in others]
     for each in others:
-        each.status = m.Status(each.status.state, 0, 10**6, 0)
+        each.status = replace(each.status, waiting=10**6)
     seq = router.submit(tokens, **{"max_tokens": 2} | options)
     router.act()
     for each, status in zip(others, statuses, strict=True):

@@ -35,9 +35,9 @@ class SimTiers:
     def carry_out(self, actions):
         if actions.commit_save:
             self._commit(actions.commit_save.is_valid)
-        for worker_id in actions.distrusted:
+        for origin in actions.distrusted:
             for key, (_, origins) in list(self.tier.entries.items()):
-                if worker_id in origins:
+                if origin in origins:
                     del self.tier.entries[key]
         if actions.save:
             self._later(len(actions.save.entries), self._copy, actions.save.entries)
@@ -61,7 +61,7 @@ class SimTiers:
             if not valid:
                 self.world.note("a block was evicted during its save")
             elif not self.tier.is_down:
-                origins = frozenset((*entry.origins, self.worker.name))
+                origins = frozenset(entry.origins)
                 self.tier.put(self._key(entry.group, entry.block_hash), data, origins)
         self._later(len(is_valid), self.worker.engine.on_saved)
 

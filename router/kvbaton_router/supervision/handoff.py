@@ -19,6 +19,7 @@ to each other beyond NIXL's, and a destination's failure leaves the lease intact
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.cache_groups import groups_of_sequence
 from kvbaton.protocol.features import Feature
+from kvbaton.protocol.origins import with_source
 from kvbaton_router.supervision.assignments import Assignments
 from kvbaton_router.supervision.counters import Counters
 from kvbaton_router.supervision.events import Change
@@ -252,7 +253,7 @@ class HandoffCoordinator:
         destination.move_to(AssignmentPhase.RUNNING)
         self._outbox.report(change, destination)
         if commit and source:
-            destination.begin_leg((*origins, source.worker.hello.id))
+            destination.begin_leg(with_source(origins, source.worker.hello.id))
         else:  # it may go on from its own cache without a Started
             destination.begin_leg((), m.Started(destination.epoch, 0))
         resume = m.Resume(
@@ -262,6 +263,7 @@ class HandoffCoordinator:
             commit=commit,
             unscored=seq.record.unscored,
             origins=origins,
+            reports_origins=seq.trail is not None,
         )
         self._outbox.send(destination.worker, resume)
         return True

@@ -5,6 +5,7 @@ Only this package writes any of it, except that a sequence's reader takes from `
 """
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from kvbaton.protocol.features import Feature
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.lifecycle import Role, State
 from kvbaton.protocol.messages import ChunkReport, Hello, Started, Status, Token, with_overflow
+from kvbaton.protocol.origins import origin_of
 from kvbaton.protocol.record import BLOCK_TOKENS, Flow, Record
 from kvbaton.protocol.transitions import transition
 from kvbaton_router.supervision.audits.trail import Leg, Trail
@@ -52,6 +54,11 @@ class Worker:
     @property
     def ready(self) -> bool:
         return self.status.state is State.READY
+
+    @property
+    def origin(self) -> str:
+        """Names the KV that it has now, or had a moment ago."""
+        return origin_of(self.hello.id, self.status.cache_generation)
 
     @property
     def is_prefill(self) -> bool:
@@ -160,12 +167,12 @@ class Assignment:
         """A worker of the first release needs every block, even those that no token reads."""
         return worker.knows_cache_groups or not self.frees_blocks
 
-    def begin_leg(self, origins: tuple[str, ...], started: Started | None = None) -> None:
+    def begin_leg(self, origins: Iterable[str], started: Started | None = None) -> None:
         """Notes for an audit that the sequence has got blocks here, by a start or a handoff."""
         if trail := self.sequence.trail:
             leg = Leg(
                 self.worker.hello,
-                num_faults=self.worker.status.num_audit_faults,
+                own_origin=self.worker.origin,
                 first_position=len(self.sequence.record.tokens),
                 origins=frozenset(origins),
                 started=started,

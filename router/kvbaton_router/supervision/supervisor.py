@@ -240,7 +240,7 @@ class Supervisor:
         worker = self.fleet.remove(worker_id)
         self.recalls.on_worker_lost(worker_id)
         self.cache.on_worker_lost(worker)
-        self.auditor.on_worker_lost(worker)
+        self.auditor.runner.on_worker_lost(worker)
         if not fell_silent:
             self._blame.on_link_broken(worker, now)
         for assignment in list(worker.assignments.values()):
@@ -326,6 +326,8 @@ class Supervisor:
             case m.Started():
                 assignment.begin_leg(message.origins, message)
                 self._on_started(seq, assignment, message.cached_tokens)
+            case m.Resumed() if seq.trail:
+                seq.trail.legs[-1].origins = frozenset(message.origins)
             case m.Preempted():
                 assignment.is_preempted = True
                 self._outbox.report(Change.PREEMPTED, assignment)

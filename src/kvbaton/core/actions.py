@@ -62,7 +62,7 @@ class Actions:
     adapter_to_load: LoadAdapter | None = None  # there is one load at a time
     # For the tiers, in this order
     commit_save: CommitSave | None = None
-    distrusted: list[str] = field(default_factory=list)  # workers whose KV so far must not be used
+    distrusted: list[str] = field(default_factory=list)  # origins whose KV must not be used
     save: Save | None = None
     loads: list[Load] = field(default_factory=list)
 

@@ -6,11 +6,13 @@ from enum import Enum, auto
 from kvbaton.core.actions import Outbox, Read
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.counters import Counters
-from kvbaton.core.prefix_cache import PrefixCache, with_source
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence, SequencePhase
+from kvbaton.core.trust import Trust
 from kvbaton.protocol.cache_groups import num_leased_blocks
 from kvbaton.protocol.messages import Endpoint, Fetched, FetchFailed, Lease, Resume
+from kvbaton.protocol.origins import with_source
 from kvbaton.protocol.transitions import transition
 
 
@@ -92,6 +94,7 @@ class Destination:
         prefix_cache: PrefixCache,
         outbox: Outbox,
         counters: Counters,
+        trust: Trust,
         block_bytes: int,
         state_bytes: int,
         timeout_s: float,
@@ -106,6 +109,7 @@ class Destination:
         self._prefix_cache = prefix_cache
         self._outbox = outbox
         self._counters = counters
+        self._trust = trust
         self._block_bytes = block_bytes
         self._state_bytes = state_bytes
         self._timeout_s = timeout_s
@@ -151,6 +155,9 @@ class Destination:
         if incoming is None:
             return
         is_committed = resume.commit and incoming.phase is ImportPhase.FETCHED
+        origins = with_source(resume.origins, incoming.source.name)
+        if not self._trust.accepts(origins):
+            is_committed = False
         if seq.block_table.state and seq.num_leased_tokens >= len(resume.tokens):
             is_committed = False  # the last token must be computed, and a state cannot go back
         # Its hits in the full groups are of no use without the others. Admission will look for all.
@@ -168,7 +175,7 @@ class Destination:
             kv_bytes = incoming.num_read_blocks * self._block_bytes
             self._counters.kv_transfer_bytes += kv_bytes + self._state_bytes
             self._counters.kv_transfers += 1
-            self._scheduler.add_origins(seq, with_source(resume.origins, incoming.source.name))
+            self._scheduler.add_origins(seq, origins)
         else:
             incoming.move_to(ImportPhase.RECOMPUTING)
             self._counters.kv_transfer_failures += 1
@@ -196,8 +203,11 @@ class Destination:
 
     # Reads
 
-    def start_reads(self, now: float) -> None:
-        """Reads what has been leased, and tells the router of each import that has caught up."""
+    def start_reads(self, now: float, num_fetch_blocks: int) -> None:
+        """Reads what has been leased, and tells the router of each import that has caught up.
+
+        `num_fetch_blocks` are under other reads, so they may end in quarantine too.
+        """
         if not self.imports:
             return
         for seq in self._scheduler.queues.running:
@@ -207,7 +217,7 @@ class Destination:
             if seq.awaits_adapter:  # the source must not be cut while no step here could go on
                 continue
             if _lacks_blocks(seq, incoming):
-                self._start_read(seq, incoming, now)
+                self._start_read(seq, incoming, now, num_fetch_blocks)
             if not (_lacks_blocks(seq, incoming) or incoming.read):
                 self._report_caught_up(seq, incoming)
 
@@ -237,11 +247,13 @@ class Destination:
                 self._fail(seq)
             self.hung_sources.add(self.abandoned_reads[read_id].source.name)
 
-    def _start_read(self, seq: Sequence, incoming: Import, now: float) -> None:
+    def _start_read(
+        self, seq: Sequence, incoming: Import, now: float, num_fetch_blocks: int
+    ) -> None:
         """Passes over the blocks that the prefix cache has supplied, and reads the others."""
         start = incoming.num_filled_blocks
         own = seq.block_table.lease(0, seq.num_leased_tokens, is_final=incoming.lease_is_final)
-        max_blocks = self._max_read_blocks(incoming.source)
+        max_blocks = self._max_read_blocks(incoming.source, num_fetch_blocks)
         remote_blocks: list[int] = []
         local_blocks: list[int] = []
         for remote, local in zip(incoming.leased_blocks[start:], own[start:], strict=False):
@@ -273,8 +285,8 @@ class Destination:
         self._deadlines[read.id] = now + self._timeout_s
         self._outbox.actions.reads.append(read)
 
-    def _max_read_blocks(self, source: Endpoint) -> int:
-        num_usable = self._pool.size - len(self._pool.quarantined)
+    def _max_read_blocks(self, source: Endpoint, num_fetch_blocks: int) -> int:
+        num_usable = self._pool.size - len(self._pool.quarantined) - num_fetch_blocks
         reads = (self.imports[seq].read for seq in self.reading.values())
         num_in_flight = sum(len(read.written_blocks) for read in reads if read)
         limit = (num_usable + 1) // 2 - num_in_flight

@@ -18,7 +18,7 @@ from kvbaton.core.fleet_cache.saver import Saver
 from kvbaton.core.grammars import Grammars
 from kvbaton.core.kept_streams import KeptStreams
 from kvbaton.core.plan import Sampled
-from kvbaton.core.prefix_cache import PrefixCache, passed_on
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.quarantine import QuarantineWatchdog
 from kvbaton.core.record_check import why_unrunnable
 from kvbaton.core.routers import Routers
@@ -27,6 +27,7 @@ from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.core.source import Source
 from kvbaton.core.step_time import Costs, StepTimeModel
 from kvbaton.core.tier_actions import Loaded
+from kvbaton.core.trust import Trust
 from kvbaton.core.usage import UsageMeter
 from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol import messages as m
@@ -35,6 +36,7 @@ from kvbaton.protocol.features import FEATURES
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State, Usage
+from kvbaton.protocol.origins import passed_on
 from kvbaton.protocol.prefix_query import Tier
 from kvbaton.protocol.record import BLOCK_TOKENS, Adapter
 
@@ -86,6 +88,8 @@ class Engine:
         self.sequences: dict[tuple[int, int], Sequence] = {}  # by router id and epoch
         self._seq_ids = itertools.count()
         self._outbox = Outbox()
+        self._trust = Trust(config.worker_id)
+        self._known_answer = 0
 
         self.prefix_cache = PrefixCache(config.cache_groups)
         self.pool = BlockPool(config.blocks, self.prefix_cache)
@@ -104,13 +108,16 @@ class Engine:
             self.counters,
             listener=self,
         )
-        self.source = Source(self.scheduler, self._outbox, self.counters, config.lease_timeout_s)
+        self.source = Source(
+            self.scheduler, self._outbox, self.counters, self._trust, config.lease_timeout_s
+        )
         self.destination = Destination(
             self.scheduler,
             self.pool,
             self.prefix_cache,
             self._outbox,
             self.counters,
+            self._trust,
             config.block_bytes,
             config.state_bytes,
             config.transfer_timeout_s,
@@ -121,19 +128,24 @@ class Engine:
             self.pool,
             self.prefix_cache,
             self._step_time,
+            self._trust,
             self._outbox,
             self.counters,
             config.cache_groups,
             config.transfer_timeout_s,
             has_tiers=config.has_tiers,
         )
-        self.saver = Saver(self.prefix_cache, self._outbox, config.cache_groups, config.block_bytes)
-        self._holder = Holder(self.pool, self.prefix_cache, self._outbox, config.cache_groups)
+        self.saver = Saver(
+            self.prefix_cache, self._trust, self._outbox, config.cache_groups, config.block_bytes
+        )
+        self._holder = Holder(
+            self.pool, self.prefix_cache, self._trust, self._outbox, config.cache_groups
+        )
         self._donor = Donor(
             config.worker_id, self.prefix_cache, self._routers, self._outbox, config.cache_groups
         )
         self._distrusted = DistrustedKv(
-            config.worker_id, self.scheduler, self.pool, self.prefix_cache, self.prefetcher
+            self._trust, self.scheduler, self.pool, self.prefix_cache, self.prefetcher
         )
         self._grammars = Grammars(self._outbox)
         self._usage_meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
@@ -157,7 +169,8 @@ class Engine:
             key_cost=self.config.costs.key,
             adapters=tuple(sorted(self.adapters.residents)),
             fetch_token_s=_one_significant_digit(self.prefetcher.peers.read_time.token_s),
-            num_audit_faults=self.num_audit_faults,
+            cache_generation=self._trust.generation,
+            known_answer=self._known_answer,
         )
 
     @property
@@ -166,7 +179,7 @@ class Engine:
 
     @property
     def num_audit_faults(self) -> int:
-        return self._distrusted.num_own_faults
+        return self._trust.num_own_faults
 
     def usage(self) -> Usage:
         return self._usage_meter.usage(self.sequences.values())
@@ -205,7 +218,9 @@ class Engine:
             case f.OfferEnded():
                 self._donor.on_offer_ended()
             case m.Distrust():
-                self._distrusted.add(message)
+                self._trust.add(message)
+            case m.KnownAnswer(digest):
+                self._known_answer = self._known_answer or digest
             case m.Recall(stream_id):
                 self.kept_streams.on_recall(router_id, stream_id)
             case m.Billed():
@@ -277,14 +292,14 @@ class Engine:
         self.kept_streams.expire(now)
         self.prefetcher.advance(now)
         self._drop_distrusted_kv()
-        if not self._distrusted.is_waiting:
+        if not self._trust.undropped:
             self._plan_steps()
         self.prefetcher.start_early()
         if self.config.has_tiers:
             self.saver.start_save(now)
         self.adapters.start_load()
         self.source.send_leases(now)
-        self.destination.start_reads(now)
+        self.destination.start_reads(now, self.prefetcher.peers.num_blocks)
         self._update_state(now)
         self._routers.report_state(self.status())
         self._routers.report_steps(
@@ -293,11 +308,14 @@ class Engine:
         return self._outbox.take()
 
     def _drop_distrusted_kv(self) -> None:
-        worker_ids = self._distrusted.drop()
-        if self.config.has_tiers:
-            self._outbox.actions.distrusted += worker_ids
-        if self._distrusted.must_leave:
+        if self._trust.must_leave:  # no further token or KV of this worker is worth having
             self.drain()
+            for seq in list(self.sequences.values()):
+                self._outbox.reply(seq, m.Refused(seq.epoch))
+                self._remove(seq)
+        origins = self._distrusted.drop()
+        if self.config.has_tiers:
+            self._outbox.actions.distrusted += origins
 
     def _plan_steps(self) -> None:
         while not self.scheduler.steps_in_flight or self._may_overlap():
@@ -337,8 +355,8 @@ class Engine:
 
     # The SchedulerListener
 
-    def on_turn(self, seq: Sequence) -> None:
-        self.prefetcher.on_turn(seq)
+    def on_turn(self, seq: Sequence) -> bool:
+        return self.prefetcher.on_turn(seq)
 
     def on_admitted(self, seq: Sequence) -> None:
         if seq.is_incoming:
@@ -453,6 +471,8 @@ class Engine:
             if seq.phase is SequencePhase.RUNNING:
                 self.scheduler.evict(seq)
             self.prefetcher.add(seq, from_peers=False)
+        if resume.reports_origins and seq.phase is SequencePhase.RUNNING:
+            self._outbox.reply(seq, m.Resumed(seq.epoch, passed_on(seq.origins)))
 
     def _on_result(self, seq: Sequence, result: Sampled) -> None:
         token = m.Token(seq.epoch, result.position, result.token, result.logprob, result.top)

@@ -5,24 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups
+from kvbaton.protocol.origins import NO_ORIGINS, Origins
 from kvbaton.protocol.prefix_query import EntryPlace, longest_hit
 from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS, prefix_key
-
-# The ids of the other workers whose KV went into some of this worker's. If an audit finds one of
-# them at fault, that KV is dropped.
-Origins = frozenset[str]
-NO_ORIGINS: Origins = frozenset()
-_MAX_PASSED_ORIGINS = 128
-
-
-def passed_on(origins: Origins) -> tuple[str, ...]:
-    """Lists them for a message or a tier. A prefix that outlives many workers loses some."""
-    return tuple(sorted(origins)[:_MAX_PASSED_ORIGINS])
-
-
-def with_source(origins: tuple[str, ...], source_id: str) -> Origins:
-    """Returns the origins of KV that was read from a worker which stated these."""
-    return frozenset((*origins, source_id))
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +18,7 @@ class CacheEntry:
     block_hash: bytes
     blocks: list[int]
     parent_hash: bytes  # of the block before it; empty for the first
-    origins: Origins
+    origins: Origins  # of the KV that went into it, apart from this worker's own
     serial: int  # higher than that of any entry that was cached before it
     used_serial: int  # the cache's serial at its latest hit
     num_hits: int = 0

@@ -9,18 +9,22 @@ from kvbaton.core.budget import ScheduledChunks, TokenBudget
 from kvbaton.core.counters import Counters
 from kvbaton.core.kv_manager import KvCacheManager
 from kvbaton.core.plan import Chunk, NewSequence, Plan, Sampled
-from kvbaton.core.prefix_cache import Origins, PrefixCache
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.queues import Queues
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.protocol.messages import Resume
+from kvbaton.protocol.origins import Origins
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 
 class SchedulerListener(Protocol):
     """Is called in the middle of the scheduler's work, so it must change no sequence's phase."""
 
-    def on_turn(self, seq: Sequence) -> None:
-        """The sequence is about to be admitted. To put that off, set its `awaits_prefix`."""
+    def on_turn(self, seq: Sequence) -> bool:
+        """The sequence is about to be admitted. False keeps it waiting at the head of the line.
+
+        To let others pass it instead, set its `awaits_prefix`.
+        """
 
     def on_admitted(self, seq: Sequence) -> None:
         """The sequence has just got a slot and its blocks."""
@@ -336,7 +340,8 @@ class Scheduler:
         has_slot = len(self.queues.running) < self._max_running
         if not has_slot or not self._adapters.has_room_for(seq.record.adapter):
             return False
-        self._listener.on_turn(seq)
+        if not self._listener.on_turn(seq):
+            return False
         if seq.awaits_prefix:
             return True
         num_tokens = max(len(seq.record.tokens), seq.num_leased_tokens)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from kvbaton.core.block_table import BlockTable
 from kvbaton.core.drafts import MEMORY_BOUND_ROWS, Drafter
 from kvbaton.core.flows import HEAVY_DELAY_S, FlowShare
-from kvbaton.core.prefix_cache import NO_ORIGINS, Origins
+from kvbaton.protocol.origins import NO_ORIGINS, Origins
 from kvbaton.protocol.prefixes import extend_hashes
 from kvbaton.protocol.record import BLOCK_TOKENS, Age, Record
 from kvbaton.protocol.transitions import transition

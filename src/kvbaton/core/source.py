@@ -5,10 +5,11 @@ from enum import Enum, auto
 
 from kvbaton.core.actions import Outbox
 from kvbaton.core.counters import Counters
-from kvbaton.core.prefix_cache import passed_on
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence
+from kvbaton.core.trust import Trust
 from kvbaton.protocol.messages import Committed, Lease, Revoked
+from kvbaton.protocol.origins import stated_by
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from kvbaton.protocol.transitions import transition
 
@@ -66,12 +67,18 @@ class Source:
     """
 
     def __init__(
-        self, scheduler: Scheduler, outbox: Outbox, counters: Counters, timeout_s: float
+        self,
+        scheduler: Scheduler,
+        outbox: Outbox,
+        counters: Counters,
+        trust: Trust,
+        timeout_s: float,
     ) -> None:
         self.exports: dict[Sequence, Export] = {}
         self._scheduler = scheduler
         self._outbox = outbox
         self._counters = counters
+        self._trust = trust
         self._timeout_s = timeout_s
 
     def begin(self, seq: Sequence) -> None:
@@ -90,7 +97,8 @@ class Source:
             return False
         export.move_to(ExportPhase.COMMITTED)
         del self.exports[seq]
-        self._outbox.reply(seq, Committed(seq.epoch, passed_on(seq.origins)))
+        origins = stated_by(self._trust.own_origin, seq.origins)
+        self._outbox.reply(seq, Committed(seq.epoch, origins))
         return True
 
     def revoke(self, seq: Sequence, *, kv_kept: bool) -> None:

@@ -13,8 +13,7 @@ class TierEntry:
     block_hash: bytes  # it covers the tokens, the salt and the adapter
     blocks: list[int]  # one of KV, or the pages of a checkpoint
     is_state: bool = False
-    # In a save: the other workers whose KV went into it. The tiers add this worker's own id.
-    origins: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()  # in a save: those of its KV, this worker's own included
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,4 +67,4 @@ class Loaded:
     end: int = 0  # the length in blocks of the hit that it tried to load
     # Where each of the first of `Load.entries(end)` came from. Every rank has loaded that many.
     tiers: tuple[Tier, ...] = ()
-    origins: frozenset[str] = frozenset()  # the workers whose KV went into those, writers included
+    origins: frozenset[str] = frozenset()  # of those entries

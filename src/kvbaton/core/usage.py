@@ -69,7 +69,7 @@ class UsageMeter:
             prompt_s=self._counters.prompt_seconds,
             stream_work=self._total_decode_work,
             work_s=self._sum_time_by_work / (self._sum_work_squared or 1),
-            queued_work=self._queued_work(prefills),
+            queued_work=self._queued_work([seq for seq in prefills if not seq.record.is_audit]),
             streams=len(sequences) - len(not_decoding),
             step_s=self._step_time.decode_step_s,
             kv_share=self._pool.num_used / self._pool.size,

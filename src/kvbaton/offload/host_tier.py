@@ -20,7 +20,7 @@ class HostTier:
         self.max_bytes = max_bytes
         self.used_bytes = 0
         self._entries: OrderedDict[Key, Content] = OrderedDict()
-        self._distrusted_at: dict[str, float] = {}  # by worker, the oldest first
+        self._distrusted_at: dict[str, float] = {}  # by origin, the oldest first
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
@@ -55,13 +55,13 @@ class HostTier:
         if content := self._entries.pop(key, None):
             self.used_bytes -= len(content.data) + ENTRY_OVERHEAD_BYTES
 
-    def distrust(self, worker_id: str) -> None:
-        """Drops every entry that has this worker among its origins."""
-        self._distrusted_at.pop(worker_id, None)
-        self._distrusted_at[worker_id] = time.monotonic()
+    def distrust(self, origin: str) -> None:
+        """Drops every entry that has this origin."""
+        self._distrusted_at.pop(origin, None)
+        self._distrusted_at[origin] = time.monotonic()
         if len(self._distrusted_at) > _MAX_DISTRUSTED:
             del self._distrusted_at[next(iter(self._distrusted_at))]
-        for key in [key for key, each in self._entries.items() if worker_id in each.origins]:
+        for key in [key for key, each in self._entries.items() if origin in each.origins]:
             self.discard(key)
 
     def is_distrusted(self, origins: frozenset[str], *, since: float) -> bool:

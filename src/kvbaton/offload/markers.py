@@ -1,4 +1,4 @@
-"""Markers on the disk, each of which says that a worker's KV until some time must not be used."""
+"""Markers on the disk, each of which says that an origin's KV until some time must not be used."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _EVERYONE = "all"
 # A marker is an empty file, so one listing reads them all, and a full disk can usually take one.
 _NAME = re.compile(rf"([0-9a-f]{{32}}|{_EVERYONE})-([0-9]{{1,12}})")
 
-# Until which Unix time entries are distrusted, by the digest of a worker's id or by _EVERYONE.
+# Until which Unix time entries are distrusted, by the digest of an origin or by _EVERYONE.
 Distrust = Mapping[str, int]
 
 
@@ -31,9 +31,9 @@ class Markers:
         self._path = f"{folder.root}/distrusted"
         self._own: Distrust = {}  # it is replaced and never changed, since other threads read it
 
-    def add(self, worker_id: str) -> None:
+    def add(self, origin: str) -> None:
         until = int(time.time()) + 1 + CLOCK_SKEW_S
-        self._own = _bounded(_joined(self._own, {digest(worker_id.encode()): until}))
+        self._own = _bounded(_joined(self._own, {digest(origin.encode()): until}))
 
     def read(self) -> Distrust:
         return _joined(_parse(names_in(self._path)), self._own)
@@ -71,7 +71,7 @@ def _joined(first: Distrust, second: Distrust) -> Distrust:
 
 
 def _bounded(distrust: Distrust) -> Distrust:
-    """Replaces the oldest markers by one for every worker, so that nothing is trusted again."""
+    """Replaces the oldest markers by one for every origin, so that nothing is trusted again."""
     until_all = distrust.get(_EVERYONE, 0)
     if len(distrust) > MAX_MARKERS:
         until_all = max(until_all, sorted(distrust.values())[-MAX_MARKERS])

@@ -40,7 +40,6 @@ class Saver:
         disk: DiskTier | None,
         stats: Stats,
         *,
-        worker_id: str,
         writes_kv: bool,
     ) -> None:
         """Without `writes_kv`, another rank writes the same KV heads to the same disk."""
@@ -49,7 +48,6 @@ class Saver:
         self._host = host
         self._disk = disk
         self._stats = stats
-        self._worker_id = worker_id
         self._writes_kv = writes_kv
         self._copier = Threads("tier-save", 1)
         self._writer = Threads("disk-write", 1 if disk else 0)
@@ -95,7 +93,7 @@ class Saver:
         return self._host.has_room_for(num_bytes) and not self._host.get(key)
 
     def _read(self, entries: list[TierEntry]) -> list[Content]:
-        shared = {each.origins: frozenset((*each.origins, self._worker_id)) for each in entries}
+        shared = {each.origins: frozenset(each.origins) for each in entries}
         return [
             Content(data, checksum_of(data), shared[entry.origins])
             for entry, data in zip(entries, self._pool.read(entries), strict=True)

@@ -37,7 +37,6 @@ class RankTiers:
         parts: Parts,
         fingerprint: Fingerprint,
         *,
-        worker_id: str,
         num_ranks: int = 1,
         writes_kv: bool = True,
     ) -> None:
@@ -50,20 +49,20 @@ class RankTiers:
             self.disk = DiskTier(folder, settings.disk_bytes, name, parts, self.stats)
         shared = (pool, parts, self.host, self.disk, self.stats)
         self.loader = Loader(*shared)
-        self.saver = Saver(*shared, worker_id=worker_id, writes_kv=writes_kv)
+        self.saver = Saver(*shared, writes_kv=writes_kv)
         self.num_blocks = _num_blocks(settings, parts, num_ranks)  # that the larger tier holds
         self._marker = Threads("disk-mark", 1 if self.disk else 0)
         self._marking: Future[None] | None = None
 
-    def distrust(self, worker_ids: list[str]) -> None:
-        """From now on, no load of this rank uses what those workers have computed so far.
+    def distrust(self, origins: list[str]) -> None:
+        """From now on, no load of this rank uses KV with one of those origins.
 
         Other workers learn of it once the markers are on the disk, which nobody waits for.
         """
-        for worker_id in worker_ids:
-            self.host.distrust(worker_id)
+        for origin in origins:
+            self.host.distrust(origin)
             if self.disk:
-                self.disk.markers.add(worker_id)
+                self.disk.markers.add(origin)
         if self.disk:
             if self._marking:
                 self._marker.cancel(self._marking)

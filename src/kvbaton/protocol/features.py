@@ -31,7 +31,7 @@ class Feature(StrEnum):
     KEPT_STREAMS = "kept-streams"
     # A worker lets peers read its prefix cache, and fetches from theirs. A router relays that.
     PREFIX_FETCH = "prefix-fetch"
-    # A worker gives the same bits at every computation, and understands Distrust.
+    # A worker gives the same bits at every computation, and understands the messages of audits.
     AUDITS = "audits"
 
 

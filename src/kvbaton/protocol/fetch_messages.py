@@ -40,7 +40,7 @@ class PrefixLease(AboutFetch):
     end: Count = 0  # the length of the hit in blocks
     blocks: list[Count] = []  # of the entries in `PrefixQuery.places(end)`
     serial: int = 0  # the cache's, when the lease was made
-    origins: tuple[str, ...] = ()  # the other workers whose KV went into them
+    origins: tuple[str, ...] = ()  # as `origins.stated_by` lists them
 
 
 class ReadPrefix(AboutFetch):

@@ -188,6 +188,7 @@ class Resume(About):
     commit: bool  # the source has committed, so the KV that was read may be used
     unscored: Count = 0
     origins: tuple[str, ...] = ()  # as in Committed
+    reports_origins: bool = False  # answer Resumed, unless Started is to follow
 
 
 class Cancel(About):
@@ -211,11 +212,16 @@ class Drain(Message):
 
 
 class Distrust(Message):
-    """An audit has found a worker's KV wrong, so every worker drops all that it went into."""
+    """An audit has put an origin in doubt, so every worker drops all KV that has it."""
 
-    worker_id: str
-    # How many faults that worker has now had. It is 0 if the audit could not prove it at fault.
-    num_faults: Count = 0
+    origin: str
+    is_proven: bool = False  # its worker is at fault, and not only one of several suspects
+
+
+class KnownAnswer(Message):
+    """What the worker has computed for the audits' fixed prompt. It keeps only the first."""
+
+    digest: int
 
 
 class AdapterPiece(Message):
@@ -247,7 +253,8 @@ class Status(Message):
     key_cost: float = 0.0
     adapters: tuple[str, ...] = ()  # the digests of those that are resident, or being loaded
     fetch_token_s: float = 0.0  # to read a token's KV from a peer; 0 unless that has been slow
-    num_audit_faults: Count = 0
+    cache_generation: Count = 0  # how often an audit has cost it its cache
+    known_answer: int = 0  # the digest that it keeps, if any
 
 
 class FetchAdapter(Message):
@@ -285,7 +292,13 @@ class Started(About):
 
     cached_tokens: int  # whose KV the prefix cache had
     fetched: tuple[tuple[str, Count], ...] = ()  # how many of those have just come from each tier
-    origins: tuple[str, ...] = ()  # the other workers whose KV went into those
+    origins: tuple[str, ...] = ()  # of their KV
+
+
+class Resumed(About):
+    """The destination has taken the sequence over, with what it read and its own cache hits."""
+
+    origins: tuple[str, ...]
 
 
 class Preempted(About):
@@ -317,7 +330,7 @@ class FetchFailed(About):
 class Committed(About):
     """The lease held throughout. The source has let the sequence go."""
 
-    origins: tuple[str, ...] = ()  # the other workers whose KV went into the source's
+    origins: tuple[str, ...] = ()  # of the KV that was read, as `origins.stated_by` lists them
 
 
 class Revoked(About):
@@ -327,7 +340,10 @@ class Revoked(About):
 
 
 class Refused(About):
-    """The worker's queue is full, or a destination has no slot for it or for its adapter."""
+    """The worker's queue is full, or a destination has no slot for it or for its adapter.
+
+    A worker that audits have found at fault twice gives all of its sequences back in this way.
+    """
 
 
 # This one code of a Failed says that the fault may be the worker's, so that another should try.
@@ -358,6 +374,7 @@ ToWorker = (
     | Recall
     | Billed
     | Distrust
+    | KnownAnswer
     | FetchToWorker
 )
 ToRouter = (
@@ -365,6 +382,7 @@ ToRouter = (
     | Lease
     | Status
     | Started
+    | Resumed
     | Preempted
     | Token
     | Fetched

@@ -1,6 +1,7 @@
 """Chooses the sequences to audit, runs their investigations, and acts on what they find."""
 
 import itertools
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,13 +11,15 @@ from kvbaton_router.supervision.assignments import Assignments
 from kvbaton_router.supervision.audits.computation import Computation, known_answer_test
 from kvbaton_router.supervision.audits.investigation import Finding, Investigation, Result, Steps
 from kvbaton_router.supervision.audits.runner import ComputationRunner
-from kvbaton_router.supervision.audits.trail import Scores, Trail
+from kvbaton_router.supervision.audits.trail import Trail
 from kvbaton_router.supervision.fleet import GOLDEN_RATIO_FRACTION, Fleet
 from kvbaton_router.supervision.outbox import Outbox
 from kvbaton_router.supervision.state import Sequence, Worker
 
 MAX_OPEN = 64
 TIMEOUT_S = 600.0  # for each step of an investigation
+_MAX_REPEATED_DISTRUSTS = 64
+_AFTER_ALL_ARRIVALS = 1e12  # a time, so that a first test takes no sequence's place
 
 
 class EndedAudit(NamedTuple):
@@ -43,8 +46,9 @@ class Auditor:
         self.open: list[_Audit] = []
         self.runner = ComputationRunner(fleet, assignments, outbox)
         self._ended: list[EndedAudit] = []
-        self._known_answers: dict[str, Scores] = {}  # by worker id
-        self._first_tests: dict[Worker, Computation] = {}  # that will give those
+        # The latest, for workers that join later or were cut off at the time.
+        self._distrusts: deque[m.Distrust] = deque(maxlen=_MAX_REPEATED_DISTRUSTS)
+        self._first_tests: dict[Worker, Computation] = {}  # that will give their known answers
         self._draws = itertools.count()
         self._fleet = fleet
         self._outbox = outbox
@@ -63,20 +67,18 @@ class Auditor:
         if not (trail.scores and is_exact and seq.fingerprint) or len(self.open) >= MAX_OPEN:
             self._ended.append(EndedAudit(seq, Finding(Result.SKIPPED)))
             return
-        investigation = Investigation(
-            seq.record, trail, seq.fingerprint, self._fleet.workers, self._known_answers
-        )
+        investigation = Investigation(seq.record, trail, seq.fingerprint, self._fleet.workers)
         self.open.append(_Audit(seq, investigation.steps(), awaited=[]))
 
     def on_worker(self, worker: Worker) -> None:
-        """A worker that has just joined has passed its start-up probe, so its answer is right."""
-        if self._rate and Feature.AUDITS in worker.hello.features:
-            self._first_tests[worker] = known_answer_test(worker)
+        """A worker's first answer is taken to be right, since it has passed its start-up probe."""
+        if Feature.AUDITS not in worker.hello.features:
+            return
+        for distrust in self._distrusts:
+            self._outbox.send(worker, distrust)
+        if self._rate and not worker.status.known_answer:
+            self._first_tests[worker] = known_answer_test(worker, _AFTER_ALL_ARRIVALS, priority=0)
             self.runner.add(self._first_tests[worker])
-
-    def on_worker_lost(self, worker: Worker) -> None:
-        self._known_answers.pop(worker.hello.id, None)
-        self.runner.on_worker_lost(worker)
 
     def poll(self, now: float) -> list[EndedAudit]:
         """Returns the audits that have ended since the last call."""
@@ -92,8 +94,8 @@ class Auditor:
         for worker, test in list(self._first_tests.items()):
             if test.has_ended:
                 del self._first_tests[worker]
-                if test.is_complete and self._fleet.is_connected(worker):
-                    self._known_answers[worker.hello.id] = test.scores
+                if test.is_complete:
+                    self._outbox.send(worker, m.KnownAnswer(test.digest()))
 
     def _advance(self, audit: _Audit, now: float) -> None:
         if now >= audit.deadline:
@@ -113,7 +115,8 @@ class Auditor:
         self.open.remove(audit)
         self._ended.append(EndedAudit(audit.sequence, finding))
         for suspect in finding.suspects:
-            distrust = m.Distrust(suspect.id, suspect.num_faults + 1 if finding.is_proven else 0)
+            distrust = m.Distrust(suspect.origin, finding.is_proven)
+            self._distrusts.append(distrust)
             for worker in self._fleet.workers.values():
                 if Feature.AUDITS in worker.hello.features:
                     self._outbox.send(worker, distrust)

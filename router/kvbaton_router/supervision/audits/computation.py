@@ -1,8 +1,9 @@
 """One further computation of a sequence's logprobs, on one worker."""
 
+import hashlib
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from kvbaton.protocol.features import Feature
 from kvbaton.protocol.fingerprint import Fingerprint
@@ -26,11 +27,11 @@ class Computation:
     last_token: int  # which the record leaves out, and makes the sampler choose
     fingerprint: Fingerprint
     worker: Worker | None = None
-    rank: Callable[[Worker], Any] | None = None
+    rank: Callable[[Worker], tuple[int, ...]] | None = None
 
     # Of its latest attempt
     epoch: int | None = None  # while a worker has it
-    num_faults: int = 0  # that audits had found in the worker
+    origin: str = ""  # the worker's, when it began
     started: Started | None = None
     scores: Scores = field(default_factory=dict)
 
@@ -55,10 +56,19 @@ class Computation:
         if is_last:
             self.has_ended = self.is_complete = True
 
+    def digest(self) -> int:
+        logprobs = array("d", (self.scores[position] for position in sorted(self.scores)))
+        return int.from_bytes(hashlib.sha256(logprobs).digest()[:7])
+
     def first_difference(self, scores: Scores) -> int | None:
         """Returns the first position for which both have a logprob, and not the same one."""
         both = self.scores.keys() & scores.keys()
         return min((each for each in both if self.scores[each] != scores[each]), default=None)
+
+
+def arrival_time(record: Record) -> float:
+    deadline, _ = record.age
+    return deadline if record.arrived_at is None else record.arrived_at
 
 
 def rescoring(
@@ -66,8 +76,8 @@ def rescoring(
 ) -> Computation:
     """The last token is sampled, so that the record is no longer than the original."""
     *tokens, last_token = original.tokens
-    deadline, tie_breaker = original.age
-    arrived_at = deadline if original.arrived_at is None else original.arrived_at
+    _, tie_breaker = original.age
+    arrived_at = arrival_time(original)
     needs = (Feature.AUDITS.value, *([Feature.ADAPTERS.value] if original.adapter else []))
     record = Record(
         age=(arrived_at + priority * PRIORITY_STEP_S, f"{tie_breaker}-audit"),
@@ -85,10 +95,10 @@ def rescoring(
     return Computation(record, last_token, fingerprint)
 
 
-def known_answer_test(worker: Worker) -> Computation:
+def known_answer_test(worker: Worker, arrived_at: float, priority: int) -> Computation:
     """Scores a fixed prompt. If a worker's result changes, its weights or device have gone bad."""
     tokens = _KNOWN_ANSWER_TOKENS[: worker.hello.max_len]
-    original = Record((0.0, ""), tokens, 1, Sampling(max_tokens=len(tokens)))
-    computation = rescoring(original, worker.hello.fingerprint, priority=0)
+    original = Record((arrived_at, "known-answer"), tokens, 1, Sampling(max_tokens=len(tokens)))
+    computation = rescoring(original, worker.hello.fingerprint, priority)
     computation.worker = worker
     return computation

@@ -1,6 +1,10 @@
 """Runs the computations of audits on workers."""
 
+from collections import Counter
+from itertools import islice
+
 from kvbaton.protocol import messages as m
+from kvbaton.protocol.record import MAX_PRIORITY
 from kvbaton_router.supervision.assignments import Assignments
 from kvbaton_router.supervision.audits.computation import Computation
 from kvbaton_router.supervision.fleet import Fleet
@@ -8,6 +12,8 @@ from kvbaton_router.supervision.outbox import Outbox
 from kvbaton_router.supervision.state import Worker
 
 _MAX_ATTEMPTS = 4
+# Of the lowest priority, on one worker. More would wait there, and count toward its load.
+_MAX_PER_WORKER = 2
 _RETRY_PERIOD_S = 0.5  # while no worker has room for one
 
 
@@ -45,6 +51,8 @@ class ComputationRunner:
                 if computation.has_ended:
                     del self.running[message.epoch]
                     computation.epoch = None
+                    for waiting in islice(self.unplaced, _MAX_PER_WORKER):
+                        self.unplaced[waiting] = self._fleet.now
             case m.Refused() | m.Failed():
                 self._start_over(computation)
 
@@ -62,15 +70,29 @@ class ComputationRunner:
                 self._place(computation, now)
 
     def _place(self, computation: Computation, now: float) -> None:
-        worker = computation.worker
-        if computation.rank:
-            fitting = filter(computation.fits, self._fleet.workers.values())
-            worker = min(fitting, key=computation.rank, default=None)
-        elif not (worker and self._fleet.is_connected(worker) and computation.fits(worker)):
+        """It waits for one of the best workers, rather than run on a less independent one."""
+        pinned = computation.worker
+        if rank := computation.rank:
+            ranks = {
+                each: rank(each) for each in self._fleet.workers.values() if computation.fits(each)
+            }
+            best = min(ranks.values(), default=None)
+            workers = [worker for worker, own in ranks.items() if own == best]
+        elif pinned and self._fleet.is_connected(pinned) and computation.fits(pinned):
+            workers = [pinned]
+        else:
             self.give_up(computation)
             return
-        if worker and worker.accepts_more:
-            self._start(computation, worker)
+        workers = [worker for worker in workers if worker.accepts_more]
+        if computation.record.priority == MAX_PRIORITY:
+            num_running = Counter(each.worker for each in self.running.values())
+            workers = [
+                each
+                for each in workers
+                if each.has_free_slot and num_running[each] < _MAX_PER_WORKER
+            ]
+        if workers:
+            self._start(computation, min(workers, key=lambda worker: worker.load))
         else:
             self.unplaced[computation] = now + _RETRY_PERIOD_S
 
@@ -78,7 +100,7 @@ class ComputationRunner:
         del self.unplaced[computation]
         computation.worker = worker
         computation.epoch = self._assignments.new_epoch()
-        computation.num_faults = worker.status.num_audit_faults
+        computation.origin = worker.origin
         computation.num_attempts += 1
         self.running[computation.epoch] = computation
         self._outbox.send(worker, m.Run(computation.epoch, computation.record.snapshot()))

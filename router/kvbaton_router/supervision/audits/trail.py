@@ -1,8 +1,10 @@
 """What a router notes of a sequence that it will audit: its logprobs, and where its KV has been."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvbaton.protocol.messages import Hello, Started, Token
+from kvbaton.protocol.origins import Origins
 from kvbaton.protocol.prefix_query import Tier
 
 _TIER_NAMES: dict[str, str] = {Tier.PEER: "a peer", Tier.HOST: "host memory", Tier.DISK: "the disk"}
@@ -17,9 +19,9 @@ class Leg:
     """The time in which a sequence had one set of blocks on one worker."""
 
     worker: Hello
-    num_faults: int  # that audits had found in the worker by then
+    own_origin: str  # the worker's at that time
     first_position: int  # of the tokens that it may have sampled
-    origins: frozenset[str]  # the other workers whose KV went into those blocks
+    origins: Origins  # of the KV in those blocks
     started: Started | None  # None if a handoff brought the KV
 
     @property
@@ -53,10 +55,12 @@ class Trail:
         """The last of them has sampled the token at that position."""
         return [leg for leg in self.legs if leg.first_position <= position]
 
-    def num_tokens_by(self, worker_id: str) -> int:
+    def num_tokens_by_worker(self) -> Counter[str]:
         ends = [leg.first_position for leg in self.legs[1:]] + [max(self.scores) + 1]
-        spans = zip(self.legs, ends, strict=True)
-        return sum(end - leg.first_position for leg, end in spans if leg.worker.id == worker_id)
+        counts: Counter[str] = Counter()
+        for leg, end in zip(self.legs, ends, strict=True):
+            counts[leg.worker.id] += end - leg.first_position
+        return counts
 
 
 def describe_path(legs: list[Leg]) -> str:

@@ -112,7 +112,8 @@ class Fetches:
             check = f.CheckLease(fetch.id, fetch.lease.blocks, fetch.lease.serial)
             self._outbox.send(fetch.holder, check)
         else:
-            breakers.on_failure(fetch.holder, fetch.fetcher, self._fleet.now)
+            if fetch.lease:  # a holder that was slow to answer says nothing about reads
+                breakers.on_failure(fetch.holder, fetch.fetcher, self._fleet.now)
             self._forget(fetch)
 
     def _end(self, fetch: _Fetch, *, commit: bool) -> None:

@@ -65,13 +65,14 @@ class Donor:
         last_entries.sort(key=lambda entry: (entry.num_hits, entry.used_serial), reverse=True)
         lengths: dict[bytes, int] = {b"": 0}  # of the chosen prefixes and all shorter ones, by hash
         prefixes: dict[bytes, None] = {}  # by the hash of their last blocks
+        behind_gaps: set[bytes] = set()
         num_blocks = 0
         for entry in last_entries:
             if num_blocks >= max_blocks:
                 break
             if entry.is_spare:
                 continue
-            start, hashes = self._back_to_known(entry.block_hash, lengths)
+            start, hashes = self._back_to_known(entry.block_hash, lengths, behind_gaps)
             # A state or a window that was hit is of use within a longer prefix too.
             if start is None or not (hashes or (entry.num_hits and not all_are_full(self._groups))):
                 continue
@@ -90,18 +91,19 @@ class Donor:
             num_hashes += lengths[last_hash]
             if num_hashes > _MAX_HASHES:
                 break
-            _, hashes = self._back_to_known(last_hash, {b"": 0})
+            _, hashes = self._back_to_known(last_hash, {b"": 0}, set())
             prefixes.append(hashes)
         return prefixes
 
     def _back_to_known(
-        self, block_hash: bytes, known: dict[bytes, int]
+        self, block_hash: bytes, known: dict[bytes, int], behind_gaps: set[bytes]
     ) -> tuple[bytes | None, list[bytes]]:
         """Returns the last known hash of a prefix and those after it, or None if it has a gap."""
         hashes = []
         while block_hash not in known:
             entry = self._prefix_cache.find_entry(0, block_hash)
-            if entry is None:
+            if entry is None or block_hash in behind_gaps:
+                behind_gaps.update(hashes)
                 return None, []
             hashes.append(block_hash)
             block_hash = entry.parent_hash

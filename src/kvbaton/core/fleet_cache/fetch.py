@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kvbaton.core.blocks import BlockPool
-from kvbaton.core.prefix_cache import Origins, PrefixCache
+from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.tier_actions import Load, TierEntry
 from kvbaton.protocol.cache_groups import CacheGroups
+from kvbaton.protocol.origins import Origins
 from kvbaton.protocol.prefix_query import PrefixQuery
 
 

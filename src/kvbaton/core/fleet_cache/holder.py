@@ -4,9 +4,11 @@ from functools import partial
 
 from kvbaton.core.actions import Outbox
 from kvbaton.core.blocks import BlockPool
-from kvbaton.core.prefix_cache import CacheEntry, PrefixCache, passed_on
+from kvbaton.core.prefix_cache import CacheEntry, PrefixCache
+from kvbaton.core.trust import Trust
 from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol.cache_groups import CacheGroups, all_are_full
+from kvbaton.protocol.origins import stated_by
 
 # With this many hits, a prefix is worth its room on every worker that has it.
 _POPULAR_HITS = 4
@@ -24,10 +26,16 @@ class Holder:
     """
 
     def __init__(
-        self, pool: BlockPool, prefix_cache: PrefixCache, outbox: Outbox, groups: CacheGroups
+        self,
+        pool: BlockPool,
+        prefix_cache: PrefixCache,
+        trust: Trust,
+        outbox: Outbox,
+        groups: CacheGroups,
     ) -> None:
         self._pool = pool
         self._prefix_cache = prefix_cache
+        self._trust = trust
         self._outbox = outbox
         self._groups = groups
 
@@ -55,7 +63,7 @@ class Holder:
             return f.PrefixLease(message.fetch_id)
         blocks = cache.blocks_at(query.hashes, query.places(end))
         self._pool.requeue(blocks[::-1])  # so that they are likely to outlast the read
-        origins = passed_on(cache.origins_of(blocks))
+        origins = stated_by(self._trust.own_origin, cache.origins_of(blocks))
         return f.PrefixLease(message.fetch_id, end, blocks, cache.serial, origins)
 
     def _entries_up_to(self, block_hash: bytes) -> list[CacheEntry]:

@@ -9,9 +9,9 @@ from kvbaton.core.blocks import BlockPool
 from kvbaton.core.counters import Counters
 from kvbaton.core.fleet_cache.fetch import Fetch
 from kvbaton.core.fleet_cache.read_time import ReadTime
-from kvbaton.core.prefix_cache import NO_ORIGINS, Origins, with_source
 from kvbaton.core.tier_actions import Loaded
 from kvbaton.protocol import fetch_messages as f
+from kvbaton.protocol.origins import NO_ORIGINS, Origins, with_source
 from kvbaton.protocol.prefix_query import Tier
 from kvbaton.protocol.record import BLOCK_TOKENS
 
@@ -59,6 +59,11 @@ class PeerFetches:
         self._counters = counters
         self._timeout_s = timeout_s
         self._on_end = on_end
+
+    @property
+    def num_blocks(self) -> int:
+        """Counts the blocks that its open fetches may read into."""
+        return sum(len(each.fetch.load.blocks) for each in self.open.values())
 
     def start(self, fetch: Fetch, router_id: int, donor: str, now: float) -> None:
         load = fetch.load

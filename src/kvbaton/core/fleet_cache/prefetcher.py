@@ -12,13 +12,14 @@ from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.sequence import Sequence
 from kvbaton.core.step_time import StepTimeModel
 from kvbaton.core.tier_actions import Loaded
-from kvbaton.protocol.cache_groups import CacheGroups, groups_of_sequence
+from kvbaton.core.trust import Trust
+from kvbaton.protocol.cache_groups import CacheGroups, all_are_full, groups_of_sequence
 from kvbaton.protocol.fetch_messages import OfferEnded, PrefixOffer
 from kvbaton.protocol.prefix_query import PrefixQuery, Tier
 from kvbaton.protocol.prefixes import PREFIX_KEY_BLOCKS
 from kvbaton.protocol.record import BLOCK_TOKENS
 
-_MAX_PEER_FETCHES = 4  # for one prefix, whose parts may be on several peers or exceed one fetch
+_MAX_PEER_FETCHES = 6  # for one prefix, whose parts may be on several peers or exceed one fetch
 _MAX_OFFERS = 16
 
 
@@ -34,9 +35,24 @@ class _Wanted:
     seq: Sequence | None = None  # that waits for it
     donor: str = ""  # the draining worker that has offered it instead
     fetch: Fetch | None = None  # in flight
-    followers: list["_Wanted"] = field(default_factory=list)  # that need the same blocks first
+    is_from_tiers: bool = False  # that fetch
+    followers: list["_Wanted"] = field(default_factory=list)  # that wait for that fetch
     num_blocks: int = 0  # that it has been given so far
     fetched: Counter[Tier] = field(default_factory=Counter)  # in tokens
+    num_hits: int = 0  # in blocks, after its latest fetch
+    has_looked_again: bool = False
+
+    @property
+    def max_blocks(self) -> int:
+        return blocks_for_hit(PrefixQuery(self.hashes, self.groups), len(self.hashes))
+
+    def look_again(self) -> None:
+        """What it had fetched was evicted before its turn. It gets one more try."""
+        if not self.has_looked_again:
+            self.has_looked_again = True
+            self.num_peer_fetches_left = _MAX_PEER_FETCHES if Tier.PEER in self.fetched else 0
+            self.tries_tiers = bool(self.fetched.keys() - {Tier.PEER})
+            self.fetched.clear()
 
 
 class Prefetcher:
@@ -52,6 +68,7 @@ class Prefetcher:
         pool: BlockPool,
         prefix_cache: PrefixCache,
         step_time: StepTimeModel,
+        trust: Trust,
         outbox: Outbox,
         counters: Counters,
         groups: CacheGroups,
@@ -69,6 +86,7 @@ class Prefetcher:
         self._pool = pool
         self._prefix_cache = prefix_cache
         self._step_time = step_time
+        self._trust = trust
         self._outbox = outbox
         self._groups = groups
         self._has_tiers = has_tiers
@@ -92,10 +110,29 @@ class Prefetcher:
         if may_start_early:
             self._early[wanted] = None
 
-    def on_turn(self, seq: Sequence) -> None:
-        if wanted := self.wanted.get(seq):
-            self._early.pop(wanted, None)
-            self._start(wanted)
+    def on_turn(self, seq: Sequence) -> bool:
+        """Begins a fetch that is still due. False means that the sequence must wait for room.
+
+        That is so while others are fetching, if its blocks would evict theirs.
+        """
+        wanted = self.wanted.get(seq)
+        if wanted is None:
+            return True
+        if self._prefix_cache.match(wanted.hashes, wanted.groups) < wanted.num_hits:
+            wanted.look_again()
+        if self.in_flight and self._next_query(wanted) and not self._has_room_for(wanted):
+            return False
+        self._early.pop(wanted, None)
+        self._start(wanted)
+        return True
+
+    def _has_room_for(self, wanted: _Wanted) -> bool:
+        """Counts a prefix that several sequences wait for only once."""
+        fetching = list(self.in_flight.values())
+        waiting = [wanted, *fetching, *(each for other in fetching for each in other.followers)]
+        num_needed = sum({each.hashes[-1]: each.max_blocks for each in waiting}.values())
+        num_held = sum(len(each.fetch.load.blocks) for each in fetching if each.fetch)
+        return num_needed <= self._pool.num_available + num_held
 
     def remove(self, seq: Sequence) -> tuple[tuple[str, int], ...]:
         """Returns the tokens that each tier gave it. A fetch in flight goes on to its end."""
@@ -152,11 +189,14 @@ class Prefetcher:
         wanted = self.in_flight.pop(fetch_id)
         fetch, wanted.fetch = wanted.fetch, None
         assert fetch
-        if loaded.tiers and not fetch.is_discarded:
+        if loaded.tiers and self._trust.accepts(loaded.origins) and not fetch.is_discarded:
             self._cache(wanted, fetch, loaded)
         else:
             wanted.num_peer_fetches_left = 0
             self._set_num_blocks(wanted, wanted.num_blocks - len(fetch.load.blocks))
+            if wanted.is_from_tiers and all_are_full(wanted.groups):
+                for follower in wanted.followers:  # each lacks the same first block
+                    follower.tries_tiers = False
         fetch.release(self._pool)
         # The room that has just been released is theirs, so they need not wait for it again.
         waiters, wanted.followers = [wanted, *wanted.followers], []
@@ -172,6 +212,7 @@ class Prefetcher:
         is_saved = Tier.PEER not in loaded.tiers
         fetch.cache(self._prefix_cache, loaded.end, entries, loaded.origins, is_saved=is_saved)
         num_hits = self._prefix_cache.match(query.hashes, query.groups)
+        wanted.num_hits = num_hits
         num_tokens = (num_hits - num_hits_before) * BLOCK_TOKENS
         num_entries = len(entries)
         for tier, count in Counter(loaded.tiers).items():
@@ -192,9 +233,7 @@ class Prefetcher:
         """Fetches for sequences whose turn has not come, into at most half of the room."""
         while self._early:
             wanted = next(iter(self._early))
-            whole = PrefixQuery(wanted.hashes, wanted.groups)
-            num_blocks = self._num_blocks_ahead + blocks_for_hit(whole, len(wanted.hashes))
-            if num_blocks > self._pool.num_available // 2:
+            if self._num_blocks_ahead + wanted.max_blocks > self._pool.num_available // 2:
                 break
             del self._early[wanted]
             self._start(wanted)
@@ -205,8 +244,9 @@ class Prefetcher:
         query = self._next_query(wanted)
         if query is None:
             return False
-        if wanted.seq and (leader := self._fetching_start_of(query)):
-            leader.followers.append(wanted)
+        if leader := self._fetch_to_wait_for(wanted, query):
+            if wanted.seq:  # an offer is tried again at each poll
+                leader.followers.append(wanted)
         elif not self._begin_fetch(wanted, query):
             return False
         if wanted.seq:
@@ -216,9 +256,7 @@ class Prefetcher:
     def _next_query(self, wanted: _Wanted) -> PrefixQuery | None:
         cache, hashes, groups = self._prefix_cache, wanted.hashes, wanted.groups
         if wanted.num_peer_fetches_left:
-            # A read that hangs keeps its blocks, so one never has more than half of the others.
-            max_blocks = (self._pool.size - len(self._pool.quarantined)) // 2
-            query = query_for(cache, hashes, groups, max_blocks)
+            query = query_for(cache, hashes, groups, self._max_peer_blocks())
             if (
                 query
                 and len(query.hashes) // PREFIX_KEY_BLOCKS > query.num_hits // PREFIX_KEY_BLOCKS
@@ -226,6 +264,17 @@ class Prefetcher:
                 return query
             wanted.num_peer_fetches_left = 0  # no router knows of so small a gain
         return query_for(cache, hashes, groups, self._pool.size) if wanted.tries_tiers else None
+
+    def _max_peer_blocks(self) -> int:
+        """Reads that hang keep their blocks, so together they have at most half of the others."""
+        return (self._pool.size - len(self._pool.quarantined)) // 2
+
+    def _fetch_to_wait_for(self, wanted: _Wanted, query: PrefixQuery) -> _Wanted | None:
+        if wanted.num_peer_fetches_left and self.peers.open:
+            num_blocks = self.peers.num_blocks + blocks_for_hit(query, len(query.hashes))
+            if num_blocks > self._max_peer_blocks():
+                return self.in_flight[next(iter(self.peers.open))]
+        return self._fetching_start_of(query)
 
     def _fetching_start_of(self, query: PrefixQuery) -> _Wanted | None:
         """Returns one whose fetch in flight may bring the first block that this query lacks."""
@@ -250,6 +299,7 @@ class Prefetcher:
         wanted.fetch = fetch
         self.in_flight[fetch.load.id] = wanted
         self._set_num_blocks(wanted, wanted.num_blocks + len(fetch.load.blocks))
+        wanted.is_from_tiers = not wanted.num_peer_fetches_left
         if wanted.num_peer_fetches_left:
             wanted.num_peer_fetches_left -= 1
             self.peers.start(fetch, wanted.router_id, wanted.donor, self._now)

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 from kvbaton.core.actions import Outbox
-from kvbaton.core.prefix_cache import CacheEntry, PrefixCache, passed_on
+from kvbaton.core.prefix_cache import CacheEntry, PrefixCache
 from kvbaton.core.tier_actions import CommitSave, Save, TierEntry
+from kvbaton.core.trust import Trust
 from kvbaton.protocol.cache_groups import CacheGroups
+from kvbaton.protocol.origins import passed_on
 
 _MAX_BYTES = 64 << 20  # of one save, unless its first entry is larger
 _MAX_ENTRIES = 1024
@@ -20,10 +22,16 @@ class Saver:
     """
 
     def __init__(
-        self, prefix_cache: PrefixCache, outbox: Outbox, groups: CacheGroups, block_bytes: int
+        self,
+        prefix_cache: PrefixCache,
+        trust: Trust,
+        outbox: Outbox,
+        groups: CacheGroups,
+        block_bytes: int,
     ) -> None:
         self._saving: list[CacheEntry] = []
         self._prefix_cache = prefix_cache
+        self._trust = trust
         self._outbox = outbox
         self._groups = groups
         self._block_bytes = block_bytes
@@ -73,5 +81,5 @@ class Saver:
             entry.block_hash,
             entry.blocks,
             is_state=bool(self._groups[entry.group].state_blocks),
-            origins=passed_on(entry.origins),
+            origins=(self._trust.own_origin, *passed_on(entry.origins)),
         )

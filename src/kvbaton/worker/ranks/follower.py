@@ -100,8 +100,8 @@ class _FollowingRank:
                         self._rank.install_adapter(load, content, self._report_installed)
                     case messages.CopyEntries() | messages.CommitEntries() | messages.LoadEntries():
                         self._start_tier_job(message)
-                    case messages.DistrustWorkers(worker_ids) if self._tiers:
-                        self._tiers.distrust(worker_ids)
+                    case messages.DistrustOrigins(origins) if self._tiers:
+                        self._tiers.distrust(origins)
                     case Forget(peer) if self._reader:
                         self._reader.forget(peer)
                     case messages.Ready():

@@ -109,10 +109,10 @@ class LoadEntries(Message):
     compute_s: float  # the time that loading them all would save
 
 
-class DistrustWorkers(Message):
+class DistrustOrigins(Message):
     """The tiers must not give out what these workers have computed so far."""
 
-    worker_ids: list[str]
+    origins: list[str]
 
 
 class Stop(Message):
@@ -176,7 +176,7 @@ ToFollower = (
     | AdapterPiece
     | InstallAdapter
     | TierJob
-    | DistrustWorkers
+    | DistrustOrigins
     | Forget
     | Drain
     | Stop

@@ -136,7 +136,6 @@ def _start_tiers(task: RankTask, model: Model) -> RankTiers:
         PoolCopier(model.cache, parts, model.backend.activate),
         parts,
         model.fingerprint,
-        worker_id=task.worker_id,
         num_ranks=shard.ranks,
         writes_kv=not is_copy,
     )

@@ -51,7 +51,7 @@ class GroupTiers:
             commit = messages.CommitEntries(next(self._job_ids), actions.commit_save.is_valid)
             self._tasks.start(_then(self._on_all_ranks(commit), self._events.on_saved))
         if actions.distrusted:
-            self._followers.send(messages.DistrustWorkers(actions.distrusted))
+            self._followers.send(messages.DistrustOrigins(actions.distrusted))
             self._own.distrust(actions.distrusted)
         if actions.save:
             copy = messages.CopyEntries(next(self._job_ids), actions.save.entries)
