@@ -332,6 +332,20 @@ def test_an_offer_goes_to_another_peer_if_its_taker_leaves():
     assert run(world, router, LONG).cached_tokens == 20 * B
 
 
+def test_a_draining_worker_waits_for_a_slow_fetch_but_not_for_a_frozen_router():
+    world, router, donor, _ = held_by_first()
+    world.read_s = lambda read: (1.5, 0.01)
+    world.spread = 0
+    donor.drain()
+    world.run_until(lambda: not donor.alive)
+    assert run(world, router, LONG).cached_tokens == 20 * B
+
+    world, router, donor, _ = held_by_first()
+    router.frozen = True
+    donor.drain()
+    world.run_until(lambda: not donor.alive, within_s=1.5)
+
+
 def test_a_draining_worker_finishes_its_saves_but_does_not_wait_for_ever():
     for entry_s, num_saved in ((0.01, 20), (None, 0)):
         disk = SimTier(1000, entry_s=entry_s or 0.01)

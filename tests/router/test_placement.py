@@ -13,9 +13,9 @@ from tests.sim.devices import adapter
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
 
-def adaptive(*roles, **options):
+def adaptive(*roles, prefix_fetch=True, **options):
     world, _ = scene(*roles, **{"blocks": 256} | options)
-    router = world.add_router(Placement.ADAPTIVE)
+    router = world.add_router(Placement.ADAPTIVE, prefix_fetch=prefix_fetch)
     world.connect()
     return world, router
 
@@ -78,10 +78,12 @@ def test_an_idle_prefill_worker_keeps_a_stream_that_decode_has_no_room_for():
     assert world.total("preemptions") == 0
 
 
-def beside_a_slow_stream(prefill_blocks=256):
+def beside_a_slow_stream(prefill_blocks=256, **options):
     """Steps so long that one stream makes decode busy."""
     slow = {"step_s": lambda chunks: 0.05 + 0.0005 * sum(c.length for c in chunks), "budget": 512}
-    world, router = adaptive(("prefill", slow | {"blocks": prefill_blocks}), ("decode", slow))
+    world, router = adaptive(
+        ("prefill", slow | {"blocks": prefill_blocks}), ("decode", slow), **options
+    )
     first = router.submit(prompt(200), max_tokens=150)
     world.finish()
     stream = router.submit(prompt(10, 9), max_tokens=900)
@@ -89,8 +91,16 @@ def beside_a_slow_stream(prefill_blocks=256):
     return world, router, first
 
 
-def test_a_busy_decode_worker_still_gets_the_turn_that_it_has_cached():
+def test_a_busy_decode_worker_is_spared_a_turn_that_can_be_fetched_from_it():
     world, router, first = beside_a_slow_stream()
+    second = router.submit(first.record.tokens + prompt(30), max_tokens=5)
+    world.finish()
+    assert (second.cached_tokens, second.decodes_on_prefill) == (336, True)
+    assert world.fetched("peer") == 336 - 192
+
+
+def test_without_fetching_a_busy_decode_worker_still_gets_the_turn_that_it_has_cached():
+    world, router, first = beside_a_slow_stream(prefix_fetch=False)
     second = router.submit(first.record.tokens + prompt(30), max_tokens=5)
     other = router.submit(prompt(30, 1), max_tokens=5)
     world.finish()

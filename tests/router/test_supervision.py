@@ -97,7 +97,7 @@ def test_with_no_peer_that_has_room_a_drain_finishes_in_place(peer):
     world.workers[0].drain()
     world.finish()
     assert_exact(seq, *([other] if peer in ("full", "draining") else []))
-    assert world.workers[0].engine.state == "stopped"
+    world.run_until(lambda: world.workers[0].engine.state == "stopped", within_s=0.2)
     assert world.total("migrations") + world.total("preemptions") + world.total("failovers") == 0
 
 

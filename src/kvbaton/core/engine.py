@@ -215,6 +215,8 @@ class Engine:
                 self.prefetcher.peers.on_message(router_id, message)
             case f.PrefixOffer():
                 self.prefetcher.on_offer(router_id, message)
+            case f.OfferPassedOn():
+                self._donor.on_offer_passed_on()
             case f.OfferEnded():
                 self._donor.on_offer_ended()
             case m.Distrust():

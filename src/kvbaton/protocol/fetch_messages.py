@@ -78,6 +78,10 @@ class PrefixOffer(Message):
     prefixes: list[list[bytes]]  # the hashes of each one's blocks
 
 
+class OfferPassedOn(Message):
+    """The router has found a worker to take the offer, so the donor should stay."""
+
+
 class OfferEnded(Message):
     """The offered prefixes have been fetched, or will not be. The donor may exit."""
 
@@ -92,6 +96,13 @@ class MarkCopy(Message):
 
 
 FetchToWorker = (
-    LeasePrefix | ReadPrefix | CheckLease | FetchEnded | PrefixOffer | OfferEnded | MarkCopy
+    LeasePrefix
+    | ReadPrefix
+    | CheckLease
+    | FetchEnded
+    | PrefixOffer
+    | OfferPassedOn
+    | OfferEnded
+    | MarkCopy
 )
 FetchToRouter = PrefixWanted | PrefixLease | PrefixRead | LeaseChecked | PrefixOffer | OfferEnded

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbaton.protocol.fetch_messages import OfferEnded, PrefixOffer
+from kvbaton.protocol.fetch_messages import OfferEnded, OfferPassedOn, PrefixOffer
 from kvbaton_router.supervision.fleet import Fleet
 from kvbaton_router.supervision.fleet_cache.fetch_rule import FetchRule
 from kvbaton_router.supervision.outbox import Outbox
@@ -35,6 +35,7 @@ class Offers:
         taker = min(takers, key=_taker_rank)
         self.open[donor] = _Offer(offer, taker)
         self._outbox.send(taker, offer)
+        self._outbox.send(donor, OfferPassedOn())
 
     def on_taken(self, taker: Worker, ended: OfferEnded) -> None:
         donor = self._fleet.workers.get(ended.donor)

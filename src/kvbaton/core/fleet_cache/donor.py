@@ -1,5 +1,7 @@
 """What a draining worker does for the fleet's cache, once its sequences have left."""
 
+import math
+
 from kvbaton.core.actions import Outbox
 from kvbaton.core.fleet_cache.fetch import blocks_for_hit
 from kvbaton.core.prefix_cache import PrefixCache
@@ -10,6 +12,7 @@ from kvbaton.protocol.fetch_messages import PrefixOffer
 from kvbaton.protocol.prefix_query import PrefixQuery
 
 MAX_STAY_S = 10.0
+_ROUTER_ANSWER_S = 1.0
 _MAX_PREFIXES = 256
 _MAX_HASHES = 1 << 17  # in one offer, so that it fits a frame
 
@@ -36,6 +39,10 @@ class Donor:
         self._deadline: float | None = None
         self._offer: PrefixOffer | None = None  # until it has ended
         self._router_id: int | None = None  # of the one that has the offer
+        self._answer_due_at = math.inf
+
+    def on_offer_passed_on(self) -> None:
+        self._answer_due_at = math.inf
 
     def on_offer_ended(self) -> None:
         self._offer = None
@@ -48,6 +55,9 @@ class Donor:
                 self._offer = PrefixOffer(self._own_id, prefixes)
         if self._offer and self._router_id not in self._routers:  # a rollout replaces routers too
             self._send(self._offer)
+            self._answer_due_at = now + _ROUTER_ANSWER_S
+        if now >= self._answer_due_at:
+            self._offer = None
         return not (is_saving or self._offer) or now >= self._deadline
 
     def _send(self, offer: PrefixOffer) -> None:

@@ -110,7 +110,7 @@ class LoadEntries(Message):
 
 
 class DistrustOrigins(Message):
-    """The tiers must not give out what these workers have computed so far."""
+    """The tiers must not give out KV that has one of these origins."""
 
     origins: list[str]
 
