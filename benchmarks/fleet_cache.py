@@ -131,7 +131,7 @@ def no_repeats(model: str, folder: Path, rounds: int) -> bool:
             for name, flags in variants.items()
         }
         ratios = throughput_ratios(
-            servers, lambda: [request(512, 32) for _ in range(16)], 4 * rounds, _wait_for_saves
+            servers, lambda: [request(256, 16) for _ in range(8)], 18 * rounds, _wait_for_saves
         )
     for name, each in ratios.items():
         print(f"Throughput with {name}, when no prompt repeats: {describe(each)} (target 0.97)")

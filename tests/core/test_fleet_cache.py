@@ -227,7 +227,7 @@ def test_a_failover_computes_only_what_the_disk_lacks(model):
     world.workers[0].kill()
     world.finish()
     assert_exact(seq, **MODELS[model])
-    assert world.total("recomputed_tokens") <= 5 * B
+    assert world.total("recomputed_tokens") <= 8 * B  # a second's output, and to a checkpoint
 
 
 @catches(Engine._on_resume, "if lacks_kv and", "if False and")

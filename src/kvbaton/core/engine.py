@@ -298,7 +298,10 @@ class Engine:
             self._plan_steps()
         self.prefetcher.start_early()
         if self.config.has_tiers:
-            self.saver.start_save(now)
+            # In a pool that is nearly full, entries would be evicted while they are gathered.
+            has_room = self.pool.num_available > self.pool.size // 8
+            is_busy = bool(self.scheduler.steps_in_flight)
+            self.saver.start_save(now, may_gather=is_busy and has_room)
         self.adapters.start_load()
         self.source.send_leases(now)
         self.destination.start_reads(now, self.prefetcher.peers.num_blocks)

@@ -109,7 +109,7 @@ class Donor:
         self, block_hash: bytes, known: dict[bytes, int], behind_gaps: set[bytes]
     ) -> tuple[bytes | None, list[bytes]]:
         """Returns the last known hash of a prefix and those after it, or None if it has a gap."""
-        hashes = []
+        hashes: list[bytes] = []
         while block_hash not in known:
             entry = self._prefix_cache.find_entry(0, block_hash)
             if entry is None or block_hash in behind_gaps:

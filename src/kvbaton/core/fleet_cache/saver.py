@@ -1,5 +1,6 @@
 """Gives each entry of the prefix cache to the tiers, soon after it was cached."""
 
+import math
 from collections.abc import Iterable
 
 from kvbaton.core.actions import Outbox
@@ -11,6 +12,9 @@ from kvbaton.protocol.origins import passed_on
 
 _MAX_BYTES = 64 << 20  # of one save, unless its first entry is larger
 _MAX_ENTRIES = 1024
+# A save has a fixed cost of several blocks' copies, so a busy worker gathers entries for a while.
+_GATHER_S = 1.0
+_GATHERED_BYTES = 16 << 20
 _REFRESH_S = 60.0
 
 
@@ -36,6 +40,7 @@ class Saver:
         self._groups = groups
         self._block_bytes = block_bytes
         self._now: float | None = None  # a worker without tiers never sets it
+        self._last_started_at = -math.inf
 
     @property
     def is_busy(self) -> bool:
@@ -51,11 +56,15 @@ class Saver:
             if entry and (entry.saved_at is None or self._now - entry.saved_at >= _REFRESH_S):
                 cache.unsaved[entry] = None
 
-    def start_save(self, now: float) -> None:
+    def start_save(self, now: float, *, may_gather: bool) -> None:
         self._now = now
         unsaved = self._prefix_cache.unsaved
         if self._saving or not unsaved:
             return
+        has_few = len(unsaved) * self._block_bytes < _GATHERED_BYTES
+        if may_gather and has_few and now - self._last_started_at < _GATHER_S:
+            return
+        self._last_started_at = now
         num_bytes = 0
         for entry in unsaved:
             num_bytes += len(entry.blocks) * self._block_bytes
