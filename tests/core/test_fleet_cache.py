@@ -165,7 +165,7 @@ def test_a_worker_computes_while_it_has_measured_fetches_as_slower():
     world, router = fleet("mixed", "mixed", blocks=400)
     holder, fetcher = world.workers
     world.read_s = lambda read: (0.002, 1.0)
-    prompts = [prompt(20 * B + 1, seed) for seed in range(4)]
+    prompts = [prompt(20 * B + 1, seed) for seed in range(6)]
     for tokens in [*prompts, prompt(5 * B)]:
         run_on(world, router, holder if tokens in prompts else fetcher, tokens)
     world.finish()
@@ -175,9 +175,20 @@ def test_a_worker_computes_while_it_has_measured_fetches_as_slower():
         world.finish()
         return seq.cached_tokens > 0
 
-    assert [is_fetched(tokens) for tokens in prompts[:3]] == [True, True, False]
+    assert [is_fetched(tokens) for tokens in prompts[:5]] == [True] * 4 + [False]
     world.run_for(61)
-    assert is_fetched(prompts[3])
+    assert is_fetched(prompts[5])
+
+
+def test_a_late_read_now_and_then_stops_no_fetches():
+    world, router = fleet("mixed", "mixed", blocks=400)
+    holder, fetcher = world.workers
+    for seed in range(12):
+        world.read_s = lambda read, seed=seed: (0.002, 1.0 if seed % 3 == 1 else 0.002)
+        for worker in (holder, fetcher):
+            seq = run_on(world, router, worker, prompt(10 * B + 1, seed))
+            world.finish()
+        assert seq.cached_tokens == 10 * B
 
 
 @catches(Holder._mark, "is_spare and entry.num_hits < _POPULAR_HITS", "False")

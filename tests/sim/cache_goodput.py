@@ -3,8 +3,10 @@
 Two prefill and two decode workers take the trace's prompts, with their shared prefixes.
 """
 
+import multiprocessing
 import random
 import sys
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
@@ -19,10 +21,15 @@ from tests.sim.world import World
 
 TARGETS = Targets(first_token_s=10)  # a core computes the trace's longest prompts in 14 s
 BLOCK_READ_S, BLOCK_LOAD_S = 0.0002, 0.0004
-POOLS = (16384, 2048)
+BLOCKS = 16384
+VARIANTS = {
+    "neither": {"prefix_fetch": False, "has_disk": False},
+    "peers": {"prefix_fetch": True, "has_disk": False},
+    "peers and a disk": {"prefix_fetch": True, "has_disk": True},
+}
 
 
-def passes(bodies, rate, blocks, *, prefix_fetch, has_disk):
+def passes(bodies, rate, *, prefix_fetch, has_disk):
     world = World(spread=0.1, targets=TARGETS)
     world.record = lambda *_: None
     world.read_s = lambda read: (0.0005, BLOCK_READ_S * len(read.remote_blocks))
@@ -31,7 +38,7 @@ def passes(bodies, rate, blocks, *, prefix_fetch, has_disk):
         device = fleets.NoMemory()
         device.vocab_size = TOKEN_IDS.stop
         options = {"budget": 512, "step_s": load.step_s, "costs": load.COSTS, "tier": disk}
-        world.add_worker(role, blocks=blocks, device=device, **options)
+        world.add_worker(role, blocks=BLOCKS, device=device, **options)
     router = world.add_router(Placement.ADAPTIVE, prefix_fetch=prefix_fetch)
     world.connect()
     choose = random.Random(0)
@@ -44,17 +51,16 @@ def passes(bodies, rate, blocks, *, prefix_fetch, has_disk):
     return num_met >= fleets.WANTED_SHARE * len(bodies)
 
 
+def report(bodies, name):
+    with mock.patch.object(nodes, "CHECKED", False):
+        rate = fleets.goodput(partial(passes, bodies, **VARIANTS[name]), 1.0, precision=0.015)
+    print(f"{name}: {rate:.3f} requests/s", flush=True)
+
+
 def main():
     bodies = [entry.body(0) for entry in read_trace(Path(sys.argv[1]), 2000, 8, 4096)]
-    variants = {"neither": (False, False), "peers": (True, False), "peers and a disk": (True, True)}
-    for blocks in POOLS:
-        for name, (prefix_fetch, has_disk) in variants.items():
-            options = {"blocks": blocks, "prefix_fetch": prefix_fetch, "has_disk": has_disk}
-            with mock.patch.object(nodes, "CHECKED", False):
-                rate = fleets.goodput(
-                    lambda rate, options=options: passes(bodies, rate, **options), 0.8, 0.02
-                )
-            print(f"pools of {16 * blocks} tokens, {name}: {rate:.3f} requests/s", flush=True)
+    with multiprocessing.Pool(len(VARIANTS)) as pool:
+        pool.map(partial(report, bodies), VARIANTS)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Measures how long this worker takes to read a prefix from a peer."""
 
+from collections import deque
 from typing import NamedTuple
 
 from kvbaton.core.actions import Read
 
 # A read takes no compute from other requests, so a wait this short costs nothing worth counting.
 _FREE_S = 0.025
-_KEPT_SHARE = 0.75  # of the earlier reads' weight, at each new one
+_NUM_SAMPLES = 9
+_MIN_SAMPLES = 3
 _FORGET_S = 60.0  # routers avoid slow fetches, so only forgetting gets the speed measured again
 _MAX_SOURCES = 4096
 
@@ -18,20 +20,24 @@ class _TimedRead(NamedTuple):
 
 
 class ReadTime:
-    """Keeps an average in which each read counts by its size. It takes the time from `advance`."""
+    """Keeps the median of the latest reads, so that a few late ones stop no fetches.
+
+    It takes the time from `advance`.
+    """
 
     def __init__(self) -> None:
         self._in_flight: dict[int, _TimedRead] = {}  # by id
         self._starting: dict[int, tuple[str, int]] = {}  # since the last poll
         self._ended: list[_TimedRead] = []  # likewise
         self._connected: set[str] = set()  # a peer's first read is not timed, since it connects
-        self._total_s = 0.0
-        self._total_tokens = 0.0
+        self._samples: deque[float] = deque(maxlen=_NUM_SAMPLES)  # seconds for a token
         self._measured_at = 0.0
 
     @property
     def token_s(self) -> float:
-        return self._total_s / self._total_tokens if self._total_tokens else 0.0
+        if len(self._samples) < _MIN_SAMPLES:
+            return 0.0
+        return sorted(self._samples)[(len(self._samples) - 1) // 2]
 
     def on_start(self, read: Read, num_tokens: int) -> None:
         self._starting[read.id] = (read.source.name, num_tokens)
@@ -54,8 +60,7 @@ class ReadTime:
         while self._ended:
             timed = self._ended.pop()
             took_s = max(0.0, now - timed.started_at - _FREE_S)
-            self._total_s = _KEPT_SHARE * self._total_s + took_s
-            self._total_tokens = _KEPT_SHARE * self._total_tokens + timed.num_tokens
+            self._samples.append(took_s / timed.num_tokens)
             self._measured_at = now
         if now - self._measured_at > _FORGET_S:
-            self._total_s = self._total_tokens = 0.0
+            self._samples.clear()
