@@ -30,7 +30,7 @@ spec:
           enableServiceLinks: false # they would set KVBATON_* variables, which are flags
           containers:
             - name: ray
-              image: kvbaton:0.1.0
+              image: kvbaton:0.2.0
               envFrom: [{secretRef: {name: kvbaton}}]
               env: [{name: RAY_worker_niceness, value: "0"}]
               # KubeRay's own probes need wget, which the image lacks.
@@ -52,7 +52,7 @@ spec:
             terminationGracePeriodSeconds: 630
             containers:
               - name: ray
-                image: kvbaton:0.1.0
+                image: kvbaton:0.2.0
                 envFrom: [{secretRef: {name: kvbaton}}]
                 env: [{name: RAY_worker_niceness, value: "0"}]
                 livenessProbe: *node

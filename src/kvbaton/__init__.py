@@ -1,3 +1,3 @@
 """The engine and protocol that every kvbaton service is built on."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
