@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +14,11 @@ import pytest
 from benchmarks.server import KVBATON, Server
 from kvbaton.errors import SetupError
 from kvbaton_cli.completions import Choice, Completion, CompletionsClient
-from kvbaton_cli.tools.drill.command import Tally, _under_load, choose_kinds, drill
+from kvbaton_cli.tools.drill.command import choose_kinds, count_leaked_blocks, drill
+from kvbaton_cli.tools.drill.conversations import Conversation, Turn
 from kvbaton_cli.tools.drill.faults import FAULTS, Saboteur, order_faults
+from kvbaton_cli.tools.drill.load import Load, Tally
+from kvbaton_cli.tools.drill.report import Report
 from tests.python_client.scripted import Answer, Scripted, refusal
 from tests.support import releases
 from tests.support.pods import Pods
@@ -53,13 +57,36 @@ def test_a_stream_that_was_accepted_is_lost_and_not_refused():
 def test_an_interrupted_drill_does_not_wait_for_its_router():
     with Scripted() as server:
         server.script += [Answer([], "break"), *50 * [refusal(503)], refusal(400)]
-        client = CompletionsClient("127.0.0.1", server.server_port, resume_within_s=600)
-        load = _under_load(client, [({}, completion())], Tally())
-        with contextlib.suppress(KeyboardInterrupt), load:
+        client = CompletionsClient("127.0.0.1", server.server_port)
+        load = Load([Conversation(client, [Turn({}, completion())])], num_clients=1, seed=0)
+        with contextlib.suppress(KeyboardInterrupt), load.running(resume_within_s=600):
             while len(server.requests) < 2:
                 time.sleep(0.01)
             raise KeyboardInterrupt
     assert server.script
+
+
+@pytest.mark.parametrize(("result", "passes"), [("match", True), ("mismatch", False)])
+def test_an_audits_mismatch_fails_the_drill(result, passes):
+    report = Report([], Tally(streams=1), Counter({f"audits:{result}": 2}), num_leaked_blocks=0)
+    assert report.has_passed == passes
+    assert f" 2 {result}ed" in "\n".join(report.lines())
+
+
+@pytest.mark.parametrize("num_leaked", [0, 3])
+def test_the_blocks_of_audits_that_are_still_running_are_not_leaked(monkeypatch, num_leaked):
+    monkeypatch.setattr("kvbaton_cli.tools.drill.command._SETTLE_S", 0.15)
+    audited = Counter()
+
+    def read():
+        audited["computed_tokens"] = min(audited["computed_tokens"] + 1, 5)
+        return audited
+
+    def workers():
+        return [{"kv_blocks_used": 40 if audited["computed_tokens"] < 5 else num_leaked}]
+
+    fleet = SimpleNamespace(workers=workers, read=read)
+    assert count_leaked_blocks(fleet, fleet) == num_leaked
 
 
 def test_a_round_has_each_chosen_kind_once_in_an_order_that_the_seed_fixes():

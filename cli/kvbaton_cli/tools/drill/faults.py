@@ -6,7 +6,7 @@ pause       SIGSTOP to one rank for one second
 terminate   SIGTERM to a worker, which then drains
 drain       a drain, ordered through the router
 disconnect  the router aborts its link to a worker
-wave        SIGKILL to up to three workers, half a second apart
+wave        SIGKILL to up to three workers of one model, half a second apart
 
 router             SIGKILL to the router
 router-and-worker  SIGKILL to the router and to a worker at once
@@ -49,12 +49,18 @@ class _Strike(NamedTuple):
 class Saboteur:
     """Injects one fault at a time. It raises SetupError if the fleet does not recover from one."""
 
-    def __init__(self, admin: AdminClient, admin_port: int, rng: random.Random) -> None:
+    def __init__(
+        self,
+        admin: AdminClient,
+        admin_port: int,
+        rng: random.Random,
+        before_strike: Callable[[], object] = lambda: None,
+    ) -> None:
         """Raises SetupError unless every worker belongs to a `serve` on this host."""
         self._admin = admin
         self._admin_port = admin_port
         self._rng = rng
-        self._metrics_of_killed_routers: dict[str, float] = {}
+        self._before_strike = before_strike
         workers = admin.workers()
         self._num_workers = len(workers)
         if not workers:
@@ -82,16 +88,11 @@ class Saboteur:
     def can_disconnect(self) -> bool:
         return self._admin.can_disconnect()
 
-    def metrics(self) -> dict[str, float]:
-        """The router's metrics, added to those that each killed router had just before."""
-        earlier = self._metrics_of_killed_routers
-        now = self._admin.metrics()
-        return {name: earlier.get(name, 0) + now.get(name, 0) for name in {*earlier, *now}}
-
     def strike(self, fault: str) -> str:
         """Injects a fault, waits until the fleet is whole and serving, and says what it did."""
         role = self._rng.choice(sorted({worker["role"] for worker in self._admin.workers()}))
         time.sleep(self._rng.uniform(0, 1))
+        self._before_strike()
         victim = self._busy_worker(role)
         if fault == "wave":
             strike = self._kill_in_a_wave(victim)
@@ -139,10 +140,14 @@ class Saboteur:
     def _kill_in_a_wave(self, first: dict[str, Any]) -> _Strike:
         """As when spot machines are reclaimed. It follows the streams to the busiest worker.
 
-        It spares at least one worker, unless there are only two.
+        It keeps to one model's workers, and spares at least one unless there are only two.
         """
-        num_victims = min(_WAVE_WORKERS, max(self._num_workers - 1, 2))
-        standing = {worker["id"]: _process_of(worker) for worker in self._admin.workers()}
+        standing = {
+            worker["id"]: _process_of(worker)
+            for worker in self._admin.workers()
+            if worker.get("model") == first.get("model")  # the first release names none
+        }
+        num_victims = min(_WAVE_WORKERS, max(len(standing) - 1, 2))
         victims = [first]
         standing.pop(first["id"]).kill()
         while len(victims) < num_victims:
@@ -162,7 +167,6 @@ class Saboteur:
         if router is None:
             raise SetupError("the router is no longer a process of the workers' `kvbaton serve`")
         processes = [router, *map(_process_of, victims)]
-        self._metrics_of_killed_routers = self.metrics()
         held = sum(worker["running"] for worker in self._admin.workers())
         for process in processes:
             process.kill()
