@@ -126,7 +126,9 @@ class Api:
 
     def __init__(self, model, dispatcher=None, dialects=DIALECTS, api_key=None):
         self.admission = mock.Mock(open_requests=0, open_bytes=0, reply_bytes=0)
-        self.admission.enter.side_effect = lambda who: Ticket(self.admission, who, Allowance(who))
+        self.admission.enter.side_effect = lambda who, **options: Ticket(
+            self.admission, who, Allowance(who), **options
+        )
         self.admission.enter_without_workers = self.admission.enter
         pool = pool_of(model, **{"dispatcher": dispatcher} if dispatcher else {})
         self.dispatcher, self.observer, self.checker = pool.dispatcher, pool.observer, pool.checker

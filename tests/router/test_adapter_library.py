@@ -13,6 +13,9 @@ from kvbaton.models.adapters.peft_files import PeftAdapter
 from kvbaton.protocol.messages import FetchAdapter
 from kvbaton_cli.commands.model_flags import parse_lora_module
 from kvbaton_router.adapters.library import AdapterLibrary
+from kvbaton_router.api.catalog import Catalog
+from kvbaton_router.tenants.file import Tenant
+from tests.router.rig import pool_of
 from tests.support.adapters import content_of, save_adapter
 from tests.support.templates import served
 from tests.support.tiny_model import edit_json
@@ -98,8 +101,20 @@ def test_a_bad_entry_of_the_file_harms_no_other_and_a_replaced_copy_lasts_while_
         "the adapter 'a' is refused",
     ]
     assert can_fetch(first)
+    edit_json(folder / "adapter_config.json", use_dora=False, lora_alpha=45)
+    third = digest_after_update()
+    assert can_fetch(first)
     del held
-    assert (can_fetch(first), can_fetch(second)) == (False, True)
+    assert [can_fetch(each) for each in (first, second, third)] == [False, True, True]
+
+
+def test_the_default_among_a_tenants_adapters_does_not_depend_on_which_was_loaded_first(
+    tiny, saved
+):
+    model, tenant = served(tiny), Tenant("tuned", models=("a", "b"))
+    for names in ("ab", "ba"):
+        library = library_of([model], *(f"{name}={saved}" for name in names))
+        assert Catalog([pool_of(model)], library).find(None, tenant).name == "a"
 
 
 def test_a_silent_hub_holds_up_no_folder(tiny, saved, tmp_path, monkeypatch):

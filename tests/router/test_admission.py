@@ -31,9 +31,9 @@ def admission_of(router, **settings):
     return module.Admission(pools, SimpleNamespace(**vars(SETTINGS) | settings))
 
 
-def admit(admission, model, tenant=ANYONE, priority=0, **fields):
+def admit(admission, model, tenant=ANYONE, priority=0, is_takeover=False, **fields):
     async def on_loop():
-        ticket = admission.enter(tenant)
+        ticket = admission.enter(tenant, is_takeover=is_takeover)
         scheduling = Scheduling(priority=priority, tenant=tenant.name, weight=tenant.weight)
         spec = spec_of(CHAT, model, messages=HELLO, **fields)
         spec = dataclasses.replace(spec, scheduling=scheduling)
@@ -118,6 +118,15 @@ def test_a_worker_whose_queue_another_routers_tenant_has_filled_takes_a_light_on
     light = router.submit(prompt(5), max_tokens=2, tenant="light")
     world.run_for(0.3)
     assert light.num_generated == 2
+
+
+@pytest.mark.parametrize("limit", ["max_open_requests", "tokens_per_minute"])
+def test_a_takeover_counts_against_its_tenants_limit_and_is_not_refused_for_it(model, limit):
+    admission = admission_of(scene("mixed", blocks=512)[1])
+    tenant = Tenant("a", **{limit: 1})
+    admit(admission, model, tenant, is_takeover=True)
+    assert refusal(admit, admission, model, tenant) == (429, "rate_limit_exceeded")
+    admit(admission, model, tenant, is_takeover=True)
 
 
 def test_a_tenants_tokens_refill_evenly_and_an_overdraft_is_paid_back(model, monkeypatch):

@@ -44,7 +44,7 @@ from tests.support.templates import HELLO, TOOLS, served, with_template
 CALL = '<tool_call>\n{"name": "now", "arguments": {"a": "\\n\\n"}}\n</tool_call>'
 WRITTEN = f"<think>a\n\nb</think>é€\n\nx{CALL}{CALL}</s>"
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
-RESOLVED = Resolved(bytes(range(16)), 1000.5, 2**64 - 1, (8192,), b"b" * 8, b"s" * 8)
+RESOLVED = Resolved(bytes(range(16)), 1000.5, 2**64 - 1, (8192,), b"b" * 8, b"s" * 8, "a" * 32)
 REQUESTS = {
     "chat": (CHAT, {"messages": HELLO, "tools": TOOLS, "logprobs": True}),
     "a stop string": (COMPLETIONS, {"prompt": "a", "max_tokens": 99, "stop": "x<tool"}),

@@ -15,7 +15,7 @@ from kvbaton_router.api.catalog import Catalog
 from kvbaton_router.api.public import PublicApi
 from kvbaton_router.api.stored import sending
 from kvbaton_router.store import database
-from kvbaton_router.store.errors import FullError
+from kvbaton_router.store.errors import FullError, OverQuotaError
 from kvbaton_router.store.settings import StoreSettings
 from kvbaton_router.store.store import Store
 from kvbaton_router.store.types import Batch, Item, NewResponse, Outcome
@@ -52,9 +52,9 @@ class Router:
             store=self.store,
         )
 
-    def _enter(self, tenant):
+    def _enter(self, tenant, **options):
         allowance = self.allowances.setdefault(tenant.name, Allowance(tenant))
-        return Ticket(self.admission, tenant, allowance)
+        return Ticket(self.admission, tenant, allowance, **options)
 
     async def ask(self, tenant, method, tail, body=None):
         return await call(self.api.app, scope_of(tenant, method, tail), json.dumps(body).encode())
@@ -158,6 +158,16 @@ def test_a_conversation_counts_as_open_while_its_references_are_looked_up(run):
         await router.ask("a", "POST", "", {"previous_response_id": ID, "input": [{"id": "i"}]})
         assert open_bytes[0] > 100_000
         assert router.admission.open_bytes == 0
+
+    run(test)
+
+
+def test_a_tenants_full_quota_counts_as_its_limit_and_not_as_an_overload(run):
+    async def test(router):
+        router.store.check_quota = mock.Mock(side_effect=OverQuotaError("it is full"))
+        status, _ = await router.ask("a", "POST", "", {"input": "a"})
+        _, ending = router.pool.observer.end.call_args.args
+        assert (status, ending) == (429, "rate_limited")
 
     run(test)
 

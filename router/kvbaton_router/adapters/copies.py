@@ -1,4 +1,4 @@
-"""A router's own copy of each adapter that a name or a request still uses."""
+"""A router's own copy of each adapter that the library or a request still holds."""
 
 import os
 import tempfile
@@ -59,6 +59,9 @@ class AdapterCopies:
         """Returns the copy to keep, which is an earlier one if that has the same content."""
         return self._by_digest.setdefault(copy.adapter.digest, copy)
 
+    def find(self, digest: str) -> AdapterCopy | None:
+        return self._by_digest.get(digest)
+
     def answer(self, fetch: FetchAdapter) -> AdapterPiece:
-        copy = self._by_digest.get(fetch.digest)
+        copy = self.find(fetch.digest)
         return copy.piece(fetch.offset) if copy else AdapterPiece(fetch.digest, fetch.offset, b"")

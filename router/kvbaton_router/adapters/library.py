@@ -23,7 +23,7 @@ from kvbaton_router.settings import AdapterSettings
 
 log = logging.getLogger(__name__)
 
-_MAX_ADAPTERS = 1024  # in the file; each takes a file descriptor
+_MAX_ADAPTERS = 1024  # in the file; each takes up to two file descriptors
 _MAX_DOWNLOADS = 4
 _START_WAIT_S = 60.0  # then the router serves, and the rest come when they are loaded
 _CHECK_PERIOD_S = 4 * POLL_PERIOD_S
@@ -67,6 +67,8 @@ class AdapterLibrary:
     An adapter of --lora-modules is loaded once, and a fault in it raises a SetupError. An entry of
     the file is loaded again when it changes, or the files in its folder do. A fault there is only
     logged, and the name keeps what it had: one team's adapter must not stop the others' router.
+    Each name also keeps the version before its current one, for the streams that began with that
+    and are resumed or taken over here.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class AdapterLibrary:
         self._models = models
         self._taken_names = {name for model in models for name in model.names}
         self._attempts: dict[str, _Attempt] = {}  # by name
+        self._previous: dict[str, AdapterCopy] = {}  # by name; this keeps them in `copies`
         # These are apart, so that a silent hub holds up no folder. An exit waits for neither.
         self._folder_thread = ThreadPoolExecutor(1, "adapters")
         self._hub_threads = ThreadPoolExecutor(_MAX_DOWNLOADS, "downloads")
@@ -112,6 +115,7 @@ class AdapterLibrary:
             self._attempts.pop(name).task.cancel()
             if name not in self._taken_names and name in self.by_name:
                 self.by_name = {each: copy for each, copy in self.by_name.items() if each != name}
+                self._previous.pop(name, None)
                 log.info("removed the adapter %r", name)
         versions = await asyncio.to_thread(list, map(_version_of, entries.values()))
         if tasks := [self._begin(version) for version in versions if self._is_due(version)]:
@@ -153,7 +157,11 @@ class AdapterLibrary:
         return AdapterCopy(files, self._base_of(entry, files))
 
     def _publish(self, name: str, copy: AdapterCopy) -> None:
-        self.by_name = {**self.by_name, name: self.copies[copy.model.name].add(copy)}
+        copy = self.copies[copy.model.name].add(copy)
+        current = self.by_name.get(name)
+        if current is not None and current is not copy:
+            self._previous[name] = current
+        self.by_name = {**self.by_name, name: copy}
         log.info("serving the adapter %r of %s: %s", name, copy.model.name, copy.adapter.digest)
 
     def _base_of(self, entry: AdapterSettings, files: PeftAdapter) -> ServedModel:

@@ -29,14 +29,25 @@ class Ticket:
     """Counts a request, its body, its reply's memory and its tokens against the limits.
 
     Whoever gets one from `Admission` must call `leave` exactly once.
+
+    A *takeover* continues a background response that another router has accepted. It counts against
+    its tenant's limits but is never refused for them, or the tenant's new requests could starve it.
     """
 
-    def __init__(self, admission: "Admission", tenant: Tenant, allowance: Allowance) -> None:
+    def __init__(
+        self,
+        admission: "Admission",
+        tenant: Tenant,
+        allowance: Allowance,
+        *,
+        is_takeover: bool = False,
+    ) -> None:
         self.tenant = tenant
         self.target: Target | None = None  # once it is admitted; this keeps its adapter
         self.prepaid_tokens = 0  # that a resumed stream's earlier requests were charged for
         self._admission = admission
         self._allowance = allowance
+        self._is_takeover = is_takeover
         self._body_bytes = 0
         self._reply_bytes = 0
         self._bytes_per_token = 0
@@ -52,6 +63,8 @@ class Ticket:
 
     def check_tokens(self, num_prompt_tokens: int) -> None:
         """Raises ApiError if the tenant has too few tokens left for the prompt."""
+        if self._is_takeover:
+            return
         num_tokens = max(0, num_prompt_tokens - self.prepaid_tokens)
         if wait_s := self._allowance.wait_for_tokens_s(num_tokens):
             limit = f"{self.tenant.tokens_per_minute} tokens a minute"
@@ -174,22 +187,25 @@ class Admission:
         has_worker = any(pool.worker_max_lens() for pool in self._pools)
         return None if has_worker else "no worker is ready"
 
-    def enter(self, tenant: Tenant) -> Ticket:
+    def enter(self, tenant: Tenant, *, is_takeover: bool = False) -> Ticket:
         """Raises ApiError if the router cannot generate, or too many requests are open."""
         if reason := self.why_unready():
             raise unavailable(reason)
-        return self.enter_without_workers(tenant)
+        return self._new_ticket(tenant, is_takeover=is_takeover)
 
     def enter_without_workers(self, tenant: Tenant) -> Ticket:
         """Like `enter`, for a request that the router answers by itself."""
+        return self._new_ticket(tenant, is_takeover=False)
+
+    def _new_ticket(self, tenant: Tenant, *, is_takeover: bool) -> Ticket:
         allowance = self._allowances.setdefault(tenant.name, Allowance(tenant))
         allowance.tenant = tenant
-        if not allowance.has_room_for_request():
+        if not (is_takeover or allowance.has_room_for_request()):
             raise _rate_limited(allowance, f"{tenant.max_open_requests} open requests")
         limit = len(self._pools) * with_overflow(self._settings.max_sequences)
         if self.open_requests >= _limit_for(allowance.open_requests, limit):
             raise overloaded(f"{self.open_requests} requests are open")
-        return Ticket(self, tenant, allowance)
+        return Ticket(self, tenant, allowance, is_takeover=is_takeover)
 
     def admit(self, ticket: Ticket, spec: GenerationSpec, target: Target) -> None:
         """Reserves the reply's memory. Raises ApiError if there is no room or time for it."""

@@ -33,6 +33,8 @@ from kvbaton_router.tenants.file import Tenant
 
 # How a request that generated nothing is counted, by its status. Any other is "invalid".
 _ENDINGS = {401: "unauthorized", 429: "overloaded", 499: "cancelled", 503: "unavailable"}
+# A tenant's own limit is no overload, and says nothing about how the server does.
+_TENANT_LIMIT_CODES = ("rate_limit_exceeded", "store_quota_exceeded")
 # A resumed stream queues by its first arrival, but an old cursor must not outrank all other work.
 _MAX_SENIORITY_S = 60.0
 
@@ -89,10 +91,10 @@ class Call:
             self.observed.set_status(500)
             self.end("internal")
 
-    def enter(self, tenant: Tenant) -> None:
+    def enter(self, tenant: Tenant, *, is_takeover: bool = False) -> None:
         """Raises ApiError if the router takes no more requests."""
         self.observed.tenant = tenant.name
-        self.ticket = self._services.admission.enter(tenant)
+        self.ticket = self._services.admission.enter(tenant, is_takeover=is_takeover)
         self._has_ticket = True
         pools = self._services.catalog.pools
         self._worker_max_lens = {pool: pool.worker_max_lens() for pool in pools}
@@ -102,7 +104,7 @@ class Call:
         tenant = self.ticket.tenant
         has_tenants = self._services.tenants.file is not None
         routing = self._dialect.routing(fields)
-        self.target = target = self._services.catalog.find(routing.model, tenant)
+        self.target = target = self._find_target(routing.model, tenant)
         scheduling = resolve_scheduling(routing, tenant, has_tenants=has_tenants)
         self._observer = target.pool.observer
         self.observed.model = target.name
@@ -121,6 +123,17 @@ class Call:
         self._context = self.cursor.resolved.apply_to(context) if self.cursor else context
         return self._dialect.to_spec(fields, self._context)
 
+    def _find_target(self, name: str | None, tenant: Tenant) -> Target:
+        """A stream goes on with the version of its adapter that it began with."""
+        catalog = self._services.catalog
+        target = catalog.find(name, tenant)
+        if self.cursor is None or target.adapter is None:
+            return target
+        earlier = self.cursor.resolved
+        if earlier.adapter_digest and earlier.body_digest == self.body_digest:
+            return catalog.with_adapter_version(target, earlier.adapter_digest)
+        return target
+
     def body_to_spec(self, body: bytes) -> GenerationSpec:
         """Like `to_spec`, for a body that has yet to be parsed."""
         return self.to_spec(parse(body, self._dialect.request_type))
@@ -135,12 +148,13 @@ class Call:
         """`spec` must be final. Raises ApiError if it is not the one that the cursor is for."""
         assert self._context is not None
         resolved = Resolved.of(self._context, spec, self.body_digest)
-        if not self.cursor or self.cursor.resolved == resolved:
-            return resolved
-        if self.cursor.resolved.body_digest != self.body_digest:
+        earlier = self.cursor.resolved if self.cursor else resolved
+        if earlier.body_digest != resolved.body_digest:
             cause = "it began with another route or body"
-        else:
+        elif earlier.spec_digest != resolved.spec_digest:
             cause = "this request now gives another prompt or other settings than when it began"
+        else:
+            return resolved
         raise bad_request(None, f"this stream cannot be resumed: {cause}", "cursor_mismatch")
 
     async def recall(self, spec: GenerationSpec) -> dict[int, EarlierOutput]:
@@ -200,7 +214,7 @@ class Call:
             self.target.pool.dispatcher.report_billed(billed, generation.sequences)
 
     def _end_with_refusal(self, error: ApiError) -> None:
-        is_limited = error.code == "rate_limit_exceeded"
+        is_limited = error.code in _TENANT_LIMIT_CODES
         ending = "rate_limited" if is_limited else _ENDINGS.get(error.status, "invalid")
         if ending != "cancelled":  # a client that has left gets no response
             self.observed.set_status(error.status)

@@ -41,9 +41,22 @@ class Catalog:
         message = f"the model {(name or '')[:200]!r} does not exist; this server has {listed}{more}"
         raise ApiError(404, message, param="model", code="model_not_found")
 
+    def with_adapter_version(self, target: Target, digest: str) -> Target:
+        """Returns the target with the version that a stream began with. Raises ApiError."""
+        if copy := self._adapters.copies[target.pool.model.name].find(digest):
+            return target._replace(adapter=copy)
+        message = (
+            f"this stream began with a version of the adapter {target.name!r} that this router "
+            "does not have; another would give other tokens, so send the request anew"
+        )
+        raise ApiError(410, message, code="adapter_gone")
+
     def usable_by(self, tenant: Tenant) -> dict[str, Target]:
-        """Lists the models under each of their names, and then the adapters."""
-        names = [*self._pools_by_name, *self._adapters.by_name]
+        """Lists the models under each of their names, and then the adapters.
+
+        The order is the same on every router, in whatever order that has loaded the adapters.
+        """
+        names = [*self._pools_by_name, *sorted(self._adapters.by_name)]
         return {name: target for name in names if (target := self._look_up(name, tenant))}
 
     def _look_up(self, name: str, tenant: Tenant) -> Target | None:

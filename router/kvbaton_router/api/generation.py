@@ -225,7 +225,8 @@ class Generation:
         """Counts the tokens of the pieces that have been yielded so far."""
         if self._usage is None:
             first_choices = self.sequences[:: self._spec.choices_per_prompt]
-            outputs = [choice.output for choice in self._choices]
+            # The one token that a worker generates after a mere echo is not part of the reply.
+            outputs = [] if self._spec.echo_only else [choice.output for choice in self._choices]
             self._usage = Usage(
                 prompt_tokens=sum(seq.record.prompt_len for seq in first_choices),
                 cached_tokens=sum(seq.cached_tokens or 0 for seq in first_choices),

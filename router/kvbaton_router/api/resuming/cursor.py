@@ -22,14 +22,15 @@ _TOKEN_AT_PLACE = struct.Struct("<3I")
 
 
 class Resolved(Struct, frozen=True, array_like=True):
-    """What the stream's first router took from chance, its clock and the fleet."""
+    """What the stream's first router took from chance, its clock, the fleet and its adapters."""
 
     spec_id: bytes
     now: float
     random_seed: int
     worker_max_lens: tuple[int, ...]
     body_digest: bytes
-    spec_digest: bytes  # of the spec that all these gave
+    spec_digest: bytes  # of the spec that the request gave
+    adapter_digest: str = ""
 
     @classmethod
     def of(cls, context: RequestContext, spec: GenerationSpec, body_digest: bytes) -> "Resolved":
@@ -40,6 +41,7 @@ class Resolved(Struct, frozen=True, array_like=True):
             worker_max_lens=context.worker_max_lens,
             body_digest=body_digest,
             spec_digest=digest_of_spec(spec),
+            adapter_digest=spec.adapter.digest if spec.adapter else "",
         )
 
     def apply_to(self, context: RequestContext) -> RequestContext:

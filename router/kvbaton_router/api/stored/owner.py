@@ -186,7 +186,7 @@ class Owner:
         call = Call(services, self._shared.dialect, earlier.request.request_id, {})
         with contextlib.ExitStack() as ends_on_error:
             ends_on_error.enter_context(call)
-            call.enter(tenant)
+            call.enter(tenant, is_takeover=True)
             try:
                 return await self._start(call, earlier)
             except asyncio.CancelledError:  # which is no failure

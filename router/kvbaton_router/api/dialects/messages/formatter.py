@@ -143,7 +143,7 @@ class MessagesFormatter(Formatter):
         }
 
     def _usage(self) -> Json:
-        if self._spec.echo_only:  # the one token that a worker must generate is not shown
+        if self._spec.echo_only:
             return self._input_usage() | {"output_tokens": 0}
         usage = self._progress.usage()
         return self._input_usage() | {
