@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.quantizers import FP8_LAYOUTS
 from benchmarks.random_models import (
-    GPU_FLAGSHIPS,
+    FEW_LAYERS,
     SHAPES,
     checkpoint,
     fp8_checkpoint,
@@ -255,7 +255,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="for the random checkpoints, 29 GB")
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--fp8", choices=FP8_LAYOUTS, help="the layout; it needs 16 GB more")
-    parser.add_argument("--flagships", nargs="+", choices=GPU_FLAGSHIPS, help="instead of --models")
+    parser.add_argument("--flagships", nargs="+", choices=FEW_LAYERS, help="instead of --models")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in a worker
     bandwidth, arithmetic = limits()

@@ -4,13 +4,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.random_models import GPU_FLAGSHIPS, published_checkpoint
+from benchmarks.random_models import published_checkpoint
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import ModelOptions, plan_memory
 from tests.gpu import test_shapes
+from tests.gpu.items import FLAGSHIPS
 from tests.gpu.test_shapes import POOL_BLOCKS, POOL_STATES, PROMPT, logits_of, median_error
 from tests.support.tiny_model import load
 
@@ -38,7 +39,7 @@ def errors_beside_transformers(folder, tokens, logits_indices):
     return error, their_error
 
 
-@pytest.mark.parametrize("name", GPU_FLAGSHIPS)
+@pytest.mark.parametrize("name", FLAGSHIPS.values())
 def test_16_bit_logits_are_nearer_to_float32_than_those_of_transformers(name, shaped):
     error, their_error = errors_beside_transformers(shaped(name), TOKENS, LOGITS_INDICES)
     assert error < min(their_error, 0.05)
@@ -57,7 +58,7 @@ def test_so_they_are_after_a_long_recurrence_and_past_the_indexers_top_k(name, m
     assert error < min(their_error, max_error)
 
 
-@pytest.mark.parametrize("name", GPU_FLAGSHIPS)
+@pytest.mark.parametrize("name", FLAGSHIPS.values())
 @pytest.mark.parametrize("kv_dtype", ["auto", "fp8"])
 def test_the_published_format_is_accurate_and_no_scheduling_changes_a_bit(
     name, kv_dtype, shaped, monkeypatch

@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.random_models import GPU_FLAGSHIPS, fp8_checkpoint, published_checkpoint
+from benchmarks.random_models import fp8_checkpoint, published_checkpoint
 from benchmarks.server import Server, wait_for
+from tests.gpu.items import FLAGSHIPS
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 
 pytestmark = pytest.mark.gpu
@@ -17,7 +18,7 @@ FLAGS = ("--device=auto", "--gpu-memory-utilization=0.5")
 
 
 @pytest.fixture(
-    scope="module", params=["16-bit", "quantized", *(f"flagship {n}" for n in GPU_FLAGSHIPS)]
+    scope="module", params=["16-bit", "quantized", *(f"flagship {n}" for n in FLAGSHIPS.values())]
 )
 def serve(request, shaped):
     if request.param == "16-bit":
