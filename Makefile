@@ -40,7 +40,7 @@ test-clients: test-model $(CLIENTS)/.installed $(NODE)/.installed
 		$(ISOLATE) $(BIN)/pytest tests/clients -v -rP $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
-	PYTHON=$(abspath $(BIN))/python $(ISOLATE) tests/gpu/check.sh
+	PYTHON=$(abspath $(BIN))/python $(ISOLATE) tests/gpu/check.sh $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -48,8 +48,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Rewrites the tables in docs/performance.md. It needs an idle machine.
 bench: test-model
-	$(ISOLATE) $(BIN)/python -m benchmarks.backends $(ARGS)
+	HF_HUB_OFFLINE=1 $(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)
 
 # Tests and benchmarks have no network, so the model comes first.
 test-model: $(VENV)/.installed-dev
