@@ -49,7 +49,8 @@ def packets():
 class Worker:
     """A forked process, which saves it a minute of imports. No router may be running then."""
 
-    def __init__(self, role, transports, folder):
+    def __init__(self, role, transports, folder, require_rdma=True):
+        self._require_rdma = require_rdma
         self.port = next(_ports)
         self.admin_url = f"http://127.0.0.1:{self.port + 1}"
         self._log = folder / f"{role}-{self.port}.log"
@@ -64,7 +65,7 @@ class Worker:
             os.dup2(sys.stderr.fileno(), descriptor)
         logging.root.handlers.clear()  # pytest's
         os.environ["UCX_TLS"] = transports
-        run_worker(role, self.port, self.port + 1, TOKEN)
+        run_worker(role, self.port, self.port + 1, TOKEN, self._require_rdma)
         os._exit(0)
 
     def log(self):

@@ -71,7 +71,7 @@ def load_for(*_):
     )
 
 
-def run_worker(role, port, admin_port, token):
+def run_worker(role, port, admin_port, token, require_rdma):
     logs.configure(logs.Settings("info"), role)
     settings = WorkerSettings(
         model="checksum",
@@ -84,7 +84,7 @@ def run_worker(role, port, admin_port, token):
         token_gap_s=600,  # so that even an emulated core computes a prompt in one step
         control=listen("127.0.0.1", port, "the control port"),
         admin=listen("127.0.0.1", admin_port, "the admin port"),
-        require_rdma=True,
+        require_rdma=require_rdma,
         transfer_timeout_s=120,
         lease_timeout_s=240,
     )
