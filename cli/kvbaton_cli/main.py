@@ -12,7 +12,7 @@ from kvbaton import __version__, host
 from kvbaton.errors import SetupError
 from kvbaton_cli.commands import controller, serve, services
 from kvbaton_cli.commands.flag_groups import with_groups
-from kvbaton_cli.commands.list_flags import CommandWithListFlags
+from kvbaton_cli.commands.parsing import Command, RootCommand
 from kvbaton_cli.processes import ranks
 from kvbaton_cli.runtime import logs
 from kvbaton_cli.tools import admin
@@ -48,8 +48,9 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-    # Rich's tables would cut long flags short.
     app = typer.Typer(
+        cls=RootCommand,
+        context_settings={"help_option_names": ["--help", "-h"]},
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -57,7 +58,7 @@ def build_app() -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_root)
     for command in _COMMANDS:
-        app.command(cls=CommandWithListFlags)(with_groups(command))
+        app.command(cls=Command)(with_groups(command))
     app.command(hidden=True)(ranks.rank)
     return app
 

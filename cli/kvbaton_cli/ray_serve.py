@@ -10,7 +10,7 @@ from kvbaton_cli.commands.command_line import Takes
 from kvbaton_cli.commands.flag_groups import with_groups
 from kvbaton_cli.commands.flag_kinds import flag
 from kvbaton_cli.commands.flags import AdminPort, CommonFlags, RouterFlags, WorkerFlags
-from kvbaton_cli.commands.list_flags import CommandWithListFlags
+from kvbaton_cli.commands.parsing import Command
 from kvbaton_cli.commands.settings import store_settings
 from kvbaton_cli.commands.vllm.config_file import switch_use
 from kvbaton_cli.commands.vllm.foreign_flags import FOREIGN_FLAGS
@@ -32,7 +32,7 @@ def app(args: dict[str, Any]) -> "Application":
     """
     require_ray("the Ray Serve application")
     parser = typer.Typer(add_completion=False)
-    parser.command(cls=CommandWithListFlags)(with_groups(_build))
+    parser.command(cls=Command)(with_groups(_build))
     words = []
     for name, given in args.items():
         values = given if isinstance(given, list) else [given]

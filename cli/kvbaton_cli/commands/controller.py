@@ -34,46 +34,103 @@ _AUTOSCALE_ENTRY = re.compile(
 
 def controller(
     *,
-    namespace: Annotated[str, flag("namespace", "The namespace of the pods.")],
-    selector: Annotated[str, flag("selector", "A label selector for routers and workers.")],
-    lease: Annotated[str, flag("lease", "The name of the election's Lease.")],
+    namespace: Annotated[str, flag("namespace", "The namespace of the pods.", metavar="NAME")],
+    selector: Annotated[
+        str, flag("selector", "A label selector for routers and workers.", metavar="LABELS")
+    ],
+    lease: Annotated[
+        str,
+        flag(
+            "lease",
+            "The name of the Lease by which controllers elect their leader.",
+            metavar="NAME",
+        ),
+    ],
     service_account: Annotated[
-        str, flag("service-account", "The account that owns the Lease; by default its namesake.")
+        str,
+        flag(
+            "service-account",
+            "The service account that owns the Lease.",
+            metavar="NAME",
+            show_default="the Lease's name",
+        ),
     ] = "",
     host: Host = "127.0.0.1",
     admin_port: AdminPort = 8031,
     router_delay: Annotated[
-        float, flag("router-delay", "Seconds for a router to leave its Service.", min=0)
+        float,
+        flag(
+            "router-delay",
+            "How long a router gets to leave its Service before it drains.",
+            min=0,
+            metavar="SECONDS",
+        ),
     ] = 5.0,
     drain_timeout: Annotated[
-        float, flag("drain-timeout", "Seconds until a draining pod is ordered to stop.", min=0)
+        float,
+        flag(
+            "drain-timeout",
+            "How long a pod may drain before it is ordered to stop.",
+            min=0,
+            metavar="SECONDS",
+        ),
     ] = 600.0,
     wedged_timeout: Annotated[
-        float, flag("wedged-timeout", "Seconds until a stalled or silent pod is replaced.", min=1)
+        float,
+        flag(
+            "wedged-timeout",
+            "How long a pod may be stalled or silent before it is replaced.",
+            min=1,
+            metavar="SECONDS",
+        ),
     ] = 30.0,
     watch_nodes: Annotated[
-        bool, flag("watch-nodes", "Drain the pods of cordoned and ending nodes.", switch=True)
+        bool,
+        flag(
+            "watch-nodes", "Drain the pods of nodes that are cordoned or about to end.", switch=True
+        ),
     ] = False,
     termination_taints: Annotated[
-        str, flag("termination-taints", "Keys that mean a node's end, with commas between.")
+        str,
+        flag(
+            "termination-taints",
+            "The keys of taints that announce a node's end.",
+            metavar="KEY,...",
+        ),
     ] = "",
     autoscale: Annotated[
-        str, flag("autoscale", "[MODEL/]ROLE:DEPLOYMENT:MIN:MAX to size, with commas between.")
+        str,
+        flag(
+            "autoscale",
+            "The Deployments to scale, each with its role and its bounds.",
+            metavar="[MODEL/]ROLE:DEPLOYMENT:MIN:MAX,...",
+        ),
     ] = "",
     startup_time: Annotated[
-        float, flag("startup-time", "Seconds until a new worker serves.", min=0)
+        float,
+        flag(
+            "startup-time", "How long a new worker takes until it serves.", min=0, metavar="SECONDS"
+        ),
     ] = 120.0,
     scaling_window: Annotated[
-        float, flag("scaling-window", "Seconds over which demand is averaged.", min=10, max=3600)
+        float,
+        flag(
+            "scaling-window",
+            "The time over which demand is averaged.",
+            min=10,
+            max=3600,
+            metavar="SECONDS",
+        ),
     ] = 120.0,
     first_token_target: FirstTokenTarget = Targets.first_token_s,
     token_gap_target: TokenGapTarget = Targets.token_gap_s,
     log_level: LogLevel = "info",
     log_format: LogFormat = "text",
 ) -> None:
-    """Run the lifecycle controller, in a pod: it sees every replica through drain and stop.
+    """Run the controller, which drains, replaces and scales pods.
 
-    It needs KVBATON_CLUSTER_TOKEN, the secret of its routers and workers.
+    It runs in a pod, and the Helm chart sets its flags. It needs KVBATON_CLUSTER_TOKEN, the secret
+    of its routers and workers.
     """
     with service("controller", logs.Settings(log_level, log_format)):
         from kvbaton_controller.service import run_controller

@@ -78,8 +78,10 @@ def parser_flag(name: str, what_the_model_does: str, parsers: Iterable[str]) -> 
             raise typer.BadParameter(f"{value!r} is not one of auto, {choices}")
         return value
 
-    description = f"How the model {what_the_model_does}: {choices}; auto goes by its template."
-    return flag(name, description, callback=check)
+    description = (
+        f"How the model {what_the_model_does}: {choices}. With auto, its template decides."
+    )
+    return flag(name, description, callback=check, metavar="NAME")
 
 
 def variable_of(flag_name: str) -> str:

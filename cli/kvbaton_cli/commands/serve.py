@@ -64,30 +64,65 @@ class _LocalModel(NamedTuple):
 def serve(
     model: Model,
     more_models: Annotated[
-        list[str] | None, typer.Argument(help="More models, each with workers of its own.")
+        list[str] | None,
+        typer.Argument(metavar="MODEL...", help="More models, each with workers of its own."),
     ] = None,
     *,
     host: Host = "127.0.0.1",
     port: ApiPort = 8000,
     admin_port: AdminPort = 8001,
-    prefill: Annotated[int | None, flag("prefill", "Prefill workers.", min=0, max=256)] = None,
-    decode: Annotated[int | None, flag("decode", "Decode workers.", min=0, max=256)] = None,
-    mixed: Annotated[int | None, flag("mixed", "Workers that do both.", min=0, max=256)] = None,
+    prefill: Annotated[
+        int | None,
+        flag(
+            "prefill",
+            "The number of prefill workers, which compute prompts.",
+            min=0,
+            max=256,
+            show_default="1",
+        ),
+    ] = None,
+    decode: Annotated[
+        int | None,
+        flag(
+            "decode",
+            "The number of decode workers, which generate tokens.",
+            min=0,
+            max=256,
+            show_default="1",
+        ),
+    ] = None,
+    mixed: Annotated[
+        int | None,
+        flag("mixed", "The number of workers that do both.", min=0, max=256, show_default="0"),
+    ] = None,
     data_parallel_size: Annotated[
-        int | None, flag("data-parallel-size", "vLLM's name for --mixed.", min=1, max=256)
+        int | None,
+        flag(
+            "data-parallel-size",
+            "As in vLLM: a number above 1 starts that many mixed workers.",
+            min=1,
+            max=256,
+            show_default="1",
+        ),
     ] = None,
     private_store_mib: Annotated[
         int,
-        flag("private-store-mib", "Memory for responses, without --store; 0 stores none.", min=0),
+        flag(
+            "private-store-mib",
+            "Memory for stored responses if there is no --store; 0 stores none.",
+            min=0,
+            metavar="MIB",
+        ),
     ] = 256,
     router: RouterFlags,
     worker: WorkerFlags,
     common: CommonFlags,
 ) -> None:
-    """Serve models on this host: by default each with one prefill and one decode worker.
+    """Serve models on this host, with a router and its workers.
 
-    Once --prefill, --decode or --mixed is given, the other two default to 0. The flags of
-    `vllm serve` work too, as does its --config FILE.
+    The flags of `vllm serve` work too, as does its --config FILE. Each model gets one prefill and
+    one decode worker, or on GPUs one mixed worker if --tensor-parallel-size is given. Once
+    --prefill, --decode or --mixed is given, the other two default to 0.
     """
     exit_at_once_on_stop()
     logs.configure(common.log_settings, "serve")

@@ -45,7 +45,12 @@ def router(
     model: Model,
     *,
     workers: Annotated[
-        str, flag("workers", "HOST:PORT of workers, with commas between. A DNS name may hold many.")
+        str,
+        flag(
+            "workers",
+            "The workers' addresses. A DNS name may stand for many workers.",
+            metavar="HOST:PORT,...",
+        ),
     ],
     extra_models: Annotated[
         list[str] | None,
@@ -53,12 +58,15 @@ def router(
             "extra-models",
             'More models, each as in {"model": "NAME", "workers": "HOST:PORT"}.',
             callback=read_values,
+            metavar="JSON",
         ),
     ] = None,
     routers: Annotated[
         str | None,
         flag(
-            "routers", "HOST:PORT of all routers' admin ports, for the status page, as --workers."
+            "routers",
+            "The admin ports of all routers, so that the status page covers them.",
+            metavar="HOST:PORT,...",
         ),
     ] = None,
     host: Host = "127.0.0.1",
@@ -67,7 +75,7 @@ def router(
     flags: RouterFlags,
     common: CommonFlags,
 ) -> None:
-    """Run a router: the API, in front of workers that run elsewhere.
+    """Run a router, which serves the API in front of workers.
 
     It needs KVBATON_CLUSTER_TOKEN, a secret that routers and workers share.
     """
@@ -103,7 +111,7 @@ def prefill(
     flags: WorkerFlags,
     common: CommonFlags,
 ) -> None:
-    """Run a prefill worker.
+    """Run a prefill worker, which computes prompts.
 
     It needs KVBATON_CLUSTER_TOKEN, a secret that routers and workers share.
     """
@@ -123,12 +131,12 @@ def decode(
     port: ControlPort = 8020,
     admin_port: AdminPort = 8021,
     role: Annotated[
-        Literal["decode", "mixed"], flag("role", "mixed does both prefill and decode.")
+        Literal["decode", "mixed"], flag("role", "A mixed worker does both prefill and decode.")
     ] = "decode",
     flags: WorkerFlags,
     common: CommonFlags,
 ) -> None:
-    """Run a decode worker.
+    """Run a decode worker, which generates tokens.
 
     It needs KVBATON_CLUSTER_TOKEN, a secret that routers and workers share.
     """

@@ -12,7 +12,7 @@ from kvbaton_cli.commands.flag_kinds import flag
 from kvbaton_cli.commands.flags import RouterAdminPort
 from kvbaton_cli.tools.admin_client import AdminClient
 
-RouterHost = Annotated[str, flag("host", "The router's address.")]
+RouterHost = Annotated[str, flag("host", "The router's address.", metavar="ADDRESS")]
 
 _COLUMNS = (
     "id",
@@ -66,10 +66,14 @@ def _cells_of(worker: dict[str, Any]) -> dict[str, Any]:
 
 
 def drain(
-    worker: Annotated[str, typer.Argument(help="The worker's id, as `status` shows it.")],
+    worker: Annotated[
+        str, typer.Argument(metavar="WORKER", help="The worker's id, as `status` shows it.")
+    ],
     host: RouterHost = "127.0.0.1",
     admin_port: RouterAdminPort = 8001,
-    timeout: Annotated[float, flag("timeout", "Seconds to wait; 0 does not wait.", min=0)] = 600,
+    timeout: Annotated[
+        float, flag("timeout", "How long to wait; 0 does not wait.", min=0, metavar="SECONDS")
+    ] = 600,
 ) -> None:
     """Move a worker's requests to its peers, and wait until it has stopped."""
     client = AdminClient(host, admin_port)

@@ -30,57 +30,107 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="WORKLOAD...",
-            help=f"Of {_NAMES}; by default the first four, whose loads are fixed.",
+            help=f"Any of {_NAMES}. Default: the first four, whose loads are fixed.",
         ),
     ] = None,
-    url: Annotated[str, flag("url", "The server's base URL.")] = "http://127.0.0.1:8000/v1",
-    api_key: Annotated[str | None, client_flag("api-key", "The server's API key.")] = None,
+    url: Annotated[
+        str, flag("url", "The server's base URL.", metavar="URL")
+    ] = "http://127.0.0.1:8000/v1",
+    api_key: Annotated[
+        str | None, client_flag("api-key", "The server's API key.", metavar="KEY")
+    ] = None,
     served_model_name: Annotated[
         str | None,
-        client_flag("served-model-name", "The model.", show_default="the server's first"),
+        client_flag(
+            "served-model-name",
+            "The model to send requests to.",
+            show_default="the server's first",
+            metavar="NAME",
+        ),
     ] = None,
     trace: Annotated[
-        Path | None, flag("trace", "Azure's CSV or Mooncake's JSON lines, for lengths and times.")
+        Path | None,
+        flag(
+            "trace",
+            "A trace of requests with their lengths and times, in Azure's CSV or Mooncake's "
+            "JSON lines.",
+        ),
     ] = None,
-    divide: Annotated[int, flag("divide", "Divides the trace's lengths.", min=1, max=512)] = 1,
+    divide: Annotated[
+        int, flag("divide", "Divide the trace's lengths by this number.", min=1, max=512)
+    ] = 1,
     max_tokens: Annotated[
-        int, flag("max-tokens", "Skips the trace's requests that are longer.", min=2)
+        int,
+        flag(
+            "max-tokens",
+            "Skip the trace's requests that are longer than this.",
+            min=2,
+            metavar="TOKENS",
+        ),
     ] = 8192,
     prompt_tokens: Annotated[
-        int, flag("prompt-tokens", "For poisson and goodput, without --trace.", min=1, max=1 << 20)
+        int,
+        flag(
+            "prompt-tokens",
+            "Each prompt's length for poisson and goodput, without --trace.",
+            min=1,
+            max=1 << 20,
+            metavar="TOKENS",
+        ),
     ] = 128,
     output_tokens: Annotated[
-        int, flag("output-tokens", "For poisson and goodput, without --trace.", min=1)
+        int,
+        flag(
+            "output-tokens",
+            "Each reply's length for poisson and goodput, without --trace.",
+            min=1,
+            metavar="TOKENS",
+        ),
     ] = 128,
     requests: Annotated[
         int,
         flag(
             "requests",
-            "Requests that poisson and replay send, and goodput draws from.",
+            "The number of requests that poisson and replay send, and that goodput draws from.",
             min=1,
             max=100_000,
         ),
     ] = 100,
-    rate: Annotated[float, flag("rate", "Requests/s, for poisson.", min=0.001)] = 1.0,
+    rate: Annotated[
+        float, flag("rate", "The requests per second that poisson sends.", min=0.001)
+    ] = 1.0,
     speed: Annotated[
-        float, flag("speed", "Speeds up the trace's clock, for replay.", min=0.001)
+        float,
+        flag(
+            "speed",
+            "How many times faster than the trace replay runs.",
+            min=0.001,
+            metavar="FACTOR",
+        ),
     ] = 1.0,
     seconds: Annotated[
-        float, flag("seconds", "Seconds for which goodput tries each rate.", min=1, max=3600)
+        float,
+        flag("seconds", "How long goodput tries each rate.", min=1, max=3600, metavar="SECONDS"),
     ] = 60,
     precision: Annotated[
-        float, flag("precision", "The relative precision of goodput's search.", min=0.001)
+        float,
+        flag(
+            "precision", "The relative precision of goodput's search.", min=0.001, metavar="SHARE"
+        ),
     ] = 0.05,
     first_token_target: FirstTokenTarget = Targets.first_token_s,
     token_gap_target: TokenGapTarget = Targets.token_gap_s,
     json_file: Annotated[
-        Path | None, flag("json", "Also writes the results to this JSON file.")
+        Path | None, flag("json", "Also write the results to this JSON file.")
     ] = None,
     plot: Annotated[
-        Path | None, flag("plot", "Draws the results to a .png, .svg or .pdf file.")
+        Path | None, flag("plot", "Draw the results to this .png, .svg or .pdf file.")
     ] = None,
 ) -> None:
-    """Measure an OpenAI-compatible server, with streamed completions of random token ids."""
+    """Measure the speed of any OpenAI-compatible server.
+
+    It streams completions for prompts of random token ids.
+    """
     targets = Targets(first_token_target, token_gap_target)
     if trace:
         entries = read_trace(trace, requests, divide, max_tokens)

@@ -53,10 +53,15 @@ class Finding:
 def doctor(
     device: Device = "auto",
     require_rdma: Annotated[
-        bool, flag("require-rdma", "Count it a fault if KV would not go by RDMA.", switch=True)
+        bool, flag("require-rdma", "Report a fault if KV would not travel by RDMA.", switch=True)
     ] = False,
-    megabytes: Annotated[int, flag("megabytes", "MiB in one transfer.", min=1, max=4096)] = 64,
-    timeout: Annotated[float, flag("timeout", "Seconds for one transfer.", min=0.1, max=3600)] = 30,
+    megabytes: Annotated[
+        int, flag("megabytes", "The size of one transfer.", min=1, max=4096, metavar="MIB")
+    ] = 64,
+    timeout: Annotated[
+        float,
+        flag("timeout", "How long one transfer may take.", min=0.1, max=3600, metavar="SECONDS"),
+    ] = 30,
     log_level: LogLevel = "warning",
 ) -> None:
     """Check that this host can move KV. The status is 1 if there is a fault."""

@@ -13,17 +13,20 @@ def plan(
     machine: MachineFlags,
     load: LoadFlags,
     *,
-    json_file: Annotated[Path | None, flag("json", "Also writes the plan to this file.")] = None,
-    plot: Annotated[Path | None, flag("plot", "Draws the goodput to this .svg file.")] = None,
+    json_file: Annotated[
+        Path | None, flag("json", "Also write the plan to this JSON file.")
+    ] = None,
+    plot: Annotated[Path | None, flag("plot", "Draw the goodput to this .svg file.")] = None,
     helm_values: Annotated[
-        Path | None, flag("helm-values", "Also writes the chart's values to this file.")
+        Path | None, flag("helm-values", "Also write the Helm chart's values to this file.")
     ] = None,
     common: CommonFlags,
     flags: WorkerFlags,
 ) -> None:
-    """Plan a worker's memory, and with --profile the number of workers. It loads no weights.
+    """Work out a worker's memory, and how many workers a load needs.
 
-    It takes a worker's flags, and goes by those that change the memory or the steps.
+    It loads no weights. The number of workers needs --profile. It takes all of a worker's flags,
+    and uses those that change the memory or the steps.
     """
     # Every command imports this module, and most have no use for numpy.
     from kvbaton_cli.tools.plan.planning import Outputs, run_plan

@@ -35,10 +35,22 @@ def _check_fleet_sizes(text: str) -> str:
 class MachineFlags:
     gpu: Annotated[
         str | None,
-        flag("gpu", "The card, such as H100, H200 or L40S.", show_default="each known one"),
+        flag(
+            "gpu",
+            "The card, such as H100, H200 or L40S.",
+            show_default="every known card",
+            metavar="NAME",
+        ),
     ] = None
     gpu_memory_gib: Annotated[
-        float | None, flag("gpu-memory-gib", "The memory of another card.", min=1, max=1 << 16)
+        float | None,
+        flag(
+            "gpu-memory-gib",
+            "The memory of a card that is not known by name.",
+            min=1,
+            max=1 << 16,
+            metavar="GIB",
+        ),
     ] = None
     memory_gib: Annotated[
         float | None,
@@ -48,6 +60,7 @@ class MachineFlags:
             min=0.1,
             max=1 << 20,
             show_default="with --device cpu, what this host has free",
+            metavar="GIB",
         ),
     ] = None
 
@@ -61,30 +74,58 @@ class LoadFlags:
         float | None,
         flag(
             "rate",
-            "Requests/s to plan for.",
+            "The requests per second to plan for.",
             min=0.001,
             max=1e6,
             show_default="the trace's busiest minute",
         ),
     ] = None
     trace: Annotated[
-        Path | None, flag("trace", "Azure's CSV or Mooncake's JSON lines, for lengths and times.")
+        Path | None,
+        flag(
+            "trace",
+            "A trace of requests with their lengths and times, in Azure's CSV or Mooncake's "
+            "JSON lines.",
+        ),
     ] = None
-    divide: Annotated[int, flag("divide", "Divides the trace's lengths.", min=1, max=512)] = 1
+    divide: Annotated[
+        int, flag("divide", "Divide the trace's lengths by this number.", min=1, max=512)
+    ] = 1
     prompt_tokens: Annotated[
-        int | None, flag("prompt-tokens", "Of each request, without --trace.", min=1, max=1 << 24)
+        int | None,
+        flag(
+            "prompt-tokens",
+            "Each prompt's length, without --trace.",
+            min=1,
+            max=1 << 24,
+            metavar="TOKENS",
+        ),
     ] = None
     output_tokens: Annotated[
-        int | None, flag("output-tokens", "Of each request, without --trace.", min=1, max=1 << 24)
+        int | None,
+        flag(
+            "output-tokens",
+            "Each reply's length, without --trace.",
+            min=1,
+            max=1 << 24,
+            metavar="TOKENS",
+        ),
     ] = None
     prefix_hit_rate: Annotated[
-        float, flag("prefix-hit-rate", "The share of prompt tokens that are cached.", min=0, max=1)
+        float,
+        flag(
+            "prefix-hit-rate",
+            "The share of prompt tokens that are cached, from 0 to 1.",
+            min=0,
+            max=1,
+            metavar="SHARE",
+        ),
     ] = 0
     transfer_gbps: Annotated[
         float | None,
         flag(
             "transfer-gbps",
-            "Gbit/s at which a rank moves KV.",
+            "The speed at which a rank transfers KV, in Gbit/s.",
             min=0.01,
             max=1e5,
             show_default="200 on a GPU, 10 on a CPU",
@@ -92,5 +133,10 @@ class LoadFlags:
     ] = None
     fleet_sizes: Annotated[
         str,
-        flag("fleet-sizes", "Numbers of workers to compare at.", callback=_check_fleet_sizes),
+        flag(
+            "fleet-sizes",
+            "The numbers of workers at which to compare split and mixed fleets.",
+            callback=_check_fleet_sizes,
+            metavar="N,...",
+        ),
     ] = "2,4,8,16,32,64"

@@ -8,7 +8,7 @@ from kvbaton.errors import SetupError
 from kvbaton.net.sockets import join_address
 from kvbaton.targets import Targets
 from kvbaton_cli.commands.flag_kinds import client_flag, flag
-from kvbaton_cli.commands.flags import RouterAdminPort, TokenGapTarget
+from kvbaton_cli.commands.flags import ApiPort, RouterAdminPort, TokenGapTarget
 from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.admin import RouterHost
 from kvbaton_cli.tools.admin_client import AdminClient, fetch
@@ -20,11 +20,20 @@ from kvbaton_cli.tools.plan.profile import DecodeStep, PrefillStep, format_profi
 def profile(
     output: Annotated[Path, flag("output", "The file to write.")] = Path("profile.json"),
     host: RouterHost = "127.0.0.1",
-    port: Annotated[int, flag("port", "The router's API port.", min=0, max=65535)] = 8000,
+    port: ApiPort = 8000,
     admin_port: RouterAdminPort = 8001,
-    api_key: Annotated[str | None, client_flag("api-key", "The server's API key.")] = None,
+    api_key: Annotated[
+        str | None, client_flag("api-key", "The server's API key.", metavar="KEY")
+    ] = None,
     step_seconds: Annotated[
-        float, flag("step-seconds", "Seconds to measure each kind of step for.", min=0.05, max=60)
+        float,
+        flag(
+            "step-seconds",
+            "How long to measure each kind of step.",
+            min=0.05,
+            max=60,
+            metavar="SECONDS",
+        ),
     ] = 2,
     token_gap_target: TokenGapTarget = Targets.token_gap_s,
 ) -> None:

@@ -1,0 +1,1 @@
+"""What `--help` shows. `pages` has the groups and the examples, and `text` lays them out."""
