@@ -63,6 +63,34 @@ def test_a_workers_flags_change_the_memory(plan):
     assert row("--max-model-len=4096")["longest_sequence"] == 4096
 
 
+def test_adapters_count_however_they_are_asked_for(plan):
+    def other_bytes(*flags):
+        return plan("--memory-gib=64", *flags)["memory"][0]["other_bytes"]
+
+    assert other_bytes("--lora-modules=a=org/a") == other_bytes("--enable-lora") > other_bytes()
+    sized = [other_bytes("--enable-lora", f"--lora-cache-mib={mib}") for mib in (1024, 2048)]
+    assert sized[1] - sized[0] == GIB
+
+
+def test_on_a_cpu_the_host_tier_is_taken_from_the_workers_memory(plan):
+    (smaller,) = plan("--memory-gib=20", "-tp=2")["memory"]
+    (row,) = plan("--memory-gib=30", "-tp=2", "--kv-host-gib=10")["memory"]
+    assert row["kv_tokens"] == smaller["kv_tokens"] < 131_072
+    for size in ("total_bytes", "reserved_bytes"):
+        assert row[size] - smaller[size] == row["host_tier_bytes"] == 5 * GIB
+
+
+def test_on_a_gpu_the_host_tier_is_in_the_pods_request(plan):
+    result = plan(*FLEET, *LOAD, "--kv-host-gib=99.5", "--kv-offload-dir=/mnt/kv")
+    values = result["helm_values"]
+    assert values["mixed"]["resources"]["requests"]["memory"] == "116Gi"
+    assert values["prefixCache"] == {"hostGiB": 99.5, "disk": {"sizeGiB": 16}}
+    assert "workers" not in values
+    assert "also needs 99.5 GiB of its host's memory" in result["text"]
+    assert "prefixCache.disk.volume" in result["notes"][0]
+    assert result["memory"][0]["total_bytes"] == plan("--gpu=H100")["memory"][0]["total_bytes"]
+
+
 def test_the_fewest_ranks_that_start_may_be_too_few_for_the_context(plan):
     result = plan("--gpu=L4")
     lengths = {row["ranks"]: row["longest_sequence"] for row in result["memory"]}
@@ -103,6 +131,7 @@ def test_a_card_is_found_by_the_names_that_tools_give_it(name, card):
         (["--gpu-memory-gib=nan"], "Invalid value"),
         (["--gpu-memory-gib=2"], "does not fit on .*not enough GPU memory"),
         (["--memory-gib=8"], "does not fit on 1 x CPU: not enough memory"),
+        (["--memory-gib=64", "--kv-host-gib=64"], "--kv-host-gib would take all"),
         (["--gpu=H100", "--device=cpu"], "leave out the GPU"),
         (["--gpu=H100", "--max-model-len=200000"], "exceeds the model's"),
         (["--gpu=H100", *LOAD], "needs --profile"),

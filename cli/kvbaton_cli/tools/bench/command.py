@@ -21,6 +21,7 @@ from kvbaton_cli.tools.bench import report, workloads
 from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
 from kvbaton_cli.tools.bench.workloads import FIXED, Result
+from kvbaton_cli.tools.outputs import check_writable, write_file
 
 _NAMES = ", ".join([*FIXED, "poisson", "replay", "goodput"])
 
@@ -164,7 +165,7 @@ def bench(
         for error, count in summary["errors"].most_common(3):
             print(f"{name}: {count} failed with {error[:200]!r}", file=sys.stderr)
     if json_file:
-        json_file.write_text(json.dumps(summaries, indent=2) + "\n")
+        write_file(json_file, json.dumps(summaries, indent=2) + "\n")
     if plot:
         report.plot(results, plot)
 
@@ -176,10 +177,7 @@ def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
     if plot and not importlib.util.find_spec("matplotlib"):
         raise SetupError("--plot needs matplotlib: pip install 'kvbaton[plot]'")
     for path in filter(None, (json_file, plot)):
-        try:
-            path.open("a").close()
-        except OSError as error:
-            raise SetupError(f"cannot write {path}: {error.strerror}") from error
+        check_writable(path)
 
 
 def _run(name: str, workload: Callable[[Load], Result], client: CompletionsClient) -> Result:

@@ -5,11 +5,10 @@ import json
 import math
 from typing import Any
 
-from kvbaton.models.memory_plan import MemoryPlan
 from kvbaton_cli.commands.flags import CommonFlags, WorkerFlags
 from kvbaton_cli.commands.model_flags import parse_lora_module
 from kvbaton_cli.tools.plan.goodput import Fleet
-from kvbaton_cli.tools.plan.memory import Machine, reserved_bytes
+from kvbaton_cli.tools.plan.memory import Fit, reserved_bytes
 
 # The workers' flags that are not passed as arguments. The chart has a value for most of them.
 _MODEL_VALUES = {
@@ -18,18 +17,18 @@ _MODEL_VALUES = {
     "enable_lora": "enableLora",
 }
 _RANKS = ("tensor_parallel_size", "prefill_tp", "decode_tp")
-_NOT_ARGUMENTS = {*_MODEL_VALUES, *_RANKS, "enable_expert_parallel", "device", "cores"}
+_TIERS = ("kv_host_gib", "kv_offload_dir", "kv_offload_gib")
+_NOT_ARGUMENTS = {*_MODEL_VALUES, *_RANKS, *_TIERS, "enable_expert_parallel", "device", "cores"}
 # For each GPU, as in the chart's examples.
-_CPUS, _MEMORY_GIB = 4, 16
+_CPUS = 4
+_MEMORY_GIB = 16
 
 
 def helm_values(
     model: str,
     common: CommonFlags,
     flags: WorkerFlags,
-    machine: Machine,
-    plan: MemoryPlan,
-    ranks: int,
+    fit: Fit,
     fleet: Fleet,
 ) -> dict[str, Any]:
     """They hold the plan's flags too, since other flags would give another plan."""
@@ -54,12 +53,14 @@ def helm_values(
     workers = {"args": arguments, "expertParallel": flags.enable_expert_parallel}
     if any(workers.values()):
         values["workers"] = {key: value for key, value in workers.items() if value}
+    if prefix_cache := _prefix_cache_values(flags):
+        values["prefixCache"] = prefix_cache
     if fleet.prefill:
         values["router"] = {"args": ["--placement=split"]}
     for role, replicas in fleet._asdict().items():
         values[role] = {"replicas": replicas}
         if replicas:
-            values[role] |= {"ranks": ranks, "resources": _resources(machine, plan, ranks, flags)}
+            values[role] |= {"ranks": fit.ranks, "resources": _resources(fit, flags)}
     return values
 
 
@@ -81,6 +82,16 @@ def _model_values(model: str, common: CommonFlags) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value}
 
 
+def _prefix_cache_values(flags: WorkerFlags) -> dict[str, Any]:
+    """A pod's disk tier is on a volume, which a folder's name does not tell."""
+    values: dict[str, Any] = {}
+    if flags.kv_host_gib:
+        values["hostGiB"] = flags.kv_host_gib
+    if flags.kv_offload_dir:
+        values["disk"] = {"sizeGiB": flags.kv_offload_gib}
+    return values
+
+
 def _argument(name: str, value: object) -> str:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
@@ -88,11 +99,11 @@ def _argument(name: str, value: object) -> str:
     return f"--{flag}={value}"
 
 
-def _resources(
-    machine: Machine, plan: MemoryPlan, ranks: int, flags: WorkerFlags
-) -> dict[str, Any]:
-    if machine.is_gpu:
-        requests = {"cpu": _CPUS * ranks, "memory": f"{_MEMORY_GIB * ranks}Gi"}
+def _resources(fit: Fit, flags: WorkerFlags) -> dict[str, Any]:
+    ranks = fit.ranks
+    if fit.machine.is_gpu:
+        gib = _MEMORY_GIB * ranks + math.ceil(flags.kv_host_gib)
+        requests = {"cpu": _CPUS * ranks, "memory": f"{gib}Gi"}
         return {"requests": requests, "limits": {"nvidia.com/gpu": ranks}}
-    mib = math.ceil(ranks * reserved_bytes(plan) / (1 << 20))
+    mib = math.ceil(ranks * reserved_bytes(fit) / (1 << 20))
     return {"requests": {"cpu": ranks * flags.threads_per_rank(ranks), "memory": f"{mib}Mi"}}

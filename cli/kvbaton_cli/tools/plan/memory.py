@@ -59,6 +59,7 @@ class Fit:
     plan: MemoryPlan | None
     problem: str = ""
     lacks_memory: bool = False  # the other problem is a model that cannot be cut into those parts
+    host_tier_bytes: int = 0  # each rank's part of --kv-host-gib
 
     @property
     def holds_context(self) -> bool:
@@ -67,24 +68,32 @@ class Fit:
 
 
 class RankUse(NamedTuple):
-    """The bytes that the largest rank is expected to hold."""
+    """The bytes that the largest rank is expected to hold on its device."""
 
     weights: int
     kv_pool: int
     rest: int
 
     @classmethod
-    def of(cls, plan: MemoryPlan, machine: Machine) -> "RankUse":
+    def of(cls, fit: Fit) -> "RankUse":
         """On a GPU the rest is the whole allowance, since its real use has not been measured."""
-        rank = plan.largest_rank
-        process_bytes = rank.process if machine.is_gpu else _CPU_PROCESS_BYTES
-        return cls(rank.weights, rank.kv_pool, rank.buffers + process_bytes)
+        assert fit.plan is not None
+        rank = fit.plan.largest_rank
+        process_bytes = rank.process if fit.machine.is_gpu else _CPU_PROCESS_BYTES
+        rest_bytes = rank.buffers + process_bytes + _host_tier_bytes_on_device(fit)
+        return cls(rank.weights, rank.kv_pool, rest_bytes)
 
 
-def reserved_bytes(plan: MemoryPlan) -> int:
-    """What a rank must be given to make this plan, which includes a margin."""
-    rank = plan.largest_rank
-    return rank.weights + rank.kv_pool + rank.buffers + rank.process
+def reserved_bytes(fit: Fit) -> int:
+    """What a rank must be given of its device's memory to make this plan, with a margin."""
+    assert fit.plan is not None
+    rank = fit.plan.largest_rank
+    planned_bytes = rank.weights + rank.kv_pool + rank.buffers + rank.process
+    return planned_bytes + _host_tier_bytes_on_device(fit)
+
+
+def _host_tier_bytes_on_device(fit: Fit) -> int:
+    return 0 if fit.machine.is_gpu else fit.host_tier_bytes
 
 
 class MemoryPlanner:
@@ -94,19 +103,28 @@ class MemoryPlanner:
     """
 
     def __init__(
-        self, config: ModelConfig, options: ModelOptions, machine: Machine, threads: int
+        self,
+        config: ModelConfig,
+        options: ModelOptions,
+        machine: Machine,
+        threads: int,
+        host_tier_bytes: int = 0,
     ) -> None:
+        if not machine.is_gpu and host_tier_bytes >= machine.memory_bytes:
+            raise SetupError("--kv-host-gib would take all of the worker's memory")
         self._config = config
         self._options = options
         self._machine = machine
-        self._threads = threads  # of the whole worker
+        self._threads = threads  # of the whole worker, as is the next
+        self._host_tier_bytes = host_tier_bytes
         self._weight_bytes = self._plan(1, sys.maxsize).weight_bytes
 
     def fit(self, ranks: int) -> Fit:
         try:
-            return Fit(self._machine, ranks, self._plan(ranks, self._rank_memory_bytes(ranks)))
+            plan = self._plan(ranks, self._rank_memory_bytes(ranks))
         except SetupError as error:
             return Fit(self._machine, ranks, None, str(error), isinstance(error, NotEnoughMemory))
+        return Fit(self._machine, ranks, plan, host_tier_bytes=self._host_tier_bytes // ranks)
 
     def fewest_ranks(self) -> list[Fit]:
         """The fewest ranks that start, and the fewest that hold the context if those are more.
@@ -138,7 +156,7 @@ class MemoryPlanner:
     def _rank_memory_bytes(self, ranks: int) -> int:
         if self._machine.is_gpu:
             return int(self._machine.memory_bytes * self._options.gpu_memory_utilization)
-        return self._machine.memory_bytes // ranks
+        return (self._machine.memory_bytes - self._host_tier_bytes) // ranks
 
     def _plan(self, ranks: int, memory_bytes: int) -> MemoryPlan:
         return plan_memory(

@@ -16,7 +16,9 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import MemoryPlan
 from kvbaton.targets import Targets
 from kvbaton_cli.commands.flags import CommonFlags, WorkerFlags
+from kvbaton_cli.commands.settings import tier_settings
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
+from kvbaton_cli.tools.outputs import check_writable, write_file
 from kvbaton_cli.tools.plan import report
 from kvbaton_cli.tools.plan.flags import LoadFlags, MachineFlags, parse_fleet_sizes
 from kvbaton_cli.tools.plan.fleet_plot import plot_fleet
@@ -31,7 +33,6 @@ from kvbaton_cli.tools.plan.memory import (
     find_card,
     reserved_bytes,
 )
-from kvbaton_cli.tools.plan.outputs import check_writable, write_file
 from kvbaton_cli.tools.plan.profile import Profile, read_profile
 from kvbaton_cli.tools.plan.sizing import plan_fleet
 from kvbaton_cli.tools.plan.step_times import fit_step_times
@@ -66,14 +67,21 @@ def run_plan(
     given_ranks = _given_ranks(flags, profile)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=200)
 
+    host_tier_bytes = tier_settings(flags).host_bytes
+    threads = flags.threads_per_rank(1)  # of the whole worker
+    if flags.threads:
+        threads *= max(given_ranks, default=1)
     fits: list[Fit] = []
     notes: list[str] = []
     for machine in machines:
-        threads = flags.threads_per_rank(1) * (max(given_ranks, default=1) if flags.threads else 1)
-        planner = MemoryPlanner(config, flags.model_options(common), machine, threads)
+        planner = MemoryPlanner(
+            config, flags.model_options(common), machine, threads, host_tier_bytes
+        )
         own_fits, own_notes = _plan_memory(planner, machine, given_ranks, len(machines) == 1)
         fits += own_fits
         notes += own_notes
+    if host_tier_bytes:
+        notes.append(report.describe_host_tier(host_tier_bytes, is_gpu=machines[0].is_gpu))
     console.print(f"Memory for {model}, in GiB for each rank:\n", report.memory_table(fits))
     for note in notes:
         console.print(f"\n{note}")
@@ -143,8 +151,7 @@ def _plan_memory(
     """Returns the rows of the table, and the sentences to follow it."""
     if not machine.is_gpu:  # its ranks share one memory, so more of them do not help
         fits = [planner.fit(ranks) for ranks in given_ranks or [1]]
-        plans = [fit.plan for fit in fits if fit.plan]
-        reserved = [f"{reserved_bytes(plan) / _GIB:.2f} GiB" for plan in plans]
+        reserved = [f"{reserved_bytes(fit) / _GIB:.2f} GiB" for fit in fits if fit.plan]
         note = (
             f"That is under `serve`. In a pod a rank holds {UNFORKED_EXTRA_BYTES / _GIB:.2f} GiB "
             f"more, and with its margin it must be given {' or '.join(reserved)}."
@@ -201,6 +208,8 @@ def _plan_workers(
     caveats = _caveats(worker, profile, num_too_long)
     if machine.is_gpu and fit.ranks > GPUS_OF_A_HOST:
         caveats.append(f"a pod needs all {fit.ranks} GPUs in one host. Across hosts, use Ray.")
+    if flags.kv_offload_dir:
+        caveats.append("for the disk tier, give the chart a volume in prefixCache.disk.volume.")
     for caveat in caveats:
         console.print(f"\nNote: {caveat}")
     if outputs.plot:
@@ -210,7 +219,7 @@ def _plan_workers(
     result = {"fleet": report.fleet_as_json(plan), "notes": caveats}
     if plan.choice is None:
         return result
-    values = helm_values(model, common, flags, machine, fit.plan, fit.ranks, plan.choice.fleet)
+    values = helm_values(model, common, flags, fit, plan.choice.fleet)
     text = yaml.safe_dump(values, sort_keys=False, default_flow_style=None)
     console.print(f"\nValues for the Helm chart:\n\n{text}", end="")
     if outputs.helm_values:

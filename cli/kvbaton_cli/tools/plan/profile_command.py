@@ -12,8 +12,8 @@ from kvbaton_cli.commands.flags import ApiPort, RouterAdminPort, TokenGapTarget
 from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.admin import RouterHost
 from kvbaton_cli.tools.admin_client import AdminClient, fetch
+from kvbaton_cli.tools.outputs import check_writable, write_file
 from kvbaton_cli.tools.plan.measure import Profiler
-from kvbaton_cli.tools.plan.outputs import check_writable, write_file
 from kvbaton_cli.tools.plan.profile import DecodeStep, PrefillStep, format_profile
 
 

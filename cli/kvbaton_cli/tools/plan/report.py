@@ -21,7 +21,7 @@ def memory_table(fits: Sequence[Fit]) -> Table:
         if fit.plan is None:
             table.add_row(fit.machine.name, str(fit.ranks), "does not fit")
             continue
-        use = RankUse.of(fit.plan, fit.machine)
+        use = RankUse.of(fit)
         sizes = [f"{each / _GIB:.2f}" for each in (*use, sum(use))]
         tokens = [f"{each:,}" for each in (fit.plan.pool_tokens, fit.plan.max_len)]
         table.add_row(fit.machine.name, str(fit.ranks), *sizes, *tokens)
@@ -41,17 +41,25 @@ def describe_fewest(fewest: Sequence[Fit]) -> str:
     return f"{text} A whole one needs {last.ranks}." if last.holds_context else text
 
 
+def describe_host_tier(size_bytes: int, *, is_gpu: bool) -> str:
+    size = f"{size_bytes / _GIB:g} GiB"
+    if is_gpu:
+        return f"Each worker also needs {size} of its host's memory for --kv-host-gib."
+    return f'"The rest" includes --kv-host-gib, which is {size} for all ranks of a worker together.'
+
+
 def fit_as_json(fit: Fit) -> dict[str, Any]:
     described = {"device": fit.machine.name, "ranks": fit.ranks, "fits": fit.plan is not None}
     if fit.plan is None:
         return described | {"problem": fit.problem}
-    use = RankUse.of(fit.plan, fit.machine)
+    use = RankUse.of(fit)
     return described | {
         "weight_bytes": use.weights,
         "kv_pool_bytes": use.kv_pool,
         "other_bytes": use.rest,
         "total_bytes": sum(use),
-        "reserved_bytes": reserved_bytes(fit.plan),
+        "reserved_bytes": reserved_bytes(fit),
+        "host_tier_bytes": fit.host_tier_bytes,
         "kv_tokens": fit.plan.pool_tokens,
         "longest_sequence": fit.plan.max_len,
     }

@@ -1,4 +1,4 @@
-"""The files that `plan` and `profile` write."""
+"""The files that `plan`, `profile` and `bench` write."""
 
 import os
 from pathlib import Path
