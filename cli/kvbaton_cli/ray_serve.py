@@ -1,12 +1,18 @@
 """The Ray Serve application: `serve run kvbaton_cli.ray_serve:app model=MODEL`."""
 
+import dataclasses
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from kvbaton.errors import SetupError
 from kvbaton_cli.commands.command_line import Takes
+from kvbaton_cli.commands.flag_checks import (
+    check_fleet_flags,
+    check_router_flags,
+    check_worker_flags,
+)
 from kvbaton_cli.commands.flag_groups import with_groups
 from kvbaton_cli.commands.flag_kinds import flag
 from kvbaton_cli.commands.flags import AdminPort, CommonFlags, RouterFlags, WorkerFlags
@@ -21,6 +27,7 @@ from kvbaton_cli.ray.setup import require_ray
 if TYPE_CHECKING:
     from ray.serve import Application
 
+_ROLES = ("prefill", "decode")
 _EXIT_GRACE_S = 20  # beyond the drain timeout, which a service keeps by itself
 _UNLIMITED = 1 << 20  # the router bounds its own requests, and answers 429
 
@@ -33,8 +40,12 @@ def app(args: dict[str, Any]) -> "Application":
     require_ray("the Ray Serve application")
     parser = typer.Typer(add_completion=False)
     parser.command(cls=Command)(with_groups(_build))
+    if isinstance(args.get("model"), list) and len(args["model"]) > 1:
+        raise SetupError("a Ray Serve application has one model; run one for each")
     words = []
     for name, given in args.items():
+        if given is None:  # or "None" would become an API key
+            raise SetupError(f"in the application's args: {name} has no value")
         values = given if isinstance(given, list) else [given]
         words += [_as_flag(name.replace("_", "-"), value) for value in values]
     try:
@@ -78,6 +89,13 @@ def _build(
 
     if worker.ray_address:
         raise SetupError("Serve places the ranks itself; leave ray_address out")
+    # A replica may use only what Serve has reserved for it.
+    device: Literal["cpu", "cuda"] = "cuda" if worker.device == "cuda" else "cpu"
+    threads = worker.threads or 1
+    worker = dataclasses.replace(worker.for_fleet_of(router), threads=threads, device=device)
+    check_fleet_flags(router, worker, _ROLES)
+    check_worker_flags(worker, common, _ROLES)
+    check_router_flags(router, has_store=bool(router.store))
     store_settings(router)  # only to check it
     launch = Launch(model, router, worker, common)
     shared: dict[str, Any] = {
@@ -88,9 +106,9 @@ def _build(
         "logging_config": {"enable_access_log": False},
     }
     deployment: Any = serve.deployment
-    bundle = rank_bundle(worker.threads or 1, gpu=worker.device == "cuda")
+    bundle = rank_bundle(threads, gpu=worker.wants_gpu)
     workers = []
-    for role in ("prefill", "decode"):
+    for role in _ROLES:
         worker_deployment = deployment(
             WorkerReplica,
             name=role.title(),

@@ -6,7 +6,7 @@ from kvbaton import host
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.models.config import ModelConfig
 from kvbaton_cli.commands.flags import CommonFlags, WorkerFlags
-from kvbaton_cli.commands.serve import memory_per_rank
+from kvbaton_cli.commands.local_workers import memory_per_rank
 
 HOST_BYTES = 12 << 30
 

@@ -17,7 +17,7 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.models.memory_plan import plan_memory
 from kvbaton_cli.commands.command_line import Takes
 from kvbaton_cli.commands.flags import CommonFlags, WorkerFlags
-from kvbaton_cli.commands.serve import count_workers
+from kvbaton_cli.commands.local_workers import count_workers
 from kvbaton_cli.commands.vllm.foreign_flags import FOREIGN_FLAGS, Verdict
 from kvbaton_cli.main import build_app
 from kvbaton_cli.ray_serve import _as_flag

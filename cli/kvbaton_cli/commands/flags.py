@@ -1,6 +1,6 @@
 """The flags that several commands share. Each flag also reads KVBATON_<FLAG>."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 import typer
@@ -404,6 +404,10 @@ class WorkerFlags:
         if self.device == "auto":
             return self.kernels == "auto" and host.has_gpu()  # other kernels are for CPUs
         return self.device == "cuda"
+
+    def for_fleet_of(self, router: "RouterFlags") -> "WorkerFlags":
+        """The flags of that router's workers, which need memory for the adapters of its file."""
+        return replace(self, enable_lora=True) if router.adapters else self
 
     def model_options(self, common: CommonFlags) -> ModelOptions:
         return ModelOptions(

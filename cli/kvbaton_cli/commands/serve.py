@@ -4,9 +4,6 @@ import asyncio
 import dataclasses
 import itertools
 import os
-import sys
-from collections import Counter
-from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -16,11 +13,16 @@ import typer
 from kvbaton import host as machine
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
+from kvbaton.models.adapters.peft_files import PeftAdapter
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import plan_memory
-from kvbaton.models.shard import Shard
 from kvbaton.net.sockets import join_address, listen, url_of
 from kvbaton.shared_memory import SharedMemory
+from kvbaton.text_files import read_text
+from kvbaton_cli.commands.flag_checks import (
+    check_fleet_flags,
+    check_router_flags,
+    check_worker_flags,
+)
 from kvbaton_cli.commands.flag_groups import as_environment
 from kvbaton_cli.commands.flag_kinds import flag, variable_of
 from kvbaton_cli.commands.flags import (
@@ -31,6 +33,14 @@ from kvbaton_cli.commands.flags import (
     Model,
     RouterFlags,
     WorkerFlags,
+)
+from kvbaton_cli.commands.local_workers import (
+    check_model_fits,
+    count_workers,
+    memory_per_rank,
+    name_workers,
+    num_local_ranks,
+    num_ranks_on_host,
 )
 from kvbaton_cli.commands.model_flags import ExtraModel, parse_lora_module
 from kvbaton_cli.commands.settings import request_defaults, store_settings
@@ -127,16 +137,18 @@ def serve(
     exit_at_once_on_stop()
     logs.configure(common.log_settings, "serve")
     counts = {"prefill": prefill, "decode": decode, "mixed": mixed}
-    roles = _name_workers(count_workers(counts, data_parallel_size, worker))
+    roles = name_workers(count_workers(counts, data_parallel_size, worker))
     locations = [model, *(more_models or [])]
-    local_world_size = len(locations) * _num_ranks_of(roles.values(), worker)
-    if router.adapters:
-        worker = dataclasses.replace(worker, enable_lora=True)
+    local_world_size = len(locations) * num_ranks_on_host(roles.values(), worker)
+    worker = worker.for_fleet_of(router)
 
     # Whatever can be checked without a worker is checked first, before a long download.
     if worker.ray_address:
         require_ray("--ray-address")
     all_names = _name_models(locations, router, common)
+    check_fleet_flags(router, worker, roles.values())
+    check_worker_flags(worker, common, roles.values())
+    check_router_flags(router, has_store=bool(router.store or private_store_mib))
     _check_router_files(router, common)
     sockets = Sockets.listen(host, port, admin_port)
     checkpoints = [
@@ -145,7 +157,7 @@ def serve(
     configs = [ModelConfig.read(checkpoint) for checkpoint in checkpoints]
     all_memory_bytes = memory_per_rank(configs, roles.values(), worker, common)
     for config, rank_memory_bytes in zip(configs, all_memory_bytes, strict=True):
-        _check_model_fits(config, roles.values(), rank_memory_bytes, worker, common)
+        check_model_fits(config, roles.values(), rank_memory_bytes, worker, common)
     has_chat = ChatTemplate.load(checkpoints[0], router.chat_template) is not None
     for checkpoint in checkpoints:
         read_generation_config(checkpoint, request_defaults(router))  # only to check it
@@ -194,45 +206,6 @@ def serve(
             announcer.close()
 
 
-def count_workers(
-    given: dict[str, int | None], data_parallel_size: int | None, flags: WorkerFlags
-) -> dict[str, int | None]:
-    """Returns the number of workers of each role. vLLM's flags take the GPUs that they do there."""
-    if any(count is not None for count in given.values()):
-        if (data_parallel_size or 1) > 1:
-            raise SetupError("give either --data-parallel-size, or --prefill, --decode and --mixed")
-        return given
-    if data_parallel_size and data_parallel_size > 1:
-        if flags.enable_expert_parallel:
-            num_ranks = data_parallel_size * flags.num_ranks("mixed")
-            raise SetupError(
-                "data-parallel workers do not share their experts; to spread those over the same "
-                f"GPUs, use --tensor-parallel-size {num_ranks} in place of --data-parallel-size"
-            )
-        return {"mixed": data_parallel_size}
-    # A model that was sized for those GPUs may not fit on them twice.
-    if flags.wants_gpu and (flags.tensor_parallel_size or data_parallel_size):
-        return {"mixed": 1}
-    return {"prefill": 1, "decode": 1}
-
-
-def _name_workers(counts: dict[str, int | None]) -> dict[str, str]:
-    """Each worker's role, by a name for messages, such as "decode 2"."""
-    roles = {f"{role} {i + 1}": role for role, count in counts.items() for i in range(count or 0)}
-    if not roles:
-        raise SetupError("there are no workers; raise --prefill, --decode or --mixed")
-    return roles
-
-
-def _num_local_ranks(flags: WorkerFlags, role: str) -> int:
-    """On Ray, only a worker's leading rank is sure to run on this host."""
-    return 1 if flags.ray_address else flags.num_ranks(role)
-
-
-def _num_ranks_of(roles: Iterable[str], flags: WorkerFlags) -> int:
-    return sum(_num_local_ranks(flags, role) for role in roles)
-
-
 def _name_models(locations: list[str], router: RouterFlags, common: CommonFlags) -> list[list[str]]:
     """Returns each model's names. It refuses flags that could be meant for any of several."""
     if len(locations) == 1:
@@ -249,6 +222,8 @@ def _name_models(locations: list[str], router: RouterFlags, common: CommonFlags)
                 f"{name} is for one model, and there are several; `kvbaton router --extra-models` "
                 "and the chart can set it for each"
             )
+    if not common.served_model_name and len(set(locations)) < len(locations):
+        raise SetupError("a model is given twice; give each copy its own --served-model-name")
     names = common.served_model_name or locations
     if len(set(names)) != len(locations):
         raise SetupError(f"--served-model-name needs {len(locations)} names, one for each model")
@@ -256,11 +231,17 @@ def _name_models(locations: list[str], router: RouterFlags, common: CommonFlags)
 
 
 def _check_router_files(router: RouterFlags, common: CommonFlags) -> None:
+    """Raises the SetupError that the router would raise only after the weights' download."""
     store_settings(router)
     if router.tenants:
         read_tenants(Path(router.tenants).expanduser())
-    for each in common.lora_modules or []:
-        parse_lora_module(each)
+    if router.adapters:
+        read_text(Path(router.adapters).expanduser())
+    for adapter in map(parse_lora_module, common.lora_modules or []):
+        try:
+            PeftAdapter.find(adapter.path, adapter.revision).config()
+        except SetupError as error:
+            raise SetupError(f"the adapter {adapter.name!r} is refused: {error}") from error
 
 
 def _host_resources(flags: WorkerFlags, num_models: int) -> list[HostResources]:
@@ -274,43 +255,6 @@ def _host_resources(flags: WorkerFlags, num_models: int) -> list[HostResources]:
         )
         for _ in range(num_models)
     ]
-
-
-def memory_per_rank(
-    configs: list[ModelConfig], roles: Collection[str], flags: WorkerFlags, common: CommonFlags
-) -> list[int]:
-    """Gives the ranks of each model room for its weights, and an equal share of the rest.
-
-    Each rank plans as if its weights were its own, so what sharing saves is granted on top.
-    """
-    num_ranks = _num_ranks_of(roles, flags)
-    if flags.wants_gpu or flags.kernels == "reference":
-        return [machine.memory_bytes() // (num_ranks * len(configs))] * len(configs)
-    num_copies = 0.0  # on this host, as the workers' plans count them
-    num_real_copies = 0.0  # workers with the same number of ranks have one between them
-    for ranks_of_worker, num_workers in Counter(map(flags.num_ranks, roles)).items():
-        local_share = 1 / ranks_of_worker if flags.ray_address else 1
-        num_copies += num_workers * local_share
-        num_real_copies += local_share
-    options = dataclasses.replace(flags.model_options(common), kv_cache_tokens=None)
-    sizes = [plan_memory(config, options, sys.maxsize).weight_bytes for config in configs]
-    spare_bytes = (machine.memory_bytes() - num_real_copies * sum(sizes)) / len(configs)
-    return [int(spare_bytes + num_copies * size) // num_ranks for size in sizes]
-
-
-def _check_model_fits(
-    config: ModelConfig,
-    roles: Iterable[str],
-    rank_memory_bytes: int,
-    flags: WorkerFlags,
-    common: CommonFlags,
-) -> None:
-    """Raises SetupError if the model cannot be sharded, or needs more memory."""
-    for role in dict.fromkeys(roles):
-        num_ranks = flags.num_ranks(role)
-        Shard(0, num_ranks).check(config.architecture)
-        if not flags.wants_gpu:
-            plan_memory(config, flags.model_options(common), rank_memory_bytes, ranks=num_ranks)
 
 
 def _worker_children(
@@ -333,7 +277,7 @@ def _worker_children(
             environment=environment,
             sockets=Sockets(listen("127.0.0.1", 0, ""), listen("127.0.0.1", 0, "")),
             resources=model.resources,
-            num_local_ranks=_num_local_ranks(flags, role),
+            num_local_ranks=num_local_ranks(flags, role),
             rank_memory_bytes=model.rank_memory_bytes,
         )
         for name, role in roles.items()

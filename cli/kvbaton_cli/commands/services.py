@@ -13,6 +13,7 @@ from kvbaton.errors import SetupError, WorkerError
 from kvbaton.net.sockets import split_address, url_of
 from kvbaton.worker.ranks.launch import Launcher
 from kvbaton.worker.settings import WorkerSettings
+from kvbaton_cli.commands.flag_checks import check_router_flags, check_worker_flags
 from kvbaton_cli.commands.flag_kinds import flag
 from kvbaton_cli.commands.flags import (
     AdminPort,
@@ -80,6 +81,8 @@ def router(
     It needs KVBATON_CLUSTER_TOKEN, a secret that routers and workers share.
     """
     with service("router", common.log_settings) as parent:
+        if not parent:  # `serve` checks the flags of its children
+            check_router_flags(flags, has_store=bool(flags.store))
         sockets = _open_sockets(parent, _ListenAddress(host, port, admin_port))
 
         def on_ready() -> None:
@@ -158,6 +161,8 @@ def _run_worker(
     common: CommonFlags,
 ) -> None:
     with service(role, common.log_settings) as parent:
+        if not parent:  # `serve` checks the flags of its children
+            check_worker_flags(flags, common, [role])
         if flags.ray_address:  # or a rank on another kind of host would choose differently
             flags = dataclasses.replace(flags, device="cuda" if flags.wants_gpu else "cpu")
         sockets = _open_sockets(parent, address)

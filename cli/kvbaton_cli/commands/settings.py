@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kvbaton import host as machine
+from kvbaton import host
 from kvbaton.errors import SetupError
 from kvbaton.offload.settings import TierSettings
 from kvbaton.targets import Targets
@@ -171,7 +171,7 @@ def worker_settings(
         ranks=flags.num_ranks(role),
         launcher=launcher,
         threads=flags.threads_per_rank(flags.num_ranks(role)),
-        memory_bytes=machine.memory_bytes(),
+        memory_bytes=host.memory_bytes(),
         local_world_size=flags.num_ranks(role),
         cluster_tokens=cluster_token.required(),
         pod_uid=os.environ.get(_POD_UID),

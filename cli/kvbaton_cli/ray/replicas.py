@@ -125,14 +125,10 @@ class WorkerReplica(_Replica):
         sockets = self._open(role, launch, port=0, admin_port=0)
         group = ray.util.get_current_placement_group()
         assert group
-        # Only what Serve has reserved may be used.
-        flags = dataclasses.replace(
-            launch.worker,
-            threads=launch.worker.threads or 1,
-            device="cuda" if launch.worker.device == "cuda" else "cpu",
-        )
         launcher = Actors(group, launch.common.log_settings)
-        settings = worker_settings(role, launch.model, flags, launch.common, sockets, launcher)
+        settings = worker_settings(
+            role, launch.model, launch.worker, launch.common, sockets, launcher
+        )
         service = run_prefill(settings) if role == "prefill" else run_decode(settings)
         await self._start(service, self._admin)
 

@@ -3,6 +3,7 @@
 import socket
 from typing import NamedTuple
 
+from kvbaton.errors import SetupError
 from kvbaton.net.sockets import listen
 
 _USUAL_ADMIN_PORT = 8001
@@ -17,4 +18,6 @@ class Sockets(NamedTuple):
         """Opens both by their flags. Raises SetupError."""
         if port == admin_port == _USUAL_ADMIN_PORT:  # command lines for vLLM often take that one
             admin_port += 1
+        if port and port == admin_port:
+            raise SetupError(f"--port and --admin-port are both {port}; choose another for one")
         return cls(listen(host, port, "--port"), listen(host, admin_port, "--admin-port"))

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from kvbaton.protocol.lifecycle import Role
 from kvbaton.replica.metrics import Labelled
 from kvbaton_controller.cluster import Cluster
-from kvbaton_controller.sizing import Scaling, Size, Sizer
+from kvbaton_controller.needs import Size
+from kvbaton_controller.sizing import Scaling, Sizer
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,6 @@ from kvbaton_controller.decisions import Replica
 from kvbaton_controller.demand import Demand
 from kvbaton_controller.needs import Size, decode_need, prefill_need
 
-__all__ = ["Bounds", "Scaling", "Size", "Sizer"]
-
 _SHRINK_MARGIN = 1.05  # a role shrinks only to a size that would also fit this much more demand
 
 

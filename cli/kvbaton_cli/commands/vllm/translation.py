@@ -22,6 +22,7 @@ _LOOKUP_METHODS = ("ngram", "ngram_gpu", "[ngram]")
 _PLACES = {
     "router": "`kvbaton router`, and in router.args of the chart",
     "decode": "`kvbaton prefill` and `kvbaton decode`, and in workers.args of the chart",
+    "serve": "`kvbaton serve`",
 }
 
 
