@@ -17,8 +17,10 @@ from triton.runtime.errors import OutOfResources
 
 from kvbaton.kernels.cuda import quantized_matmul
 from kvbaton.kernels.cuda.backend import CudaBackend
+from kvbaton.kernels.cuda.matmul import Epilogue
 from kvbaton.kernels.cuda.quantized_tiles import choose_quantized_tile, fit, min_columns
 from kvbaton.kernels.cuda.tiles import Tile
+from kvbaton.kernels.ops import SWIGLU
 from tests.kernels.cuda.devices import new_device
 from tests.kernels.cuda.quantized import SCHEMES, filled, random_rows
 
@@ -74,11 +76,12 @@ def sweep(device, scheme, name, row_counts):
     if x.scales is not None:
         x.scales.fill_(1)
     out = backend.zeros([most, matrix.num_outputs], scheme.dtype if matrix.gated else torch.float32)
+    epilogue = Epilogue(glu=SWIGLU if matrix.gated else None)
 
     def measure(tile, num_rows):
         def work():
             for packed in copies:
-                quantized_matmul.multiply(device, x, matrix, packed, None, out, num_rows, False)
+                quantized_matmul.multiply(device, x, matrix, packed, out, num_rows, epilogue)
 
         out.zero_()
         device.synchronize()

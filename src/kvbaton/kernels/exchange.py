@@ -16,9 +16,8 @@ SIGNAL_FLOATS = 16  # a cache line
 class SharedExchange(Generic[T]):
     """Memory that all ranks have mapped, for the all-gathers of one buffer. It begins as zeros."""
 
-    signals: (
-        T  # SIGNAL_FLOATS for each rank, in which it counts the all-gathers that it has reached
-    )
+    # Each rank has SIGNAL_FLOATS of these, in which it counts the all-gathers that it has reached.
+    signals: T
     copies: T  # as wide as the buffer, with twice its rows
     rank: int
     timeout_s: float  # a longer wait for another rank raises

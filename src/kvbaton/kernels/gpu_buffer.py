@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 
 
 class GpuBuffer:
+    """A copy of `contents` on that GPU. Each method returns only once its work has ended."""
+
     def __init__(self, contents: NDArray[np.uint8], gpu: int) -> None:
         torch.cuda.set_device(gpu)
         self._tensor = torch.from_numpy(contents).to(torch.device("cuda", gpu))

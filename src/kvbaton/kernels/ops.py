@@ -108,6 +108,8 @@ GEGLU = Glu(alpha=2 * math.sqrt(2 / math.pi), cubic=2 * math.sqrt(2 / math.pi) *
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op(Generic[T]):
+    """One part of a forward pass, which keeps the rules at the top of this file."""
+
     out: T
 
 

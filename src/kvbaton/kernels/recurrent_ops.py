@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvbaton.kernels.ops import Op, RmsNorm, T
+from kvbaton.kernels.padding import round_up
 from kvbaton.state_layout import STATE_RUN
 
 L2_NORM_EPSILON = 1e-6  # of a gated delta net's queries and keys
@@ -60,12 +61,12 @@ class StateHead:
     @property
     def matrix_size(self) -> int:
         """Is the room for one value head's matrix: a multiple of STATE_RUN."""
-        return self.padded_key_dim * _round_up(self.value_dim, VALUE_TILE)
+        return self.padded_key_dim * round_up(self.value_dim, VALUE_TILE)
 
     @property
     def conv_row_size(self) -> int:
         """Is the room for one earlier token's inputs to the convolution."""
-        return _round_up(self.num_channels, STATE_RUN)
+        return round_up(self.num_channels, STATE_RUN)
 
     @property
     def state_size(self) -> int:
@@ -211,7 +212,3 @@ def _by_input(sizes: list[int], num_heads: int) -> list[Columns]:
 def _by_head(sizes: list[int]) -> list[Columns]:
     """Lays out all inputs of the first head, then all inputs of the second head, and so on."""
     return [Columns(sum(sizes[:index]), sum(sizes)) for index in range(len(sizes))]
-
-
-def _round_up(size: int, unit: int) -> int:
-    return math.ceil(size / unit) * unit

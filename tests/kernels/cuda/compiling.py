@@ -31,10 +31,11 @@ from kvbaton.kernels.cuda import quantized_matmul
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.block_tables import NO_STATE
 from kvbaton.kernels.cuda.device import Device
-from kvbaton.kernels.cuda.matmul import multiply_by_cublas
+from kvbaton.kernels.cuda.matmul import Epilogue, multiply_by_cublas
 from kvbaton.kernels.cuda.quantized_tiles import usable_tiles
 from kvbaton.kernels.formats import INT8_BY_ROW
 from kvbaton.kernels.interface import Batch, BatchLimits, SampleParams, Span
+from kvbaton.kernels.ops import SWIGLU
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import weight_of
 from kvbaton.models.memory_plan import ModelOptions, uses_fp8_activations
@@ -153,7 +154,7 @@ def compile_model(
     backend.queue_sample(logits, [SampleParams(temperature=1, output=[0], bias=[(0, 0.0)])])
     gated = backend.new_matrix(shape.intermediate_size, shape.hidden_size, BF16, gated=True)
     x, out = (backend.zeros([1, n], BF16) for n in (shape.hidden_size, shape.intermediate_size))
-    multiply_by_cublas(device, x, gated, None, out, 1, False)
+    multiply_by_cublas(device, x, gated, out, 1, Epilogue(glu=SWIGLU))
 
 
 def save_config(folder, model):

@@ -154,9 +154,10 @@ def test_the_fingerprint_covers_the_order_in_which_keys_are_summed(monkeypatch):
 def test_a_card_whose_results_vary_with_the_batch_is_refused(tiny, odd_size, monkeypatch):
     multiply = matmul.multiply
 
-    def uneven(device, x, matrix, bias, out, rows, add, *glu):
-        bias = torch.full_like(out[0], 1e-3) if add and rows == odd_size else bias
-        multiply(device, x, matrix, bias, out, rows, add, *glu)
+    def uneven(device, x, matrix, out, num_rows, epilogue, deltas):
+        if epilogue.accumulate and num_rows == odd_size:
+            epilogue = epilogue._replace(bias=torch.full_like(out[0], 1e-3))
+        multiply(device, x, matrix, out, num_rows, epilogue, deltas)
 
     monkeypatch.setattr(matmul, "multiply", uneven)
     with pytest.raises(SetupError, match="results vary with the batch size"):

@@ -24,6 +24,7 @@ from kvbaton.kernels.interface import (
     UnsupportedOperation,
 )
 from kvbaton.kernels.ops import HostCall, Matrix, Op
+from kvbaton.kernels.padding import round_up
 
 _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 4096
@@ -73,7 +74,7 @@ class CpuBackend(Backend):
         # A step reads every weight, which small pages slow down. Slabs let small matrices share
         # huge pages; what is never touched costs no memory.
         count = math.prod(shape)
-        size = math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+        size = round_up(count * dtype.itemsize, _ALIGNMENT)
         if size > len(self._slab):
             slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):

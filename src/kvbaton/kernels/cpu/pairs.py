@@ -1,4 +1,4 @@
-"""The start-up check of bfloat16 products, and the choice of the kernel that computes them.
+"""The start-up check of bfloat16 matrix multiplication, and the choice of its kernel.
 
 `csrc/pairs.h` defines the arithmetic. AVX512-BF16 has an instruction for it, and every processor
 can get the same bits from float32 FMAs. Which is faster depends on the processor.

@@ -99,7 +99,10 @@ class CudaBackend(AsyncBackend):
 
 
 class CudaProgram(Program):
-    """Until `warm_up` has recorded its CUDA graphs, it launches its kernels one by one."""
+    """A forward pass on one GPU. `run` queues its kernels, and never waits for them.
+
+    Until `warm_up` has recorded the CUDA graphs, it launches the kernels one by one.
+    """
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """A batch as the kernels see it: one buffer of integers on the device, filled by one copy."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda.attention_work import Item, Merge, WorkLimits, divide
 from kvbaton.kernels.cuda.block_tables import BlockTables, TableShape, TableUpdate
-from kvbaton.kernels.cuda.state_work import max_state_work, pack_state_work
+from kvbaton.kernels.cuda.state_work import first_rows_of, max_state_work, pack_state_work
 from kvbaton.kernels.interface import NO_ADAPTER, Batch, BatchLimits, Span
+from kvbaton.kernels.padding import round_up
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 
 # The places of the header's values.
@@ -27,6 +28,8 @@ NUM_STATE_ITEMS = tl.constexpr(6)
 STATE_ITEMS_AT = tl.constexpr(7)  # within `work`; each live row's StateRow follows them
 _HEADER_SIZE = 8
 _NUM_COLUMNS = 5  # from `tokens` to `table_offsets`; then comes each cache group's slot_mapping
+# Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
+_COLUMN_MULTIPLE = 4
 
 
 class DeviceBatch(NamedTuple):
@@ -140,9 +143,10 @@ def _locate_rows(
     row_positions = np.array(positions, np.int32)
     offsets = row_positions % BLOCK_TOKENS
     opens_block = offsets == 0
-    opens_block[list(accumulate((span.length for span in spans), initial=0))[:-1]] = True
+    opens_block[first_rows_of(spans)] = True
     blocks_by_group = np.array(written_blocks, np.int32).reshape(-1, num_groups).T
-    return row_positions, blocks_by_group[:, opens_block.cumsum() - 1] * BLOCK_TOKENS + offsets
+    block_of_row = opens_block.cumsum() - 1  # its index among the written blocks of its group
+    return row_positions, blocks_by_group[:, block_of_row] * BLOCK_TOKENS + offsets
 
 
 @triton.jit
@@ -152,9 +156,4 @@ def resolve_placeholders(tokens: tl.tensor, sampled: tl.tensor) -> tl.tensor:
 
 
 def _work_offset(num_rows: int, num_groups: int) -> int:
-    return _HEADER_SIZE + (_NUM_COLUMNS + num_groups) * _aligned(num_rows)
-
-
-def _aligned(num_rows: int) -> int:
-    """Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes."""
-    return (num_rows + 3) // 4 * 4
+    return _HEADER_SIZE + (_NUM_COLUMNS + num_groups) * round_up(num_rows, _COLUMN_MULTIPLE)

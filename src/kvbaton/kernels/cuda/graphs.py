@@ -71,10 +71,11 @@ class Graphs:
                 self._graphs[num_rows][True] = self._record(num_rows, has_adapters=True)
 
     def _record(self, num_rows: int, *, has_adapters: bool) -> _Graph:
-        batch = self._on_device(num_rows)._replace(has_adapters=has_adapters)
+        batch = self._on_device(num_rows, has_adapters=has_adapters)
         return _Graph(batch, self._device.record(partial(_launch_all, self._body, batch)))
 
     def run(self, batch: Batch, min_rows: int = 0) -> None:
+        """Queues the batch's step, padded to at least `min_rows`."""
         num_rows = self._padded(max(len(batch.tokens), min_rows))
         self._grow_tables(TableShape.for_batch(batch))
         packed = self._pack(batch, self._tables.update_for(batch), num_rows)
@@ -86,7 +87,7 @@ class Graphs:
             on_device = graph.batch
             graph.replay()
         else:
-            on_device = self._on_device(num_rows)._replace(has_adapters=has_adapters)
+            on_device = self._on_device(num_rows, has_adapters=has_adapters)
             _launch_all(self._body, on_device)
         if batch.logits_indices:
             _launch_all(self._head, on_device._replace(num_rows=len(batch.logits_indices)))
@@ -94,8 +95,9 @@ class Graphs:
     def _pack(self, batch: Batch, update: TableUpdate, num_rows: int) -> NDArray[np.int32]:
         return pack(batch, update, num_rows, self._work_limits, self.num_cache_groups)
 
-    def _on_device(self, num_rows: int) -> DeviceBatch:
-        return DeviceBatch.over(self._buffer, self._tables, num_rows, self.num_cache_groups)
+    def _on_device(self, num_rows: int, *, has_adapters: bool) -> DeviceBatch:
+        views = DeviceBatch.over(self._buffer, self._tables, num_rows, self.num_cache_groups)
+        return views._replace(has_adapters=has_adapters)
 
     def _padded(self, num_rows: int) -> int:
         sizes = list(self._graphs)

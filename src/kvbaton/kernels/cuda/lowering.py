@@ -74,10 +74,11 @@ class Workspace:
 
     def is_operand(self, x: Tensor, matrix: Matrix[Tensor]) -> bool:
         """Says whether the matrix can multiply `x` as it is."""
+        if dtype_name(x.dtype) != matrix.dtype:
+            return False
         if matrix.format is None:
-            return dtype_name(x.dtype) == matrix.dtype
-        is_converted = matrix.format.is_reordered or self.packing_of(matrix).fp8_activations
-        return dtype_name(x.dtype) == matrix.dtype and not is_converted
+            return True
+        return not (matrix.format.is_reordered or self.packing_of(matrix).fp8_activations)
 
     def vector_on_device(self, vector: Tensor | None) -> Tensor | None:
         return None if vector is None else vector.to(self.device.place).contiguous()

@@ -1,6 +1,7 @@
 """Matrix multiplication on tensor cores. Each output is one sum over k, in order, in any tile."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,10 +11,27 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.tiles import choose_tile
-from kvbaton.kernels.ops import SWIGLU, Glu, Matrix
+from kvbaton.kernels.ops import Glu, Matrix
 
 _ACTIVATE_BLOCK = 2048
 _BAND = tl.constexpr(16)  # tiles of rows that run together, so that they share weights in cache
+
+
+class Epilogue(NamedTuple):
+    """What a matrix multiplication does with its sums before it stores them, in this order."""
+
+    bias: Tensor | None = None  # in the order in which the matrix's rows are stored
+    squared_relu: bool = False
+    glu: Glu | None = None  # of a gated matrix, and of no other
+    accumulate: bool = False  # add the result to what `out` holds
+
+    def kernel_arguments(self) -> dict[str, object]:
+        return {
+            "bias": self.bias,
+            "SQUARED_RELU": self.squared_relu,
+            "GLU": self.glu,
+            "ADD": self.accumulate,
+        }
 
 
 def fill(matrix: Matrix[Tensor], first_row: int, rows: Tensor) -> None:
@@ -167,14 +185,12 @@ def multiply(
     device: Device,
     x: Tensor,
     matrix: Matrix[Tensor],
-    bias: Tensor | None,
     out: Tensor,
     num_rows: int,
-    accumulate: bool,
-    glu: Glu = SWIGLU,
-    squared_relu: bool = False,
+    epilogue: Epilogue,
     deltas: Tensor | None = None,
 ) -> None:
+    """Writes the first `num_rows` rows of `out`. `deltas` are the adapters' updates, if any."""
     height = matrix.rows_per_expert
     width = matrix.num_inputs
     uses_tma = device.has_tma and width % 8 == 0  # TMA needs rows of whole 16 bytes
@@ -190,16 +206,13 @@ def multiply(
         grid=(triton.cdiv(num_rows, tile.rows) * triton.cdiv(height, tile.columns),),
         x=x_operand,
         weights=weights,
-        bias=bias,
         deltas=deltas,
         out=out,
         count=num_rows,
         HEIGHT=height,
         WIDTH=width,
-        GLU=glu if matrix.gated else None,
-        SQUARED_RELU=squared_relu,
-        ADD=accumulate,
         TMA=uses_tma,
+        **epilogue.kernel_arguments(),
         **tile.options(),
     )
 
@@ -227,18 +240,15 @@ def multiply_by_cublas(
     device: Device,
     x: Tensor,
     matrix: Matrix[Tensor],
-    bias: Tensor | None,
     out: Tensor,
     num_rows: int,
-    accumulate: bool,
-    glu: Glu = SWIGLU,
-    squared_relu: bool = False,
+    epilogue: Epilogue,
 ) -> None:
     """cuBLAS splits k as it sees fit, so a row's bits vary with the number of rows."""
     x = x[:num_rows]
     out = out[:num_rows]
     weights = matrix.storage[0].T
-    if matrix.gated or squared_relu:
+    if epilogue.glu or epilogue.squared_relu:
         height = matrix.rows_per_expert
         device.launch(
             _activate,
@@ -246,12 +256,12 @@ def multiply_by_cublas(
             products=x @ weights,
             out=out,
             HEIGHT=height,
-            GLU=glu if matrix.gated else None,
+            GLU=epilogue.glu,
             BLOCK=_ACTIVATE_BLOCK,
         )
-    elif accumulate:
+    elif epilogue.accumulate:
         torch.addmm(out, x, weights, out_dtype=out.dtype, out=out)
     else:
         torch.mm(x, weights, out_dtype=out.dtype, out=out)
-    if bias is not None:
-        out += bias
+    if epilogue.bias is not None:
+        out += epilogue.bias

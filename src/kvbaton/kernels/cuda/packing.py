@@ -15,6 +15,7 @@ from kvbaton.kernels.cuda.device import Device
 from kvbaton.kernels.cuda.matmul import runs_of_rows
 from kvbaton.kernels.formats import SCALE_BYTES, Encoding, QuantizedRows, WeightFormat
 from kvbaton.kernels.ops import Matrix
+from kvbaton.kernels.padding import round_up
 
 MAX_STEP = 128  # inputs. It sets the order of the sums
 ROW_MULTIPLE = 128  # rows are padded to the widest tile, so that no load of weights needs a mask
@@ -62,7 +63,7 @@ class Packing:
         scale_bytes = group_bytes = SCALE_BYTES[weight_format.scale_dtype]
         if weight_format.has_zero_points:
             # If a shift that varies led to a weight, Triton would pass it through shared memory.
-            group_bytes = _round_up(scale_bytes + 1, _WORD_BYTES)
+            group_bytes = round_up(scale_bytes + 1, _WORD_BYTES)
         suits_fp8 = weight_format.encoding is Encoding.E4M3 and step >= _MIN_FP8_STEP
         return cls(
             encoding=weight_format.encoding.value,
@@ -72,7 +73,7 @@ class Packing:
             has_zero_points=weight_format.has_zero_points,
             group_bits=8 * group_bytes,
             num_inputs=matrix.num_inputs,
-            padded_rows=_round_up(matrix.rows_per_expert, ROW_MULTIPLE),
+            padded_rows=round_up(matrix.rows_per_expert, ROW_MULTIPLE),
             step=step,
             num_steps=math.ceil(matrix.num_inputs / step),
             group_size=group_size,
@@ -149,11 +150,7 @@ def _section_shapes(matrix: Matrix[Tensor], packing: Packing) -> list[list[int]]
 
 
 def _section_words(shape: list[int]) -> int:
-    return _round_up(math.prod(shape), _SECTION_ALIGNMENT // _WORD_BYTES)
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return (count + multiple - 1) // multiple * multiple
+    return round_up(math.prod(shape), _SECTION_ALIGNMENT // _WORD_BYTES)
 
 
 def fill(

@@ -12,13 +12,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvbaton.kernels.cuda.device import Device, pdl_wait
 from kvbaton.kernels.cuda.e4m3 import widen_e4m3
-from kvbaton.kernels.cuda.matmul import add_deltas, locate_tile, store_tile
+from kvbaton.kernels.cuda.matmul import Epilogue, add_deltas, locate_tile, store_tile
 from kvbaton.kernels.cuda.operand import Operand
 from kvbaton.kernels.cuda.packing import PackedMatrix
 from kvbaton.kernels.cuda.quantized_tiles import choose_quantized_tile
 from kvbaton.kernels.cuda.tiles import Tile
 from kvbaton.kernels.cuda.widening import widen_codes
-from kvbaton.kernels.ops import SWIGLU, Glu, Matrix
+from kvbaton.kernels.ops import Matrix
 
 _TMA_ALIGNMENT = 16  # bytes, of each row
 
@@ -28,14 +28,12 @@ def multiply(
     x: Operand,
     matrix: Matrix[Tensor],
     packed: PackedMatrix,
-    bias: Tensor | None,
     out: Tensor,
     num_rows: int,
-    accumulate: bool,
-    glu: Glu = SWIGLU,
-    squared_relu: bool = False,
+    epilogue: Epilogue,
     deltas: Tensor | None = None,
 ) -> None:
+    """It is `matmul.multiply` for a matrix that has a format."""
     packing = packed.packing
     height = matrix.rows_per_expert
     tile = choose_quantized_tile(device, packing, num_rows, height)
@@ -49,16 +47,13 @@ def multiply(
     device.launch(
         _multiply,
         grid=(triton.cdiv(num_rows, tile.rows) * triton.cdiv(height, tile.columns),),
-        bias=bias,
         deltas=deltas,
         out=out,
         count=num_rows,
         HEIGHT=height,
-        GLU=glu if matrix.gated else None,
-        SQUARED_RELU=squared_relu,
-        ADD=accumulate,
         TMA=uses_tma,
         **arguments,
+        **epilogue.kernel_arguments(),
         **tile.options(),
     )
 

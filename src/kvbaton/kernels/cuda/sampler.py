@@ -56,18 +56,20 @@ class Sampler:
         adjusted = self._adjust(logits, params, settings, packed.biases)
 
         chunk = min(_MAX_CHUNK, max(512, triton.next_power_of_2(vocab_size)))
-        by_chunk = (triton.cdiv(vocab_size, chunk), num_rows)
-        num_chunks = triton.next_power_of_2(by_chunk[0])
-        sums = self._buffer("sums", num_rows * num_chunks * 2, torch.float32)
+        num_chunks = triton.cdiv(vocab_size, chunk)
+        by_chunk = (num_chunks, num_rows)
+        padded_chunks = triton.next_power_of_2(num_chunks)
+        sums = self._buffer("sums", num_rows * padded_chunks * 2, torch.float32)
         members = self._buffer("members", num_rows * vocab_size, torch.int64)
+        keys = self._buffer("keys", num_rows * padded_chunks * kernels.TOP.value, torch.int64)
         shared = {
             "settings": settings,
             "adjusted": adjusted,
-            "keys": self._buffer("keys", num_rows * num_chunks * kernels.TOP.value, torch.int64),
+            "keys": keys,
             "histograms": self._buffer("histograms", num_rows * 2 * BUCKETS.value, torch.int64),
             "VOCAB": vocab_size,
             "CHUNK": chunk,
-            "CHUNKS": num_chunks,
+            "CHUNKS": padded_chunks,
         }
         self._device.launch(kernels.scan, by_chunk, logits=logits, sums=sums, num_warps=8, **shared)
         if any(each.temperature for each in params):

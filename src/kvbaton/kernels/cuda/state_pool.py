@@ -22,6 +22,8 @@ _MAX_SPAN_PROGRAMS = 64
 
 
 class StatePool:
+    """Tells kernels where one layer's values lie in the blocks of each sequence's state."""
+
     def __init__(self, op: LinearAttention[Tensor]) -> None:
         block_stride, page = op.state.stride(0), op.state.shape[1]
         if block_stride % _VECTOR.value:

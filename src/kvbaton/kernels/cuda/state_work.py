@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.kernels.cuda.block_tables import NO_TABLE, StateTables
-from kvbaton.kernels.interface import Batch
+from kvbaton.kernels.interface import Batch, Span
 
 
 class StateItem(NamedTuple):
@@ -35,6 +35,11 @@ class StateRow(NamedTuple):
     source_table: int
 
 
+def first_rows_of(spans: Sequence[Span]) -> list[int]:
+    """Returns the row of the batch at which each span begins."""
+    return list(accumulate((span.length for span in spans), initial=0))[:-1]
+
+
 def max_state_work(max_spans: int, max_rows: int) -> int:
     return max_spans * len(StateItem._fields) + max_rows * len(StateRow._fields)
 
@@ -45,10 +50,9 @@ def pack_state_work(batch: Batch, all_tables: Sequence[StateTables]) -> NDArray[
     The longest spans come first, so that a GPU fits the decodes in beside them.
     """
     lengths = np.array([span.length for span in batch.spans])
-    first_rows = list(accumulate(lengths.tolist(), initial=0))[:-1]
     items = []
     for first_row, span, state, tables in zip(
-        first_rows, batch.spans, batch.states, all_tables, strict=True
+        first_rows_of(batch.spans), batch.spans, batch.states, all_tables, strict=True
     ):
         end_row = first_row + span.length
         before_checkpoint = state.checkpoint_at - span.start if state.checkpoint else 0

@@ -12,12 +12,17 @@ from kvbaton.kernels.ops import Linear
 
 @lower.register(Linear)
 def _lower(op: Linear[Tensor], workspace: Workspace) -> Lowered:
-    device = workspace.device
-    packed = workspace.packed(op.weight)
-    x_is_operand = workspace.is_operand(op.x, op.weight) and op.norm is None and not op.logits_only
-    operand = Operand(op.x) if x_is_operand else workspace.operand_for(op.weight, len(op.x))
+    device, matrix = workspace.device, op.weight
+    packed = workspace.packed(matrix)
+    x_is_operand = workspace.is_operand(op.x, matrix) and op.norm is None and not op.logits_only
+    operand = Operand(op.x) if x_is_operand else workspace.operand_for(matrix, len(op.x))
     norm = workspace.norm_on_device(op.norm)
-    bias = workspace.vector_on_device(op.bias)
+    epilogue = matmul.Epilogue(
+        bias=workspace.vector_on_device(op.bias),
+        squared_relu=op.squared_relu,
+        glu=op.glu if matrix.gated else None,
+        accumulate=op.accumulate,
+    )
     compute_deltas = lower_lora(op, op.x, workspace, norm=norm)
 
     def launch(batch: DeviceBatch) -> None:
@@ -33,12 +38,13 @@ def _lower(op: Linear[Tensor], workspace: Workspace) -> Lowered:
                 input_order=packed.input_order if packed else None,
             )
         deltas = compute_deltas(batch)
-        result = (bias, op.out, num_rows, op.accumulate, op.glu, op.squared_relu)
         if packed:
-            quantized_matmul.multiply(device, operand, op.weight, packed, *result, deltas)
+            quantized_matmul.multiply(
+                device, operand, matrix, packed, op.out, num_rows, epilogue, deltas
+            )
         elif workspace.exact or deltas is not None:
-            matmul.multiply(device, operand.values, op.weight, *result, deltas)
+            matmul.multiply(device, operand.values, matrix, op.out, num_rows, epilogue, deltas)
         else:
-            matmul.multiply_by_cublas(device, operand.values, op.weight, *result)
+            matmul.multiply_by_cublas(device, operand.values, matrix, op.out, num_rows, epilogue)
 
     return Lowered(launch, logits_only=op.logits_only)
