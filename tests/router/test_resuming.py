@@ -44,7 +44,7 @@ from tests.support.templates import HELLO, TOOLS, served, with_template
 CALL = '<tool_call>\n{"name": "now", "arguments": {"a": "\\n\\n"}}\n</tool_call>'
 WRITTEN = f"<think>a\n\nb</think>é€\n\nx{CALL}{CALL}</s>"
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
-RESOLVED = Resolved(bytes(range(16)), 1000.5, 2**64 - 1, (8192,), b"b" * 8, b"s" * 8, "a" * 32)
+RESOLVED = Resolved(bytes(range(16)), 1000.5, 2**64 - 1, (8192,), b"b" * 8, b"s" * 8)
 REQUESTS = {
     "chat": (CHAT, {"messages": HELLO, "tools": TOOLS, "logprobs": True}),
     "a stop string": (COMPLETIONS, {"prompt": "a", "max_tokens": 99, "stop": "x<tool"}),
@@ -130,16 +130,17 @@ def test_a_ping_among_ids_has_no_blank_line(model, monkeypatch):
 
 
 def test_an_id_is_read_back_whole_and_stays_short_enough_for_a_header():
+    resolved = msgspec.structs.replace(RESOLVED, adapter_digest="a" * 32)
     position = Position.at_start(MAX_CHOICES)
     for index, choice in enumerate(position.choices):
         position.pin(index, f"{index % 4:012}", cached_tokens=60_000)
         choice.num_pieces = 60_000
     (event,) = parse_events(
-        EventIds(RESOLVED, "ü", "new").label(b"data: 1\n\n", position).decode().split("\n")
+        EventIds(resolved, "ü", "new").label(b"data: 1\n\n", position).decode().split("\n")
     )
     assert len(event.id) < 3000
     headers = {"Last-Event-ID": f" {event.id} "}
-    assert read_cursor(headers, "ü", ["old", "new"]) == Cursor(RESOLVED, position)
+    assert read_cursor(headers, "ü", ["old", "new"]) == Cursor(resolved, position)
     with pytest.raises(ApiError, match="not the id of an event"):
         read_cursor(headers, "ü", ["old"])
 
