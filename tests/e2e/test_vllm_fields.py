@@ -276,3 +276,4 @@ def test_the_routers_flags_from_vllm_reach_its_requests(tiny, ids):
         assert ask(http, CHAT)["prompt_token_ids"] == ids("calm")
         own = {"chat_template_kwargs": {"mood": "wild"}, "documents": [{"text": "!"}]}
         assert ask(http, CHAT, **own)["prompt_token_ids"] == ids("wild!")
+        assert "Deprecat" not in server.process.log()

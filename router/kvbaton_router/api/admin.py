@@ -21,10 +21,10 @@ from kvbaton.protocol.lifecycle import Report
 from kvbaton.replica.metrics import Metrics, scrape_response
 from kvbaton.replica.orders import Orders
 from kvbaton.replica.place import node_of
-from kvbaton_router.api import status_page
 from kvbaton_router.api.admission import Admission
 from kvbaton_router.api.auth import require_cluster_token
 from kvbaton_router.api.errors import HANDLERS, ApiError
+from kvbaton_router.api.status.page import page_response
 from kvbaton_router.api.status.peers import Peers, distinct
 from kvbaton_router.api.status.report import RouterIdentity, RouterReport, overview_of
 from kvbaton_router.api.vllm_metrics import VllmMetrics
@@ -101,7 +101,7 @@ class AdminApi:
         raise ApiError(404, f"there is no worker {worker_id[:200]!r}", code="worker_not_found")
 
     async def _page(self, request: Request) -> Response:
-        return status_page.respond(authorized=has_bearer(request, self._tokens()))
+        return page_response(authorized=has_bearer(request, self._tokens()))
 
     async def _activity(self, request: Request) -> Response:
         require_cluster_token(request, self._tokens())

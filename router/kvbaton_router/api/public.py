@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvbaton.net.request_id import with_request_ids
 from kvbaton.replica.metrics import scrape_response
@@ -57,57 +57,60 @@ class PublicApi:
         store: "Store | None" = None,
     ) -> None:
         """With a store, keep `response_state.run` running."""
-        bodies = BodyQueue()
-        self._dialects = {dialect.path: dialect for dialect in dialects}
-        described = openapi.describe(dialects, DESCRIBED_ROUTES, needs_key=tenants.needs_key)
-        self._openapi = msgspec.json.encode(described)
-        # A scrape needs no key, and one tenant must not learn of another's adapters.
-        self._vllm_metrics = VllmMetrics(catalog.pools, names_adapters=tenants.file is None)
-        handlers: dict[Any, Any] = dict.fromkeys(HANDLERS, self._respond_to_error)
-        app = FastAPI(
-            exception_handlers=handlers,
-            openapi_url=None,
-            redirect_slashes=False,
-            root_path=settings.root_path,
-        )
-        self.app = with_request_ids(with_anthropic_request_id(_with_cors(app, settings)))
-
-        services = Services(
+        self._services = Services(
             catalog=catalog,
             tenants=tenants,
             admission=admission,
-            bodies=bodies,
+            bodies=BodyQueue(),
             observer=observer,
             cluster_tokens=settings.cluster_tokens,
         )
         self.response_state: ResponseState | None = None
         if store:
             shared = OwnerServices(
-                services=services,
+                services=self._services,
                 dialect=ResponsesDialect(),
                 store=store,
                 worker_timeout_s=settings.worker_timeout_s,
             )
             self.response_state = ResponseState(shared)
-        for dialect in dialects:
-            route = GenerateRoute(dialect=dialect, services=services)
-            if isinstance(dialect, ResponsesDialect):
-                route = CreateRoute(dialect=dialect, services=services, state=self.response_state)
-            app.post(dialect.path)(route.handle)
-            if counter := dialect.token_counter:
-                self._dialects[counter.path] = dialect
-                counting = CountTokensRoute(counter, catalog, tenants, admission, bodies)
-                app.post(counter.path)(counting.handle)
+        self._dialects: dict[str, Dialect[Any]] = {}  # by the path of each of their routes
+        described = openapi.describe(dialects, DESCRIBED_ROUTES, needs_key=tenants.needs_key)
+        self._openapi = msgspec.json.encode(described)
+        # A scrape needs no key, and one tenant must not learn of another's adapters.
+        self._vllm_metrics = VllmMetrics(catalog.pools, names_adapters=tenants.file is None)
 
-        stored = StoredRoutes(services, self.response_state)
+        handlers: dict[Any, Any] = dict.fromkeys(HANDLERS, self._respond_to_error)
+        app = FastAPI(exception_handlers=handlers, openapi_url=None, redirect_slashes=False)
+        for dialect in dialects:
+            self._add_dialect(app, dialect)
+        self._add_stored_routes(app)
+        self._add_other_routes(app, with_metrics=settings.metrics_on_api_port)
+        routed = _with_cors(_with_root_path(app, settings.root_path), settings.allowed_origins)
+        self.app = with_request_ids(with_anthropic_request_id(routed))
+
+    def _add_dialect(self, app: FastAPI, dialect: Dialect[Any]) -> None:
+        route = GenerateRoute(dialect=dialect, services=self._services)
+        if isinstance(dialect, ResponsesDialect):
+            route = CreateRoute(dialect=dialect, services=self._services, state=self.response_state)
+        app.post(dialect.path)(route.handle)
+        self._dialects[dialect.path] = dialect
+        if counter := dialect.token_counter:
+            app.post(counter.path)(CountTokensRoute(counter, self._services).handle)
+            self._dialects[counter.path] = dialect
+
+    def _add_stored_routes(self, app: FastAPI) -> None:
+        stored = StoredRoutes(self._services, self.response_state)
         app.get("/v1/responses/{response_id}")(stored.retrieve)
         app.delete("/v1/responses/{response_id}")(stored.delete)
         app.post("/v1/responses/{response_id}/cancel")(stored.cancel)
         app.get("/v1/responses/{response_id}/input_items")(stored.input_items)
 
-        tokens = TokenRoutes(catalog, tenants, admission, bodies)
-        models = ModelRoutes(catalog, tenants)
-        probes = ProbeRoutes(admission)
+    def _add_other_routes(self, app: FastAPI, *, with_metrics: bool) -> None:
+        services = self._services
+        tokens = TokenRoutes(services)
+        models = ModelRoutes(services.catalog, services.tenants)
+        probes = ProbeRoutes(services.admission)
         get = partial(app.api_route, methods=["GET", "HEAD"])
         app.post("/tokenize")(tokens.tokenize)
         app.post("/detokenize")(tokens.detokenize)
@@ -119,7 +122,7 @@ class PublicApi:
         get("/ready")(probes.ready)
         app.api_route("/ping", methods=["GET", "HEAD", "POST"])(probes.health)
         get("/version")(probes.version)
-        if settings.metrics_on_api_port:
+        if with_metrics:
             get("/metrics")(self._metrics)
 
     async def _describe(self) -> Response:
@@ -139,13 +142,25 @@ class PublicApi:
         return error_response(error, dialect.error_body)
 
 
-def _with_cors(app: ASGIApp, settings: RouterSettings) -> ASGIApp:
+def _with_root_path(app: ASGIApp, root_path: str) -> ASGIApp:
+    """The routes then match a path with that prefix as well as one without."""
+    if not root_path:
+        return app
+
+    async def prefixed(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["root_path"] = root_path
+        await app(scope, receive, send)
+
+    return prefixed
+
+
+def _with_cors(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIApp:
     """CORS goes outside the error handlers, so that a page can read a 500 too."""
-    if not settings.allowed_origins:
+    if not allowed_origins:
         return app
     return CORSMiddleware(
         app,
-        allow_origins=settings.allowed_origins,
+        allow_origins=allowed_origins,
         allow_methods=["*"],
         allow_headers=["*"],
         expose_headers=[*_EXPOSED_HEADERS, *HEADERS],

@@ -29,6 +29,7 @@ class Model(BaseModel):
     created: int
     owned_by: str
     max_model_len: int
+    parent: str | None = None  # an adapter's base model
 
 
 class Models(BaseModel):

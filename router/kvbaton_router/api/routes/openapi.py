@@ -19,8 +19,9 @@ _ERRORS = {
     401: "The API key is wrong",
     404: "The model, or the stored response, is unknown",
     408: "The body came too slowly",
+    410: "A resumed stream's fingerprint, or its version of an adapter, is gone",
     413: "The body is too large",
-    429: "The server is overloaded",
+    429: "The server is overloaded, or the tenant has reached a limit",
     500: "The request failed on a worker",
     503: "No worker is ready, the router is draining, or its store is down",
 }
@@ -44,9 +45,11 @@ _OTHER_ROUTES: Routes = {
     ("post", "/detokenize"): Route(
         "Turn token ids into a text", replies.Detokenized, DetokenizeRequest
     ),
-    ("get", "/v1/models"): Route("List the model", replies.Models, error_statuses=(401, 404)),
+    ("get", "/v1/models"): Route(
+        "List the models and adapters", replies.Models, error_statuses=(401, 404)
+    ),
     ("get", "/v1/models/{name}"): Route(
-        "Describe the model", replies.Model, error_statuses=(401, 404)
+        "Describe a model or an adapter", replies.Model, error_statuses=(401, 404)
     ),
     ("get", "/health"): Route("Whether the router is alive", replies.Probe),
     ("get", "/ready"): Route("Whether a request can be served", replies.Probe),

@@ -7,11 +7,8 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvbaton_router.api.admission import Admission
-from kvbaton_router.api.auth import require_tenant
 from kvbaton_router.api.body.parsing import parse
-from kvbaton_router.api.body.queue import BodyQueue
-from kvbaton_router.api.catalog import Catalog
+from kvbaton_router.api.call import Services
 from kvbaton_router.api.routes.without_workers import respond_without_workers
 from kvbaton_router.api.spec.checks import check_token_ids
 from kvbaton_router.api.spec.conversation import render_conversation
@@ -19,17 +16,14 @@ from kvbaton_router.api.spec.counting import encode_to_count
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.api_types.tokens import DetokenizeRequest, TokenizeRequest
 from kvbaton_router.served import ServedModel
-from kvbaton_router.tenants.directory import Tenants
+from kvbaton_router.tenants.file import Tenant
 
 Parsed = TypeVar("Parsed", TokenizeRequest, DetokenizeRequest)
 
 
 @dataclass(frozen=True)
 class TokenRoutes:
-    catalog: Catalog
-    tenants: Tenants
-    admission: Admission
-    bodies: BodyQueue
+    services: Services
 
     async def tokenize(self, request: Request) -> Response:
         return await self._respond(request, TokenizeRequest, tokenize)
@@ -43,14 +37,12 @@ class TokenRoutes:
         request_type: type[Parsed],
         answer: Callable[[Parsed, ServedModel], Json],
     ) -> Response:
-        tenant = require_tenant(request, self.tenants)
-
-        def work(body: bytes) -> Json:
+        def work(body: bytes, tenant: Tenant) -> Json:
             fields = parse(body, request_type)
-            model = self.catalog.find(fields.model, tenant).pool.model
+            model = self.services.catalog.find(fields.model, tenant).pool.model
             return answer(fields, model)
 
-        return await respond_without_workers(request, tenant, self.admission, self.bodies, work)
+        return await respond_without_workers(request, self.services, work)
 
 
 def tokenize(request: TokenizeRequest, model: ServedModel) -> Json:

@@ -6,29 +6,26 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvbaton_router.api.admission import Admission
-from kvbaton_router.api.body.queue import BodyQueue
+from kvbaton_router.api.auth import require_tenant
 from kvbaton_router.api.body.reading import read_body
+from kvbaton_router.api.call import Services
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.tenants.file import Tenant
 
 
 async def respond_without_workers(
-    request: Request,
-    tenant: Tenant,
-    admission: Admission,
-    bodies: BodyQueue,
-    answer: Callable[[bytes], Json],
+    request: Request, services: Services, answer: Callable[[bytes, Tenant], Json]
 ) -> Response:
-    """Admits the request, and gives its body to `answer` on any thread. Raises ApiError."""
+    """Admits the request, and gives `answer` its body and tenant on any thread. Raises ApiError."""
+    tenant = require_tenant(request, services.tenants)
 
     def encoded_answer(body: bytes) -> bytes:
-        return msgspec.json.encode(answer(body))
+        return msgspec.json.encode(answer(body, tenant))
 
-    ticket = admission.enter_without_workers(tenant)
+    ticket = services.admission.enter_without_workers(tenant)
     try:
         body = await read_body(request, ticket.count_body_bytes)
-        reply = await bodies.process(request, encoded_answer, body)
+        reply = await services.bodies.process(request, encoded_answer, body)
         return Response(reply, media_type="application/json")
     finally:
         ticket.leave()

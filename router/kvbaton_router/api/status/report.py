@@ -141,6 +141,7 @@ def _row_of(answer: Answer) -> RouterRow:
     if report is None:
         return RouterRow(answer.address, answer.fault)
     last_seconds = report.seconds[-5:]
+    ready_workers = [worker for worker in report.workers if worker.state == "ready"]
     return RouterRow(
         address=answer.address,
         fault=None,
@@ -148,7 +149,7 @@ def _row_of(answer: Answer) -> RouterRow:
         state=report.state,
         running=report.running,
         waiting=report.waiting,
-        ready_workers=sum(worker.state == "ready" for worker in report.workers),
+        ready_workers=len(ready_workers),
         tokens_per_s=sum(second.tokens for second in last_seconds) / len(last_seconds),
     )
 

@@ -8,7 +8,7 @@ from importlib import resources
 from starlette.responses import HTMLResponse, Response
 
 
-def respond(*, authorized: bool) -> Response:
+def page_response(*, authorized: bool) -> Response:
     """A browser cannot add a bearer token to a link, so the refusal is a page that asks for it."""
     page, policy = _assemble()
     headers = {"Content-Security-Policy": policy, "Cache-Control": "no-store"}
@@ -20,7 +20,7 @@ def respond(*, authorized: bool) -> Response:
 @functools.cache
 def _assemble() -> tuple[str, str]:
     """Returns the page with its style and script inlined, and a policy that allows only those."""
-    folder = resources.files(__package__) / "status"
+    folder = resources.files(__package__)
     page = (folder / "page.html").read_text("utf-8")
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
     for tag, names in (("style", ["page.css"]), ("script", ["charts.js", "page.js"])):
