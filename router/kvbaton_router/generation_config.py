@@ -38,7 +38,8 @@ def read_generation_config(checkpoint: Checkpoint, defaults: RequestDefaults) ->
         given = Checkpoint(folder).json(_FILE, required=True)
         values |= _checked(given, _FROM_OPERATOR, str(folder / _FILE))
     overrides = defaults.override_generation_config
-    for name in overrides.keys() - _FROM_OPERATOR:
+    if unknown := overrides.keys() - _FROM_OPERATOR:
+        name = min(unknown)
         raise SetupError(f"{_OVERRIDE_FLAG} takes {', '.join(_FROM_OPERATOR)}, and not {name!r}")
     values |= _checked(overrides, _FROM_OPERATOR, _OVERRIDE_FLAG)
     max_new_tokens = values.pop("max_new_tokens", None)

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# With several models, a request that ends before its own is known counts under this label.
+_UNKNOWN_MODEL = ""
 _CHECK_PERIOD_S = 0.05
 _LAST_REPLIES_S = 1.0  # for stopped replies to end, before the links to the workers close
 
@@ -64,9 +66,7 @@ async def run_router(settings: RouterSettings) -> None:
 
     async with contextlib.AsyncExitStack() as stack:
         export_trace = await stack.enter_async_context(_trace_exporter(settings))
-        # With several models, a request that ends before its own is known counts under "".
-        labels = [model.name for model in models] + ([""] if len(models) > 1 else [])
-        registries = {label: CollectorRegistry() for label in labels}
+        registries = {label: CollectorRegistry() for label in _model_labels(models)}
         activity = Activity()
         observers = {
             label: Observer(registry, settings.targets, export_trace, activity)
@@ -85,7 +85,7 @@ async def run_router(settings: RouterSettings) -> None:
         admission = Admission(pools, settings)
         metrics = router_metrics(admission, orders, settings.targets, tenants, adapters)
         metrics.registry.register(ByModel(registries))
-        observer = observers.get("") or pools[0].observer
+        observer = observers.get(_UNKNOWN_MODEL) or pools[0].observer
         admin = AdminApi(pools, admission, settings, orders, metrics, observer)
         catalog = Catalog(pools, adapters)
         public = PublicApi(catalog, tenants, admission, settings, observer, store=store)
@@ -133,6 +133,12 @@ def _load_models(settings: RouterSettings) -> list[ServedModel]:
         if count > 1:
             raise SetupError(f"two models are named {name!r}; give each its --served-model-name")
     return models
+
+
+def _model_labels(models: list[ServedModel]) -> list[str]:
+    """Returns the values of the metrics' label `model`."""
+    names = [model.name for model in models]
+    return [*names, _UNKNOWN_MODEL] if len(names) > 1 else names
 
 
 def _new_pool(

@@ -16,6 +16,8 @@ from kvbaton_router.supervision.placement import Placement
 
 # Of a tenant or an adapter. It goes into logs and labels, so it has no control characters.
 Name = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}\Z")]
+_Location = Annotated[str, Meta(pattern=r"^[^\x00\ud800-\udfff]{1,4096}\Z")]
+
 Address = tuple[str, int]
 # Where to find workers: a host, which may resolve to many, or a function that is polled for them.
 WorkerName = Address | Callable[[], Awaitable[set[Address]]]
@@ -54,9 +56,7 @@ class AdapterSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """One adapter of --lora-modules or --adapters. The fields are those of vLLM's JSON form."""
 
     name: Name
-    path: Annotated[
-        str, Meta(pattern=r"^[^\x00\ud800-\udfff]{1,4096}\Z")
-    ]  # a folder, or a name on the hub
+    path: _Location  # a folder, or a name on the hub
     base_model_name: str | None = None  # needed only if the adapter's own config cannot tell
     revision: str | None = None
 

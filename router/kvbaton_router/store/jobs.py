@@ -4,11 +4,14 @@ One router at a time owns each, under a lease that it renews. Whoever claims a l
 the epoch, and every write names its epoch. So an owner that was only slow can change nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from sqlalchemy import (
     Connection,
     Integer,
+    Row,
     and_,
     bindparam,
     case,
@@ -42,6 +45,8 @@ FIRST_EPOCH = 1
 # After this long, a router that lacks the model claims the response too, and so ends it.
 _ORPHANED_AFTER_S = 600.0
 _EVENTS_AT_ONCE = 256
+
+_Row = Row[*tuple[Any, ...]]
 
 
 def create(
@@ -225,40 +230,57 @@ def read_tails(connection: Connection, wanted: Sequence[tuple[str, int]]) -> lis
 
     The caller has checked whose these responses are. One that is gone gives None.
     """
-    num_events = func.coalesce(jobs.c.num_events, responses.c.num_events)
-    has_owner = and_(jobs.c.is_owned, jobs.c.lease_until > Now())
+    heads = _read_heads(connection, [response_id for response_id, _ in wanted])
+    behind = {
+        (response_id, first)
+        for response_id, first in wanted
+        if response_id in heads and first < heads[response_id].num_events
+    }
+    found = _read_batches(connection, behind)
+    return [
+        _tail_of(heads[response_id], found[response_id], first) if response_id in heads else None
+        for response_id, first in wanted
+    ]
+
+
+def _read_heads(connection: Connection, ids: Collection[str]) -> dict[str, _Row]:
+    """Returns how each response stands, by its id."""
+    num_events = func.coalesce(jobs.c.num_events, responses.c.num_events).label("num_events")
+    has_owner = and_(jobs.c.is_owned, jobs.c.lease_until > Now()).label("has_owner")
     query = select(responses.c.id, num_events, responses.c.status, has_owner)
     query = query.outerjoin_from(responses, jobs, responses.c.id == jobs.c.response_id)
-    query = query.where(responses.c.id.in_([response_id for response_id, _ in wanted]))
-    rows = connection.execute(query.where(responses.c.expires_at > Now()))
-    heads = {row.id: row[1:] for row in rows}
+    query = query.where(responses.c.id.in_(ids), responses.c.expires_at > Now())
+    return {row.id: row for row in connection.execute(query)}
 
+
+def _read_batches(
+    connection: Connection, places: Collection[tuple[str, int]]
+) -> defaultdict[str, list[_Row]]:
+    """Returns the batches with the next events from each place, in order, by their response."""
+    found: defaultdict[str, list[_Row]] = defaultdict(list)
+    if not places:
+        return found
     windows = [
         and_(
             batches.c.response_id == response_id,
             batches.c.end_event > first,
             batches.c.first_event < first + _EVENTS_AT_ONCE,
         )
-        for response_id, first in set(wanted)
-        if response_id in heads and first < heads[response_id][0]
+        for response_id, first in places
     ]
-    found: dict[str, list[tuple[int, int, bytes]]] = {response_id: [] for response_id in heads}
-    if windows:
-        place = [batches.c.first_event, batches.c.end_event]
-        events = select(batches.c.response_id, *place, batches.c.events).where(or_(*windows))
-        for row in connection.execute(events.order_by(batches.c.end_event)):
-            found[row.response_id].append((row.first_event, row.end_event, row.events))
+    query = select(batches.c.response_id, batches.c.first_event, batches.c.end_event)
+    query = query.add_columns(batches.c.events).where(or_(*windows))
+    for row in connection.execute(query.order_by(batches.c.end_event)):
+        found[row.response_id].append(row)
+    return found
 
-    tails: list[Tail | None] = []
-    for response_id, first in wanted:
-        if response_id not in heads:
-            tails.append(None)
-            continue
-        stored, status, is_owned = heads[response_id]
-        parts, end = [], first
-        for batch_first, batch_end, data in found[response_id]:
-            if batch_first <= end < batch_end:
-                parts.append(data)
-                end = batch_end
-        tails.append(Tail(b"".join(parts), end, stored, status, bool(is_owned)))
-    return tails
+
+def _tail_of(head: _Row, found: Sequence[_Row], first: int) -> Tail:
+    """Joins the batches that follow the event `first` with no gap. Other readers' may be there."""
+    parts = []
+    end = first
+    for batch in found:
+        if batch.first_event <= end < batch.end_event:
+            parts.append(batch.events)
+            end = batch.end_event
+    return Tail(b"".join(parts), end, head.num_events, head.status, bool(head.has_owner))

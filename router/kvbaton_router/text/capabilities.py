@@ -34,7 +34,7 @@ class Capabilities:
     user_after_result: bool = True
 
 
-@functools.lru_cache(16)
+@functools.cache
 def capabilities_of(
     template: ChatTemplate, styles: tuple[TurnStyle, ...], *, with_tools: bool
 ) -> Capabilities:
@@ -102,7 +102,7 @@ def capabilities_of(
     )
 
 
-@functools.lru_cache(16)
+@functools.cache
 def needs_parameters(template: ChatTemplate) -> bool:
     """Whether the template fails on a tool that has no `parameters`, as Qwen3-Coder's may."""
     turns, _ = _conversation(("user",))

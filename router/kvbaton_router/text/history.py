@@ -58,8 +58,8 @@ def with_systems_in_place(
     can = capabilities_of(template, tool_format.turn_styles, with_tools=with_tools)
     if can.later_systems and can.systems_in_place:
         return turns
-    placed = list(takewhile(lambda turn: turn["role"] == "system", turns))
-    for turn in turns[len(placed) :]:
+    placed, rest = _split_leading_systems(turns)
+    for turn in rest:
         if turn["role"] != "system":
             placed.append(turn)
         elif placed[-1]["role"] == "assistant":
@@ -80,6 +80,11 @@ def fit_tools(tools: list[dict[str, Any]], template: ChatTemplate) -> list[dict[
     return fitted
 
 
+def _split_leading_systems(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    systems = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    return systems, turns[len(systems) :]
+
+
 def _merge(turns: list[Turn]) -> Turn:
     merged = {name: value for turn in turns for name, value in turn.items()}
     merged["content"] = "\n\n".join(turn["content"] for turn in turns if turn["content"])
@@ -89,8 +94,7 @@ def _merge(turns: list[Turn]) -> Turn:
 
 
 def _gather_systems(turns: list[Turn], can: Capabilities) -> list[Turn]:
-    systems = list(takewhile(lambda turn: turn["role"] == "system", turns))
-    rest = turns[len(systems) :]
+    systems, rest = _split_leading_systems(turns)
     later = [turn for turn in rest if turn["role"] == "system"]
     if later and not can.later_systems:
         return [_merge(systems + later), *(turn for turn in rest if turn["role"] != "system")]
@@ -101,8 +105,7 @@ def _gather_systems(turns: list[Turn], can: Capabilities) -> list[Turn]:
 
 def _with_user_first(turns: list[Turn], can: Capabilities) -> list[Turn]:
     """A blank user's turn goes before a greeting, or stands in if the user never speaks."""
-    systems = list(takewhile(lambda turn: turn["role"] == "system", turns))
-    rest = turns[len(systems) :]
+    systems, rest = _split_leading_systems(turns)
     roles = [turn["role"] for turn in rest]
     needs_user = not (can.system_only if systems else can.assistant_only)
     may_greet = can.assistant_after_system if systems else can.assistant_first

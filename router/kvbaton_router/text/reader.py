@@ -43,8 +43,8 @@ class JsonNesting:
             self.depth += 1
 
 
-class Cursor:
-    """A position in a text of which more may come."""
+class Scanner:
+    """Reads a text of which more may come."""
 
     def __init__(self) -> None:
         self.unread = ""
@@ -162,8 +162,8 @@ class ToolSignature(NamedTuple):
     parameters: bytes = b"{}"  # a JSON schema
 
 
-class ReplyReader(Cursor):
-    """A cursor on one reply, with the deltas that have been parsed from it and not yet taken."""
+class ReplyReader(Scanner):
+    """A scanner of one reply, with the deltas that have been parsed from it and not yet taken."""
 
     def __init__(self, tools: Sequence[ToolSignature], *, parallel_calls: bool = True) -> None:
         super().__init__()

@@ -11,6 +11,8 @@ _MAX_CONNECTIONS = 32_768
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    """What one connection to a port may take, in time and in size, before it is closed."""
+
     keep_alive_s: float = 75.0  # between requests; above clients' own, so that they close first
     request_s: float = 60.0  # for a request's headers, or the rest of a body after its reply
     unread_s: float = 300.0  # for a client to take any more of a reply

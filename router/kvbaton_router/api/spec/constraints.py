@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from kvbaton_router.api.errors import ApiError, bad_request
 from kvbaton_router.api.spec.tools import ToolDefinition, ToolUse, arguments_expression
-from kvbaton_router.api.spec.types import FieldNames, GrammarOrigin, SchemaUse
+from kvbaton_router.api.spec.types import WHEN_NOT_STRICT, FieldNames, GrammarOrigin, SchemaUse
 from kvbaton_router.served import ServedModel
 from kvbaton_router.text import grammars
 from kvbaton_router.text.grammar_writer import GrammarWriter
@@ -119,7 +119,7 @@ def _with_grammar(
 ) -> Constraints:
     arguments = {tool.name: arguments_expression(tool, names.tools) for tool in tools}
     schemas = [
-        SchemaUse(arguments[tool.name], names.tools, tool.strict, tool_use.when_loose, tool.name)
+        SchemaUse(arguments[tool.name], names.tools, tool.strict, WHEN_NOT_STRICT, tool.name)
         for tool in tools
     ]
     param = names.tools

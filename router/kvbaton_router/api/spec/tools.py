@@ -37,7 +37,6 @@ class ToolUse:
     must_call: bool = False
     parallel: bool = True  # the reply may make several calls
     earlier_call_ids: Sequence[str] = ()  # in the conversation's order
-    when_loose: str = ""  # as in SchemaUse
 
     def callable_tools(self, names: FieldNames) -> list[ToolDefinition]:
         """Raises ApiError if the tools and the choice among them do not fit together."""

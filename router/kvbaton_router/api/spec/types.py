@@ -12,6 +12,8 @@ from kvbaton_router.text.echo import Echo
 from kvbaton_router.text.output import TextOptions
 from kvbaton_router.text.sections import ReplyLayout
 
+WHEN_NOT_STRICT = "With strict: false"  # the usual `SchemaUse.when_loose`
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -90,7 +92,7 @@ class SchemaUse:
     expression: str
     param: str
     strict: bool
-    when_loose: str  # how a client makes it loose, as in "With strict: false"; empty if none can
+    when_loose: str  # how a client makes it loose, for an error's advice; empty if none can
     tool: str = ""  # the name, if the schema is a tool's
 
 

@@ -151,7 +151,11 @@ class Background:
 
         Its client's next request then has its room. If the store fails, a later write stops it.
         """
-        tasks = {o: task for o, task in self.owners.items() if o.lease.response_id == response_id}
+        tasks = {
+            owner: task
+            for owner, task in self.owners.items()
+            if owner.lease.response_id == response_id
+        }
         if not tasks:
             return
         with contextlib.suppress(StoreError):

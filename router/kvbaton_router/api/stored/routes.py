@@ -74,6 +74,8 @@ DESCRIBED_ROUTES = {
 
 
 class StoredRoutes:
+    """Each handler raises ApiError. Another tenant's response is not found, like an unknown one."""
+
     def __init__(self, services: Services, state: ResponseState | None) -> None:
         """`state` is None if the router has no store."""
         self._services = services

@@ -30,8 +30,8 @@ def without_state(data: Json) -> Json:
         raise needs_store("background", "background")
     if data.get(_PREVIOUS) is not None:
         raise needs_store(_PREVIOUS, _PREVIOUS)
-    for index in _find_references(data.get("input")):
-        raise needs_store(f"input[{index}].type", "item_reference")
+    if references := _find_references(data.get("input")):
+        raise needs_store(f"input[{min(references)}].type", "item_reference")
     return {name: value for name, value in data.items() if name not in StateFields.model_fields}
 
 

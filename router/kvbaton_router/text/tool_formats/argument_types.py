@@ -265,5 +265,6 @@ def _unresolved(keyword: str) -> Case:
 
 def _num_values(ours: list[Case], theirs: list[Case]) -> int:
     """How many listed values it takes to compare each of ours with each of theirs."""
-    num_ours, num_theirs = (sum(len(c.values or ()) for c in each) for each in (ours, theirs))
+    num_ours = sum(len(case.values or ()) for case in ours)
+    num_theirs = sum(len(case.values or ()) for case in theirs)
     return num_ours * len(theirs) + num_theirs * len(ours)

@@ -110,8 +110,8 @@ class ToolFormat(ABC):
         deltas = reader.take_deltas()
         names = [delta.text for delta in deltas if delta.kind == "call"]
         arguments = [decode_json(delta.text) for delta in deltas if delta.kind == "arguments"]
-        num_whole = sum(isinstance(each, dict) for each in arguments)
-        if names and num_whole == len(names) and all(name in reader.schemas for name in names):
+        whole = [each for each in arguments if isinstance(each, dict)]
+        if names and len(whole) == len(names) and all(name in reader.schemas for name in names):
             return len(text) - len(reader.unread)
         return None
 

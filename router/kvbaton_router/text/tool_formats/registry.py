@@ -84,7 +84,7 @@ def choose_tool_format(
     """`name` is one of TOOL_PARSERS, or "auto". None means that the format is not a known one."""
     if template is None:
         return HERMES
-    detected = next((f for f, signs in _SIGNS if all(s in template.text for s in signs)), None)
+    detected = _detect(template)
     chosen = TOOL_PARSERS.get(name, detected)
     if name == "mistral" and (detected == MISTRAL_ARGS or ARGUMENTS in added_tokens):
         chosen = MISTRAL_ARGS
@@ -97,6 +97,13 @@ def choose_tool_format(
     if chosen and chosen.example_call and (name != "auto" or chosen.opening in added_tokens):
         return chosen
     return HERMES
+
+
+def _detect(template: ChatTemplate) -> ToolFormat | None:
+    for tool_format, signs in _SIGNS:
+        if all(sign in template.text for sign in signs):
+            return tool_format
+    return None
 
 
 def choose_reasoning_format(

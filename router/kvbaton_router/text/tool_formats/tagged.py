@@ -118,7 +118,9 @@ class Tagged(NamedCalls):
         return bool(end)
 
     def write_calls(self, rules: Rules, functions: Functions, *, parallel: bool) -> str:
-        named = rules.one_of(self._write_call(rules, *each) for each in functions.items())
+        named = rules.one_of(
+            self._write_call(rules, name, arguments) for name, arguments in functions.items()
+        )
         call = rules.rule(joined([rules.marker(self.call_opening), named]))
         if self.call_opening:
             call = f"{self.gap} {call} {rules.marker(self.call_closing)} {self.gap}"
@@ -156,9 +158,8 @@ class Tagged(NamedCalls):
         for key, schema in parameters.named.items():
             if not key or self.key_closing in key + self.key_closing[:-1]:
                 raise Unenforceable(f"this model cannot write the key {key!r}")
-            written.append(
-                argument(literal(key), schema, "" if key in parameters.required else "?")
-            )
+            count = "" if key in parameters.required else "?"
+            written.append(argument(literal(key), schema, count))
         if parameters.unnamed is not False:
             taken = f" & ~{choice(list(parameters.named))}" if parameters.named else ""
             written.append(argument(rules.terminal(_UNNAMED_KEY + taken), parameters.unnamed, "*"))

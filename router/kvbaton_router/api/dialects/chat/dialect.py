@@ -7,7 +7,6 @@ from kvbaton_router.api.dialects.chat.formatter import ChatFormatter
 from kvbaton_router.api.dialects.chat.request import ChatRequest
 from kvbaton_router.api.dialects.interface import Formatter, Progress
 from kvbaton_router.api.dialects.openai.dialect import (
-    WHEN_NOT_STRICT,
     OpenAiDialect,
     answer_format,
     field_names,
@@ -112,7 +111,6 @@ def _tool_use(request: ChatRequest) -> ToolUse:
         must_call=must_call,
         parallel=request.parallel_tool_calls and choice.type != "function",
         earlier_call_ids=[call.id for turn in request.messages for call in turn.tool_calls],
-        when_loose=WHEN_NOT_STRICT,
     )
 
 

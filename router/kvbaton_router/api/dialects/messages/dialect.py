@@ -137,7 +137,6 @@ def _tool_use(request: MessagesRequest, tools: list[ClientTool]) -> ToolUse:
         allowed=allowed,
         must_call=choice.type in ("any", "tool"),
         parallel=not choice.disable_parallel_tool_use and choice.type != "tool",
-        when_loose="With strict: false",
     )
 
 

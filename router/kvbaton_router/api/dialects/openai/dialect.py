@@ -15,7 +15,7 @@ from kvbaton_router.api.spec.building import SamplingParams
 from kvbaton_router.api.spec.constraints import AnswerFormat
 from kvbaton_router.api.spec.context import RequestContext
 from kvbaton_router.api.spec.routing import Routing
-from kvbaton_router.api.spec.types import FieldNames, ReplyOptions
+from kvbaton_router.api.spec.types import WHEN_NOT_STRICT, FieldNames, ReplyOptions
 from kvbaton_router.api_types import replies, schema_places
 from kvbaton_router.api_types.fields import Json
 from kvbaton_router.served import ServedModel
@@ -25,7 +25,6 @@ from kvbaton_router.text.tokenizer import Truncation
 
 RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
-WHEN_NOT_STRICT = "With strict: false"
 # vLLM's fields have no such setting.
 _WHEN_IN_LOOSE_FORMAT = "In a format of the type json_schema with strict: false"
 _ANY_OBJECT = {"type": "object"}
