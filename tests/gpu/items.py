@@ -292,6 +292,12 @@ _END_TO_END = [
     ),
     Item("audits", 3, "Audits, with corrupted KV and weights", [_end_to_end("audits")]),
     Item(
+        "crossed",
+        6,
+        "The drill with three models, formats, adapters, tenants, a disk tier and audits at once",
+        [_tests("tests/gpu/test_crossed.py", SERVE_ON="cuda")],
+    ),
+    Item(
         "trained",
         5,
         "A trained checkpoint: its logprobs against transformers, and a handoff",
@@ -313,6 +319,13 @@ _TWO_GPUS = [
         6,
         "NCCL between two cards under `serve`: a lost rank, a peer's prefix, and the drill",
         [_end_to_end("ranks lifecycle fleet_cache", _SERVED_RANKS)],
+        Need.TWO_GPUS,
+    ),
+    Item(
+        "two-gpus-crossed",
+        7,
+        "The item `crossed`, with two ranks in each prefill worker and expert parallelism",
+        [_end_to_end("crossed")],
         Need.TWO_GPUS,
     ),
 ]
