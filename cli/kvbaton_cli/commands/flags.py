@@ -525,7 +525,7 @@ class RouterFlags:
             callback=read_values,
             metavar="KEY",
         ),
-    ] = None
+    ] = field(default=None, repr=False)
     tenants: Annotated[
         str | None,
         flag(

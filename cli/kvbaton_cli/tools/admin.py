@@ -11,8 +11,7 @@ from kvbaton.errors import SetupError
 from kvbaton_cli.commands.flag_kinds import flag
 from kvbaton_cli.commands.flags import RouterAdminPort
 from kvbaton_cli.tools.admin_client import AdminClient
-
-RouterHost = Annotated[str, flag("host", "The router's address.", metavar="ADDRESS")]
+from kvbaton_cli.tools.flags import RouterHost
 
 _COLUMNS = (
     "id",

@@ -108,7 +108,9 @@ PAGES = {
                 transfer-gbps fleet-sizes
                 """,
             "Files to write": "json plot helm-values",
-            "The context and the ranks": "max-model-len tensor-parallel-size prefill-tp decode-tp",
+            "The model and its ranks": """
+                max-model-len served-model-name tensor-parallel-size prefill-tp decode-tp
+                """,
             **_SERVING,
         },
     ),

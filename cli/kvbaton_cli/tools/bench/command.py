@@ -21,6 +21,7 @@ from kvbaton_cli.tools.bench import report, workloads
 from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
 from kvbaton_cli.tools.bench.workloads import FIXED, Result
+from kvbaton_cli.tools.flags import ApiKey, Divide, Trace
 from kvbaton_cli.tools.outputs import check_writable, write_file
 
 _NAMES = ", ".join([*FIXED, "poisson", "replay", "goodput"])
@@ -37,9 +38,7 @@ def bench(
     url: Annotated[
         str, flag("url", "The server's base URL.", metavar="URL")
     ] = "http://127.0.0.1:8000/v1",
-    api_key: Annotated[
-        str | None, client_flag("api-key", "The server's API key.", metavar="KEY")
-    ] = None,
+    api_key: ApiKey = None,
     served_model_name: Annotated[
         str | None,
         client_flag(
@@ -49,17 +48,8 @@ def bench(
             metavar="NAME",
         ),
     ] = None,
-    trace: Annotated[
-        Path | None,
-        flag(
-            "trace",
-            "A trace of requests with their lengths and times, in Azure's CSV or Mooncake's "
-            "JSON lines.",
-        ),
-    ] = None,
-    divide: Annotated[
-        int, flag("divide", "Divide the trace's lengths by this number.", min=1, max=512)
-    ] = 1,
+    trace: Trace = None,
+    divide: Divide = 1,
     max_tokens: Annotated[
         int,
         flag(

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kvbaton_cli.commands.flag_kinds import flag
+from kvbaton_cli.tools.flags import Divide, Trace
 
 MAX_FLEET_SIZE = 1024
 
@@ -80,17 +81,8 @@ class LoadFlags:
             show_default="the trace's busiest minute",
         ),
     ] = None
-    trace: Annotated[
-        Path | None,
-        flag(
-            "trace",
-            "A trace of requests with their lengths and times, in Azure's CSV or Mooncake's "
-            "JSON lines.",
-        ),
-    ] = None
-    divide: Annotated[
-        int, flag("divide", "Divide the trace's lengths by this number.", min=1, max=512)
-    ] = 1
+    trace: Trace = None
+    divide: Divide = 1
     prompt_tokens: Annotated[
         int | None,
         flag(

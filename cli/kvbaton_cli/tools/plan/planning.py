@@ -41,7 +41,8 @@ from kvbaton_cli.tools.plan.workload import Workload, peak_rate, share_of_repeat
 
 _GIB = 1 << 30
 _MAX_TRACE_REQUESTS = 200_000
-_GPU_TRANSFER_GBPS, _CPU_TRANSFER_GBPS = 200, 10
+_GPU_TRANSFER_GBPS = 200
+_CPU_TRANSFER_GBPS = 10
 _MAX_FIT_ERROR = 0.2
 
 

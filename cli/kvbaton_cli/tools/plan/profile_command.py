@@ -7,11 +7,11 @@ from typing import Annotated
 from kvbaton.errors import SetupError
 from kvbaton.net.sockets import join_address
 from kvbaton.targets import Targets
-from kvbaton_cli.commands.flag_kinds import client_flag, flag
+from kvbaton_cli.commands.flag_kinds import flag
 from kvbaton_cli.commands.flags import ApiPort, RouterAdminPort, TokenGapTarget
 from kvbaton_cli.completions import CompletionsClient
-from kvbaton_cli.tools.admin import RouterHost
 from kvbaton_cli.tools.admin_client import AdminClient, fetch
+from kvbaton_cli.tools.flags import ApiKey, RouterHost
 from kvbaton_cli.tools.outputs import check_writable, write_file
 from kvbaton_cli.tools.plan.measure import Profiler
 from kvbaton_cli.tools.plan.profile import DecodeStep, PrefillStep, format_profile
@@ -22,9 +22,7 @@ def profile(
     host: RouterHost = "127.0.0.1",
     port: ApiPort = 8000,
     admin_port: RouterAdminPort = 8001,
-    api_key: Annotated[
-        str | None, client_flag("api-key", "The server's API key.", metavar="KEY")
-    ] = None,
+    api_key: ApiKey = None,
     step_seconds: Annotated[
         float,
         flag(
