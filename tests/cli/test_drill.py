@@ -15,7 +15,7 @@ from benchmarks.server import KVBATON, Server
 from kvbaton.errors import SetupError
 from kvbaton_cli.completions import Choice, Completion, CompletionsClient
 from kvbaton_cli.tools.drill.command import choose_kinds, count_leaked_blocks, drill
-from kvbaton_cli.tools.drill.conversations import Conversation, Turn
+from kvbaton_cli.tools.drill.conversations import Conversation, Turn, record_conversations
 from kvbaton_cli.tools.drill.faults import FAULTS, Saboteur, order_faults
 from kvbaton_cli.tools.drill.load import Load, Tally
 from kvbaton_cli.tools.drill.report import Report
@@ -87,6 +87,14 @@ def test_the_blocks_of_audits_that_are_still_running_are_not_leaked(monkeypatch,
 
     fleet = SimpleNamespace(workers=workers, read=read)
     assert count_leaked_blocks(fleet, fleet) == num_leaked
+
+
+def test_a_follow_up_that_exceeds_the_context_is_left_out():
+    with Scripted() as server:
+        server.script += [Answer([b"data: [DONE]\n\n"]), refusal(400)]
+        client = CompletionsClient("127.0.0.1", server.server_port)
+        (conversation,) = record_conversations([client], 1, 8, random.Random(0))
+    assert (len(server.requests), len(conversation.turns)) == (2, 1)
 
 
 def test_a_round_has_each_chosen_kind_once_in_an_order_that_the_seed_fixes():

@@ -6,7 +6,8 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.core.step_time import StepTimeModel
 from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from tests.support.flagships import save_flagship_config
 

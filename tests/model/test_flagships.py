@@ -14,7 +14,8 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.executor.tensors import StoredTensors
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.models.shard import Shard
 from kvbaton.models.weight_bytes import WeightBytes
 from kvbaton.protocol.record import BLOCK_TOKENS

@@ -9,7 +9,8 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.executor import weights
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from tests.support.real_model import REAL_MODEL
 from tests.support.tiny_model import edit_json, load, save_model
 
@@ -154,7 +155,7 @@ def test_the_pool_fits_the_memory_or_the_message_says_why_not():
         ({"dtype": "float32"}, True, "a GPU computes in 16 bits"),
         ({"kv_dtype": "float32"}, True, "a GPU computes in 16 bits"),
         ({"activation_dtype": "float32"}, True, "a GPU computes in 16 bits"),
-        ({"activation_dtype": "bfloat16", "quantization": "int8"}, False, "needs bfloat16 weights"),
+        ({"activation_dtype": "bfloat16", "quantization": "int8"}, False, "--quantization int8"),
         ({"activation_dtype": "bfloat16", "dtype": "float16"}, False, "needs bfloat16 weights"),
     ],
 )

@@ -7,12 +7,9 @@ import pytest
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import (
-    ModelOptions,
-    plan_memory,
-    rounds_activations,
-    uses_fp8_activations,
-)
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
+from kvbaton.models.precision import rounds_activations, uses_fp8_activations
 
 SETTINGS = {
     "model_type": "llama",

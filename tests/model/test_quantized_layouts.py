@@ -16,7 +16,8 @@ from kvbaton.executor.quantized.reader import Reader
 from kvbaton.kernels.formats import Encoding, WeightFormat
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.shared_memory import SharedMemory
 from tests.model.quantized_models import (
     TOKENS,

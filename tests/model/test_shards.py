@@ -17,7 +17,8 @@ from kvbaton.kernels.interface import Batch, Span, SpanState
 from kvbaton.kernels.ops import ExpertsGateUp, HostCall
 from kvbaton.kernels.reference.backend import ReferenceBackend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.models.shard import Shard
 from kvbaton.protocol.messages import Endpoint
 from kvbaton.shared_memory import SharedMemory

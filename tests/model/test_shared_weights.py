@@ -14,7 +14,8 @@ from kvbaton.executor.tensors import StoredTensors
 from kvbaton.executor.weight_store import SharedCopy
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.shared_memory import SharedMemory
 from tests.support.shared_weights import mapped_copies
 from tests.support.threaded_ranks import Ranks

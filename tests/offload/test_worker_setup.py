@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from kvbaton.errors import NotEnoughMemory
-from kvbaton.models.memory_plan import ModelOptions
+from kvbaton.models.options import ModelOptions
 from kvbaton.models.shard import WHOLE
 from kvbaton.offload.settings import TierSettings
 from kvbaton.protocol.features import FEATURES, Feature

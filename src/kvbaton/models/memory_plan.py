@@ -1,7 +1,7 @@
 """Fits a model and its KV pool into the memory at hand, before anything is loaded."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from kvbaton.core.budget import max_logits_rows
 from kvbaton.core.step_time import Costs
@@ -11,7 +11,15 @@ from kvbaton.models.adapters.targets import Targets
 from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph, num_keys_seen
+from kvbaton.models.options import ModelOptions
+from kvbaton.models.precision import (
+    VALUE_BYTES,
+    choose_precision,
+    rounds_activations,
+    uses_fp8_activations,
+)
 from kvbaton.models.shard import WHOLE, Shard
+from kvbaton.models.step_costs import step_costs
 from kvbaton.models.symbols import Activation
 from kvbaton.models.weight_bytes import WeightBytes
 from kvbaton.protocol.cache_groups import (
@@ -27,6 +35,14 @@ from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from kvbaton.state_layout import page_bytes
 
+__all__ = [
+    "MemoryPlan",
+    "ModelOptions",
+    "plan_memory",
+    "rounds_activations",
+    "uses_fp8_activations",
+]
+
 log = logging.getLogger(__name__)
 
 _OVERHEAD_BYTES = 500 << 20  # the interpreter, torch, NIXL and the kernels' small scratch space
@@ -41,32 +57,6 @@ _MIN_POOL_TOKENS = 1024
 _CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 4096
 _MIN_ADAPTER_BYTES = 256 << 20
-_VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
-_FLOAT_DTYPES = ("bfloat16", "float16", "float32")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """The worker's flags of the same names."""
-
-    dtype: str = "auto"
-    kv_dtype: str = "auto"
-    activation_dtype: str = "auto"
-    quantization: str = "none"
-    kv_cache_tokens: int | None = None
-    max_model_len: int | None = None
-    hf_overrides: str | None = None
-    max_batch_tokens: int | None = None
-    max_num_seqs: int = DEFAULT_MAX_RUNNING
-    kernels: str = "auto"
-    device: str = "auto"
-    numerics: str = "exact"
-    gpu_memory_utilization: float = 0.9
-    enable_expert_parallel: bool = False
-    enable_lora: bool = False
-    max_loras: int = 8
-    max_lora_rank: int = 32
-    lora_cache_mib: int | None = None
 
 
 @dataclass(frozen=True)
@@ -173,16 +163,13 @@ def plan_memory(
     architecture, graph = config.architecture, config.graph
     context = config.max_len(options.max_model_len)
     Shard(0, ranks).check(architecture, expert_parallel=config.expert_parallel)
-    dtype = _weights_dtype(config, options, gpu=gpu)
-    kv_dtype = _kv_dtype(options, dtype)
-    weights = _weights_name(config, options, dtype)
-    _check_activation_dtype(config, options, dtype, gpu=gpu, widened=widened)
+    dtype, kv_dtype, weights = choose_precision(config, options, gpu=gpu, widened=widened)
     max_batch_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
 
     weight_bytes = WeightBytes(
         config, "float32" if widened else dtype, is_packed=not widened, to_int8=weights == "int8"
     )
-    block_bytes = graph.kv_layout.values_per_block * _VALUE_BYTES[kv_dtype]
+    block_bytes = graph.kv_layout.values_per_block * VALUE_BYTES[kv_dtype]
     cache_groups = with_lookahead(graph.kv_layout.group_windows, max_batch_tokens)
     if graph.state_layout:
         cache_groups += (CacheGroup(state_blocks=_state_blocks(graph, ranks, block_bytes)),)
@@ -194,7 +181,7 @@ def plan_memory(
         targets = Targets(graph)
         adapter_values = _adapter_values(targets, options, dtype)
         if options.enable_lora:
-            activation_bytes += adapter_values * _VALUE_BYTES[dtype]
+            activation_bytes += adapter_values * VALUE_BYTES[dtype]
             activation_bytes += max_batch_tokens * targets.scratch_bytes_per_token(Shard(0, ranks))
     if gpu:
         activation_bytes += _gpu_scratch_bytes(
@@ -211,19 +198,7 @@ def plan_memory(
     )
 
     max_blocks = largest_rank.blocks_within(memory_bytes)
-    if options.kv_cache_tokens:
-        blocks = _pool_blocks(cache_groups, options.kv_cache_tokens)
-    else:
-        if gpu:
-            # Each running sequence can use a state of its own and a checkpoint beside those.
-            state_blocks = 2 * options.max_num_seqs * cache_groups[-1].state_blocks
-            blocks = min(max_blocks, _MAX_GPU_BLOCKS + state_blocks)
-        else:
-            blocks = _default_cpu_blocks(
-                largest_rank, max_blocks, requested_bytes, options, context
-            )
-        blocks = max(blocks, blocks_to_finish(cache_groups, min(context, _MIN_POOL_TOKENS)))
-
+    blocks = _choose_blocks(largest_rank, max_blocks, requested_bytes, options, context, gpu=gpu)
     needs = f"a {'rank' if ranks > 1 else 'worker'} needs {largest_rank.describe(blocks)}"
     if blocks > max_blocks:
         memory = "GPU memory" if gpu else "memory"
@@ -250,7 +225,7 @@ def plan_memory(
         max_len=longest_sequence(cache_groups, blocks, context),
         max_batch_tokens=max_batch_tokens,
         weights=weights,
-        costs=_costs(graph, context, total_weight_bytes, gpu=gpu),
+        costs=step_costs(graph, context, total_weight_bytes, gpu=gpu),
         max_running=options.max_num_seqs,
         expert_parallel=config.expert_parallel,
         cache_groups=cache_groups,
@@ -261,80 +236,11 @@ def plan_memory(
     )
 
 
-def rounds_activations(config: ModelConfig, options: ModelOptions) -> bool:
-    """Whether a CPU rounds the inputs of its matrix multiplications to 16 bits.
-
-    In a float16 model, that applies only to the quantised matrices.
-    """
-    if options.activation_dtype == "float32" or options.quantization == "int8":
-        return False
-    dtype = _weights_dtype(config, options, gpu=False)
-    return dtype != "float32" if config.quantization else dtype == "bfloat16"
-
-
-def uses_fp8_activations(config: ModelConfig, options: ModelOptions) -> bool:
-    """Whether a GPU with FP8 tensor cores rounds the inputs of its FP8 matrices to FP8."""
-    if config.quantization is None or options.activation_dtype != "auto":
-        return False
-    return config.quantization.has_fp8_activations
-
-
-def _weights_dtype(config: ModelConfig, options: ModelOptions, *, gpu: bool) -> str:
-    dtype = config.dtype if options.dtype == "auto" else options.dtype
-    if dtype not in _FLOAT_DTYPES:
-        raise SetupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
-    if gpu and "float32" in (options.dtype, options.kv_dtype):
-        raise SetupError("a GPU computes in 16 bits: --dtype and --kv-dtype cannot be float32")
-    return "bfloat16" if gpu and dtype == "float32" else dtype
-
-
-def _kv_dtype(options: ModelOptions, weights_dtype: str) -> str:
-    if options.kv_dtype != "auto":
-        return options.kv_dtype
-    # Keys need precision more than range: bfloat16 moves logprobs about seven times as far.
-    return "float32" if weights_dtype == "float32" else "float16"
-
-
-def _weights_name(config: ModelConfig, options: ModelOptions, dtype: str) -> str:
-    """Any --quantization but int8 names a checkpoint's format, which is read from its config."""
-    if config.quantization is None:
-        if options.quantization not in ("none", "int8"):
-            raise SetupError(
-                f"--quantization {options.quantization} needs a checkpoint in that format, and "
-                "this one is not quantised; serve such a checkpoint, or use --quantization int8"
-            )
-        return "int8" if options.quantization == "int8" else dtype
-    if options.quantization == "int8":
-        raise SetupError(
-            f"--quantization {options.quantization} is for 16-bit weights, and this checkpoint is "
-            f"quantised already, as {config.quantization.label}; leave the flag out"
-        )
-    return f"{config.quantization.name}+{dtype}"
-
-
-def _check_activation_dtype(
-    config: ModelConfig, options: ModelOptions, dtype: str, *, gpu: bool, widened: bool
-) -> None:
-    """Raises a SetupError if the back end cannot compute with activations of that type."""
-    wanted = options.activation_dtype
-    if wanted == "float32" and gpu:
-        raise SetupError("a GPU computes in 16 bits: --activation-dtype cannot be float32")
-    if wanted in ("auto", "float32"):
-        return
-    has_float32_inputs = widened or (options.quantization == "int8" and not gpu)
-    if has_float32_inputs or wanted != dtype:
-        raise SetupError(
-            f"--activation-dtype {wanted} needs {wanted} weights, and the fast kernels"
-        )
-    if wanted == "float16" and not (gpu or config.quantization):
-        raise SetupError("--activation-dtype float16 needs a GPU, or a quantised checkpoint")
-
-
 def _adapter_values(targets: Targets, options: ModelOptions, dtype: str) -> int:
     if options.lora_cache_mib:
-        return (options.lora_cache_mib << 20) // _VALUE_BYTES[dtype]
+        return (options.lora_cache_mib << 20) // VALUE_BYTES[dtype]
     usual = targets.num_values(dict.fromkeys(targets.dense_modules(), options.max_lora_rank))
-    return max(options.max_loras * usual, _MIN_ADAPTER_BYTES // _VALUE_BYTES[dtype])
+    return max(options.max_loras * usual, _MIN_ADAPTER_BYTES // VALUE_BYTES[dtype])
 
 
 def _overhead_bytes(graph: Graph, options: ModelOptions, context: int, *, gpu: bool) -> int:
@@ -387,6 +293,28 @@ def _state_blocks(graph: Graph, ranks: int, block_bytes: int) -> int:
     return max(layout.num_blocks(rank, ranks, share) for rank, share in enumerate(shares))
 
 
+def _choose_blocks(
+    rank: _RankMemory,
+    max_blocks: int,
+    requested_bytes: int | None,
+    options: ModelOptions,
+    context: int,
+    *,
+    gpu: bool,
+) -> int:
+    """Returns the size of the pool, which exceeds `max_blocks` if the memory is too small."""
+    groups = rank.cache_groups
+    if options.kv_cache_tokens:
+        return _pool_blocks(groups, options.kv_cache_tokens)
+    if gpu:
+        # Each running sequence can use a state of its own and a checkpoint beside those.
+        state_blocks = 2 * options.max_num_seqs * groups[-1].state_blocks
+        blocks = min(max_blocks, _MAX_GPU_BLOCKS + state_blocks)
+    else:
+        blocks = _default_cpu_blocks(rank, max_blocks, requested_bytes, options, context)
+    return max(blocks, blocks_to_finish(groups, min(context, _MIN_POOL_TOKENS)))
+
+
 def _default_cpu_blocks(
     rank: _RankMemory,
     max_blocks: int,
@@ -417,26 +345,6 @@ def _pool_blocks(groups: CacheGroups, num_tokens: int) -> int:
 def _pool_tokens(groups: CacheGroups, blocks: int) -> int:
     kv_blocks = blocks - _pool_blocks(groups, num_tokens=0)
     return kv_blocks // len(kv_groups(groups)) * BLOCK_TOKENS
-
-
-def _costs(graph: Graph, context: int, weight_bytes: int, *, gpu: bool) -> Costs:
-    """Relates the cost of one key, and of a row of logits, to a token's pass through the layers."""
-    architecture = graph.architecture
-    per_key = 0.0
-    for op in graph.cache_ops:
-        # Attention matters in long sequences, where a layer with a window sees few of the keys.
-        share_seen = num_keys_seen(op, context) / context
-        per_key += share_seen * graph.multiplications_per_key(op)
-    per_logits_row = architecture.vocab_size * architecture.hidden_size
-    per_token = graph.multiplications_per_token
-    costs = Costs(per_key / per_token, per_logits_row / per_token)
-    if architecture.experts:
-        dense_bytes = 2 * (per_token + 2 * per_logits_row)  # with the embeddings and the head
-        costs = replace(costs, weights_factor=max(1.0, weight_bytes / dense_bytes))
-    if graph.kv_layout.is_latent and not gpu:
-        # All heads share each latent, so a CPU's decode is bound by arithmetic, as its prefill is.
-        return replace(costs, decode_factor=1.0)
-    return costs
 
 
 def _mib(size_bytes: int) -> str:

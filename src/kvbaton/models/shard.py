@@ -89,11 +89,15 @@ class Shard:
             sizes.append(experts.num_experts if expert_parallel else experts.intermediate_size)
             if experts.shared_size:
                 sizes.append(experts.shared_size)
-        if self.ranks > min(sizes):
-            raise SetupError(
-                f"this model can be shared among at most {min(sizes)} ranks, not {self.ranks}; "
-                "lower --tensor-parallel-size, --prefill-tp or --decode-tp"
-            )
+        if self.ranks <= min(sizes):
+            return
+        cause = ""
+        if experts and expert_parallel and experts.num_experts == min(sizes):
+            cause = ", since --enable-expert-parallel needs an expert for each rank"
+        raise SetupError(
+            f"this model can be shared among at most {min(sizes)} ranks, not {self.ranks}{cause}; "
+            "lower --tensor-parallel-size, --prefill-tp or --decode-tp"
+        )
 
 
 WHOLE = Shard()

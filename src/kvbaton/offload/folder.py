@@ -15,6 +15,7 @@ Nothing stays open between calls, so the folder may vanish, or be replaced, at a
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import re
 import secrets
@@ -118,4 +119,4 @@ def names_in(path: str) -> list[str]:
 
 def space_for(file_bytes: int) -> int:
     """Returns what a file of that size counts toward the limit."""
-    return -(-file_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
+    return math.ceil(file_bytes / _BLOCK_BYTES) * _BLOCK_BYTES

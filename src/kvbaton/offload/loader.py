@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from kvbaton.core.tier_actions import Loaded, TierEntry
 from kvbaton.offload.disk_tier import DiskTier, HeadRanges
-from kvbaton.offload.entries import Content, Key, Parts, Pool
+from kvbaton.offload.entries import Content, Key
 from kvbaton.offload.host_tier import HostTier
-from kvbaton.offload.stats import Cause, Stats
+from kvbaton.offload.stats import Cause
+from kvbaton.offload.storage import Storage
 from kvbaton.offload.threads import Threads, ends_in_time
 from kvbaton.protocol.prefix_query import PrefixQuery, Tier
 from kvbaton.protocol.record import BLOCK_TOKENS
@@ -80,27 +81,22 @@ class Loader:
     the disk. So every call ends even if the disk hangs, and writes nothing afterwards.
     """
 
-    def __init__(
-        self, pool: Pool, parts: Parts, host: HostTier, disk: DiskTier | None, stats: Stats
-    ) -> None:
-        self._pool = pool
-        self._parts = parts
-        self._host = host
-        self._disk = disk
-        self._stats = stats
-        self._lookups = Threads("disk-lookup", _DISK_THREADS if disk else 0)
-        self._readers = Threads("disk-read", _DISK_THREADS if disk else 0)
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        num_disk_threads = _DISK_THREADS if storage.disk else 0
+        self._lookups = Threads("disk-lookup", num_disk_threads)
+        self._readers = Threads("disk-read", num_disk_threads)
         self._copier = Threads("tier-load", 1)
         self._turns = asyncio.Semaphore(_MAX_LOADS)
         self._rest_until = -math.inf
 
     async def find(self, query: PrefixQuery, token_s: float) -> int:
         """Returns the length in blocks of the longest hit that this rank seems to have, or 0."""
-        end_in_host = _Lookup(query, self._host, None).run()
+        end_in_host = _Lookup(query, self._storage.host, None).run()
         disk = self._usable_disk()
         if not disk or end_in_host == len(query.hashes):
             return end_in_host
-        lookup = _Lookup(query, self._host, disk)
+        lookup = _Lookup(query, self._storage.host, disk)
         job = self._lookups.submit(lookup.run)
         due_at = time.monotonic() + PATIENCE_S
         entry_s = token_s * BLOCK_TOKENS / len(query.groups)
@@ -147,13 +143,13 @@ class Loader:
                 origins |= hit.content.origins
                 due_at += compute_s * len(hit.content.data) / total_bytes
                 if hit.tier is Tier.DISK:
-                    self._host.put(Key.of(hit.entry), hit.content, started_at)
+                    self._storage.host.put(Key.of(hit.entry), hit.content, started_at)
             if num_intact < len(hits):
                 self._drop_from_host(entries[len(tiers) :])
             if num_intact < len(ahead.popleft().entries):
                 break
         for entry in reversed(entries[: len(tiers)]):  # so that a prefix is evicted from its end
-            self._host.get(Key.of(entry))
+            self._storage.host.get(Key.of(entry))
         return Loaded(tiers=tuple(tiers), origins=frozenset(origins))
 
     def _split(self, entries: list[TierEntry]) -> Iterator[list[TierEntry]]:
@@ -170,8 +166,8 @@ class Loader:
 
     def _start_batch(self, entries: list[TierEntry]) -> _Batch:
         keys = [Key.of(entry) for entry in entries]
-        from_host = [self._host.get(key) for key in keys]
-        lacking = [key for key in keys if key not in self._host]
+        from_host = [self._storage.host.get(key) for key in keys]
+        lacking = [key for key in keys if key not in self._storage.host]
         disk = self._usable_disk()
         from_disk = self._readers.submit(partial(disk.read, lacking)) if disk and lacking else None
         return _Batch(entries, from_host, from_disk)
@@ -198,26 +194,27 @@ class Loader:
     def _copy_to_pool(self, hits: list[_Hit]) -> int:
         """Returns how many were intact. The disk's threads have verified what they read."""
         intact = list(takewhile(lambda hit: hit.tier is Tier.DISK or hit.content.is_intact(), hits))
-        self._pool.write([hit.entry for hit in intact], [hit.content.data for hit in intact])
+        entries = [hit.entry for hit in intact]
+        self._storage.pool.write(entries, [hit.content.data for hit in intact])
         return len(intact)
 
     def _drop_from_host(self, entries: list[TierEntry]) -> None:
         """The first is damaged and the others may be, so the recompute is to replace them all."""
-        self._stats.report(Cause.CORRUPT, "an entry in host memory has been altered")
+        self._storage.stats.report(Cause.CORRUPT, "an entry in host memory has been altered")
         for entry in entries:
-            self._host.discard(Key.of(entry))
+            self._storage.host.discard(Key.of(entry))
 
     def _usable_disk(self) -> DiskTier | None:
-        if not self._disk or time.monotonic() < self._rest_until:
+        if not self._storage.disk or time.monotonic() < self._rest_until:
             return None
         if self._lookups.are_stuck(PATIENCE_S) or self._readers.are_stuck(PATIENCE_S):
             return None
-        return self._disk
+        return self._storage.disk
 
     def _rest(self) -> None:
         self._rest_until = time.monotonic() + REST_S
         what = f"the disk is slower than computing, so loads skip it for {REST_S:g} s"
-        self._stats.report(Cause.SLOW, what)
+        self._storage.stats.report(Cause.SLOW, what)
 
     def _size(self, entry: TierEntry) -> int:
-        return self._parts.of(is_state=entry.is_state).num_bytes
+        return self._storage.parts.of(is_state=entry.is_state).num_bytes

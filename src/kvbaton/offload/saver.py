@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from kvbaton.core.tier_actions import TierEntry
-from kvbaton.offload.disk_tier import DiskTier
-from kvbaton.offload.entries import Content, Key, Parts, Pool, checksum_of
-from kvbaton.offload.host_tier import HostTier
-from kvbaton.offload.stats import Cause, Stats
+from kvbaton.offload.entries import Content, Key, checksum_of
+from kvbaton.offload.stats import Cause
+from kvbaton.offload.storage import Storage
 from kvbaton.offload.threads import Threads, ends_in_time
 
 Result = TypeVar("Result")
@@ -32,25 +31,12 @@ class Saver:
     So memory holds at most two saves, and a hung disk stops neither the host tier nor a drain.
     """
 
-    def __init__(
-        self,
-        pool: Pool,
-        parts: Parts,
-        host: HostTier,
-        disk: DiskTier | None,
-        stats: Stats,
-        *,
-        writes_kv: bool,
-    ) -> None:
+    def __init__(self, storage: Storage, *, writes_kv: bool) -> None:
         """Without `writes_kv`, another rank writes the same KV heads to the same disk."""
-        self._pool = pool
-        self._parts = parts
-        self._host = host
-        self._disk = disk
-        self._stats = stats
+        self._storage = storage
         self._writes_kv = writes_kv
         self._copier = Threads("tier-save", 1)
-        self._writer = Threads("disk-write", 1 if disk else 0)
+        self._writer = Threads("disk-write", 1 if storage.disk else 0)
         self._disk_job: Future[Any] | None = None
         self._copies: dict[int, _Copy] = {}  # by index in the save
         # When the engine asked for the save, on the monotonic clock and in Unix time.
@@ -66,19 +52,17 @@ class Saver:
     async def commit(self, is_valid: list[bool]) -> None:
         copies = [copy for index, copy in self._copies.items() if is_valid[index]]
         self._copies = {}
+        host = self._storage.host
         for key, content, _ in reversed(copies):  # so that a prefix is evicted from its end
-            if key not in self._host and self._host.put(key, content, self._began_at):
-                self._stats.count_saved(len(content.data))
+            if key not in host and host.put(key, content, self._began_at):
+                self._storage.stats.count_saved(len(content.data))
         for_disk = [(copy.key, copy.content) for copy in copies if copy.for_disk]
-        if self._disk and for_disk:
-            await self._on_disk(partial(self._disk.write, for_disk, self._written_at))
+        if self._storage.disk and for_disk:
+            await self._on_disk(partial(self._storage.disk.write, for_disk, self._written_at))
 
     async def _copy(self, entries: list[TierEntry]) -> None:
         keys = [Key.of(entry) for entry in entries]
-        own_keys = [key for key in keys if key.is_state or self._writes_kv]
-        for_disk: set[Key] = set()
-        if self._disk and own_keys:
-            for_disk = await self._on_disk(partial(self._disk.find_lacking, own_keys)) or set()
+        for_disk = await self._find_lacking_on_disk(keys)
         for_host = {key for key in reversed(keys) if self._host_lacks(key)}
         wanted = [index for index, key in enumerate(keys) if key in for_host or key in for_disk]
         if not wanted:
@@ -87,33 +71,41 @@ class Saver:
         for index, content in zip(wanted, contents, strict=True):
             self._copies[index] = _Copy(keys[index], content, keys[index] in for_disk)
 
+    async def _find_lacking_on_disk(self, keys: list[Key]) -> set[Key]:
+        disk = self._storage.disk
+        own_keys = [key for key in keys if key.is_state or self._writes_kv]
+        if not (disk and own_keys):
+            return set()
+        return await self._on_disk(partial(disk.find_lacking, own_keys)) or set()
+
     def _host_lacks(self, key: Key) -> bool:
         """Marks an entry that it has as recently used."""
-        num_bytes = self._parts.of(is_state=key.is_state).num_bytes
-        return self._host.has_room_for(num_bytes) and not self._host.get(key)
+        num_bytes = self._storage.parts.of(is_state=key.is_state).num_bytes
+        return self._storage.host.has_room_for(num_bytes) and not self._storage.host.get(key)
 
     def _read(self, entries: list[TierEntry]) -> list[Content]:
         shared = {each.origins: frozenset(each.origins) for each in entries}
         return [
             Content(data, checksum_of(data), shared[entry.origins])
-            for entry, data in zip(entries, self._pool.read(entries), strict=True)
+            for entry, data in zip(entries, self._storage.pool.read(entries), strict=True)
         ]
 
     async def _on_disk(self, work: Callable[[], Result]) -> Result | None:
         """Returns None if the disk is late, with this job or with an earlier one."""
+        stats = self._storage.stats
         if self._disk_job and not self._disk_job.done():
-            self._stats.report(Cause.SLOW, "the disk is still busy, so a save leaves it out")
+            stats.report(Cause.SLOW, "the disk is still busy, so a save leaves it out")
             return None
         job = self._writer.submit(work)
         self._disk_job = job
         if await ends_in_time(job, partial(self._deadline, time.monotonic())):
             return job.result()
-        self._stats.report(Cause.SLOW, f"the disk has taken over {PATIENCE_S:g} s for a save")
+        stats.report(Cause.SLOW, f"the disk has taken over {PATIENCE_S:g} s for a save")
         return None
 
     def _deadline(self, submitted_at: float) -> float:
         """A long sweep is worth waiting for, unless that would hold up a host tier."""
-        assert self._disk
-        if self._host.max_bytes:
+        assert self._storage.disk
+        if self._storage.host.max_bytes:
             return submitted_at + PATIENCE_S
-        return max(submitted_at, self._disk.quota.sweep_progressed_at) + PATIENCE_S
+        return max(submitted_at, self._storage.disk.quota.sweep_progressed_at) + PATIENCE_S

@@ -1,6 +1,7 @@
 """One rank's tiers, put together."""
 
 import logging
+import math
 from concurrent.futures import Future, wait
 
 import msgspec
@@ -15,6 +16,7 @@ from kvbaton.offload.loader import Loader
 from kvbaton.offload.saver import Saver
 from kvbaton.offload.settings import TierSettings
 from kvbaton.offload.stats import Stats
+from kvbaton.offload.storage import Storage
 from kvbaton.offload.threads import Threads
 from kvbaton.protocol.fingerprint import Fingerprint, digest
 
@@ -47,9 +49,9 @@ class RankTiers:
             folder = Folder(settings.folder)
             name = digest(msgspec.json.encode(fingerprint, order="sorted"))
             self.disk = DiskTier(folder, settings.disk_bytes, name, parts, self.stats)
-        shared = (pool, parts, self.host, self.disk, self.stats)
-        self.loader = Loader(*shared)
-        self.saver = Saver(*shared, writes_kv=writes_kv)
+        storage = Storage(pool, parts, self.host, self.disk, self.stats)
+        self.loader = Loader(storage)
+        self.saver = Saver(storage, writes_kv=writes_kv)
         self.num_blocks = _num_blocks(settings, parts, num_ranks)  # that the larger tier holds
         self._marker = Threads("disk-mark", 1 if self.disk else 0)
         self._marking: Future[None] | None = None
@@ -88,9 +90,26 @@ def check_folder(given: str, *, is_restart: bool) -> None:
         log.warning("%s; no prefix is saved there until it can", problem)
 
 
+def check_sizes(settings: TierSettings, parts: Parts, num_ranks: int) -> None:
+    """Raises SetupError for a tier that could never give a hit, since no entry fits into it."""
+    entries = {
+        "one block of this model's KV": parts.kv,
+        "this model's recurrent state": parts.state,
+    }
+    for entry, part in entries.items():
+        if part is None:
+            continue
+        host_bytes = num_ranks * (part.num_bytes + ENTRY_OVERHEAD_BYTES)
+        if 0 < settings.host_bytes < host_bytes:
+            raise SetupError(f"--kv-host-gib is too small for {entry}, of {host_bytes:,} bytes")
+        disk_bytes = space_for(HEADER_BYTES + part.num_heads * part.head_bytes)
+        if settings.folder and settings.disk_bytes < disk_bytes:
+            raise SetupError(f"--kv-offload-gib is too small for {entry}, of {disk_bytes:,} bytes")
+
+
 def _num_blocks(settings: TierSettings, parts: Parts, num_ranks: int) -> int:
     kv = parts.kv
-    largest_part_bytes = -(-kv.num_heads // num_ranks) * kv.head_bytes
+    largest_part_bytes = math.ceil(kv.num_heads / num_ranks) * kv.head_bytes
     in_host = settings.host_bytes // num_ranks // (largest_part_bytes + ENTRY_OVERHEAD_BYTES)
     if not settings.folder:
         return in_host

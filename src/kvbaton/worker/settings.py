@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvbaton.models.memory_plan import ModelOptions
+from kvbaton.models.options import ModelOptions
 from kvbaton.net.auth import Tokens
 from kvbaton.offload.settings import NO_TIERS, TierSettings
 from kvbaton.shared_memory import SharedMemory

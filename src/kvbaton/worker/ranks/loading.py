@@ -14,7 +14,8 @@ from kvbaton.kernels.core_board import CoreBoard
 from kvbaton.kernels.interface import Backend
 from kvbaton.kernels.select import Gpu, choose_gpu, load_cpu_backend, load_gpu_backend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import plan_memory, rounds_activations, uses_fp8_activations
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.precision import rounds_activations, uses_fp8_activations
 from kvbaton.worker.ranks.messages import RankTask
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,11 @@ def load_for(
     options = task.options
     checkpoint = Checkpoint.find(task.model, task.revision, options.hf_overrides)
     config = ModelConfig.read(checkpoint)
+    if options.enable_expert_parallel and not config.architecture.experts and task.shard.rank == 0:
+        # It is no error, since the workers of several models may get the same flags.
+        log.warning(
+            "--enable-expert-parallel has no effect on %s, which has no experts", task.model
+        )
     gpu = _find_gpu(task)
     board = _open_board(task)
     # With lent cores, a worker may have all of the host's. Its ranks compute at the same time.

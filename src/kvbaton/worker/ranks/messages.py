@@ -10,7 +10,7 @@ from msgspec import Struct
 from kvbaton.core import tier_actions
 from kvbaton.core.actions import LoadAdapter, Read
 from kvbaton.kernels.interface import Batch
-from kvbaton.models.memory_plan import ModelOptions
+from kvbaton.models.options import ModelOptions
 from kvbaton.models.shard import Shard
 from kvbaton.offload.settings import NO_TIERS, TierSettings
 from kvbaton.offload.stats import Counts

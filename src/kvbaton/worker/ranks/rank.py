@@ -13,7 +13,7 @@ from kvbaton.executor.pool_copies import PoolCopier
 from kvbaton.executor.runner import Broadcast
 from kvbaton.models.shard import WHOLE, Shard
 from kvbaton.offload.entries import Part, Parts
-from kvbaton.offload.tiers import RankTiers, check_folder
+from kvbaton.offload.tiers import RankTiers, check_folder, check_sizes
 from kvbaton.transport.agent import Agent
 from kvbaton.transport.reader import Reader
 from kvbaton.transport.state_reads import StateReads
@@ -126,6 +126,7 @@ def _start_tiers(task: RankTask, model: Model) -> RankTiers:
         state_heads = layout.heads_of(shard.rank, shard.ranks)
         state = Part(heads=state_heads, num_heads=layout.num_heads, head_bytes=layout.head_bytes)
     parts = Parts(kv, state)
+    check_sizes(task.tiers, parts, shard.ranks)
     # Ranks with copies of one head write it once for each host, since the disk may be local.
     is_copy = (
         task.shares_host_with_previous_rank
