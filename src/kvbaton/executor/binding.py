@@ -74,7 +74,7 @@ def bind(
             continue
         fields = {name: bound(operand) for name, operand in vars(op).items()}
         fields["out"] = out.written
-        if lora := adapters and adapters.lora_of(op):
+        if adapters and (lora := adapters.lora_of(op)):
             fields["lora"] = lora
         if graph.expert_parallel and "first_expert" in fields:
             fields["first_expert"] = sharder.first_expert

@@ -4,6 +4,8 @@ import ctypes
 import mmap
 import os
 
+from kvbaton.kernels.padding import round_up
+
 HUGE_PAGE_BYTES = 2 << 20
 
 _PUNCH_HOLE_AND_KEEP_SIZE = 0x03
@@ -21,10 +23,6 @@ _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c
 _libc.munmap.argtypes = _RANGE
 _libc.madvise.argtypes = [*_RANGE, ctypes.c_int]
 _libc.mprotect.argtypes = [*_RANGE, ctypes.c_int]
-
-
-def round_up(size: int, unit: int) -> int:
-    return (size + unit - 1) // unit * unit
 
 
 def populate(address: int, size: int) -> None:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from kvbaton.executor.fingerprint import config_digest
-from kvbaton.executor.pages import round_up
 from kvbaton.executor.weight_hash import WeightHash
 from kvbaton.executor.weight_store import SharedCopy, WeightStore
 from kvbaton.executor.weights import WeightLoader
 from kvbaton.kernels.ops import Matrix
+from kvbaton.kernels.padding import round_up
 from kvbaton.models.graph import Graph, Parameter, weight_of
 from kvbaton.protocol.fingerprint import digest
 

@@ -24,7 +24,8 @@ from enum import IntEnum
 import xxhash
 
 from kvbaton.errors import WorkerError
-from kvbaton.executor.pages import HUGE_PAGE_BYTES, SharedMapping, free_pages, round_up
+from kvbaton.executor.pages import HUGE_PAGE_BYTES, SharedMapping, free_pages
+from kvbaton.kernels.padding import round_up
 from kvbaton.shared_memory import SharedMemory
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,6 @@ Nothing stays open between calls, so the folder may vanish, or be replaced, at a
 import contextlib
 import errno
 import fcntl
-import math
 import os
 import re
 import secrets
@@ -23,6 +22,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from kvbaton.kernels.padding import round_up
 from kvbaton.offload.entries import Key
 
 HEADS_FOLDER = re.compile(r"(kv|state)-([0-9]{1,6})-([0-9]{1,6})")
@@ -119,4 +119,4 @@ def names_in(path: str) -> list[str]:
 
 def space_for(file_bytes: int) -> int:
     """Returns what a file of that size counts toward the limit."""
-    return math.ceil(file_bytes / _BLOCK_BYTES) * _BLOCK_BYTES
+    return round_up(file_bytes, _BLOCK_BYTES)

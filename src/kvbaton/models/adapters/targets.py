@@ -1,6 +1,5 @@
 """The parts of a model's matrices that an adapter can update, and the memory that that takes."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from kvbaton.kernels.ops import (
     Linear,
     Projection,
 )
+from kvbaton.kernels.padding import round_up
 from kvbaton.models.graph import Graph, weight_of
 from kvbaton.models.shard import Shard
 from kvbaton.models.symbols import Stored, Symbol, module_of
@@ -58,7 +58,7 @@ class Targets:
     def num_values(self, ranks: Mapping[str, int]) -> int:
         """Counts the values, with their padding, of an adapter that gives modules these ranks."""
         return sum(
-            padded(rank) * (2 * math.ceil(part.num_inputs / 2) + padded(part.stored.outputs.size))
+            padded(rank) * (round_up(part.num_inputs, 2) + padded(part.stored.outputs.size))
             for module, rank in ranks.items()
             for part in self.parts_by_module[module]
         )
@@ -81,4 +81,4 @@ class Targets:
 
 
 def padded(size: int) -> int:
-    return math.ceil(size / LORA_BLOCK) * LORA_BLOCK
+    return round_up(size, LORA_BLOCK)
