@@ -62,13 +62,13 @@ def drill(
     model_clients = clients_for_every_model(port, api_key or [])
     model_names = dict.fromkeys(str(each.model) for each in model_clients)
     print(f"Using {', '.join(model_names)}")
-    counts_before = counters.read()
     num_conversations = max(clients, len(model_clients))
     print(f"Recording {num_conversations} undisturbed requests", flush=True)
     conversations = record_conversations(model_clients, num_conversations, tokens, rng)
 
     resuming_client = replace(model_clients[0], resume_within_s=_RESUME_WITHIN_S)
     kinds = choose_kinds(named_kinds, saboteur, resuming_client)
+    counts_before = counters.read()
     load = Load(conversations, clients, seed)
     leaked = 0
     order = itertools.cycle(order_faults(kinds, rng))
