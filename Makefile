@@ -40,7 +40,7 @@ test-clients: test-model $(CLIENTS)/.installed $(NODE)/.installed
 		$(ISOLATE) $(BIN)/pytest tests/clients -v -rP $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
-	PYTHON=$(abspath $(BIN))/python $(ISOLATE) tests/gpu/check.sh $(ARGS)
+	PYTHON=$(abspath $(BIN))/python LIMIT=30000 $(ISOLATE) tests/gpu/check.sh $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -1,16 +1,22 @@
 """Mistakes in a command line that are found before any model is read."""
 
 import logging
+import re
 import shlex
 
 import pytest
 from typer.testing import CliRunner
 
+from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
+from kvbaton.models.config import ModelConfig
 from kvbaton_cli import ray_serve
 from kvbaton_cli.commands import serve
+from kvbaton_cli.commands.flags import CommonFlags, WorkerFlags
+from kvbaton_cli.commands.local_workers import check_adapters_fit
 from kvbaton_cli.main import build_app
 from kvbaton_cli.runtime import logs
+from tests.support.adapters import save_adapter
 
 APP = build_app()
 NO_MODEL = "./missing is not a folder"
@@ -118,3 +124,22 @@ def test_ray_serve_checks_its_arguments_as_serve_does(caplog):
         launch_on_ray_serve(model=["a", "b"])
     with pytest.raises(SetupError, match="--audit-rate cannot work"):
         launch_on_ray_serve(audit_rate=0.1, device="cuda", numerics="fast")
+
+
+def test_serve_refuses_an_adapter_that_no_worker_has_room_for(tiny, tmp_path, error_of_serve):
+    save_adapter(tiny, tmp_path / "large", r=256)
+    (tmp_path / "missing").symlink_to(tiny)
+    error = error_of_serve("--lora-modules big=./large --lora-cache-mib 1")
+    needed_mib = int(re.fullmatch(r"the adapter 'big' is larger .* to (\d+) or more", error)[1])
+
+    configs = [ModelConfig.read(Checkpoint.find(str(tiny)))]
+    common = CommonFlags(lora_modules=["big=./large"])
+    check_adapters_fit(configs, WorkerFlags(lora_cache_mib=needed_mib), common)
+    with pytest.raises(SetupError, match="is larger"):
+        check_adapters_fit(configs, WorkerFlags(lora_cache_mib=needed_mib - 1), common)
+
+
+def test_the_last_word_of_a_list_is_no_model_for_a_command_that_takes_none():
+    done = CliRunner().invoke(APP, ["drill", "--api-key", "a", "b", "--fault-kinds", "none"])
+    assert "extra argument" not in done.output
+    assert "none" in f"{done.output}{done.exception}"

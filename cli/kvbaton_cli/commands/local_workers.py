@@ -1,16 +1,21 @@
 """Which workers `serve` starts, and how it divides the host's memory among their ranks."""
 
 import dataclasses
+import math
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
 
 from kvbaton import host
 from kvbaton.errors import SetupError
+from kvbaton.models.adapters.peft_files import PeftAdapter
+from kvbaton.models.adapters.targets import Targets
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.memory_plan import adapter_capacity, plan_memory
+from kvbaton.models.precision import VALUE_BYTES, choose_precision
 from kvbaton.models.shard import Shard
 from kvbaton_cli.commands.flags import CommonFlags, WorkerFlags
+from kvbaton_cli.commands.model_flags import parse_lora_module
 
 
 def count_workers(
@@ -87,3 +92,34 @@ def check_model_fits(
         Shard(0, num_ranks).check(config.architecture)
         if not flags.wants_gpu:
             plan_memory(config, flags.model_options(common), rank_memory_bytes, ranks=num_ranks)
+
+
+def check_adapters_fit(configs: list[ModelConfig], flags: WorkerFlags, common: CommonFlags) -> None:
+    """Raises SetupError if one of --lora-modules is too large for the workers of every model."""
+    for module in map(parse_lora_module, common.lora_modules or []):
+        files = PeftAdapter.find(module.path, module.revision)
+        needs_mib = [_adapter_mib_needed(files, config, flags, common) for config in configs]
+        needs_mib_of_bases = [mib for mib in needs_mib if mib is not None]
+        if needs_mib_of_bases and min(needs_mib_of_bases) > 0:
+            raise SetupError(
+                f"the adapter {module.name!r} is larger than a worker's memory for adapters; "
+                f"raise --lora-cache-mib to {min(needs_mib_of_bases)} or more"
+            )
+
+
+def _adapter_mib_needed(
+    files: PeftAdapter, config: ModelConfig, flags: WorkerFlags, common: CommonFlags
+) -> int | None:
+    """Returns 0 if the adapter fits as it is, and None if it does not suit this model."""
+    targets = Targets(config.graph)
+    updates = files.updates(targets, interleaves_experts=config.family.interleaves_experts)
+    try:
+        num_values = targets.num_values({update.module: update.rank for update in updates})
+    except SetupError:
+        return None  # the router chooses the base model, and says why if there is none
+    options = flags.model_options(common)
+    widened = flags.kernels == "reference"
+    dtype = choose_precision(config, options, gpu=flags.wants_gpu, widened=widened).dtype
+    if num_values <= adapter_capacity(targets, options, dtype):
+        return 0
+    return math.ceil(num_values * VALUE_BYTES[dtype] / (1 << 20))

@@ -62,6 +62,7 @@ class Command(TyperCommand):
             check_models(line.arguments, args, lists)
         if arguments == ["model"] and len(line.arguments) > 1:
             ctx.fail(_ONE_MODEL)
-        if not line.arguments and (use := find_use_ending_in_model(lists)):
+        lacks_model = "model" in arguments and not line.arguments
+        if lacks_model and (use := find_use_ending_in_model(lists)):
             line.arguments.append(use.values.pop())
         return super().parse_args(ctx, line.join(takes))

@@ -35,6 +35,7 @@ from kvbaton_cli.commands.flags import (
     WorkerFlags,
 )
 from kvbaton_cli.commands.local_workers import (
+    check_adapters_fit,
     check_model_fits,
     count_workers,
     memory_per_rank,
@@ -158,6 +159,7 @@ def serve(
     all_memory_bytes = memory_per_rank(configs, roles.values(), worker, common)
     for config, rank_memory_bytes in zip(configs, all_memory_bytes, strict=True):
         check_model_fits(config, roles.values(), rank_memory_bytes, worker, common)
+    check_adapters_fit(configs, worker, common)
     has_chat = ChatTemplate.load(checkpoints[0], router.chat_template) is not None
     for checkpoint in checkpoints:
         read_generation_config(checkpoint, request_defaults(router))  # only to check it

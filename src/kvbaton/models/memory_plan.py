@@ -179,7 +179,7 @@ def plan_memory(
     adapter_values = 0
     if takes_adapters:
         targets = Targets(graph)
-        adapter_values = _adapter_values(targets, options, dtype)
+        adapter_values = adapter_capacity(targets, options, dtype)
         if options.enable_lora:
             activation_bytes += adapter_values * VALUE_BYTES[dtype]
             activation_bytes += max_batch_tokens * targets.scratch_bytes_per_token(Shard(0, ranks))
@@ -236,7 +236,8 @@ def plan_memory(
     )
 
 
-def _adapter_values(targets: Targets, options: ModelOptions, dtype: str) -> int:
+def adapter_capacity(targets: Targets, options: ModelOptions, dtype: str) -> int:
+    """The number of values that each rank has room for, over all of its adapters."""
     if options.lora_cache_mib:
         return (options.lora_cache_mib << 20) // VALUE_BYTES[dtype]
     usual = targets.num_values(dict.fromkeys(targets.dense_modules(), options.max_lora_rank))

@@ -165,7 +165,7 @@ def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
     if plot and plot.suffix not in (".png", ".svg", ".pdf"):
         raise SetupError("--plot needs a name that ends in .png, .svg or .pdf")
     if plot and not importlib.util.find_spec("matplotlib"):
-        raise SetupError("--plot needs matplotlib: pip install 'kvbaton[plot]'")
+        raise SetupError("--plot needs the extra kvbaton[plot]; in a clone: pip install '.[plot]'")
     for path in filter(None, (json_file, plot)):
         check_writable(path)
 

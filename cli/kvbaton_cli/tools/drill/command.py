@@ -11,7 +11,7 @@ import typer
 
 from kvbaton.errors import SetupError
 from kvbaton_cli.commands.flag_kinds import flag
-from kvbaton_cli.commands.flags import RouterAdminPort
+from kvbaton_cli.commands.flags import ApiPort, RouterAdminPort
 from kvbaton_cli.commands.list_flags import read_values
 from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.admin_client import AdminClient
@@ -27,11 +27,16 @@ _RESUME_WITHIN_S = 600
 
 
 def drill(
-    port: Annotated[int, flag("port", "The router's API port.", min=0, max=65535)] = 8000,
+    port: ApiPort = 8000,
     admin_port: RouterAdminPort = 8001,
     api_key: Annotated[
         list[str] | None,
-        flag("api-key", "The API key. Repeat it for each tenant.", callback=read_values),
+        flag(
+            "api-key",
+            "The API key. Repeat it for each tenant.",
+            callback=read_values,
+            metavar="KEY",
+        ),
     ] = None,
     faults: Annotated[int, flag("faults", "Faults to inject.", min=1, max=10_000)] = 10,
     fault_kinds: Annotated[
