@@ -4,10 +4,13 @@ from itertools import pairwise
 
 import pytest
 
+from kvbaton.core.routers import Routers
+from kvbaton.core.suspect_pause import SuspectPause
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import Record, Sampling
 from kvbaton_router.supervision.phases import AssignmentPhase
+from tests.sim.catching import catches
 from tests.sim.devices import VOCAB
 from tests.sim.scenes import assert_exact, prompt, scene
 
@@ -143,6 +146,47 @@ def test_a_grammar_that_crashes_workers_is_contained_and_frames_nobody():
     assert fatal.failure.code == "worker_crash"
     assert deaths(world) == 7  # four make it a suspect, and it is then tried three times
     assert_exact(*others)
+
+
+def frame(world, seq):
+    """Two kills at its first chunk make the sequence a suspect."""
+    for _ in range(2):
+        busy_with(world, seq).kill()
+        world.run_for(0.01)
+
+
+def is_isolated_on(worker):
+    return worker.alive and any(seq.isolated for seq in worker.engine.scheduler.queues.running)
+
+
+@catches(SuspectPause.on_router_lost, "self._ends_at = self._now + _PAUSE_S", "pass")
+def test_a_suspect_whose_link_breaks_is_not_blamed_for_the_next_suspect():
+    world, router = scene_with_replacements("mixed", fatal_token=FATAL)
+    other = world.add_router()
+    seq = router.submit(prompt(2 * B), max_tokens=5)
+    frame(world, seq)
+    world.run_until(lambda: is_isolated_on(world.workers[-1]))
+    worker = world.workers[-1]
+    fatal = Record((world.now, "fatal"), [FATAL], 1, Sampling(1))
+    other.links[worker.name].to_worker([m.Run(1000, fatal, alone=True)])
+    world.run_until(lambda: len(worker.engine.sequences) == 2 and seq.assignment.has_reported_start)
+    router.links[worker.name].close()
+    world.run_until(lambda: not worker.alive)
+    world.finish()
+    assert_exact(seq)
+
+
+@catches(Routers.report_steps, "(seq.epoch, 0, 0)", "(seq.epoch, 0, 1)")
+def test_a_crash_while_a_suspects_grammar_compiles_does_not_repeat_one_of_its_steps():
+    world, router = scene_with_replacements("mixed")
+    seq = router.submit(prompt(2 * B), max_tokens=5, grammar="any")
+    frame(world, seq)
+    world.run_until(lambda: is_isolated_on(world.workers[-1]))
+    world.run_for(0.005)
+    assert world.workers[-1].compiling
+    world.workers[-1].kill()  # as another request's step could, since those go on meanwhile
+    world.finish()
+    assert_exact(seq)
 
 
 def test_broken_links_fail_no_sequence_that_waits_on_a_worker_which_serves_others():

@@ -9,6 +9,8 @@ from kvbaton.protocol.record import BLOCK_TOKENS as B
 from kvbaton.protocol.record import Record, Sampling
 from kvbaton_router.supervision.phases import AssignmentPhase
 from kvbaton_router.supervision.placement import Placement
+from kvbaton_router.supervision.state import Worker
+from tests.sim.catching import catches
 from tests.sim.scenes import assert_exact, assert_moved, prompt, scene
 
 
@@ -138,6 +140,22 @@ def test_a_worker_whose_pool_is_mostly_in_quarantine_drains_and_stops():
         assert world.now < 600
     assert len(world.workers[1].engine.pool.quarantined) > 12
     assert_exact(*sequences[:-1])
+
+
+@catches(Worker.is_starved_for, "bool(self.status.hung_sources)", "False")
+def test_no_request_waits_for_a_worker_whose_blocks_are_in_quarantine():
+    world, router = scene("prefill", "decode", blocks=8, budget=4 * B, quarantine_timeout_s=600)
+    world.hold_reads = True
+    first = router.submit(prompt(4 * B), max_tokens=9)
+    world.run_until(lambda: world.workers[1].engine.destination.hung_sources)
+    router.cancel(first)
+    world.workers[0].kill()
+    world.add_worker("prefill")
+    world.connect()
+    for number in range(1, 4):
+        seq = router.submit(prompt(4 * B, number), max_tokens=9)
+        world.run_until(seq.record.finish_reason, within_s=1)
+        assert_exact(seq)
 
 
 def test_an_open_breaker_leaves_the_sources_other_pairs_alone():

@@ -26,9 +26,9 @@ def prompt(length, seed=0):
 
 def assert_exact(*sequences, windows=(None,), state_blocks=0):
     for seq in sequences:
+        assert not seq.failure
         record = seq.record
         device = plain_device(record, int(seq.fingerprint.weights), windows, state_blocks)
-        assert not seq.failure
         prompt = record.tokens[: record.prompt_len]
         expected = plain_run(device, prompt, record.sampling, plain_slot(record))
         assert invariants.output(seq) == expected

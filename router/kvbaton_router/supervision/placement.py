@@ -68,6 +68,7 @@ class Placer:
         candidates = self._start_candidates(seq, match, sibling_worker)
         if not candidates:
             return None
+        candidates = [each for each in candidates if not each.is_starved_for(seq)] or candidates
         decode_workers = [worker for worker in candidates if not worker.is_prefill]
         prefill_workers = [
             worker
@@ -164,6 +165,8 @@ class Placer:
             return True
         if worker.is_prefill or not worker.has_free_slot or not _takes_kv_of(seq, worker):
             return False
+        if worker.is_starved_for(seq):
+            return False  # it would begin no read, so no breaker would open for the next stream
         if self._placement is Placement.ADAPTIVE and self._adaptive.would_stall(seq, worker):
             return False
         if may_probe:

@@ -145,6 +145,10 @@ class Worker:
         num_needed = self.blocks_needed(seq, len(seq.record.tokens) + BLOCK_TOKENS)
         return num_free_blocks < num_needed or not self.has_free_slot
 
+    def is_starved_for(self, seq: "Sequence") -> bool:
+        """Whether it is full while reads hang, so that the blocks it lacks may never come back."""
+        return bool(self.status.hung_sources) and self.is_full_for(seq)
+
 
 @dataclass(eq=False, slots=True)
 class Assignment:

@@ -26,6 +26,7 @@ from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.core.source import Source
 from kvbaton.core.step_time import Costs, StepTimeModel
+from kvbaton.core.suspect_pause import SuspectPause
 from kvbaton.core.tier_actions import Loaded
 from kvbaton.core.trust import Trust
 from kvbaton.core.usage import UsageMeter
@@ -148,6 +149,7 @@ class Engine:
             self._trust, self.scheduler, self.pool, self.prefix_cache, self.prefetcher
         )
         self._grammars = Grammars(self._outbox)
+        self._suspect_pause = SuspectPause(self.scheduler.queues)
         self._usage_meter = UsageMeter(self.pool, self.prefix_cache, self._step_time, self.counters)
         state_blocks = config.cache_groups[-1].state_blocks
         self._quarantine_watchdog = QuarantineWatchdog(
@@ -197,6 +199,7 @@ class Engine:
     def on_router_lost(self, router_id: int) -> None:
         """Ends the sequences of a link that has ended."""
         self._routers.remove(router_id)
+        self._suspect_pause.on_router_lost(router_id)
         for seq in list(self.sequences.values()):
             if seq.router_id == router_id:
                 self._remove(seq)
@@ -292,6 +295,7 @@ class Engine:
         self.source.revoke_overdue(now)
         self.destination.abandon_overdue(now)
         self.kept_streams.expire(now)
+        self._suspect_pause.advance(now)
         self.prefetcher.advance(now)
         self._drop_distrusted_kv()
         if not self._trust.undropped:

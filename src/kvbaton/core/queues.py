@@ -73,6 +73,7 @@ class Queues:
         self.waiting: dict[FlowShare, list[Sequence]] = {}
         self.waiting_to_receive: list[Sequence] = []  # these need blocks, but no tokens of a step
         self.flows = Flows()
+        self.admits_isolated = True  # written by SuspectPause
         self._prefix_cache = prefix_cache
         self._max_batch_tokens = max_batch_tokens
 
@@ -155,7 +156,7 @@ class Queues:
         if seq.awaits_grammar or seq.awaits_prefix:
             return False
         if seq.isolated:  # one runs at a time
-            return not any(other.isolated for other in self.running)
+            return self.admits_isolated and not any(other.isolated for other in self.running)
         return True
 
     def _step_has_room_for(self, seq: Sequence) -> bool:

@@ -78,12 +78,13 @@ class Routers:
         """Reports the work in flight, so that routers know what a crash interrupted.
 
         A router can tell the position of a decode by itself, so a worker that only decodes sends
-        nothing. While an isolated sequence's grammar compiles, that counts as its first position.
+        nothing. An isolated sequence whose grammar compiles is reported with no positions: other
+        sequences' steps go on meanwhile, so a crash then repeats no crash in a step of its own.
         """
         by_router: dict[int, list[m.ChunkReport]] = {}
         for seq in compiling:
             if seq.isolated:
-                by_router.setdefault(seq.router_id, []).append((seq.epoch, 0, 1))
+                by_router.setdefault(seq.router_id, []).append((seq.epoch, 0, 0))
         for step in steps:
             for seq, chunk in step:
                 if not seq.has_output or chunk.num_known_tokens > 1:
