@@ -6,7 +6,7 @@ from kvbaton.core.engine import Engine
 from kvbaton.core.fleet_cache.donor import MAX_STAY_S, Donor
 from kvbaton.core.fleet_cache.holder import Holder
 from kvbaton.core.fleet_cache.prefetcher import Prefetcher
-from kvbaton.core.fleet_cache.saver import Saver
+from kvbaton.core.fleet_cache.save_scheduler import SaveScheduler
 from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.features import FEATURES, Feature
@@ -278,7 +278,7 @@ def test_a_slow_tier_holds_no_block_and_delays_no_step():
     assert time_for_load(tier=SimTier(1000, entry_s=2)) == pytest.approx(time_for_load(), rel=0.1)
 
 
-@catches(Saver.refresh, "cache.unsaved[entry] = None", "pass")
+@catches(SaveScheduler.refresh, "cache.unsaved[entry] = None", "pass")
 def test_a_prefix_that_stays_in_use_stays_on_the_disk():
     disk = SimTier(60)
     world, router = fleet("mixed", blocks=400, tier=disk)

@@ -7,6 +7,7 @@ import pytest
 
 from kvbaton.core.budget import TokenBudget
 from kvbaton.core.engine import Engine
+from kvbaton.core.overlap import OverlapRule
 from kvbaton.core.queues import Queues
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.step_time import StepTimeModel
@@ -77,7 +78,7 @@ def test_a_slightly_shorter_prompt_waits_for_the_prefix_that_it_shares():
     assert shorter.cached_tokens == 20 * B
 
 
-@catches(Engine._may_overlap, "self._budget.is_long_prefill(steps[0])", "False")
+@catches(OverlapRule.allows_another_step, "self._budget.is_long_prefill(steps[0])", "False")
 def test_a_newcomer_waits_for_one_long_step_at_most():
     world, router, steps = timed_scene(0, 0.002, budget=512)
     router.submit(prompt(900), max_tokens=1)
@@ -171,7 +172,7 @@ def test_a_moved_sequence_that_waited_for_a_long_step_then_shares_none_with_a_pr
     hand_off_beside_a_long_prompt(prompt_tokens=B)
 
 
-@catches(Engine._may_overlap, "if self._budget.expects_handoffs and", "if False and")
+@catches(OverlapRule.allows_another_step, "if self._budget.expects_handoffs and", "if False and")
 def test_a_handoff_waits_for_one_step_with_a_prefill_at_most():
     hand_off_beside_a_long_prompt(prompt_tokens=2)
 

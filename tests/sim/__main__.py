@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from functools import partial
 
-from tests.sim import cache_stories, chaos
+from tests.sim import cache_stories, chaos, crossed_stories
 
 
 def attempt(run_seed, seed):
@@ -23,10 +23,16 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=100_000)
     parser.add_argument("--jobs", type=int, help="processes; by default one for each core")
-    parser.add_argument("--cache", action="store_true", help="stories of peers, tiers and audits")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--cache", action="store_true", help="stories of peers, tiers and audits")
+    kind.add_argument("--crossed", action="store_true", help="stories with all features at once")
     arguments = parser.parse_args()
-    run_seed = cache_stories.run_cache_seed if arguments.cache else chaos.run_seed
-    events = cache_stories.RARE_EVENTS if arguments.cache else chaos.RARE_EVENTS
+    if arguments.cache:
+        run_seed, events = cache_stories.run_cache_seed, cache_stories.RARE_EVENTS
+    elif arguments.crossed:
+        run_seed, events = crossed_stories.run_crossed_seed, crossed_stories.RARE_EVENTS
+    else:
+        run_seed, events = chaos.run_seed, chaos.RARE_EVENTS
     if arguments.seed is not None:
         print(dict(run_seed(arguments.seed)))
         return 0

@@ -38,9 +38,9 @@ class CacheStory(Story):
 
     max_len = _MAX_LEN
 
-    def __init__(self, seed):
+    def __init__(self, seed, traits=None):
         self.disk = SimTier(capacity=[6, 30, 300][seed % 11 % 3], entry_s=[0.002, 0.03][seed % 2])
-        super().__init__(seed)
+        super().__init__(seed, traits)
         self.stems = [self.random.choices(range(FATAL), k=_MAX_LEN) for _ in range(3)]
 
     def choose_smallest_pool(self):
@@ -86,11 +86,15 @@ class CacheStory(Story):
         pool = holder.engine.pool
         holder.act(lambda: [pool.discard(block) for block in list(pool.evictable)])
 
+    def check_audit(self, seq, finding):
+        assert finding.result is not Result.MISMATCH, f"an audit raised a false alarm: {finding}"
+
     def rare_events(self):
         world, counts = self.world, super().rare_events()
-        findings = [finding for router in world.routers for finding in router.findings]
-        mismatches = [each for each in findings if each.result is Result.MISMATCH]
-        assert not mismatches, f"an audit raised a false alarm: {mismatches}"
+        audits = [audit for router in world.routers for audit in router.audits]
+        for seq, finding in audits:
+            self.check_audit(seq, finding)
+        findings = [audit.finding for audit in audits]
         counts["an audit matched"] = len([each for each in findings if each.result is Result.MATCH])
         for tier in Tier:
             counts[f"tokens came from {tier}"] = world.fetched(tier)

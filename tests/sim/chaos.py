@@ -1,6 +1,7 @@
 """One seed, one random story: a fleet, requests and faults. `python -m tests.sim` runs many."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.cache_groups import blocks_to_finish
@@ -106,10 +107,27 @@ def run_seed(seed):
         raise AssertionError(f"replay with: python -m tests.sim --seed {seed}") from error
 
 
+class Traits(NamedTuple):
+    """The features that a story has from its start. The functions above say what each means."""
+
+    has_windows: bool
+    has_state: bool
+    has_tenants: bool
+    has_resumption: bool
+
+    @classmethod
+    def of(cls, seed):
+        return cls(has_windows(seed), has_state(seed), has_tenants(seed), has_resumption(seed))
+
+
 class Story:
     max_len = 100
+    fleets = FLEETS
+    spans_s = (0.05, 0.05, 0.5, 2)  # within which the requests arrive
+    two_models_chance = 0.1
 
-    def __init__(self, seed):
+    def __init__(self, seed, traits=None):
+        traits = traits or Traits.of(seed)
         self.world = world = World(seed)
         self.random = choose = world.random
         world.jitter = choose.choice([0, 0.01, 0.05])
@@ -117,27 +135,27 @@ class Story:
             world.network = Network(bytes_per_s=choose.choice([30_000, 300_000]))
         self.smallest_pool = choose.choice([3, 4, 6, 8, 16])
         self.stems = [[choose.randrange(FATAL) for _ in range(100)] for _ in range(2)]
-        self.two_models = choose.random() < 0.1
+        self.two_models = choose.random() < self.two_models_chance
         self.has_released_workers = choose.random() < 0.1
         self.windows = (None,)
-        if has_windows(seed):
+        if traits.has_windows:
             self.windows = choose.choice(WINDOWS)
             self.smallest_pool = choose.choice([4, 7, 7])
             self.has_released_workers = len(self.windows) == 1 and choose.random() < 0.5
-        self.has_state = has_state(seed)
+        self.has_state = traits.has_state
         if self.has_state:
             self.windows = self.windows if None in self.windows else (None,)
             self.smallest_pool = choose.choice([5, 7, 7])
             self.has_released_workers = False
         self.smallest_pool = self.choose_smallest_pool()
-        self.has_tenants = has_tenants(seed)
-        self.clients = [] if has_resumption(seed) else None
+        self.has_tenants = traits.has_tenants
+        self.clients = [] if traits.has_resumption else None
         self.faults = Faults(world, self.smallest_pool)
-        for role in choose.choice(FLEETS):
+        self.router_faults = resuming.RouterFaults(world, self.clients, self.start_router)
+        for role in choose.choice(self.fleets):
             self.start_worker(role, choose.randrange(2) if self.two_models else 0)
         for _ in range(choose.choice([1, 1, 2])):
-            placement = choose.choice([Placement.SPLIT] * 2 + [Placement.ADAPTIVE])
-            world.add_router(placement, **self.router_options())
+            self.start_router(choose.choice([Placement.SPLIT] * 2 + [Placement.ADAPTIVE]))
         Liveness(world, lambda seq: expected_failure(seq) is None)
 
     def choose_smallest_pool(self):
@@ -151,7 +169,7 @@ class Story:
 
     def run(self):
         world, choose = self.world, self.random
-        span_s = choose.choice([0.05, 0.05, 0.5, 2])
+        span_s = choose.choice(self.spans_s)
         for _ in range(choose.randint(2, 7)):
             world.after(choose.uniform(0, span_s), self.submit)
         if world.network:
@@ -181,7 +199,7 @@ class Story:
         kinds += [faults.unknown_message, faults.hold_reads]
         if self.clients is not None:
             kinds = [kind for kind in kinds if kind not in (faults.cancel, faults.kill_router)]
-            resuming.RouterFaults(world, self.clients).plan(span_s)
+            self.router_faults.plan(span_s)
         for _ in range(choose.choice([0, 1, 2, 3, 5])):
             world.after(choose.uniform(0, span_s), choose.choice(kinds))
         if choose.random() < 0.3:  # chance alone seldom lands between two steps of a handoff
@@ -267,6 +285,9 @@ class Story:
 
     # The fleet. Every worker that ends is replaced, so the promise always applies.
 
+    def start_router(self, placement):
+        self.world.add_router(placement, **self.router_options())
+
     def start_worker(self, role, weights):
         choose = self.random
         num_spare_blocks = choose.choice([0, 0, 3, 20])
@@ -331,7 +352,7 @@ class Story:
             "cache_salt": GARBLED if choose.random() < 0.02 else "",
         }
         if self.has_tenants:
-            sampling |= self.flow_and_adapter()
+            sampling |= self.flow_and_adapter(prompt)
         router, n = self.faults.some(self.world.routers), choose.choice([1, 1, 1, 3])
         if self.clients is None:
             router.submit_choices(prompt, n, **sampling)
@@ -339,7 +360,7 @@ class Story:
             stream_id = str(len(self.clients))
             self.clients.append(resuming.Client(self.world, stream_id, prompt, n, sampling))
 
-    def flow_and_adapter(self):
+    def flow_and_adapter(self, prompt):
         choose = self.random
         tenant, weight = choose.choice([("a", 1), ("a", 1), ("b", 3), ("c", 0.5)])
         adapters = [None, adapter(1), adapter(2, 32), adapter(3, 48), adapter(4)]

@@ -68,7 +68,19 @@ def adapter(number, num_values=16):
     return Adapter(f"{number:032x}", num_values)
 
 
-class ChecksumDevice:
+class SamePages:
+    """Copies recurrent states for a device on which any page can stand for the one at its place."""
+
+    def read_state(self, blocks):
+        return [self.read(block) for block in blocks]
+
+    def write_state(self, blocks, first_page, state):
+        """Fills some of this device's pages. The state's own device may have more or fewer."""
+        for page, block in enumerate(blocks, first_page):
+            self.write(block, state[page % len(state)])
+
+
+class ChecksumDevice(SamePages):
     """A model whose next token hashes every KV slot that it reads: one wrong slot changes it.
 
     It has a cache group for each of `windows`, and reads only the slots that a window shows.
@@ -164,7 +176,7 @@ class ChecksumDevice:
         return list(self.memory[block])
 
     def write(self, block, data):
-        self.memory[block] = data
+        self.memory[block] = list(data)
 
     def poison(self, block):
         self.memory[block] = list(POISON)
@@ -174,7 +186,7 @@ class DeviceCrash(Exception):
     pass
 
 
-class ModelDevice:
+class ModelDevice(SamePages):
     """A real model on the real kernels."""
 
     def __init__(self, model):

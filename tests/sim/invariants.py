@@ -25,7 +25,7 @@ def check_worker(worker):
     owners = Counter(
         block for seq in (*scheduler.queues.running, *closing) for block in seq.block_table
     )
-    fetches = [wanted.fetch for wanted in engine.prefetcher.in_flight.values()]
+    fetches = [wanted.fetch for wanted in engine.fleet_cache.prefetcher.in_flight.values()]
     owners.update(block for each in fetches for block in (*each.cached_blocks, *each.load.blocks))
     assert owners == pool.ref_counts, "a held block has no owner, or the reverse"
     states = [
@@ -51,6 +51,7 @@ def check_worker(worker):
     for seq in engine.source.exports:
         leased = worker.leased.get((seq.router_id, seq.epoch), set())
         assert leased.issubset(seq.block_table), "a block was freed while a lease names it"
+    check_trust(worker)
     windows = worker.device.windows
     if any(windows):
         check_windows(worker, windows)
@@ -66,12 +67,25 @@ def check_worker(worker):
     for read in worker.reads.values():
         reader = engine.destination.reading.get(read.id)
         kept = set(reader.block_table) if reader else pool.quarantined
-        if wanted := engine.prefetcher.in_flight.get(read.id):
+        if wanted := engine.fleet_cache.prefetcher.in_flight.get(read.id):
             reader, kept = wanted, wanted.fetch.load.blocks
         for block in read.written_blocks:
             assert block not in written, "a read and a step write to one block"
             assert block in kept, "a read can write to a block that is up for reuse"
             assert owners[block] == bool(reader), "a read writes to another sequence's block"
+
+
+def check_trust(worker):
+    """No KV that the worker has been told to distrust outlives the poll that drops it."""
+    engine, trust = worker.engine, worker.engine._trust
+    entries = engine.prefix_cache.entries.values()
+    if trust.generation > worker.checked_generation:
+        worker.checked_generation = trust.generation
+        assert not entries, "distrusted KV is still cached"
+    if trust._distrusted and not trust.undropped:
+        assert all(trust.accepts(each.origins) for each in entries), "distrusted KV is still cached"
+        running = engine.scheduler.queues.running
+        assert all(trust.accepts(seq.origins) for seq in running), "distrusted KV is still in use"
 
 
 def check_windows(worker, windows):
@@ -169,9 +183,9 @@ def held(world):
                 f"{worker.name} leases": len(engine.source.exports),
                 f"{worker.name} imports": len(engine.destination.imports),
                 f"{worker.name} reads": len(engine.destination.reading) + len(worker.reads),
-                f"{worker.name} fetches": len(engine.prefetcher.in_flight),
-                f"{worker.name} wanted prefixes": len(engine.prefetcher.wanted),
-                f"{worker.name} offers": len(engine.prefetcher.offers),
+                f"{worker.name} fetches": len(engine.fleet_cache.prefetcher.in_flight),
+                f"{worker.name} wanted prefixes": len(engine.fleet_cache.prefetcher.wanted),
+                f"{worker.name} offers": len(engine.fleet_cache.prefetcher.offers),
             }
     for index, router in enumerate(world.routers):
         if router.alive:

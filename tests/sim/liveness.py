@@ -38,7 +38,10 @@ class Liveness:
 
 
 def _is_behind_real_work(worker, seq):
-    """The worker computes this sequence, or an older prompt, or lacks slots, blocks or tokens."""
+    """The worker computes this sequence, or an older prompt, or lacks room for it.
+
+    That room is a slot, blocks, a step's tokens, or a place for its adapter.
+    """
     if not worker.alive or worker.frozen or not worker.plans:
         return False
     engine, age = worker.engine, seq.record.age
@@ -49,6 +52,9 @@ def _is_behind_real_work(worker, seq):
     if engine.pool.num_available < num_kv_blocks + 2 * worker.device.state_blocks:
         return True
     step = engine.scheduler.steps_in_flight[0]
+    lacks_adapter_room = seq.record.adapter and engine.scheduler.adapters_are_full
+    if lacks_adapter_room and any(other.record.adapter for other, _ in step):
+        return True
     for other, chunk in step:
         is_older_prefill = chunk.num_known_tokens > 1 and other.place_in_line < age
         if other.record.age == age or other.isolated or is_older_prefill:

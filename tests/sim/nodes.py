@@ -103,6 +103,7 @@ class SimWorker(Node):
         self.leased = defaultdict(set)  # blocks, by router and epoch, until the lease is revoked
         self.forgotten = set()
         self.compiling = set()
+        self.checked_generation = 0  # of its cache
         self._free = set(range(blocks))
 
     def drain(self):
@@ -210,20 +211,23 @@ class SimWorker(Node):
         else:
             # As with RDMA, memory that the source has reused is read without complaint.
             ok = source.alive and not world.fail_reads and not world.random.random() < world.jitter
-            pages = range(read.first_state_page, read.first_state_page + len(read.state_blocks))
-            state = [read.remote_state[page % len(read.remote_state)] for page in pages]
-            blocks = (read.remote_blocks + state)[: None if ok else len(read.written_blocks) // 2]
-            data = [source.device.read(block) for block in blocks]
+            num_written = len(read.written_blocks) if ok else len(read.written_blocks) // 2
+            data = [source.device.read(block) for block in read.remote_blocks[:num_written]]
+            state_blocks = read.state_blocks[: num_written - len(data)]
+            state = source.device.read_state(read.remote_state) if state_blocks else None
             _, to_land_s = world.read_s(read)
-            world.after(world.duration(to_land_s), self.act, self._land, read, data, ok)
+            landing = (self._land, read, data, state_blocks, state, ok)
+            world.after(world.duration(to_land_s), self.act, *landing)
 
-    def _land(self, read, data, ok):
-        for block, content in zip(read.written_blocks, data, strict=False):
+    def _land(self, read, data, state_blocks, state, ok):
+        for block, content in zip(read.local_blocks, data, strict=False):
             self.device.write(block, content)
+        if state_blocks:
+            self.device.write_state(state_blocks, read.first_state_page, state)
         del self.reads[read.id]
         if read.id in self.engine.destination.abandoned_reads:
             self.world.note("an abandoned read landed")
-        peers = self.engine.prefetcher.peers
+        peers = self.engine.fleet_cache.peers
         if read.id in peers.reads and read.id not in peers.open:
             self.world.note("an abandoned fetch landed")
         self.engine.on_read(read.id, ok)
@@ -240,10 +244,14 @@ class SimRouter(Node):
         self.with_prompt_logprobs = set()
         self.left = set()  # the sequences whose clients have gone to resume elsewhere
         self.answered = []  # recalls
-        self.findings = []  # of audits
+        self.audits = []  # that have ended
         self.update_times = defaultdict(list)  # by sequence: when it had new output or failed
         self._on_actions = on_actions
         self._id = len(world.routers)
+
+    @property
+    def findings(self):
+        return [audit.finding for audit in self.audits]
 
     def submit(
         self,
@@ -297,7 +305,7 @@ class SimRouter(Node):
         for seq in actions.updated:
             self.update_times[seq].append(self.world.now)
         self.answered += actions.answered
-        self.findings += [audit.finding for audit in actions.audits]
+        self.audits += actions.audits
         if self._on_actions:
             self._on_actions(actions)
         if CHECKED:

@@ -134,8 +134,9 @@ def _has_ended(seq):
 class RouterFaults:
     """Every router that dies is replaced."""
 
-    def __init__(self, world, clients):
+    def __init__(self, world, clients, start_router):
         self._world, self._random, self._clients = world, world.random, clients
+        self._start_router = start_router
 
     def plan(self, span_s):
         world, choose = self._world, self._random
@@ -162,7 +163,7 @@ class RouterFaults:
                 link.partition()
         router.kill()
         placement = self._random.choice(list(Placement))
-        self._world.after(self._random.uniform(0, 0.5), self._world.add_router, placement)
+        self._world.after(self._random.uniform(0, 0.5), self._start_router, placement)
 
     def lose_host(self, worker=None):
         """A router and a worker go together, and the others may not hear of it."""

@@ -7,9 +7,8 @@ import pytest
 
 from kvbaton.core.fleet_cache.peer_fetches import PeerFetches
 from kvbaton.core.fleet_cache.prefetcher import Prefetcher
-from kvbaton.core.fleet_cache.saver import Saver
+from kvbaton.core.fleet_cache.save_scheduler import SaveScheduler
 from kvbaton_router.supervision.audits.computation import Computation
-from kvbaton_router.supervision.fleet_cache.fetch_rule import FetchRule
 from kvbaton_router.supervision.fleet_cache.fetches import Fetches
 from tests.sim.cache_stories import RARE_EVENTS, run_cache_seed
 from tests.support.planting import plant
@@ -26,15 +25,11 @@ FAULTS = {
         "a read can write to a block that is up for reuse",
     ),
     "a block saved although it was reused during the copy": (
-        (Saver.on_copied, "cache.is_unchanged(entry.blocks, entry.serial)", "True"),
+        (SaveScheduler.on_copied, "cache.is_unchanged(entry.blocks, entry.serial)", "True"),
         WRONG_KV,
     ),
     "all of a load cached although it ended early": (
         (Prefetcher._cache, "[: len(loaded.tiers)]", ""),
-        WRONG_KV,
-    ),
-    "a fetch from another fingerprint": (
-        (FetchRule.allows, "holder.hello.fingerprint == fetcher.hello.fingerprint", "True"),
         WRONG_KV,
     ),
     "an audit on another fingerprint": (

@@ -20,6 +20,7 @@ from kvbaton.executor.runner import Runner
 from kvbaton.protocol import prefixes
 from kvbaton_router.supervision.blame import Blame
 from kvbaton_router.supervision.breakers import Breakers
+from kvbaton_router.supervision.progress import ProgressTracker
 from kvbaton_router.supervision.recalls import Recall
 from kvbaton_router.supervision.send_queue import SendQueue
 from kvbaton_router.supervision.supervisor import Supervisor
@@ -52,7 +53,7 @@ FAULTS = {
         "not self._released_ids.clear():",
     ),
     "a token accepted twice": (
-        Supervisor._on_token,
+        ProgressTracker._on_token,
         "token.position != len(record.tokens)",
         "token.position > len(record.tokens)",
     ),
@@ -188,6 +189,11 @@ FAULTS_OF_RESUMPTION = {
 def test_every_seed_passes_and_together_they_reach_every_rare_branch():
     reached = sum(map(run_seed, SEEDS), Counter())
     assert set(reached) >= RARE_EVENTS
+
+
+@pytest.mark.parametrize("seed", [1574, 26044], ids=["a starved destination", "a framed suspect"])
+def test_a_rare_story_beyond_those_passes(seed):
+    assert run_seed(seed)
 
 
 def test_a_seed_replays_exactly():

@@ -52,9 +52,18 @@ class SimTiers:
         return self.worker.hello.fingerprint, group, block_hash
 
     def _copy(self, entries):
-        device = self.worker.device
-        self._copies = [(each, [device.read(block) for block in each.blocks]) for each in entries]
+        self._copies = [(entry, self._read(entry)) for entry in entries]
         self.worker.engine.on_copied()
+
+    def _read(self, entry):
+        device = self.worker.device
+        return device.read_state(entry.blocks) if entry.is_state else device.read(entry.blocks[0])
+
+    def _write(self, entry, data):
+        if entry.is_state:
+            self.worker.device.write_state(entry.blocks, 0, data)
+        else:
+            self.worker.device.write(entry.blocks[0], data)
 
     def _commit(self, is_valid):
         for (entry, data), valid in zip(self._copies, is_valid, strict=True):
@@ -86,14 +95,9 @@ class SimTiers:
                 break
             data, origins = found
             self.tier.entries.move_to_end(key)
-            for page, block in enumerate(entry.blocks):  # the writer's state may have other pages
-                self.worker.device.write(block, _copy_of(data[page % len(data)]))
+            self._write(entry, data)
             num_loaded += 1
             all_origins |= origins
         self.worker.engine.on_loaded(
             load.id, Loaded(end, (self.tier.kind,) * num_loaded, all_origins)
         )
-
-
-def _copy_of(data):
-    return list(data) if isinstance(data, list) else data

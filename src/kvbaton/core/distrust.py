@@ -1,7 +1,7 @@
 """Drops the KV that an audit has put in doubt."""
 
 from kvbaton.core.blocks import BlockPool
-from kvbaton.core.fleet_cache.prefetcher import Prefetcher
+from kvbaton.core.fleet_cache.cache import FleetCache
 from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.trust import Trust
@@ -21,27 +21,27 @@ class DistrustedKv:
         scheduler: Scheduler,
         pool: BlockPool,
         prefix_cache: PrefixCache,
-        prefetcher: Prefetcher,
+        fleet_cache: FleetCache,
     ) -> None:
         self._trust = trust
         self._scheduler = scheduler
         self._pool = pool
         self._prefix_cache = prefix_cache
-        self._prefetcher = prefetcher
+        self._fleet_cache = fleet_cache
 
-    def drop(self) -> list[str]:
-        """Does so if it can yet, and returns the origins whose KV has gone."""
+    def drop(self) -> None:
+        """Call at each poll. It does nothing unless an origin is undropped and no step runs."""
         if not self._trust.undropped or self._scheduler.steps_in_flight:
-            return []
+            return
         if self._trust.own_origin in self._trust.undropped:
-            self._prefetcher.discard_fetches()
+            self._fleet_cache.prefetcher.discard_fetches()
         for seq in list(self._scheduler.queues.running):
             if self._is_in_doubt(seq.origins):
                 self._scheduler.evict(seq)
         for block, entry in list(self._prefix_cache.entries.items()):
             if self._is_in_doubt(entry.origins):
                 self._pool.uncache(block)
-        return self._trust.on_dropped()
+        self._fleet_cache.drop_from_tiers(self._trust.on_dropped())
 
     def _is_in_doubt(self, origins: Origins) -> bool:
         undropped = self._trust.undropped

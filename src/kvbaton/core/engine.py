@@ -1,22 +1,20 @@
 """One worker's logic. Tell it what happened, then `poll` it for what to do."""
 
 import itertools
-from dataclasses import dataclass, field
 
 from kvbaton.core.actions import Actions, Outbox
 from kvbaton.core.adapters import ResidentAdapters
 from kvbaton.core.block_table import BlockTable
 from kvbaton.core.blocks import BlockPool
 from kvbaton.core.budget import Policy, TokenBudget
+from kvbaton.core.config import EngineConfig
 from kvbaton.core.counters import Counters
 from kvbaton.core.destination import Destination
 from kvbaton.core.distrust import DistrustedKv
-from kvbaton.core.fleet_cache.donor import Donor
-from kvbaton.core.fleet_cache.holder import Holder
-from kvbaton.core.fleet_cache.prefetcher import Prefetcher
-from kvbaton.core.fleet_cache.saver import Saver
+from kvbaton.core.fleet_cache.cache import FleetCache
 from kvbaton.core.grammars import Grammars
 from kvbaton.core.kept_streams import KeptStreams
+from kvbaton.core.overlap import OverlapRule
 from kvbaton.core.plan import Sampled
 from kvbaton.core.prefix_cache import PrefixCache
 from kvbaton.core.quarantine import QuarantineWatchdog
@@ -25,45 +23,21 @@ from kvbaton.core.routers import Routers
 from kvbaton.core.scheduler import Scheduler
 from kvbaton.core.sequence import Sequence, SequencePhase
 from kvbaton.core.source import Source
-from kvbaton.core.step_time import Costs, StepTimeModel
+from kvbaton.core.step_time import StepTimeModel
 from kvbaton.core.suspect_pause import SuspectPause
 from kvbaton.core.tier_actions import Loaded
 from kvbaton.core.trust import Trust
 from kvbaton.core.usage import UsageMeter
-from kvbaton.protocol import fetch_messages as f
 from kvbaton.protocol import messages as m
-from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, CacheGroups, groups_of_sequence
-from kvbaton.protocol.features import FEATURES
-from kvbaton.protocol.fingerprint import Fingerprint
+from kvbaton.protocol.cache_groups import groups_of_sequence
+from kvbaton.protocol.fetch_messages import FetchToWorker
 from kvbaton.protocol.frames import Unreadable
 from kvbaton.protocol.lifecycle import State, Usage
 from kvbaton.protocol.origins import passed_on
 from kvbaton.protocol.prefix_query import Tier
 from kvbaton.protocol.record import BLOCK_TOKENS, Adapter
 
-
-@dataclass(frozen=True, slots=True)
-class EngineConfig:
-    fingerprint: Fingerprint
-    blocks: int  # in the KV pool
-    block_bytes: int
-    max_len: int  # of one sequence, prompt and output together
-    vocab_size: int
-    costs: Costs = field(default_factory=Costs)
-    cache_groups: CacheGroups = ONE_FULL_GROUP
-    state_bytes: int = 0  # of one sequence's recurrent state, over all ranks
-    overlap: bool = True  # plan a step while the one before it runs
-    speculative_tokens: int = 0  # the most draft tokens for one sequence in one step
-    max_sequences: int = 4096  # running and waiting together
-    max_running: int = m.DEFAULT_MAX_RUNNING  # the number of slots
-    max_adapters: int = 0  # that are resident at once
-    adapter_values: int = 0  # the size of the memory for those
-    worker_id: str = ""
-    has_tiers: bool = False  # the worker carries out saves and loads
-    features: tuple[str, ...] = FEATURES
-    lease_timeout_s: float = 30.0  # from a handoff's cut until its source goes on by itself
-    transfer_timeout_s: float = 10.0  # for one read
-    quarantine_timeout_s: float = 30.0  # for which quarantine may starve the worker
+__all__ = ["Engine", "EngineConfig"]
 
 
 class Engine:
@@ -96,7 +70,6 @@ class Engine:
         self.pool = BlockPool(config.blocks, self.prefix_cache)
         self._step_time = StepTimeModel(config.costs)
         budget = TokenBudget(policy, self._step_time, config.max_running, config.speculative_tokens)
-        self._budget = budget
         self.adapters = ResidentAdapters(
             config.max_adapters, config.adapter_values, self._outbox, self.counters
         )
@@ -123,30 +96,21 @@ class Engine:
             config.state_bytes,
             config.transfer_timeout_s,
         )
+        self._overlap = OverlapRule(config, self.scheduler, budget, self.destination)
         self._routers = Routers(self.prefix_cache, self._outbox)
         self.kept_streams = KeptStreams(self._outbox, self._routers)
-        self.prefetcher = Prefetcher(
+        self.fleet_cache = FleetCache(
+            config,
             self.pool,
             self.prefix_cache,
             self._step_time,
             self._trust,
+            self._routers,
             self._outbox,
             self.counters,
-            config.cache_groups,
-            config.transfer_timeout_s,
-            has_tiers=config.has_tiers,
-        )
-        self.saver = Saver(
-            self.prefix_cache, self._trust, self._outbox, config.cache_groups, config.block_bytes
-        )
-        self._holder = Holder(
-            self.pool, self.prefix_cache, self._trust, self._outbox, config.cache_groups
-        )
-        self._donor = Donor(
-            config.worker_id, self.prefix_cache, self._routers, self._outbox, config.cache_groups
         )
         self._distrusted = DistrustedKv(
-            self._trust, self.scheduler, self.pool, self.prefix_cache, self.prefetcher
+            self._trust, self.scheduler, self.pool, self.prefix_cache, self.fleet_cache
         )
         self._grammars = Grammars(self._outbox)
         self._suspect_pause = SuspectPause(self.scheduler.queues)
@@ -170,14 +134,14 @@ class Engine:
             hung_sources=tuple(sorted(self.destination.hung_sources)),
             key_cost=self.config.costs.key,
             adapters=tuple(sorted(self.adapters.residents)),
-            fetch_token_s=_one_significant_digit(self.prefetcher.peers.read_time.token_s),
+            fetch_token_s=_one_significant_digit(self.fleet_cache.peers.read_time.token_s),
             cache_generation=self._trust.generation,
             known_answer=self._known_answer,
         )
 
     @property
     def fetched_tokens(self) -> dict[Tier, int]:
-        return self.prefetcher.fetched_tokens
+        return self.fleet_cache.prefetcher.fetched_tokens
 
     @property
     def num_audit_faults(self) -> int:
@@ -203,7 +167,7 @@ class Engine:
         for seq in list(self.sequences.values()):
             if seq.router_id == router_id:
                 self._remove(seq)
-        self.prefetcher.on_router_lost(router_id)
+        self.fleet_cache.on_router_lost(router_id)
 
     def on_message(self, router_id: int, message: m.ToWorker | Unreadable) -> None:
         match message:
@@ -212,16 +176,8 @@ class Engine:
             case m.About(epoch):
                 if seq := self.sequences.get((router_id, epoch)):
                     self._on_order(seq, message)
-            case f.LeasePrefix() | f.CheckLease() | f.MarkCopy():
-                self._holder.on_message(router_id, message)
-            case f.ReadPrefix() | f.FetchEnded():
-                self.prefetcher.peers.on_message(router_id, message)
-            case f.PrefixOffer():
-                self.prefetcher.on_offer(router_id, message)
-            case f.OfferPassedOn():
-                self._donor.on_offer_passed_on()
-            case f.OfferEnded():
-                self._donor.on_offer_ended()
+            case _ if isinstance(message, FetchToWorker):
+                self.fleet_cache.on_message(router_id, message)
             case m.Distrust():
                 self._trust.add(message)
             case m.KnownAnswer(digest):
@@ -261,22 +217,22 @@ class Engine:
 
     def on_read(self, read_id: int, ok: bool) -> None:
         """A read has ended, and will write no more. Until then its blocks are not used again."""
-        if read_id in self.prefetcher.peers.reads:
-            self.prefetcher.peers.on_read(read_id, ok)
+        if read_id in self.fleet_cache.peers.reads:
+            self.fleet_cache.peers.on_read(read_id, ok)
         else:
             self.destination.on_read(read_id, ok)
 
     def on_loaded(self, load_id: int, loaded: Loaded) -> None:
         """A Load has ended on every rank, and will write no more."""
-        self.prefetcher.on_loaded(load_id, loaded)
+        self.fleet_cache.on_loaded(load_id, loaded)
 
     def on_copied(self) -> None:
         """Every rank has copied the entries of the last Save out of its pool."""
-        self.saver.on_copied()
+        self.fleet_cache.on_copied()
 
     def on_saved(self) -> None:
         """Every rank has carried out the last CommitSave, or has given it up."""
-        self.saver.on_saved()
+        self.fleet_cache.on_saved()
 
     def drain(self) -> None:
         """Asks the routers to move the sequences away. The state is STOPPED once none is left."""
@@ -296,19 +252,14 @@ class Engine:
         self.destination.abandon_overdue(now)
         self.kept_streams.expire(now)
         self._suspect_pause.advance(now)
-        self.prefetcher.advance(now)
+        self.fleet_cache.advance(now)
         self._drop_distrusted_kv()
         if not self._trust.undropped:
             self._plan_steps()
-        self.prefetcher.start_early()
-        if self.config.has_tiers:
-            # In a pool that is nearly full, entries would be evicted while they are gathered.
-            has_room = self.pool.num_available > self.pool.size // 8
-            is_busy = bool(self.scheduler.steps_in_flight)
-            self.saver.start_save(now, may_gather=is_busy and has_room)
+        self.fleet_cache.start_copies(now, is_computing=bool(self.scheduler.steps_in_flight))
         self.adapters.start_load()
         self.source.send_leases(now)
-        self.destination.start_reads(now, self.prefetcher.peers.num_blocks)
+        self.destination.start_reads(now, self.fleet_cache.peers.num_blocks)
         self._update_state(now)
         self._routers.report_state(self.status())
         self._routers.report_steps(
@@ -322,33 +273,15 @@ class Engine:
             for seq in list(self.sequences.values()):
                 self._outbox.reply(seq, m.Refused(seq.epoch))
                 self._remove(seq)
-        origins = self._distrusted.drop()
-        if self.config.has_tiers:
-            self._outbox.actions.distrusted += origins
+        self._distrusted.drop()
 
     def _plan_steps(self) -> None:
-        while not self.scheduler.steps_in_flight or self._may_overlap():
+        while self._overlap.allows_another_step():
             plan = self.scheduler.schedule()
             if plan is None:
                 return
             self._outbox.actions.plans.append(plan)
         self.scheduler.admit_incoming()
-
-    def _may_overlap(self) -> bool:
-        """Whether a second step may be queued behind the one in flight."""
-        steps = self.scheduler.steps_in_flight
-        if len(steps) > 1 or not self.config.overlap or self.config.speculative_tokens:
-            return False
-        if self._budget.is_long_prefill(steps[0]):
-            return False  # a newcomer would wait for both steps, and overlap would gain little
-        if self._budget.expects_handoffs and self._budget.is_too_long_before_handoff(steps[0]):
-            return False  # a handoff comes unannounced, and its stream would wait for both steps
-        if not self.destination.imports:
-            return True
-        # A queued step would lengthen the pause of a sequence that is about to move here.
-        # Behind a step with a prefill, which is long, overlap would also gain little.
-        has_prefill = any(chunk.length > 1 for _, chunk in steps[0])
-        return not has_prefill and not self.destination.expects_decode()
 
     def _update_state(self, now: float) -> None:
         if self._quarantine_watchdog.has_timed_out(now):
@@ -357,23 +290,20 @@ class Engine:
             else:  # no peer took the sequences, but routers have their records
                 self.state = self.state.toward(State.STOPPED)
         is_idle = not self.sequences and not self.scheduler.steps_in_flight
-        if is_idle and self.state is State.DRAINING:
-            is_saving = self.config.has_tiers and self.saver.is_busy
-            if self._donor.may_exit(now, self.pool.size, is_saving=is_saving):
-                self.state = self.state.toward(State.STOPPED)
+        if is_idle and self.state is State.DRAINING and self.fleet_cache.may_exit(now):
+            self.state = self.state.toward(State.STOPPED)
 
     # The SchedulerListener
 
     def on_turn(self, seq: Sequence) -> bool:
-        return self.prefetcher.on_turn(seq)
+        return self.fleet_cache.on_turn(seq)
 
     def on_admitted(self, seq: Sequence) -> None:
         if seq.is_incoming:
             self.destination.on_admitted(seq)
         else:
             self._grammars.compile(seq)  # an isolated sequence's has waited until here
-            self.saver.refresh(seq.block_table)
-            fetched = self.prefetcher.remove(seq)
+            fetched = self.fleet_cache.on_started(seq)
             started = m.Started(seq.epoch, seq.num_computed_tokens, fetched, passed_on(seq.origins))
             self._outbox.reply(seq, started)
 
@@ -383,7 +313,7 @@ class Engine:
 
     def on_preempted(self, seq: Sequence) -> None:
         self._routers.report_preemption(seq)
-        self.prefetcher.add(seq, from_peers=False, may_start_early=False)
+        self.fleet_cache.on_preempted(seq)
 
     def on_closed(self, seq: Sequence) -> None:
         self._grammars.discard(seq)
@@ -407,7 +337,7 @@ class Engine:
             self._outbox.send(router_id, m.Refused(message.epoch))
         elif isinstance(message, m.Run):
             seq = self._add(router_id, message, SequencePhase.WAITING, isolated=message.alone)
-            self.prefetcher.add(seq, from_peers=message.fetches)
+            self.fleet_cache.on_waiting(seq, from_peers=message.fetches)
             if message.export:
                 self.scheduler.pause_after_next_token(seq)
                 self.source.begin(seq)
@@ -479,7 +409,7 @@ class Engine:
         if lacks_kv and self.config.has_tiers:  # the source may have saved what it could not give
             if seq.phase is SequencePhase.RUNNING:
                 self.scheduler.evict(seq)
-            self.prefetcher.add(seq, from_peers=False)
+            self.fleet_cache.on_waiting(seq, from_peers=False)
         if resume.reports_origins and seq.phase is SequencePhase.RUNNING:
             self._outbox.reply(seq, m.Resumed(seq.epoch, passed_on(seq.origins)))
 
@@ -507,7 +437,7 @@ class Engine:
         self.kept_streams.on_removed(seq)
         self.source.forget(seq)
         self.destination.forget(seq)
-        self.prefetcher.remove(seq)
+        self.fleet_cache.forget(seq)
         self.scheduler.remove(seq)
 
 

@@ -1,7 +1,7 @@
 """Which origins of KV a worker has been told to distrust, its own among them."""
 
 from kvbaton.protocol.messages import Distrust
-from kvbaton.protocol.origins import Origins, origin_of, worker_of
+from kvbaton.protocol.origins import Origins, origin_of, worker_id_of
 
 _FAULTS_TO_LEAVE = 2
 _MAX_REMEMBERED = 1024
@@ -36,7 +36,7 @@ class Trust:
 
     def add(self, distrust: Distrust) -> None:
         origin = distrust.origin
-        if distrust.is_proven and worker_of(origin) == self._own_id:
+        if distrust.is_proven and worker_id_of(origin) == self._own_id:
             self._faulty_generations.add(origin)
         if origin in self._distrusted:
             return

@@ -16,7 +16,7 @@ def origin_of(worker_id: str, generation: int) -> str:
     return f"{worker_id}/{generation}" if generation else worker_id
 
 
-def worker_of(origin: str) -> str:
+def worker_id_of(origin: str) -> str:
     worker_id, _, _ = origin.partition("/")
     return worker_id
 
@@ -33,11 +33,11 @@ def passed_on(origins: Origins) -> tuple[str, ...]:
 
 def stated_by(own_origin: str, origins: Origins) -> tuple[str, ...]:
     """Lists the origins of KV that a worker gives to a peer. `with_source` reads them."""
-    goes_without_saying = own_origin == worker_of(own_origin)
+    goes_without_saying = own_origin == worker_id_of(own_origin)
     return passed_on(origins) if goes_without_saying else (own_origin, *passed_on(origins))
 
 
 def with_source(stated: Iterable[str], source_id: str) -> Origins:
     """A source that states no generation of its own is in its first."""
     origins = frozenset(stated)
-    return origins if source_id in map(worker_of, origins) else origins | {source_id}
+    return origins if source_id in map(worker_id_of, origins) else origins | {source_id}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvbaton.protocol.fingerprint import Fingerprint
 from kvbaton.protocol.messages import Hello
-from kvbaton.protocol.origins import generation_of, worker_of
+from kvbaton.protocol.origins import generation_of, worker_id_of
 from kvbaton.protocol.record import MAX_PRIORITY, Record
 from kvbaton_router.supervision.audits.computation import (
     Computation,
@@ -36,7 +36,7 @@ class Suspect(NamedTuple):
 
     @property
     def id(self) -> str:
-        return worker_of(self.origin)
+        return worker_id_of(self.origin)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ class Investigation:
         self._num_tokens = trail.num_tokens_by_worker()
         self._hosts = {leg.worker.node for leg in trail.legs}
         self._involved = {leg.worker.id for leg in trail.legs}
-        self._involved.update(*(map(worker_of, leg.origins) for leg in trail.legs))
+        self._involved.update(*(map(worker_id_of, leg.origins) for leg in trail.legs))
         self._checked_on: list[str] = []
 
     def steps(self) -> Steps:
@@ -160,7 +160,7 @@ class Investigation:
         return _one_of(suspects, "two computations with no cache agree against the request")
 
     def _has_been_dropped(self, origin: str) -> bool:
-        worker = self._workers.get(worker_of(origin))
+        worker = self._workers.get(worker_id_of(origin))
         return worker is not None and generation_of(origin) < worker.status.cache_generation
 
     def _test_known_answers(self, worker_ids: Iterable[str], priority: int = 0) -> _VerdictSteps:
@@ -200,8 +200,8 @@ class Investigation:
         return hello.id == avoided_id, shares_host, is_involved, self._num_tokens[hello.id]
 
     def _suspect_by_origin(self, origin: str) -> Suspect:
-        worker = self._workers.get(worker_of(origin))
-        return Suspect(origin, worker.hello.id_and_place if worker else worker_of(origin))
+        worker = self._workers.get(worker_id_of(origin))
+        return Suspect(origin, worker.hello.id_and_place if worker else worker_id_of(origin))
 
 
 def _first_to_be_wrong(wrong: list[Computation], sampler: Suspect) -> _Verdict:

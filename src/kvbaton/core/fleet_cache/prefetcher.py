@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvbaton.core.actions import Outbox
 from kvbaton.core.blocks import BlockPool
+from kvbaton.core.config import EngineConfig
 from kvbaton.core.counters import Counters
 from kvbaton.core.fleet_cache.fetch import Fetch, blocks_for_hit, query_for
 from kvbaton.core.fleet_cache.peer_fetches import PeerFetches
@@ -65,19 +66,16 @@ class Prefetcher:
 
     def __init__(
         self,
+        config: EngineConfig,
         pool: BlockPool,
         prefix_cache: PrefixCache,
         step_time: StepTimeModel,
         trust: Trust,
         outbox: Outbox,
         counters: Counters,
-        groups: CacheGroups,
-        timeout_s: float,
-        *,
-        has_tiers: bool,
     ) -> None:
         self.fetched_tokens = dict.fromkeys(Tier, 0)
-        self.peers = PeerFetches(pool, outbox, counters, timeout_s, self.on_loaded)
+        self.peers = PeerFetches(pool, outbox, counters, config.transfer_timeout_s, self.on_loaded)
         self.wanted: dict[Sequence, _Wanted] = {}  # until the sequence is admitted or ends
         self.in_flight: dict[int, _Wanted] = {}  # by the id of its fetch
         self.offers: deque[deque[_Wanted]] = deque()  # their prefixes are fetched one at a time
@@ -88,8 +86,8 @@ class Prefetcher:
         self._step_time = step_time
         self._trust = trust
         self._outbox = outbox
-        self._groups = groups
-        self._has_tiers = has_tiers
+        self._groups = config.cache_groups
+        self._has_tiers = config.has_tiers
         self._now = 0.0
 
     # Sequences

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from kvbaton.core.actions import Outbox
+from kvbaton.core.blocks import BlockPool
 from kvbaton.core.prefix_cache import CacheEntry, PrefixCache
 from kvbaton.core.tier_actions import CommitSave, Save, TierEntry
 from kvbaton.core.trust import Trust
@@ -18,8 +19,8 @@ _GATHERED_BYTES = 16 << 20
 _REFRESH_S = 60.0
 
 
-class Saver:
-    """Runs one save at a time, and holds no reference to its blocks.
+class SaveScheduler:
+    """Asks the tiers for one save at a time, and holds no reference to its blocks.
 
     So no sequence ever waits for a tier. An entry that is evicted before its turn is not saved,
     and one that is evicted during its copy is left out at the commit.
@@ -27,6 +28,7 @@ class Saver:
 
     def __init__(
         self,
+        pool: BlockPool,
         prefix_cache: PrefixCache,
         trust: Trust,
         outbox: Outbox,
@@ -34,12 +36,13 @@ class Saver:
         block_bytes: int,
     ) -> None:
         self._saving: list[CacheEntry] = []
+        self._pool = pool
         self._prefix_cache = prefix_cache
         self._trust = trust
         self._outbox = outbox
         self._groups = groups
         self._block_bytes = block_bytes
-        self._now: float | None = None  # a worker without tiers never sets it
+        self._now = 0.0
         self._last_started_at = -math.inf
 
     @property
@@ -48,21 +51,17 @@ class Saver:
 
     def refresh(self, blocks: Iterable[int]) -> None:
         """Saves a hit again now and then, or a tier would drop the prefixes that are most used."""
-        if self._now is None:
-            return
         cache = self._prefix_cache
         for block in blocks:
             entry = cache.entries.get(block)
             if entry and (entry.saved_at is None or self._now - entry.saved_at >= _REFRESH_S):
                 cache.unsaved[entry] = None
 
-    def start_save(self, now: float, *, may_gather: bool) -> None:
+    def start_save(self, now: float, *, is_computing: bool) -> None:
+        """Call at each poll. `is_computing` says that a step is in flight."""
         self._now = now
         unsaved = self._prefix_cache.unsaved
-        if self._saving or not unsaved:
-            return
-        has_few = len(unsaved) * self._block_bytes < _GATHERED_BYTES
-        if may_gather and has_few and now - self._last_started_at < _GATHER_S:
+        if self._saving or not unsaved or (is_computing and self._may_gather_more()):
             return
         self._last_started_at = now
         num_bytes = 0
@@ -83,6 +82,12 @@ class Saver:
 
     def on_saved(self) -> None:
         self._saving = []
+
+    def _may_gather_more(self) -> bool:
+        # In a pool that is nearly full, entries would be evicted while they are gathered.
+        has_room = self._pool.num_available > self._pool.size // 8
+        has_few = len(self._prefix_cache.unsaved) * self._block_bytes < _GATHERED_BYTES
+        return has_room and has_few and self._now - self._last_started_at < _GATHER_S
 
     def _for_tiers(self, entry: CacheEntry) -> TierEntry:
         return TierEntry(
