@@ -1,1 +1,1 @@
-"""Benchmarks that compare kvbaton with itself. Each prints ratios from one run."""
+"""Benchmarks. `python -m benchmarks` runs those for a CPU, and writes their tables to the docs."""

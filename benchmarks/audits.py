@@ -1,19 +1,19 @@
 """What audits cost, and that the drill's faults make them raise no false alarm."""
 
-import argparse
 import contextlib
 import statistics
 import sys
 import time
 from collections import Counter
 
-from benchmarks.in_turns import describe, throughput_ratios
-from benchmarks.server import DEFAULT_MODEL, KVBATON, Process, Server, wait_for
+from benchmarks.in_turns import mean_and_error, throughput_ratios
+from benchmarks.server import KVBATON, Process, Server, wait_for
+from benchmarks.table import Table, new_parser, progress, report
 from kvbaton.errors import SetupError
 from kvbaton_cli.tools.bench.load import request
 
-_REQUESTS = 100  # in a round, so that a rate of 1% audits about one
-_WANTED_AUDITS = 1000
+_LOW_RATE = 0.01
+_LOW_RATE_TARGET = 0.98  # of the throughput without audits
 _MAX_DRILLS = 20
 
 
@@ -21,28 +21,32 @@ def _wait_for_audits(server: Server) -> None:
     wait_for(lambda: not any(each["running"] or each["waiting"] for each in server.workers()))
 
 
-def cost(model: str, rounds: int) -> bool:
-    """A turn includes the audits of its requests. The rate of 100% shows the cost above noise."""
-    rates = {"none": 0, "1%": 0.01, "100%": 1}
-    with contextlib.ExitStack() as stack:
-        servers = {
-            name: stack.enter_context(Server(model, "--placement=adaptive", f"--audit-rate={rate}"))
-            for name, rate in rates.items()
-        }
-        ratios = throughput_ratios(
-            servers, lambda: [request(64, 32) for _ in range(_REQUESTS)], rounds, _wait_for_audits
-        )
-        for name, each in ratios.items():
-            print(
-                f"Throughput with {name} audited: {describe(each)}; {dict(servers[name].audits())}"
-            )
-    return statistics.mean(ratios["1%"]) < 0.98
+def cost(table: Table, model: str, num_requests: int, rounds: int) -> None:
+    """A low rate costs less than the host's noise, so its cost is computed from that of all."""
+    with (
+        Server(model, "--placement=adaptive", "--audit-rate=0") as plain,
+        Server(model, "--placement=adaptive", "--audit-rate=1") as audited,
+    ):
+        shares = throughput_ratios(
+            {"plain": plain, "audited": audited},
+            lambda: [request(64, 32) for _ in range(num_requests)],
+            rounds,
+            _wait_for_audits,
+        )["audited"]
+        if audited.audits()["match"] < rounds * num_requests:
+            raise RuntimeError(f"not every request was audited: {dict(audited.audits())}")
+    name = "Throughput with every request audited, divided by that with none"
+    table.add(name, mean_and_error(shares), "")
+    extra_time = 1 / statistics.mean(shares) - 1
+    share = 1 / (1 + _LOW_RATE * extra_time)
+    name = f"The same with {_LOW_RATE:.0%} audited, computed from that"
+    table.add(name, f"{share:.2f}", f"At least {_LOW_RATE_TARGET}", met=share >= _LOW_RATE_TARGET)
 
 
-def _drill(server: Server, seed: int, totals: Counter[str]) -> None:
+def _drill(server: Server, num_faults: int, seed: int, totals: Counter[str]) -> None:
     """Adds up the audits meanwhile. Those of a killed router's last moment are only in its log."""
     ports = [f"--port={server.client.port}", f"--admin-port={server.admin_port}"]
-    flags = [*ports, "--faults=10", "--clients=16", "--tokens=24", f"--seed={seed}"]
+    flags = [*ports, f"--faults={num_faults}", "--clients=16", "--tokens=24", f"--seed={seed}"]
     drill = Process([*KVBATON, "drill", *flags], {"KVBATON_CLUSTER_TOKEN": server.token})
     try:
         before = server.audits()
@@ -58,31 +62,39 @@ def _drill(server: Server, seed: int, totals: Counter[str]) -> None:
         drill.close()
 
 
-def false_alarms(model: str) -> bool:
+def false_alarms(table: Table, model: str, faults_per_drill: int, wanted_audits: int) -> None:
     totals: Counter[str] = Counter()
+    num_faults = 0
     with Server(model, "--prefill=1", "--decode=2", "--audit-rate=1") as server:
         for seed in range(_MAX_DRILLS):
-            _drill(server, seed, totals)
-            print(f"After {10 * (seed + 1)} faults: {dict(totals)}", flush=True)
-            if totals["match"] >= _WANTED_AUDITS:
+            _drill(server, faults_per_drill, seed, totals)
+            num_faults += faults_per_drill
+            progress(f"After {num_faults} faults: {dict(totals)}")
+            if totals["match"] >= wanted_audits:
                 break
-        num_logged = server.process.log().count("audit mismatch")
-    print(f"False alarms in the log: {num_logged}")
-    return num_logged > 0 or totals["mismatch"] > 0 or totals["match"] < _WANTED_AUDITS
+        else:
+            raise RuntimeError(f"fewer than {wanted_audits} audits matched: {dict(totals)}")
+        num_mismatches = max(totals["mismatch"], server.process.log().count("audit mismatch"))
+    result = (
+        f"{totals['match']:,} matched, {num_mismatches} mismatched, {totals['skipped']} skipped"
+    )
+    table.add(f"Audits during {num_faults} faults", result, "No mismatch", met=not num_mismatches)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--only", choices=["cost", "false-alarms"])
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=12, help="of the cost")
+    parser.add_argument("--rounds", type=int, default=4, help="of the cost; at least 2")
+    parser.add_argument("--requests", type=int, default=48, help="in each turn")
+    parser.add_argument("--faults", type=int, default=10, help="in each drill")
+    parser.add_argument("--audits", type=int, default=400, help="drills go on until so many match")
     given = parser.parse_args()
-    missed = False
+    table = Table(["What", "Result", "Target"])
     if given.only != "false-alarms":
-        missed |= cost(given.model, given.rounds)
+        cost(table, given.model, given.requests, given.rounds)
     if given.only != "cost":
-        missed |= false_alarms(given.model)
-    return missed
+        false_alarms(table, given.model, given.faults, given.audits)
+    return report(table, given)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from benchmarks.server import DEFAULT_MODEL, Server
+from benchmarks.server import Server
+from benchmarks.table import Table, new_parser, report
 from kvbaton_cli.tools.bench.load import Outcome, request
 
 _NUM_LONG = 3
@@ -41,32 +42,35 @@ def _run(server: Server, arguments: argparse.Namespace) -> tuple[list[Outcome], 
     return _outcomes(long_ones), _outcomes(chats)
 
 
+def _tabulate(table: Table, long_ones: list[Outcome], chats: list[Outcome], length: int) -> None:
+    waits_s = [each.first_token_s for each in chats if not each.error]
+    if not waits_s:
+        raise RuntimeError(f"none of {len(chats)} chats was answered")
+    answered = f"{len(waits_s)} of {len(chats)}"
+    table.add("Chats that were answered", answered, "All", met=len(waits_s) == len(chats))
+    waits = f"Median {statistics.median(waits_s):.2f} s, worst {max(waits_s):.2f} s"
+    table.add("A chat's TTFT", waits, f"Under {_TARGET_S:g} s", met=max(waits_s) <= _TARGET_S)
+    longest_gap_s = max(max(each.gaps_s, default=0) for each in chats)
+    table.add("A chat's longest gap between tokens", f"{longest_gap_s:.2f} s", "")
+    in_order = sorted(long_ones, key=lambda each: each.first_token_s)
+    waits = ", ".join(each.error or f"{each.first_token_s:.0f} s" for each in in_order)
+    have_finished = not any(each.error for each in long_ones)
+    table.add(f"TTFT of the prompts of {length:,} tokens", waits, "All finish", met=have_finished)
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser = new_parser(__doc__)
     parser.add_argument("--long-tokens", type=int, default=8000)
     parser.add_argument("--period", type=float, default=2, help="seconds between two chats")
-    parser.add_argument("--seconds", type=float, default=480, help="the longest that it runs")
-    arguments, flags = parser.parse_known_args()
-    with Server(arguments.model, *flags, KVBATON_PLACEMENT="adaptive") as server:
-        long_ones, chats = _run(server, arguments)
+    parser.add_argument("--seconds", type=float, default=360, help="the longest that it runs")
+    given, flags = parser.parse_known_args()
+    with Server(given.model, *flags, KVBATON_PLACEMENT="adaptive") as server:
+        long_ones, chats = _run(server, given)
         num_recomputed = server.total("recomputed_tokens_total")
-
-    for each in long_ones:
-        result = each.error or f"first token after {each.first_token_s:.1f} s"
-        print(f"A prompt of {arguments.long_tokens} tokens: {result}.")
-    waits_s = [each.first_token_s for each in chats if not each.error]
-    print(f"{len(waits_s)} of {len(chats)} chats were answered.")
-    if not waits_s:
-        return 1
-    longest_gap_s = max(gap_s for each in chats for gap_s in (0, *each.gaps_s))
-    print(
-        f"Their TTFT: first {waits_s[0]:.2f} s, median {statistics.median(waits_s):.2f} s, "
-        f"worst {max(waits_s):.2f} s (target {_TARGET_S:g} s)."
-    )
-    print(f"Their longest gap between two tokens: {longest_gap_s:.2f} s.")
-    print(f"{num_recomputed:.0f} tokens were recomputed.")
-    return max(waits_s) > _TARGET_S or any(each.error for each in long_ones + chats)
+    table = Table(["What", "Result", "Target"])
+    _tabulate(table, long_ones, chats, given.long_tokens)
+    table.add("Tokens recomputed", f"{num_recomputed:,.0f}", "")
+    return report(table, given)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.in_turns import describe, throughput_ratios
-from benchmarks.server import DEFAULT_MODEL, Server, completed, wait_for
+from benchmarks.in_turns import mean_and_error, throughput_ratios
+from benchmarks.server import Server, completed, wait_for
+from benchmarks.table import Table, new_parser, report
+from kvbaton.protocol.record import BLOCK_TOKENS
 from kvbaton_cli.completions import Completion
 from kvbaton_cli.tools.bench.load import Body, request
 
-_CONTEXT = 4000
 _KILL_AT = 40  # output tokens
+_TARGET_SPEEDUP = 10
+_TARGET_PAUSE_SHARE = 0.25
+_TARGET_THROUGHPUT = 0.97
 
 
 def _first_token_s(server: Server, body: Body, tier: str | None = None) -> float:
@@ -24,7 +28,7 @@ def _first_token_s(server: Server, body: Body, tier: str | None = None) -> float
     before = server.fetched_tokens()
     result = completed(server.client, body)
     fetched = server.fetched_tokens() - before
-    if tier and fetched[tier] < 0.99 * _CONTEXT:
+    if tier and fetched[tier] < len(body["prompt"]) - 2 * BLOCK_TOKENS:
         raise RuntimeError(f"the prompt did not come from {tier}: {fetched}")
     if not tier and result.usage["prompt_tokens_details"]["cached_tokens"]:
         raise RuntimeError("the prompt was not cold")
@@ -46,37 +50,31 @@ def _forget_cached_pages(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def first_token(model: str, folder: Path, rounds: int) -> bool:
+def first_token(table: Table, folder: Path, given: argparse.Namespace) -> None:
     """The prefill worker is replaced between the cold request and the warm one."""
-    missed = False
-    disk = (f"--kv-offload-dir={folder}", "--no-prefix-fetch")
-    for name, tier, flags in (
-        ("a peer", "peer", ()),
-        ("the disk, in the page cache", "disk", disk),
-        ("the disk itself", "disk", disk),
+    disk = [f"--kv-offload-dir={folder}", "--no-prefix-fetch"]
+    for name, tier, flags, bypasses_page_cache in (
+        (f"TTFT of a prompt of {given.context:,} tokens from a peer", "peer", [], False),
+        ("The same from the kernel's page cache", "disk", disk, False),
+        ("The same from the disk", "disk", disk, True),
     ):
         cold_s, warm_s = [], []
-        with Server(model, *flags) as server:
+        with Server(given.model, *flags) as server:
             completed(server.client, request(256, 2))
-            for _ in range(rounds):
-                body = request(_CONTEXT, 2)
+            for _ in range(given.rounds):
+                body = request(given.context, 2)
                 cold_s.append(_first_token_s(server, body))
                 time.sleep(1)  # for the last saves
                 _restart_prefill(server)
-                if name == "the disk itself":
+                if bypasses_page_cache:
                     _forget_cached_pages(folder)
                 warm_s.append(_first_token_s(server, body, tier))
         cold, warm = statistics.median(cold_s), statistics.median(warm_s)
-        print(
-            f"From {name}: {warm:.3f} s against {cold:.2f} s cold, "
-            f"{cold / warm:.1f} times sooner (target 10)",
-            flush=True,
-        )
-        missed |= cold / warm < 10
-    return missed
+        result = f"{cold / warm:.0f} times sooner than cold: {warm:.2f} s against {cold:.1f} s"
+        table.add(name, result, f"{_TARGET_SPEEDUP} times", met=cold / warm >= _TARGET_SPEEDUP)
 
 
-def _pause_for_kill_s(server: Server) -> float:
+def _pause_for_kill_s(server: Server, context: int) -> float:
     server.wait_for_workers(2)
     victims: list[str] = []
 
@@ -87,26 +85,27 @@ def _pause_for_kill_s(server: Server) -> float:
             victims.append(victim["id"])
 
     failovers = server.total("failovers_total")
-    result = completed(
-        server.client, request(_CONTEXT - _KILL_AT, 2 * _KILL_AT), kill_in_mid_stream
-    )
+    result = completed(server.client, request(context - _KILL_AT, 2 * _KILL_AT), kill_in_mid_stream)
     server.wait_for_workers(2, gone=victims[0])
     if server.total("failovers_total") != failovers + 1:
         raise RuntimeError("the stream did not fail over")
     return max(result.choices[0].gaps_s())
 
 
-def failover(model: str, folder: Path, rounds: int) -> bool:
-    pauses_s = []
-    for flags in (["--no-prefix-fetch"], [f"--kv-offload-dir={folder}"]):
-        with Server(model, "--mixed=2", *flags) as server:
-            pauses_s.append(statistics.median(_pause_for_kill_s(server) for _ in range(rounds)))
-    without, with_disk = pauses_s
-    print(
-        f"A kill at {_CONTEXT} tokens pauses a stream for {with_disk:.3f} s with a shared disk "
-        f"and {without:.2f} s without: {with_disk / without:.3f} of it (target under 0.25)"
+def failover(table: Table, folder: Path, given: argparse.Namespace) -> None:
+    def pause_s(flag: str) -> float:
+        with Server(given.model, "--mixed=2", flag) as server:
+            pauses_s = [_pause_for_kill_s(server, given.context) for _ in range(given.rounds)]
+        return statistics.median(pauses_s)
+
+    without, with_disk = pause_s("--no-prefix-fetch"), pause_s(f"--kv-offload-dir={folder}")
+    share = with_disk / without
+    table.add(
+        f"The pause after a kill at {given.context:,} tokens, with a shared disk",
+        f"{share:.3f} of the pause without: {with_disk:.2f} s against {without:.1f} s",
+        f"Under {_TARGET_PAUSE_SHARE}",
+        met=share < _TARGET_PAUSE_SHARE,
     )
-    return with_disk / without >= 0.25
 
 
 def _wait_for_saves(server: Server) -> None:
@@ -117,39 +116,44 @@ def _wait_for_saves(server: Server) -> None:
     wait_for(are_over)
 
 
-def no_repeats(model: str, folder: Path, rounds: int) -> bool:
-    """Pools and disk are small, so that most rounds evict from both."""
-    layout = ["--prefill=2", "--decode=2", "--placement=adaptive", "--kv-cache-tokens=16384"]
+def no_repeats(table: Table, folder: Path, given: argparse.Namespace) -> None:
+    """Pools and disk are small, so that later rounds evict from both."""
+    layout = ["--prefill=2", "--decode=2", "--placement=adaptive", "--kv-cache-tokens=4096"]
     variants = {
         "neither": ["--no-prefix-fetch"],
-        "peers": [],
-        "peers and a disk": [f"--kv-offload-dir={folder}", "--kv-offload-gib=1"],
+        "Throughput with fetching, divided by that with `--no-prefix-fetch`": [],
+        "The same with a disk too": [f"--kv-offload-dir={folder}", "--kv-offload-gib=0.25"],
     }
     with contextlib.ExitStack() as stack:
         servers = {
-            name: stack.enter_context(Server(model, *layout, *flags))
+            name: stack.enter_context(Server(given.model, *layout, *flags))
             for name, flags in variants.items()
         }
         ratios = throughput_ratios(
-            servers, lambda: [request(256, 16) for _ in range(8)], 18 * rounds, _wait_for_saves
+            servers,
+            lambda: [request(256, 16) for _ in range(given.requests)],
+            given.throughput_rounds,
+            _wait_for_saves,
         )
-    for name, each in ratios.items():
-        print(f"Throughput with {name}, when no prompt repeats: {describe(each)} (target 0.97)")
-    return any(statistics.mean(each) < 0.97 for each in ratios.values())
+    for name, shares in ratios.items():
+        is_met = statistics.mean(shares) >= _TARGET_THROUGHPUT
+        table.add(name, mean_and_error(shares), f"At least {_TARGET_THROUGHPUT}", met=is_met)
 
 
 def main() -> int:
     parts = {"first-token": first_token, "failover": failover, "no-repeats": no_repeats}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--context", type=int, default=4000, help="tokens that are cached")
+    parser.add_argument("--rounds", type=int, default=2, help="of a TTFT and of a pause")
+    parser.add_argument("--throughput-rounds", type=int, default=12, help="at least 2")
+    parser.add_argument("--requests", type=int, default=8, help="in each turn of those")
     given = parser.parse_args()
-    missed = False
+    table = Table(["What", "Result", "Target"])
     for name in [given.only] if given.only else parts:
         with tempfile.TemporaryDirectory() as folder:
-            missed |= parts[name](given.model, Path(folder), given.rounds)
-    return missed
+            parts[name](table, Path(folder), given)
+    return report(table, given)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,31 @@
 """What a default `kvbaton serve` costs: time to ready, idle CPU, memory, and a restart's time."""
 
-import argparse
 import os
 import re
 import signal
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from benchmarks.server import DEFAULT_MODEL, Server, completed
+from benchmarks.server import Server, completed
+from benchmarks.table import Table, new_parser, report
 from kvbaton_cli.tools.admin_client import scrape
 from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.bench.workloads import batch
 
-_IDLE_S = 20
-_NUM_KILLS = 4
 _SETTLE_S = 2  # for a restarted worker to give its KV pool all of its pages
 _POOL_TOKENS = 4096  # small enough for the load below to touch all of it
 
 
-def _idle_percent(server: Server) -> float:
+def _idle_percent(server: Server, seconds: float) -> float:
     root = psutil.Process(server.process.popen.pid)
-    processes = [root, *root.children()]
+    processes = [root, *root.children(recursive=True)]
     before = sum(sum(process.cpu_times()[:2]) for process in processes)
-    time.sleep(_IDLE_S)
-    return 100 * (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / _IDLE_S
+    time.sleep(seconds)
+    return 100 * (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
 
 
 def _peak_bytes(pid: int) -> int:
@@ -41,10 +40,10 @@ def _settled_bytes(server: Server) -> float:
     return float(total - server.total("kv_pool_bytes"))
 
 
-def _slowest_restart_s(server: Server) -> float:
+def _slowest_restart_s(server: Server, rounds: int) -> float:
     """From SIGKILL until the router has the worker ready again."""
     times_s = []
-    for role in ("prefill", "decode") * (_NUM_KILLS // 2):
+    for role in ("prefill", "decode") * rounds:
         (worker,) = server.workers(role)
         killed_at = time.monotonic()
         os.kill(worker["pid"], signal.SIGKILL)
@@ -54,31 +53,42 @@ def _slowest_restart_s(server: Server) -> float:
     return max(times_s)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    model = parser.parse_args().model
+def _extra_peak_mb(worker: dict[str, Any]) -> float:
+    metrics = scrape(worker["metrics_url"])
+    return (_peak_bytes(worker["pid"]) - metrics["weight_bytes"] - metrics["kv_pool_bytes"]) / 1e6
+
+
+def measure(model: str, idle_s: float, rounds: int) -> Table:
+    table = Table(["What", "Result", "Target"])
+
+    def add(name: str, figure: float, limit: float) -> None:
+        table.add(name, f"{figure:.1f}", f"Under {limit:.0f}", met=figure < limit)
+
     with Server(model, f"--kv-cache-tokens={_POOL_TOKENS}") as server:
+        add("Seconds until it is ready", server.ready_s, 30)
         batch(Load(server.client))
         completed(server.client, request(_POOL_TOKENS - 16, 16))
-        figures = [
-            ("seconds to ready", server.ready_s, 30),
-            ("idle, all processes, % of a core", _idle_percent(server), 3),
-        ]
-        for worker in server.workers():
-            metrics = scrape(worker["metrics_url"])
-            extra = _peak_bytes(worker["pid"]) - metrics["weight_bytes"] - metrics["kv_pool_bytes"]
-            figures.append((f"{worker['role']}: peak MB beyond weights and KV", extra / 1e6, 600))
+        add("Percent of a core that all processes use when idle", _idle_percent(server, idle_s), 3)
+        extra_mb = max(map(_extra_peak_mb, server.workers()))
+        add("MB of a worker's peak memory beyond its weights and KV pool", extra_mb, 600)
     with Server(model, "--mixed=1") as server:
         one_worker_bytes = _settled_bytes(server)
-        weights_mb = round(server.total("weight_bytes") / 1e6)
+        weights_mb = server.total("weight_bytes") / 1e6
     with Server(model) as server:
         added_mb = (_settled_bytes(server) - one_worker_bytes) / 1e6
-        figures.append(("a second worker: MB added beyond its KV", added_mb, weights_mb))
-        figures.append(("seconds until a killed worker is back", _slowest_restart_s(server), 2))
-    for name, value, limit in figures:
-        print(f"{name:42}{value:8.1f}  ({'within' if value < limit else 'OVER'} {limit})")
-    return any(value >= limit for _, value, limit in figures)
+        add("MB that a second worker adds beyond its KV pool", added_mb, weights_mb)
+        add(
+            "Seconds until a killed worker is back, at worst", _slowest_restart_s(server, rounds), 2
+        )
+    return table
+
+
+def main() -> int:
+    parser = new_parser(__doc__)
+    parser.add_argument("--idle-seconds", type=float, default=20)
+    parser.add_argument("--rounds", type=int, default=2, help="in each, both workers are killed")
+    given = parser.parse_args()
+    return report(measure(given.model, given.idle_seconds, given.rounds), given)
 
 
 if __name__ == "__main__":

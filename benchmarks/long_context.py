@@ -4,9 +4,9 @@ It times single operations of the random models' first layers, on the C++ kernel
 that are compared take turns, so that a noisy machine favours none.
 """
 
-import argparse
 import dataclasses
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,7 +15,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.random_models import checkpoint
+from benchmarks.in_turns import take_turns
+from benchmarks.random_models import add_layers_flags, layers_of
+from benchmarks.table import Table, digits, new_parser, report
 from kvbaton import host
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.executor.loading import Model, load_model
@@ -33,11 +35,16 @@ _RECURRENT = {
     "Qwen3.5-35B-A3B-4-layers": "model.layers.0.linear_attn",
     "Nemotron-3-Nano-4-layers": "model.layers.0.mixer",
 }
-_SPARSE = "GLM-5-1-layer"
+_TITLES = {
+    "Qwen3.5-35B-A3B-4-layers": "Gated delta net",
+    "Nemotron-3-Nano-4-layers": "Mamba-2",
+    "GLM-5-1-layer": "GLM-5",
+}
 _CHUNK_TOKENS = 512  # of a prefill step
 _DECODE_ROUNDS_FACTOR = 10  # a decode step is short, so it is timed this much more often
 
 Timer = Callable[[], float]  # does the work once, and returns its seconds
+Figures = dict[str, list[float]]  # by what was measured: a figure for each context
 
 
 def load(folder: Path, pool_tokens: int) -> Model:
@@ -73,27 +80,26 @@ def timer(model: Model, ops: Sequence[Op[Tensor]], batch: Batch) -> Timer:
 
 
 def median_ms(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
-    """The first round only warms up."""
-    times = [{name: each() for name, each in timers.items()} for _ in range(rounds + 1)]
-    return {name: 1e3 * statistics.median(each[name] for each in times[1:]) for name in timers}
+    take_turns(timers, 1)  # to warm up
+    times_s = take_turns(timers, rounds)
+    return {name: 1e3 * statistics.median(times_s[name]) for name in timers}
 
 
-def compare_contexts(
+def ms_at_contexts(
     model: Model,
     contexts: Sequence[int],
-    label: str,
     ops: Sequence[Op[Tensor]],
     rounds: int,
     num_tokens: int = 1,
-) -> None:
+) -> list[float]:
     timers = {
         f"sequence {sequence}": timer(model, ops, batch_at(model, context, num_tokens, sequence))
         for sequence, context in enumerate(contexts)
     }
-    _print_row(label, *median_ms(timers, rounds).values())
+    return list(median_ms(timers, rounds).values())
 
 
-def recurrent_contexts(model: Model, contexts: Sequence[int], rounds: int) -> None:
+def recurrent_contexts(model: Model, contexts: Sequence[int], rounds: int) -> Figures:
     """Each context has a sequence, whose first layer really takes in that many tokens."""
     recurrence, layer = _first_recurrent_layer(model)
     advance = model.backend.lower([recurrence])
@@ -104,36 +110,36 @@ def recurrent_contexts(model: Model, contexts: Sequence[int], rounds: int) -> No
         for start in range(0, context, _CHUNK_TOKENS):
             advance.run(batch_at(model, start, min(_CHUNK_TOKENS, context - start), sequence))
         written_mib.append(_num_changed_blocks(before, model.cache) * model.cache[0].nbytes / 2**20)
-    _print_row("MiB of the pool that the recurrence has written", *written_mib)
 
     decode_rounds = rounds * _DECODE_ROUNDS_FACTOR
-    compare = partial(compare_contexts, model, contexts)
-    compare("ms to decode: the recurrence", [recurrence], decode_rounds)
-    compare("ms to decode: with its projections", layer, decode_rounds)
-    compare(f"ms to prefill {_CHUNK_TOKENS}: the recurrence", [recurrence], rounds, _CHUNK_TOKENS)
+    ms = partial(ms_at_contexts, model, contexts)
+    return {
+        "MiB of state": written_mib,
+        "ms to decode: the whole layer": ms(layer, decode_rounds),
+        "ms to decode: the recurrence": ms([recurrence], decode_rounds),
+        f"ms to prefill {_CHUNK_TOKENS} tokens: the recurrence": ms(
+            [recurrence], rounds, _CHUNK_TOKENS
+        ),
+    }
 
 
-def cost_of_exactness(model: Model, folder: Path, rounds: int) -> None:
-    recurrence, layer = _first_recurrent_layer(model)
+def cost_of_exactness(model: Model, folder: Path, rounds: int) -> str:
+    recurrence, _ = _first_recurrent_layer(model)
     batch = batch_at(model, 0, _CHUNK_TOKENS)
     timers = {
         "recurrence": timer(model, [recurrence], batch),
-        "layer": timer(model, layer, batch),
         "model": timer(model, model.decoder.ops, batch),
         "chunked": _chunked_scan_timer(folder),
     }
     ms = median_ms(timers, rounds)
     all_recurrences_ms = len(model.config.graph.recurrent_ops) * ms["recurrence"]
-    print(
-        f"  In a prefill of {_CHUNK_TOKENS} tokens the recurrence takes {ms['recurrence']:.1f} ms, "
-        f"which is {ms['recurrence'] / ms['layer']:.0%} of its time with its projections.\n"
-        f"  All recurrences take {all_recurrences_ms / ms['model']:.0%} of the model's step.\n"
-        f"  transformers' chunked scan takes {ms['chunked']:.1f} ms in float32, "
-        f"which is {ms['chunked'] / ms['recurrence']:.2f} times as long."
+    return (
+        f"the recurrences take {all_recurrences_ms / ms['model']:.0%} of a prefill step, and the "
+        f"chunked scan of transformers takes {ms['chunked'] / ms['recurrence']:.1f} times as long."
     )
 
 
-def sparse_contexts(model: Model, contexts: Sequence[int], rounds: int) -> None:
+def sparse_contexts(model: Model, contexts: Sequence[int], rounds: int) -> Figures:
     """The cache has random keys, so the chosen ones are spread over the whole context."""
     model.cache.normal_()
     ops = model.decoder.ops
@@ -142,14 +148,16 @@ def sparse_contexts(model: Model, contexts: Sequence[int], rounds: int) -> None:
     fields = dataclasses.fields(LatentAttention)
     dense = LatentAttention[Tensor](**{field.name: getattr(sparse, field.name) for field in fields})
     parts: dict[str, Sequence[Op[Tensor]]] = {
+        "the whole layer": ops[:-1],
         "the indexer": [indexer],
         "attention to the chosen keys": [sparse],
         "attention to all keys instead": [dense],
-        "the whole layer": ops[:-1],
     }
-    for name, part in parts.items():
-        label = f"ms to decode: {name}"
-        compare_contexts(model, contexts, label, part, rounds * _DECODE_ROUNDS_FACTOR)
+    decode_rounds = rounds * _DECODE_ROUNDS_FACTOR
+    return {
+        f"ms to decode: {name}": ms_at_contexts(model, contexts, part, decode_rounds)
+        for name, part in parts.items()
+    }
 
 
 def _first_recurrent_layer(model: Model) -> tuple[Op[Tensor], Sequence[Op[Tensor]]]:
@@ -209,31 +217,27 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _print_heading(name: str, contexts: Sequence[int]) -> None:
-    print(f"\n{name + ', after this many tokens':52}{contexts[0]:10,}{contexts[1]:10,}     ratio")
-
-
-def _print_row(label: str, short: float, long: float) -> None:
-    print(f"  {label:50}{short:10.3f}{long:10.3f}{long / short:10.2f}", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the random checkpoints, 5 GB")
+def main() -> int:
+    parser = new_parser(__doc__, model=None)
+    add_layers_flags(parser)
     parser.add_argument("--contexts", type=int, nargs=2, default=[4000, 40000])
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
-    pool_tokens = max(given.contexts) + _CHUNK_TOKENS
-    for name in _RECURRENT:
-        folder = checkpoint(name, given.folder, "cpu")
-        model = load(folder, pool_tokens)
-        _print_heading(name, given.contexts)
-        recurrent_contexts(model, given.contexts, given.rounds)
-        cost_of_exactness(model, folder, given.rounds)
-    model = load(checkpoint(_SPARSE, given.folder, "cpu"), pool_tokens)
-    _print_heading(_SPARSE, given.contexts)
-    sparse_contexts(model, given.contexts, given.rounds)
+    table = Table(["Layer", "What", *(f"At {each:,} tokens" for each in given.contexts), "Ratio"])
+    sentences = []
+    for name, title in _TITLES.items():
+        with layers_of(name, given) as folder:
+            model = load(folder, max(given.contexts) + _CHUNK_TOKENS)
+            if name in _RECURRENT:
+                figures = recurrent_contexts(model, given.contexts, given.rounds)
+                sentences.append(f"{title}: {cost_of_exactness(model, folder, given.rounds)}")
+            else:
+                figures = sparse_contexts(model, given.contexts, given.rounds)
+        for what, (short, long) in figures.items():
+            table.add(title, what, digits(short), digits(long), f"{long / short:.2f}")
+    table.note = " ".join(sentences)
+    return report(table, given)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,4 +1,7 @@
-"""How long a stream pauses while the server deals with the heaviest requests that it takes."""
+"""How long a stream pauses while the server deals with the heaviest requests that it takes.
+
+Other flags go to `serve`.
+"""
 
 import json
 import sys
@@ -9,7 +12,8 @@ from typing import Any
 
 import httpx
 
-from benchmarks.server import DEFAULT_MODEL, Server
+from benchmarks.server import Server
+from benchmarks.table import Table, new_parser, report
 from kvbaton_cli.completions import Completion
 from kvbaton_cli.tools.bench.load import request
 
@@ -52,12 +56,22 @@ def _measure(server: Server, path: str, body: dict[str, Any]) -> tuple[int, floa
     return status, took_s, max(stream.result().choices[0].gaps_s()[4:])
 
 
-def main() -> None:
-    with Server(DEFAULT_MODEL, *sys.argv[1:]) as server:
-        for name, (path, body) in HEAVY.items():
-            status, took_s, gap_s = _measure(server, path, body)
-            print(f"{name:30} {status} in {took_s:5.2f} s; longest gap {gap_s * 1000:4.0f} ms")
+def main() -> int:
+    parser = new_parser(__doc__)
+    parser.add_argument("--only", choices=HEAVY)
+    given, flags = parser.parse_known_args()
+    table = Table(["Beside the stream", "That request takes", "The stream's longest gap"])
+    with Server(given.model, *flags) as server:
+        for name in [given.only] if given.only else HEAVY:
+            status, took_s, gap_s = _measure(server, *HEAVY[name])
+            if status >= 500:
+                raise RuntimeError(f"{name} got status {status}")
+            refusal = "" if status == 200 else f", refused with {status}"
+            table.add(
+                name[0].upper() + name[1:] + refusal, f"{took_s:.1f} s", f"{gap_s * 1e3:.0f} ms"
+            )
+    return report(table, given)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -3,14 +3,14 @@
 import contextlib
 import http.client
 import json
-import resource
 import sys
 import time
 from typing import Any
 
 import psutil
 
-from benchmarks.server import DEFAULT_MODEL, Process, Server, cpu_s
+from benchmarks.server import Process, Server, cpu_s
+from benchmarks.table import Table, new_parser, report
 from kvbaton import host
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.core.plan import Chunk, NewSequence, Plan
@@ -23,7 +23,7 @@ from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.bench.workloads import require_success
 
-_BATCH, _TOKENS, _STREAMS = 16, 384, 2500
+_BATCH = 16
 
 
 class _Timed:
@@ -42,9 +42,9 @@ class _Timed:
         return call
 
 
-def _runner_s() -> float:
+def _runner_s(model: str) -> float:
     """Python's time in a step of the runner."""
-    found, backend = Checkpoint.find(DEFAULT_MODEL), CpuBackend(host.cores())
+    found, backend = Checkpoint.find(model), CpuBackend(host.cores())
     config = ModelConfig.read(found)
     runner = load_model(found, config, plan_memory(config, ModelOptions(), 1 << 40), backend).runner
     runner.step(
@@ -58,12 +58,15 @@ def _runner_s() -> float:
     return float(time.perf_counter() - started - timed.total_s) / 64
 
 
-def _loop_cpu_s(client: CompletionsClient, pids: list[int]) -> tuple[list[float], float]:
-    """For each process's main thread in a step at that batch, and the step's own time."""
-    before = list(map(cpu_s, pids, pids))
-    run = require_success(Load(client).closed([request(8, _TOKENS) for _ in range(_BATCH)], _BATCH))
-    after = map(cpu_s, pids, pids)
-    return [(b - a) / _TOKENS for a, b in zip(before, after, strict=True)], run.took_s / _TOKENS
+def _loop_cpu_s(
+    client: CompletionsClient, pids: list[int], num_steps: int
+) -> tuple[list[float], float]:
+    """Returns the CPU time of each process's main thread in a step, and the step's own time."""
+    before = [cpu_s(pid, thread=pid) for pid in pids]
+    bodies = [request(8, num_steps) for _ in range(_BATCH)]
+    run = require_success(Load(client).closed(bodies, _BATCH))
+    used_s = [cpu_s(pid, thread=pid) - start for pid, start in zip(pids, before, strict=True)]
+    return [each / num_steps for each in used_s], run.took_s / num_steps
 
 
 def _router_of(server: Server) -> psutil.Process:
@@ -72,14 +75,12 @@ def _router_of(server: Server) -> psutil.Process:
     )
 
 
-def _hold_streams(server: Server) -> float:
+def _hold_streams(server: Server, count: int) -> float:
     """Returns how many were open together. All must then complete."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    host.allow_many_sockets()
     with contextlib.ExitStack() as stack:
         connections = [
-            http.client.HTTPConnection(server.client.host, server.client.port)
-            for _ in range(_STREAMS)
+            http.client.HTTPConnection(server.client.host, server.client.port) for _ in range(count)
         ]
         for connection in connections:
             stack.callback(connection.close)
@@ -93,24 +94,37 @@ def _hold_streams(server: Server) -> float:
     return most_open
 
 
-def main() -> None:
+def measure(model: str, num_steps: int, num_streams: int) -> Table:
     command = [sys.executable, "-m", "benchmarks.bare_stream", 0]
-    with (
-        Server(DEFAULT_MODEL, "--mixed=1") as server,
-        contextlib.closing(Process(command, {})) as bare,
-    ):
+    with Server(model, "--mixed=1") as server, contextlib.closing(Process(command, {})) as bare:
         port = int(bare.expect(r"running on http://[\d.]+:(\d+)")[1])
-        pids = [server.workers()[0]["pid"], _router_of(server).pid]
-        (engine_s, router_s), step_s = _loop_cpu_s(server.client, pids)
-        (bare_s,), _ = _loop_cpu_s(CompletionsClient("127.0.0.1", port), [bare.popen.pid])
-        most_open = _hold_streams(server)
-        print(
-            f"{most_open:.0f} streams at once, in {_router_of(server).memory_info().rss >> 20} MiB"
-        )
-    python_s = engine_s + _runner_s()
-    print(f"Python: {python_s / step_s:.1%} of a step of {step_s * 1e3:.1f} ms")
-    print(f"Router: {router_s / _BATCH * 1e6:.0f} us a token; bare: {bare_s / _BATCH * 1e6:.0f}")
+        bare_client = CompletionsClient("127.0.0.1", port)
+        router = _router_of(server)
+        pids = [server.workers()[0]["pid"], router.pid]
+        (engine_s, router_s), step_s = _loop_cpu_s(server.client, pids, num_steps)
+        (bare_s,), _ = _loop_cpu_s(bare_client, [bare.popen.pid], num_steps)
+        most_open = _hold_streams(server, num_streams)
+        router_mib = router.memory_info().rss >> 20
+    python_s = engine_s + _runner_s(model)
+    table = Table(["What", "Result"])
+    table.add(f"Python's share of a step with {_BATCH} streams", f"{python_s / step_s:.1%}")
+    table.add(
+        "The router's CPU time for a token",
+        f"{router_s / _BATCH * 1e6:.0f} µs, {router_s / bare_s:.1f} times a bare stream's",
+    )
+    table.add(
+        "Streams open at once, and the router's memory", f"{most_open:,.0f}, in {router_mib} MiB"
+    )
+    return table
+
+
+def main() -> int:
+    parser = new_parser(__doc__)
+    parser.add_argument("--tokens", type=int, default=384, help="of each stream that is timed")
+    parser.add_argument("--streams", type=int, default=2500, help="that are opened together")
+    given = parser.parse_args()
+    return report(measure(given.model, given.tokens, given.streams), given)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +18,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.server import DEFAULT_MODEL, KVBATON, ON_GPU, Front, Process, Server
+from benchmarks.server import KVBATON, ON_GPU, Front, Process, Server
+from benchmarks.table import Table, new_parser, progress, report
 from kvbaton_cli.tools.admin_client import scrape
 from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.plan.memory import UNFORKED_EXTRA_BYTES
@@ -72,16 +74,22 @@ def _device_flag() -> str:
     return f"--gpu-memory-gib={_gpu_bytes('memory.total') / 2**30}" if ON_GPU else "--device=cpu"
 
 
-def _report(name: str, planned: float, measured: float, tolerance: float) -> bool:
-    ratio = planned / measured if measured else float("inf")
-    is_within = abs(ratio - 1) <= tolerance
-    figures = f"plan {planned:,.2f}, measured {measured:,.2f}, ratio {ratio:.3f}"
-    print(f"{name}: {figures}{'' if is_within else ' MISSED'}", flush=True)
-    return is_within
+def _ratio(name: str, planned: float, measured: float) -> float:
+    progress(f"{name}: planned {planned:,.2f}, measured {measured:,.2f}")
+    return planned / measured if measured else float("inf")
 
 
-def check_memory(model: str, flags: list[str]) -> list[bool]:
-    """Under `serve` after some load, and on a CPU also in a worker of its own, as in a pod."""
+def _add_ratios(table: Table, name: str, ratios: list[float], tolerance: float) -> None:
+    ends = dict.fromkeys(f"{end:.2f}" for end in (min(ratios), max(ratios)))
+    is_within = all(abs(ratio - 1) <= tolerance for ratio in ratios)
+    table.add(name, " to ".join(ends), f"Within {tolerance:.0%}", met=is_within)
+
+
+def _memory_bytes(model: str, flags: list[str]) -> dict[str, tuple[float, float]]:
+    """Returns the planned and the measured size of each part.
+
+    It measures under `serve` after some load, and on a CPU also a worker of its own, as in a pod.
+    """
     rows = run_for_json("plan", model, _device_flag(), *flags)["memory"]
     planned = next(row for row in rows if row["ranks"] == 1)
     with Server(model, "--mixed=1", *flags, **_USUAL_SIZES) as server:
@@ -90,9 +98,9 @@ def check_memory(model: str, flags: list[str]) -> list[bool]:
         metrics = scrape(worker["metrics_url"])
         total = _gpu_bytes("memory.used") if ON_GPU else resident_bytes(worker["pid"])
     measured = {
-        "weights": (planned["weight_bytes"], metrics["weight_bytes"]),
+        "Weights": (planned["weight_bytes"], metrics["weight_bytes"]),
         "KV pool": (planned["kv_pool_bytes"], metrics["kv_pool_bytes"]),
-        "total under serve": (planned["total_bytes"], total),
+        "A worker's total memory, under `serve`": (planned["total_bytes"], total),
     }
     if not ON_GPU:
         command = [*KVBATON, "decode", model, "--port=0", "--admin-port=0", *flags]
@@ -100,14 +108,20 @@ def check_memory(model: str, flags: list[str]) -> list[bool]:
         try:
             alone.expect(" is ready")
             expected = planned["total_bytes"] + UNFORKED_EXTRA_BYTES
-            measured["total alone"] = (expected, resident_bytes(alone.popen.pid))
+            measured["A worker's total memory, alone"] = (expected, resident_bytes(alone.popen.pid))
         finally:
             alone.close()
-    title = " ".join(flags) or "no flags"
-    return [
-        _report(f"MiB, {title}, {name}", expected / 2**20, size / 2**20, MEMORY_TOLERANCE)
-        for name, (expected, size) in measured.items()
-    ]
+    return measured
+
+
+def check_memory(table: Table, model: str, flag_sets: list[list[str]]) -> None:
+    ratios = defaultdict(list)
+    for flags in flag_sets:
+        for name, (planned, measured) in _memory_bytes(model, flags).items():
+            title = f"{name}, in MiB, with {' '.join(flags) or 'no flags'}"
+            ratios[name].append(_ratio(title, planned / 2**20, measured / 2**20))
+    for name in ratios:
+        _add_ratios(table, name, ratios[name], MEMORY_TOLERANCE)
 
 
 def _profile_beside_a_neighbour(model: str, step_seconds: float) -> Any:
@@ -122,7 +136,7 @@ def _profile_beside_a_neighbour(model: str, step_seconds: float) -> Any:
     return profiles[0]
 
 
-def check_goodput(model: str, arguments: argparse.Namespace) -> list[bool]:
+def check_goodput(table: Table, model: str, arguments: argparse.Namespace) -> None:
     load = [
         f"--prompt-tokens={arguments.lengths[0]}",
         f"--output-tokens={arguments.lengths[1]}",
@@ -130,46 +144,45 @@ def check_goodput(model: str, arguments: argparse.Namespace) -> list[bool]:
     ]
     search = [f"--seconds={arguments.seconds}", f"--precision={arguments.precision}"]
     profile = _profile_beside_a_neighbour(model, arguments.step_seconds)
-    print(f"profile: {json.dumps(profile)}", flush=True)
+    progress(f"profile: {json.dumps(profile)}")
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump(profile, file)
         file.flush()
         fleet_flags = (f"--profile={file.name}", "--rate=0.001", "--fleet-sizes=2")
         plan = run_for_json("plan", model, _device_flag(), *_ONE_CORE, *fleet_flags, *load)
     for note in plan["notes"]:
-        print(f"note: {note}")
+        progress(f"note: {note}")
     planned, layouts = plan["fleet"]["goodput"][0], _LAYOUTS
     if ON_GPU:  # two workers would share the card
         planned, layouts = {"mixed": plan["fleet"]["mixed"]["goodput"]}, {"mixed": ["--mixed=1"]}
 
-    results = []
     for layout in filter(layouts.__contains__, arguments.layouts):
         with Server(model, *layouts[layout], *_ONE_CORE, load[-1], **_USUAL_SIZES) as server:
             bench = run_for_json("bench", "goodput", f"--url={server.url}/v1", *load, *search)
-        measured = bench["goodput"]["figure"]
-        name = f"Goodput in requests/s, {layout}"
-        results.append(_report(name, planned[layout], measured, GOODPUT_TOLERANCE))
-    return results
+        name = f"Goodput, {layout}"
+        ratio = _ratio(name, planned[layout], bench["goodput"]["figure"])
+        _add_ratios(table, name, [ratio], GOODPUT_TOLERANCE)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser = new_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=["memory", "goodput"], default=["goodput"])
     parser.add_argument("--layouts", nargs="+", choices=list(_LAYOUTS), default=list(_LAYOUTS))
     parser.add_argument("--lengths", nargs=2, type=int, default=[192, 24], metavar=("IN", "OUT"))
     parser.add_argument("--first-token-target", type=float, default=2)
-    parser.add_argument("--seconds", type=float, default=30, help="for each rate")
+    parser.add_argument("--seconds", type=float, default=20, help="for each rate")
     parser.add_argument("--precision", type=float, default=0.1)
     parser.add_argument("--step-seconds", type=float, default=1.5)
-    arguments = parser.parse_args()
-    results = []
-    if "memory" in arguments.parts:
-        for flags in _MEMORY_FLAGS[: 1 if ON_GPU else None]:
-            results += check_memory(arguments.model, flags)
-    if "goodput" in arguments.parts:
-        results += check_goodput(arguments.model, arguments)
-    return not all(results)
+    parser.add_argument(
+        "--flag-sets", type=int, default=1 if ON_GPU else len(_MEMORY_FLAGS), help="for the memory"
+    )
+    given = parser.parse_args()
+    table = Table(["What", "The plan divided by the measurement", "Target"])
+    if "memory" in given.parts:
+        check_memory(table, given.model, _MEMORY_FLAGS[: given.flag_sets])
+    if "goodput" in given.parts:
+        check_goodput(table, given.model, given)
+    return report(table, given)
 
 
 if __name__ == "__main__":

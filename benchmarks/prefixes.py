@@ -1,20 +1,27 @@
 """The prefix hit rate on Mooncake's trace: with one pooled cache, with peers, and with a disk."""
 
-import argparse
 import contextlib
 import itertools
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.random_models import checkpoint
+from benchmarks.random_models import tiny_checkpoint
 from benchmarks.server import Server, completed
+from benchmarks.table import Table, new_parser, report
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
 
 _DIVISOR, _AT_A_TIME = 8, 8
-_POOLED, _UNBOUNDED = "one pooled cache", "one unbounded cache"
-_WITH_PEERS, _SMALL_WITH_DISK = "2P2D", "2P2D, an eighth, with a disk"
+_UNBOUNDED = "One worker whose pool holds everything"
+_POOLED = "One worker with all four pools"
+
+
+class _Fleet(NamedTuple):
+    servers: list[list[str]]  # the flags of each
+    compared_with: str | None = None  # an earlier fleet
+    target: float = 0  # as a share of that one's hit rate
 
 
 def _hit_rate(servers: list[Server], entries: list[Entry]) -> float:
@@ -27,50 +34,53 @@ def _hit_rate(servers: list[Server], entries: list[Entry]) -> float:
     return hits / sum(entry.prompt_tokens for entry in entries)
 
 
-def _fleets(pool: int, num_tokens: int, folder: Path) -> dict[str, list[list[str]]]:
-    """Gives the flags of each server of each fleet."""
-
+def _fleets(pool: int, num_tokens: int, folder: Path) -> dict[str, _Fleet]:
     def split(tokens: int, *flags: str) -> list[list[str]]:
         roles = ["--prefill=2", "--decode=2", "--placement=adaptive"]
         return [[*roles, f"--kv-cache-tokens={tokens}", *flags]]
 
     own = f"--kv-cache-tokens={pool}"
+    with_disk = split(pool // 8, f"--kv-offload-dir={folder / 'kv'}")
     return {
-        _POOLED: [["--mixed=1", f"--kv-cache-tokens={4 * pool}"]],
-        _UNBOUNDED: [["--mixed=1", f"--kv-cache-tokens={num_tokens}"]],
-        "four workers, round-robin": [["--mixed=1", own]] * 4,
-        "four mixed workers": [["--mixed=4", own]],
-        "2P2D, no fetching": split(pool, "--no-prefix-fetch"),
-        _WITH_PEERS: split(pool),
-        "2P2D with a disk": split(pool, f"--kv-offload-dir={folder / 'large'}"),
-        "2P2D, an eighth of the pools": split(pool // 8),
-        _SMALL_WITH_DISK: split(pool // 8, f"--kv-offload-dir={folder / 'small'}"),
+        _UNBOUNDED: _Fleet([["--mixed=1", f"--kv-cache-tokens={num_tokens}"]]),
+        _POOLED: _Fleet([["--mixed=1", f"--kv-cache-tokens={4 * pool}"]]),
+        "Four separate servers, round-robin": _Fleet([["--mixed=1", own]] * 4),
+        "Four mixed workers": _Fleet([["--mixed=4", own]], _POOLED, 0.85),
+        "Two prefill and two decode workers": _Fleet(split(pool), _POOLED, 0.97),
+        "The same with `--no-prefix-fetch`": _Fleet(split(pool, "--no-prefix-fetch")),
+        "The same with an eighth of the pools": _Fleet(split(pool // 8)),
+        "The same with an eighth of the pools and a disk": _Fleet(with_disk, _UNBOUNDED, 0.9),
     }
 
 
+def measure(entries: list[Entry], pool: int, folder: Path) -> Table:
+    model = tiny_checkpoint(folder)
+    num_tokens = sum(entry.prompt_tokens + entry.output_tokens for entry in entries)
+    table = Table(["Fleet", "Prompt tokens that were cached", "Target"])
+    rates: dict[str, float] = {}
+    for name, fleet in _fleets(pool, num_tokens, folder).items():
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(Server(model, *flags)) for flags in fleet.servers]
+            rates[name] = _hit_rate(servers, entries)
+        if fleet.compared_with:
+            target = f"{fleet.target:.0%} of the rate of {fleet.compared_with.lower()}"
+            is_met = rates[name] >= fleet.target * rates[fleet.compared_with]
+            table.add(name, f"{rates[name]:.1%}", target, met=is_met)
+        else:
+            table.add(name, f"{rates[name]:.1%}", "")
+    return table
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path)
+    parser = new_parser(__doc__, model=None)
+    parser.add_argument("--mooncake-trace", type=Path, required=True)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--pool", type=int, default=1 << 18, help="tokens on each of four workers")
     given = parser.parse_args()
-    entries, rates = read_trace(given.trace, given.requests, _DIVISOR, 4096), {}
-    num_tokens = sum(entry.prompt_tokens + entry.output_tokens for entry in entries)
+    entries = read_trace(given.mooncake_trace, given.requests, _DIVISOR, 4096)
     with tempfile.TemporaryDirectory() as folder:
-        model = checkpoint("tiny", Path(folder), "cpu")
-        for name, fleet in _fleets(given.pool, num_tokens, Path(folder)).items():
-            with contextlib.ExitStack() as stack:
-                servers = [stack.enter_context(Server(model, *flags)) for flags in fleet]
-                rates[name] = _hit_rate(servers, entries)
-                fetched = dict(servers[0].fetched_tokens())
-            share = rates[name] / rates[_POOLED]
-            print(f"{name:32}{rates[name]:6.1%}, {share:6.1%} of pooled; {fetched}", flush=True)
-    with_peers = rates[_WITH_PEERS] / rates[_POOLED]
-    with_disk = rates[_SMALL_WITH_DISK] / rates[_UNBOUNDED]
-    print(f"Peers alone: {with_peers:.1%} of pooled (target 97%)")
-    print(f"Small pools and a disk: {with_disk:.1%} of unbounded (target 90%)")
-    mixed = rates["four mixed workers"] / rates[_POOLED]
-    return with_peers < 0.97 or with_disk < 0.9 or mixed < 0.85
+        table = measure(entries, given.pool, Path(folder))
+    return report(table, given)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,15 @@
 `python -m benchmarks.random_models FOLDER [NAME ...]` writes those of FEW_LAYERS. All take 35 GB.
 """
 
+import argparse
+import contextlib
 import itertools
 import json
 import shutil
 import string
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -248,6 +251,8 @@ _TINY: dict[str, Any] = {
     "num_attention_heads": 1,
     "max_position_embeddings": 8192,
 }
+_CHAT_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+_SHRUNK_WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size")
 
 
 def checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) -> Path:
@@ -266,6 +271,32 @@ def checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) ->
         (folder / "tokenizer_config.json").write_text(json.dumps({}))
         _tokenizer(shape["vocab_size"]).save(str(folder / "tokenizer.json"))
     return folder
+
+
+def tiny_checkpoint(parent: Path, **changes: Any) -> Path:
+    """Returns a model that takes almost no time, and has a chat template."""
+    folder = checkpoint("tiny", parent, "cpu", **changes)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": _CHAT_TEMPLATE}))
+    return folder
+
+
+def add_layers_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `layers_of` reads."""
+    parser.add_argument("--layers", type=Path, help="a folder that keeps the random checkpoints")
+    parser.add_argument(
+        "--shrink", action="store_true", help="use narrow layers, whose figures mean nothing"
+    )
+
+
+@contextlib.contextmanager
+def layers_of(name: str, given: argparse.Namespace) -> Iterator[Path]:
+    """Gives one of FEW_LAYERS in 16 bits. Only a real-sized one is kept, in `--layers`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if given.shrink:
+            widths = {key: 128 for key in _SHRUNK_WIDTHS if key in FEW_LAYERS[name]}
+            yield checkpoint(name, Path(scratch), "cpu", **widths)
+        else:
+            yield checkpoint(name, given.layers or Path(scratch), "cpu")
 
 
 def published_checkpoint(name: str, parent: Path, device: str = "cuda", **changes: Any) -> Path:

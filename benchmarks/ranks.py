@@ -1,13 +1,16 @@
 """One worker on 1, 2 and 3 ranks, in turns: each rank's memory, and its speed beside one rank's."""
 
-import argparse
 import contextlib
 import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
 
 import psutil
 
-from benchmarks.server import DEFAULT_MODEL, Server, completed
-from kvbaton import host
+from benchmarks.in_turns import ratios, take_turns
+from benchmarks.server import Server, completed
+from benchmarks.table import Table, new_parser, report
 from kvbaton_cli.tools.bench.load import request
 
 _POOL_TOKENS = 16384
@@ -29,37 +32,34 @@ def _largest_rank_mib(server: Server) -> float:
     return float(max(rank.memory_full_info().pss for rank in ranks) / 2**20)
 
 
-def _compare(times_s: list[float], of_one_rank: list[float]) -> str:
-    speed = statistics.median(one / own for one, own in zip(of_one_rank, times_s, strict=True))
-    return f"{statistics.median(times_s) * 1e3:,.1f} ms, {speed:.2f} of one rank's speed"
+def _speeds(
+    servers: dict[int, Server], time_s: Callable[[Server], float], rounds: int
+) -> dict[int, float]:
+    """Returns each server's speed, divided by that of one rank."""
+    turns = {ranks: partial(time_s, server) for ranks, server in servers.items()}
+    times_s = take_turns(turns, rounds)
+    return {ranks: statistics.median(ratios(times_s[1], times_s[ranks])) for ranks in servers}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+def main() -> int:
+    parser = new_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     given = parser.parse_args()
-    steps_s: dict[int, list[float]] = {ranks: [] for ranks in _RANK_COUNTS}
-    prompts_s: dict[int, list[float]] = {ranks: [] for ranks in _RANK_COUNTS}
+    speed_titles = ["Decode speed", "Prefill speed, for 512 tokens"]
+    table = Table(["Ranks", "The largest rank's memory", *speed_titles])
     with contextlib.ExitStack() as stack:
         flags = ("--mixed=1", f"--kv-cache-tokens={_POOL_TOKENS}")
         servers = {
             ranks: stack.enter_context(Server(given.model, *flags, f"--decode-tp={ranks}"))
             for ranks in _RANK_COUNTS
         }
-        for _ in range(given.rounds):
-            for ranks, server in servers.items():
-                steps_s[ranks].append(_step_s(server))
-            for ranks, server in servers.items():
-                prompts_s[ranks].append(_prompt_s(server))
-        print(f"{host.cores()} cores, divided among the ranks")
+        decode = _speeds(servers, _step_s, given.rounds)
+        prefill = _speeds(servers, _prompt_s, given.rounds)
         for ranks, server in servers.items():
-            print(
-                f"{ranks} ranks: {_largest_rank_mib(server):,.0f} MiB each; "
-                f"a step {_compare(steps_s[ranks], steps_s[1])}; "
-                f"a prompt of 512 {_compare(prompts_s[ranks], prompts_s[1])}"
-            )
+            memory = f"{_largest_rank_mib(server):,.0f} MiB"
+            table.add(ranks, memory, f"{decode[ranks]:.2f}", f"{prefill[ranks]:.2f}")
+    return report(table, given)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,5 @@
 """How long a stream pauses for a drain, and how soon a killed or frozen worker is noticed."""
 
-import argparse
 import os
 import signal
 import statistics
@@ -9,15 +8,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.server import DEFAULT_MODEL, Server, completed, wait_for
+from benchmarks.server import Server, completed, wait_for
+from benchmarks.table import Table, new_parser, report
 from kvbaton_cli.completions import Completion
 from kvbaton_cli.tools.bench.load import request
 
 _WINDOW = 30  # tokens; the drain is ordered between two such windows
+_TARGET_STEPS = 2
 
 
-def _drain_pause(server: Server, context: int, *, busy: bool) -> tuple[float, float, float]:
-    """The usual gap, and the longest before and after the drain, in seconds."""
+def _steps_added_by_drain(server: Server, context: int, *, busy: bool) -> float:
+    """Compares the longest gap after the drain with the longest before it."""
     server.wait_for_workers(2)
     moved, recomputed = server.total("migrations_total"), server.total("recomputed_tokens_total")
     reached, over = threading.Event(), threading.Event()
@@ -45,7 +46,7 @@ def _drain_pause(server: Server, context: int, *, busy: bool) -> tuple[float, fl
     if server.total("recomputed_tokens_total") > recomputed:
         raise RuntimeError("the drain recomputed tokens")
     before, after = gaps_s[: _WINDOW - 1], gaps_s[_WINDOW - 1 :]
-    return statistics.median(before), max(before), max(after)
+    return (max(after) - max(before)) / statistics.median(before)
 
 
 def _time_to_notice_s(server: Server, signum: signal.Signals) -> float:
@@ -56,7 +57,7 @@ def _time_to_notice_s(server: Server, signum: signal.Signals) -> float:
     try:
         while any(w["id"] == victim["id"] for w in server.workers()):
             if time.monotonic() > started + 60:
-                break
+                raise TimeoutError("the router still has the worker")
             time.sleep(0.002)
         return time.monotonic() - started
     finally:
@@ -64,35 +65,32 @@ def _time_to_notice_s(server: Server, signum: signal.Signals) -> float:
             os.kill(victim["pid"], signal.SIGCONT)
 
 
+def measure(server: Server, contexts: list[int], rounds: int) -> Table:
+    table = Table(["What", "Median", "Worst", "Target for the worst"])
+
+    def add(name: str, figures: list[float], target: float) -> None:
+        median, worst = statistics.median(figures), max(figures)
+        table.add(name, f"{median:.2f}", f"{worst:.2f}", target, met=worst <= target)
+
+    for destination, busy in (("an idle", False), ("a busy", True)):
+        for context in contexts:
+            added = [_steps_added_by_drain(server, context, busy=busy) for _ in range(rounds)]
+            name = f"Steps that a drain adds at {context:,} tokens, to {destination} worker"
+            add(name, added, _TARGET_STEPS)
+    for fate, signum, target_s in (("killed", signal.SIGKILL, 0.2), ("frozen", signal.SIGSTOP, 5)):
+        times_s = [_time_to_notice_s(server, signum) for _ in range(rounds)]
+        add(f"Seconds to notice a {fate} worker", times_s, target_s)
+    return table
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    missed = False
-    with Server(arguments.model, "--mixed=2") as server:
-        print("A drain, with nothing recomputed: decode steps added to the longest gap (target 2)")
-        for busy, context in ((False, 100), (False, 2000), (True, 100), (True, 2000)):
-            rounds = [_drain_pause(server, context, busy=busy) for _ in range(arguments.rounds)]
-            added = [(after - before) / step for step, before, after in rounds]
-            step_ms = 1e3 * statistics.median(step for step, _, _ in rounds)
-            print(
-                f"  {context:5} tokens, {'busy' if busy else 'idle'} destination: median "
-                f"{statistics.median(added):.2f}, worst {max(added):.2f} ({step_ms:.0f} ms each)",
-                flush=True,
-            )
-            missed |= max(added) > 2
-        for name, signum, target_s in (
-            ("killed", signal.SIGKILL, 0.2),
-            ("frozen", signal.SIGSTOP, 5),
-        ):
-            times_s = [_time_to_notice_s(server, signum) for _ in range(arguments.rounds)]
-            print(
-                f"A {name} worker is noticed in: median {statistics.median(times_s):.3f} s, "
-                f"worst {max(times_s):.3f} s (target {target_s})"
-            )
-            missed |= max(times_s) > target_s
-    return missed
+    parser = new_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--contexts", type=int, nargs="+", default=[100, 2000])
+    given = parser.parse_args()
+    with Server(given.model, "--mixed=2") as server:
+        table = measure(server, given.contexts, given.rounds)
+    return report(table, given)
 
 
 if __name__ == "__main__":

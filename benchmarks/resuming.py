@@ -4,34 +4,31 @@ import argparse
 import contextlib
 import dataclasses
 import http.client
+import itertools
 import json
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from benchmarks.server import DEFAULT_MODEL, KVBATON, Front, Process, Server, cpu_s
+from benchmarks.in_turns import ratios, take_turns
+from benchmarks.server import ExtraRouter, Front, Server, cpu_s
+from benchmarks.table import Table, new_parser, report
 from kvbaton.net import http_client
 from kvbaton.net.sockets import join_address
 from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.bench.workloads import require_success
 
-_TOKENS_IN, _TOKENS_LEFT = 2000, 200
 _BATCH, _OUTPUT_TOKENS = 32, 128
-_TARGET_PAUSE_S, _TARGET_COST = 1.0, 0.05
+_TARGET_PAUSE_S, _TARGET_THROUGHPUT = 1.0, 0.95
+_WATCHED_GAPS = 20  # the first tokens after a kill can be ones that the worker had ready
 
 
-@contextlib.contextmanager
-def _another_router(server: Server, model: str) -> Iterator[tuple[Front, Process]]:
-    addresses = [worker["address"] for worker in server.workers()]
-    command = [*KVBATON, "router", model, f"--workers={','.join(addresses)}"]
-    command += ["--host=127.0.0.1", "--port=18000", "--admin-port=18001", "--placement=adaptive"]
-    with contextlib.closing(Process(command, {"KVBATON_CLUSTER_TOKEN": server.token})) as process:
-        process.expect("ready at")
-        front = Front("127.0.0.1", 18000, 18001, server.token)
-        front.wait_for_workers(len(addresses))
-        yield front, process
+class _Turn(NamedTuple):
+    tokens_per_s: float
+    router_s: float  # of CPU time, for each token
 
 
 def _chunks(front: Front, body: dict[str, Any], after: str = "") -> Iterator[tuple[str, Any]]:
@@ -52,79 +49,81 @@ def _chunks(front: Front, body: dict[str, Any], after: str = "") -> Iterator[tup
                 yield event_id, json.loads(line.removeprefix(b"data: "))["choices"][0]
 
 
-def _pause_s(server: Server, model: str, logprobs: int | None) -> tuple[float, float]:
-    """Returns the longest wait for a token after the kill, and the time that the first part took.
-
-    The first tokens after the kill can be ones that the worker had ready, so it looks at 20.
-    """
-    body = request(100, _TOKENS_IN + _TOKENS_LEFT, logprobs=logprobs)
+def _pause_s(
+    server: Server, given: argparse.Namespace, logprobs: int | None
+) -> tuple[float, float]:
+    """Returns the longest wait for a token after the kill, and the time of the part before it."""
+    body = request(100, given.kill_at + given.tokens_left, logprobs=logprobs)
     restored = server.total("restored_tokens_total")
     num_tokens, cursor, killed_at = 0, "", 0.0
-    with _another_router(server, model) as (first, process):
+    with ExtraRouter(server, given.model, "--placement=adaptive") as first:
         started_at = time.monotonic()
         with contextlib.suppress(OSError, http.client.HTTPException):
             for event_id, _ in _chunks(first, body):
                 num_tokens, cursor = num_tokens + 1, event_id
-                if num_tokens == _TOKENS_IN:
+                if num_tokens == given.kill_at:
                     killed_at = time.monotonic()
-                    process.popen.kill()
-        times = [killed_at] + [time.monotonic() for _ in _chunks(server, body, cursor)]
-    if num_tokens + len(times) - 1 != body["max_tokens"]:
+                    first.process.popen.kill()
+        times = [time.monotonic() for _ in _chunks(server, body, cursor)]
+    if num_tokens + len(times) != body["max_tokens"]:
         raise RuntimeError("the stream lost or repeated tokens")
-    if server.total("restored_tokens_total") - restored < _TOKENS_IN:
+    if server.total("restored_tokens_total") - restored < given.kill_at:
         raise RuntimeError("the stream was generated again")
-    longest_gap_s = max(times[i + 1] - times[i] for i in range(20))
-    return longest_gap_s, killed_at - started_at
+    watched = itertools.pairwise([killed_at, *times[:_WATCHED_GAPS]])
+    return max(later - earlier for earlier, later in watched), killed_at - started_at
 
 
-def _throughput(front: Front, router_pid: int, *, resumable: bool) -> tuple[float, float]:
-    """Returns the tokens a second, and the router's CPU time for each."""
-    client = dataclasses.replace(front.client, resume_within_s=1 if resumable else 0)
+def pauses(table: Table, server: Server, given: argparse.Namespace) -> None:
+    for name, logprobs in (
+        (f"The pause after a kill {given.kill_at:,} tokens in", None),
+        ("The same with logprobs", 5),
+    ):
+        pause_s, before_s = max(_pause_s(server, given, logprobs) for _ in range(given.kills))
+        result = f"{pause_s * 1e3:,.0f} ms; those tokens had taken {before_s:.0f} s"
+        table.add(name, result, f"Under {_TARGET_PAUSE_S:g} s", met=pause_s <= _TARGET_PAUSE_S)
+
+
+def _turn(router: ExtraRouter, *, resumable: bool) -> _Turn:
+    client = dataclasses.replace(router.client, resume_within_s=1 if resumable else 0)
     bodies = [request(16, _OUTPUT_TOKENS) for _ in range(_BATCH)]
-    cpu_before_s = cpu_s(router_pid, "*")
+    pid = router.process.popen.pid
+    cpu_before_s = cpu_s(pid, "*")
     run = require_success(Load(client).closed(bodies, _BATCH))
     num_tokens = run.total("output_tokens")
-    return num_tokens / run.took_s, (cpu_s(router_pid, "*") - cpu_before_s) / num_tokens
+    return _Turn(num_tokens / run.took_s, (cpu_s(pid, "*") - cpu_before_s) / num_tokens)
 
 
-def _cost(server: Server, model: str, rounds: int) -> float:
-    """Prints and returns the median loss of throughput, over pairs of runs in alternating order."""
-    runs: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
-    with _another_router(server, model) as (front, process):
-        _throughput(front, process.popen.pid, resumable=True)
-        for number in range(rounds):
-            for resumable in (False, True) if number % 2 else (True, False):
-                runs[resumable].append(_throughput(front, process.popen.pid, resumable=resumable))
-    pairs = zip(runs[False], runs[True], strict=True)
-    ratios = [resumable_rate / plain_rate for (plain_rate, _), (resumable_rate, _) in pairs]
-    print(
-        f"Throughput of resumable streams over plain ones: median {statistics.median(ratios):.3f}, "
-        f"from {min(ratios):.3f} to {max(ratios):.3f} (target {1 - _TARGET_COST})"
+def cost(table: Table, server: Server, given: argparse.Namespace) -> None:
+    with ExtraRouter(server, given.model, "--placement=adaptive") as router:
+        _turn(router, resumable=True)  # to warm up
+        turns = {each: partial(_turn, router, resumable=each) for each in (True, False)}
+        resumable, plain = take_turns(turns, given.rounds).values()
+    shares = ratios(
+        [each.tokens_per_s for each in resumable], [each.tokens_per_s for each in plain]
     )
-    for resumable, name in ((False, "plain"), (True, "resumable")):
-        router_us = 1e6 * statistics.median(router_s for _, router_s in runs[resumable])
-        print(f"  The router's time for a token, {name}: {router_us:.0f} us")
-    return 1 - statistics.median(ratios)
+    table.add(
+        "Throughput of resumable streams, divided by that of plain ones",
+        f"{statistics.median(shares):.2f}, from {min(shares):.2f} to {max(shares):.2f}",
+        f"At least {_TARGET_THROUGHPUT}",
+        met=statistics.median(shares) >= _TARGET_THROUGHPUT,
+    )
+    costs = ratios([each.router_s for each in resumable], [each.router_s for each in plain])
+    name = "The router's CPU time for a token, resumable divided by plain"
+    table.add(name, f"{statistics.median(costs):.2f}", "")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--kills", type=int, default=2, help="for each kind of request")
-    parser.add_argument("--rounds", type=int, default=12, help="pairs of runs for the throughput")
-    arguments = parser.parse_args()
-    with Server(arguments.model, "--placement=adaptive") as server:
-        missed = _cost(server, arguments.model, arguments.rounds) > _TARGET_COST
-        for logprobs, name in ((None, "plain"), (5, "with logprobs")):
-            for _ in range(arguments.kills):
-                pause_s, first_part_s = _pause_s(server, arguments.model, logprobs)
-                print(
-                    f"A router is killed {_TOKENS_IN} tokens into a stream, {name}: it pauses for "
-                    f"{pause_s:.3f} s (target {_TARGET_PAUSE_S}); those took {first_part_s:.0f} s",
-                    flush=True,
-                )
-                missed |= pause_s > _TARGET_PAUSE_S
-    return missed
+    parser = new_parser(__doc__)
+    parser.add_argument("--kills", type=int, default=1, help="for each kind; the worst counts")
+    parser.add_argument("--kill-at", type=int, default=2000, help="tokens into the stream")
+    parser.add_argument("--tokens-left", type=int, default=200, help="at the kill")
+    parser.add_argument("--rounds", type=int, default=6, help="of the throughput")
+    given = parser.parse_args()
+    table = Table(["What", "Result", "Target"])
+    with Server(given.model, "--placement=adaptive") as server:
+        pauses(table, server, given)
+        cost(table, server, given)
+    return report(table, given)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ if ON_GPU:  # with a CPU's sizes, so that many workers fit on one card
         "KVBATON_MAX_BATCH_TOKENS": "512",
     }
 
+_READY = r" at http://[\d.]+:(\d+)/v1.* at http://[\d.]+:(\d+)/met"  # a router's two ports
+
 Found = TypeVar("Found")
 
 
@@ -53,16 +55,6 @@ def completed(
     if result.error or len(result.choices[0].tokens) != body["max_tokens"]:
         raise RuntimeError(f"a request did not complete: {result.error}")
     return result
-
-
-def quantized_copy(model: str, layout: str, parent: Path) -> Path:
-    """Returns a folder below `parent` with the model in one of the tests' quantised layouts."""
-    folder = parent / f"{model.replace('/', '--')}.{layout}"
-    if not (folder / ".complete").exists():
-        command = [sys.executable, "-m", "tests.support.quantizing", model, layout, str(folder)]
-        subprocess.run(command, check=True)
-        (folder / ".complete").touch()
-    return folder
 
 
 def by_label(metrics_url: str, counter: str) -> Counter[str]:
@@ -170,15 +162,16 @@ class Front:
         return sum([each[metric] for each in scrapes if metric in each] or [float("nan")])
 
 
-class Server(Front):
-    def __init__(self, model: object, *flags: object, **environment: str) -> None:
-        token, started = secrets.token_hex(16), time.monotonic()
-        more_models = list(itertools.takewhile(lambda each: not str(each).startswith("-"), flags))
-        own_flags = ["--port=0", "--admin-port=0", *flags[len(more_models) :]]
-        command = [*KVBATON, "serve", model, *more_models, *own_flags]
+class _OwnFront(Front):
+    """A router that a command of ours has started. It ends with the `with` block."""
+
+    def __init__(
+        self, command: Sequence[object], token: str, environment: Mapping[str, str]
+    ) -> None:
+        started = time.monotonic()
         self.process = Process(command, {"KVBATON_CLUSTER_TOKEN": token, **environment})
         try:
-            ports = self.process.expect(r" at http://[\d.]+:(\d+)/v1.* at http://[\d.]+:(\d+)/met")
+            ports = self.process.expect(_READY)
         except BaseException:
             self.process.close()
             raise
@@ -192,3 +185,34 @@ class Server(Front):
         if failure:
             print(self.process.log(), file=sys.stderr)
         self.process.close()
+
+
+class Server(_OwnFront):
+    """`kvbaton serve` on free ports. Further models may come before the flags."""
+
+    def __init__(self, model: object, *flags: object, **environment: str) -> None:
+        more_models = list(itertools.takewhile(lambda each: not str(each).startswith("-"), flags))
+        own_flags = ["--port=0", "--admin-port=0", *flags[len(more_models) :]]
+        command = [*KVBATON, "serve", model, *more_models, *own_flags]
+        super().__init__(command, secrets.token_hex(16), environment)
+
+
+class ExtraRouter(_OwnFront):
+    """One more router on the workers of a server. The `with` block begins once it has them all."""
+
+    def __init__(
+        self, server: Front, model: object, *flags: object, program: Sequence[str] = KVBATON
+    ) -> None:
+        self._addresses = [worker["address"] for worker in server.workers()]
+        own_flags = ["--host=127.0.0.1", "--port=0", "--admin-port=0"]
+        workers_flag = f"--workers={','.join(self._addresses)}"
+        command = [*program, "router", model, workers_flag, *own_flags, *flags]
+        super().__init__(command, server.token, {})
+
+    def __enter__(self) -> Self:
+        try:
+            self.wait_for_workers(len(self._addresses))
+        except BaseException:
+            self.process.close()
+            raise
+        return self

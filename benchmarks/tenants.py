@@ -1,7 +1,9 @@
-"""A light tenant or priority beside a flood, and two tenants that both saturate the workers."""
+"""A light tenant or priority beside a flood, and two tenants that both saturate the workers.
+
+Other flags go to `serve`.
+"""
 
 import argparse
-import contextlib
 import dataclasses
 import gc
 import itertools
@@ -11,17 +13,19 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.overload import OUTPUT_TOKENS, PROMPT_TOKENS, peak_rate
-from benchmarks.server import DEFAULT_MODEL, KVBATON, Process, Server
+from benchmarks.server import ExtraRouter, Server
+from benchmarks.table import Table, new_parser, progress, report
 from kvbaton.targets import Targets
 from kvbaton_cli.completions import Completion, CompletionsClient
 from kvbaton_cli.tools.bench.load import request
 
 _WEIGHTS = {"one": 1, "other": 1, "three": 3}  # each tenant's key is its name
-_SETTLE_S = 75  # for the queues to fill, until requests are refused
+# For the queues to fill, until requests are refused. A flood fills them sooner.
+_FLOOD_SETTLE_S, _SHARES_SETTLE_S = 40, 75
 _LIGHT_SHARE = 0.1  # of the capacity
 
 
@@ -70,13 +74,14 @@ def _measure(seconds: float) -> tuple[float, float]:
     return since, time.monotonic()
 
 
-def _flood(server: Server, capacity: float, seconds: float, *, by_priority: bool) -> bool:
-    """Returns whether the targets were met. By priority, one tenant sends both kinds of request."""
+def _flood(table: Table, server: Server, given: argparse.Namespace, *, by_priority: bool) -> None:
+    """By priority, one tenant sends both kinds of request."""
+    capacity, seconds = given.capacity, given.seconds
     clients = [server.client]
     flood = _Sender(clients, "one", 10 * capacity, priority=1 if by_priority else 0)
     light = _Sender(clients, "one" if by_priority else "other", _LIGHT_SHARE * capacity)
     with flood:
-        time.sleep(_SETTLE_S)
+        time.sleep(given.settle_scale * _FLOOD_SETTLE_S)
         alone = flood.tokens_per_s(*_measure(seconds / 2))
         with light:
             period = _measure(seconds)
@@ -92,71 +97,64 @@ def _flood(server: Server, capacity: float, seconds: float, *, by_priority: bool
         for ttft_s, gap_s in zip(ttfts_s, gaps_s, strict=True)
     )
     num_refused = sum(result.status == 429 for result in light.results)
-    print(
-        f"Beside a flood of {'a lower priority' if by_priority else 'another tenant'}: "
-        f"{num_met} of {light.num_sent} met both targets, and {num_refused} got 429. "
-        f"Worst TTFT {max(ttfts_s):.2f} s, worst gap {max(gaps_s):.2f} s. "
-        f"Throughput {together / alone:.2f} of the flood's alone ({alone:.0f} tokens/s). "
-        f"The flood got {sum(result.status == 429 for result in flood.results)} times 429.",
-        flush=True,
+    beside = "Beside a lower priority" if by_priority else "Beside another tenant"
+    table.add(
+        f"{beside}: light requests on time",
+        f"{num_met} of {light.num_sent}, and {num_refused} refused",
+        "95%, and none refused",
+        met=bool(served) and not num_refused and num_met >= 0.95 * light.num_sent,
     )
-    return not num_refused and num_met >= 0.95 * light.num_sent and together >= 0.9 * alone
+    worst = f"{max(ttfts_s):.2f} s and {max(gaps_s):.2f} s" if served else "None was served"
+    table.add(f"{beside}: their worst TTFT and gap", worst, "")
+    name = f"{beside}: total throughput, divided by the flood's alone"
+    table.add(name, f"{together / alone:.2f}", "At least 0.9", met=together >= 0.9 * alone)
 
 
-def _shares(clients: Sequence[CompletionsClient], capacity: float, seconds: float) -> bool:
+def _shares(table: Table, clients: Sequence[CompletionsClient], given: argparse.Namespace) -> None:
     """With two routers, one tenant uses both and the other only one, so neither sees the whole."""
     with (
-        _Sender(clients, "one", 2 * capacity) as one,
-        _Sender(clients[-1:], "three", 2 * capacity) as three,
+        _Sender(clients, "one", 2 * given.capacity) as one,
+        _Sender(clients[-1:], "three", 2 * given.capacity) as three,
     ):
-        time.sleep(_SETTLE_S)
-        period = _measure(seconds)
+        time.sleep(given.settle_scale * _SHARES_SETTLE_S)
+        period = _measure(given.seconds)
     ratio = three.tokens_per_s(*period) / one.tokens_per_s(*period)
-    print(f"Weights 1 and 3, through {len(clients)} router(s): 1 to {ratio:.2f}.", flush=True)
-    return abs(ratio / 3 - 1) <= 0.1
-
-
-@contextlib.contextmanager
-def _second_router(server: Server, model: str, tenants_flag: str) -> Iterator[CompletionsClient]:
-    workers = ",".join(worker["address"] for worker in server.workers())
-    flags = ["--port=0", "--admin-port=0", "--placement=adaptive", tenants_flag]
-    command = [*KVBATON, "router", model, f"--workers={workers}", *flags]
-    with contextlib.closing(Process(command, {"KVBATON_CLUSTER_TOKEN": server.token})) as process:
-        port = process.expect(r"ready at http://[\d.]+:(\d+)/v1")[1]
-        yield CompletionsClient("127.0.0.1", int(port))
+    name = "Tokens of a tenant of weight 3, divided by those of one of weight 1"
+    if len(clients) > 1:
+        name += ", through two routers"
+    table.add(name, f"{ratio:.2f}", "2.7 to 3.3", met=2.7 <= ratio <= 3.3)
 
 
 def main() -> int:
     parts = ["tenant", "priority", "shares", "two-routers"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--seconds", type=int, default=120, help="of each measurement")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    arguments, flags = parser.parse_known_args()
+    parser = new_parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:3])
+    parser.add_argument("--seconds", type=float, default=44, help="of each measurement")
+    parser.add_argument("--capacity", type=float, help="in requests/s; by default it is measured")
+    parser.add_argument(
+        "--settle-scale", type=float, default=1, help="multiplies the waits for queues to fill"
+    )
+    given, flags = parser.parse_known_args()
     tenants = [{"name": name, "keys": [name], "weight": each} for name, each in _WEIGHTS.items()]
     gc.disable()  # a collection in this client would count as a gap in every stream
-    capacity = 0.0  # in requests a second
-    passed = []
+    table = Table(["What", "Result", "Target"])
     with tempfile.NamedTemporaryFile("w") as file:
         Path(file.name).write_text(json.dumps({"tenants": tenants}))
-        tenants_flag = f"--tenants={file.name}"
-        for part in arguments.parts:
-            with Server(arguments.model, "--placement=adaptive", tenants_flag, *flags) as server:
+        router_flags = ["--placement=adaptive", f"--tenants={file.name}"]
+        for part in given.parts:
+            with Server(given.model, *router_flags, *flags) as server:
                 server.client = dataclasses.replace(server.client, api_key="one")
-                if not capacity:
-                    capacity = peak_rate(server, 48, 20) / OUTPUT_TOKENS
-                    print(f"The capacity is {capacity:.1f} requests/s.", flush=True)
+                if not given.capacity:
+                    given.capacity = peak_rate(server, 48, 16) / OUTPUT_TOKENS
+                    progress(f"The capacity is {given.capacity:.1f} requests/s.")
                 if part == "shares":
-                    passed.append(_shares([server.client], capacity, arguments.seconds))
+                    _shares(table, [server.client], given)
                 elif part == "two-routers":
-                    with _second_router(server, arguments.model, tenants_flag) as second:
-                        passed.append(_shares([server.client, second], capacity, arguments.seconds))
+                    with ExtraRouter(server, given.model, *router_flags) as second:
+                        _shares(table, [server.client, second.client], given)
                 else:
-                    by_priority = part == "priority"
-                    passed.append(
-                        _flood(server, capacity, arguments.seconds, by_priority=by_priority)
-                    )
-    return not all(passed)
+                    _flood(table, server, given, by_priority=part == "priority")
+    return report(table, given)
 
 
 if __name__ == "__main__":

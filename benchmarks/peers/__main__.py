@@ -3,111 +3,119 @@
 import argparse
 import contextlib
 import statistics
-from collections import defaultdict
-from collections.abc import Callable
+import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from benchmarks.peers.limits import limits, measure_machine
+from benchmarks.peers.rounds import Rounds, Workload, figure_cell, ratio_cell
 from benchmarks.peers.systems import System
-from benchmarks.server import DEFAULT_MODEL
+from benchmarks.provenance import vector_extensions
+from benchmarks.table import Table, digits, new_parser, report
 from kvbaton.checkpoint.files import Checkpoint
-from kvbaton.errors import SetupError
 from kvbaton.models.config import ModelConfig
 from kvbaton.targets import Targets
-from kvbaton_cli.tools.bench.load import Load, request
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
-from kvbaton_cli.tools.bench.workloads import FIXED, Result, goodput, require_success
+from kvbaton_cli.tools.bench.workloads import FIXED, goodput
 
-_SYSTEMS = [
-    "kvbaton",
-    "kvbaton --mixed=1",
-    "llama.cpp F16",
-    "llama.cpp BF16",
-    "vllm bfloat16",
-    "vllm float32",
-]
-_REQUESTS = 300
-_LIMIT = "the machine's limit"
+_TRACE_REQUESTS = 300
+_TITLES = {
+    "single": "One stream (`single`)",
+    "prefill": "A prompt (`prefill`)",
+    "batch": "16 streams (`batch`)",
+    "sampled": "With sampling (`sampled`)",
+    "goodput": "Goodput, in requests/s",
+}
 
 
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="the folder of install.sh")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--peer-model", help="the 16-bit original, if peers cannot run --model")
-    parser.add_argument("--systems", nargs="+", default=_SYSTEMS, help="each with its flags")
-    parser.add_argument("--workloads", nargs="+", choices=[*FIXED, "goodput"], default=list(FIXED))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--short", action="store_true", help="for slow peers: 16 requests in batch, less warm-up"
+def _usual_systems(*, for_goodput: bool) -> list[str]:
+    """Returns kvbaton with no flags, and each peer in its faster type on this processor."""
+    has_bfloat16 = not {"AVX512-BF16", "BF16"}.isdisjoint(vector_extensions())
+    llama = "llama.cpp BF16" if has_bfloat16 else "llama.cpp F16"
+    vllm = "vllm bfloat16" if has_bfloat16 else "vllm float32"
+    if for_goodput:
+        # A step must fit into the target between tokens. The smaller sizes did best with AVX2.
+        llama_chunk, vllm_chunk = (48, 144) if has_bfloat16 else (24, 72)
+        llama += f" -b {llama_chunk} -ub {llama_chunk}"
+        vllm += f" --max-num-batched-tokens={vllm_chunk} --max-num-seqs=32"
+    return ["kvbaton", llama, vllm]
+
+
+def _goodput_search(given: argparse.Namespace) -> Workload:
+    if given.azure_trace:
+        entries = read_trace(given.azure_trace, _TRACE_REQUESTS, divisor=4, max_tokens=4096)
+    else:
+        entries = [Entry(*given.lengths)]
+    targets = Targets(first_token_s=given.first_token_target)
+    return partial(
+        goodput, entries=entries, targets=targets, seconds=given.seconds, precision=given.precision
     )
-    parser.add_argument("--trace", type=Path, help="for goodput; its lengths are divided by 4")
-    parser.add_argument("--lengths", type=int, nargs=2, default=[128, 128], help="without a trace")
-    parser.add_argument("--seconds", type=float, default=60, help="that goodput tries each rate")
-    parser.add_argument("--precision", type=float, default=0.05)
-    return parser.parse_args()
 
 
-def main() -> None:
-    given = _arguments()
-    entries = [Entry(*given.lengths)] * _REQUESTS
-    entries = read_trace(given.trace, _REQUESTS, 4, 4096) if given.trace else entries
-    search = partial(
-        goodput,
-        entries=entries,
-        targets=Targets(),
-        seconds=given.seconds,
-        precision=given.precision,
-    )
-    workloads: dict[str, Callable[[Load], Result]] = FIXED | {"goodput": search}
-    if given.short:
-        workloads["batch"] = _short_batch
-    config = ModelConfig.read(Checkpoint.find(given.model))
-    figures: dict[tuple[str, str], list[float]] = defaultdict(list)
-    with contextlib.ExitStack() as stack:
-        systems = [
-            stack.enter_context(contextlib.closing(_start(name, given))) for name in given.systems
-        ]
-        for _ in range(given.rounds):
-            bytes_per_s, flops = measure_machine()
-            print(f"{bytes_per_s / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s", flush=True)
-            for name, limit in limits(config, bytes_per_s, flops).items():
-                figures[_LIMIT, name].append(limit)
-            for name, system in ((name, each) for name in given.workloads for each in systems):
-                try:
-                    with system.running() as load:
-                        figures[system.name, name].append(figure := workloads[name](load).figure)
-                    print(f"  {name}, {system.name}: {figure:.2f}", flush=True)
-                except SetupError as error:
-                    print(f"  {name}, {system.name}: {error}", flush=True)
-    _report(figures, [*given.systems, _LIMIT], given.workloads)
+def _speed_cell(rounds: Rounds, system: System, workload: str) -> str:
+    """Goodput varies most, so its cell also has each search's figure."""
+    cell = figure_cell(rounds.median(system, workload))
+    figures = rounds.figures(system, workload)
+    if workload == "goodput" and len(figures) > 1:
+        cell += f" (searches: {', '.join(map(digits, figures))})"
+    return cell
 
 
-def _short_batch(load: Load) -> Result:
-    run = require_success(load.closed([request(128, 128) for _ in range(16)], 16))
-    return Result(run.total("output_tokens") / run.took_s, "output tokens/s", run)
-
-
-def _start(name: str, given: argparse.Namespace) -> System:
-    is_peer = not name.startswith("kvbaton")
-    model = given.peer_model if is_peer and given.peer_model else given.model
-    return System(name, model, given.peers, warm_up_tokens=16 if given.short else 128)
-
-
-def _report(
-    figures: dict[tuple[str, str], list[float]], rows: list[str], columns: list[str]
-) -> None:
-    print(f"\nMedians, and the ratio of `{rows[0]}` to each")
-    width = max(map(len, rows))
-    print(" " * width + "".join(f"{name:>18}" for name in columns))
-    for row in rows:
+def _comparison(rounds: Rounds, systems: Sequence[System], workloads: Sequence[str]) -> Table:
+    table = Table(["System", *(_TITLES[name] for name in workloads)], note=rounds.describe())
+    for system in systems:
+        label = "**kvbaton with no flags**" if system.name == "kvbaton" else f"`{system.name}`"
+        table.add(label, *(_speed_cell(rounds, system, name) for name in workloads))
+    first, *others = systems
+    if peers := [system for system in others if system.is_peer]:
         cells = []
-        for name in columns:
-            ours, theirs = (statistics.median(figures[r, name] or [0]) for r in (rows[0], row))
-            cells.append(f"{theirs:11.2f} {ours / theirs:5.2f}x" if theirs else f"{'none':>18}")
-        print(row.ljust(width) + "".join(cells))
+        for name in workloads:
+            fastest = max(rounds.median(peer, name) or 0 for peer in peers)
+            cells.append(ratio_cell(rounds.median(first, name), fastest))
+        table.add(f"**{first.name} divided by the faster peer**", *cells)
+    return table
+
+
+def measure(given: argparse.Namespace) -> Table:
+    known = FIXED | {"goodput": _goodput_search(given)}
+    workloads = {name: known[name] for name in given.workloads}
+    names = given.systems or _usual_systems(for_goodput=given.workloads == ["goodput"])
+    config = ModelConfig.read(Checkpoint.find(given.model))
+    machines = []
+    with contextlib.ExitStack() as stack:
+        systems = [stack.enter_context(System(name, given.model, given.peers)) for name in names]
+        rounds = Rounds(systems, workloads)
+        for _ in range(given.rounds):
+            machines.append(measure_machine())
+            rounds.run_one()
+
+    table = _comparison(rounds, systems, list(workloads))
+    if "goodput" not in workloads:
+        bytes_per_s, flops = map(statistics.median, zip(*machines, strict=True))
+        limit = limits(config, bytes_per_s, flops)
+        shares = [(rounds.median(systems[0], name) or 0) / limit[name] for name in workloads]
+        table.add(f"{names[0]}'s share of the machine's limit", *(f"{each:.0%}" for each in shares))
+        table.note += f" The machine's limits: {bytes_per_s / 1e9:.0f} GB/s"
+        table.note += f" and {flops / 1e9:.0f} GFLOP/s."
+    return table
+
+
+def main() -> int:
+    parser = new_parser(__doc__)
+    parser.add_argument("--peers", type=Path, help="the folder of install.sh")
+    parser.add_argument("--systems", nargs="+", help="each with its flags, as in 'llama.cpp F16'")
+    parser.add_argument("--workloads", nargs="+", choices=_TITLES, default=list(FIXED))
+    parser.add_argument("--rounds", type=int, default=4)
+    search = parser.add_argument_group("goodput")
+    search.add_argument("--azure-trace", type=Path, help="its lengths are divided by 4")
+    search.add_argument("--lengths", type=int, nargs=2, default=[128, 128], help="without a trace")
+    search.add_argument("--first-token-target", type=float, default=Targets.first_token_s)
+    search.add_argument("--seconds", type=float, default=50, help="for each rate")
+    search.add_argument("--precision", type=float, default=0.1)
+    given = parser.parse_args()
+    return report(measure(given), given)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
