@@ -123,6 +123,7 @@ class Traits(NamedTuple):
 class Story:
     max_len = 100
     fleets = FLEETS
+    all_windows = WINDOWS
     spans_s = (0.05, 0.05, 0.5, 2)  # within which the requests arrive
     two_models_chance = 0.1
 
@@ -139,7 +140,7 @@ class Story:
         self.has_released_workers = choose.random() < 0.1
         self.windows = (None,)
         if traits.has_windows:
-            self.windows = choose.choice(WINDOWS)
+            self.windows = choose.choice(self.all_windows)
             self.smallest_pool = choose.choice([4, 7, 7])
             self.has_released_workers = len(self.windows) == 1 and choose.random() < 0.5
         self.has_state = traits.has_state

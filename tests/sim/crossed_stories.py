@@ -71,7 +71,15 @@ class CrossedStory(CacheStory):
     def __init__(self, seed):
         choose = random.Random(f"traits {seed}")
         has_windows, has_state = choose.random() < 0.8, choose.random() < 0.7
-        super().__init__(seed, Traits(has_windows, has_state, True, True))
+        self.is_crowded = seed % 4 == 0  # it leaves out no feature, and has time for each to act
+        if self.is_crowded:
+            has_windows = has_state = True
+            self.two_models_chance = 1
+            self.all_windows = [(None, 17), (None, 5, 5)]
+            self.fleets = [["prefill", "prefill", "decode", "decode", "mixed", "mixed"]]
+            self.spans_s = [4]
+        traits = Traits(has_windows, has_state, has_tenants=True, has_resumption=True)
+        super().__init__(seed, traits)
         self.stems = self.stems[: choose.choice([1, 1, 2])]
         self.disk.capacity = choose.choice([30, 300, 300])
         self.culprits = defaultdict(set)  # the ids of the workers that erred, by audited sequence
@@ -102,6 +110,10 @@ class CrossedStory(CacheStory):
     def plan_faults(self, span_s):
         world, choose = self.world, self.random
         super().plan_faults(span_s)
+        if self.is_crowded:
+            for _ in range(8):
+                world.after(choose.uniform(0, span_s), self.submit)
+            world.after(span_s / 2, self.falsify_a_logprob, world.now + span_s + 5)
         for _ in range(choose.choice([0, 1, 1, 2, 4])):
             world.after(choose.uniform(0, span_s), self.falsify_a_logprob, world.now + span_s + 5)
         if choose.random() < 0.7:

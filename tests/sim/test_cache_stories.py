@@ -33,7 +33,7 @@ FAULTS = {
         WRONG_KV,
     ),
     "an audit on another fingerprint": (
-        (Computation.fits, "hello.fingerprint == self.fingerprint", "True"),
+        (Computation.fits, "worker.hello.fingerprint == self.fingerprint", "True"),
         "an audit raised a false alarm",
     ),
 }

@@ -1,17 +1,17 @@
 """A fixed share of the stories with all features, and faults that take several of them to show."""
 
 import re
-from itertools import combinations
+from collections import Counter
 
 import pytest
 
 from kvbaton.core.distrust import DistrustedKv
 from kvbaton_router.supervision.audits.investigation import Investigation
 from kvbaton_router.supervision.fleet_cache.fetch_rule import FetchRule
-from tests.sim.crossed_stories import ALL_FEATURES, FEATURES, RARE_EVENTS, run_crossed_seed
+from tests.sim.crossed_stories import LEFT_FOR_FAULTS, RARE_EVENTS, run_crossed_seed
 from tests.support.planting import plant
 
-SEEDS = range(60)
+SEEDS = range(24)
 FAULTS = {
     "a distrusted checkpoint of several pages that stays cached": (
         (
@@ -32,11 +32,9 @@ FAULTS = {
 }
 
 
-def test_every_seed_passes_and_any_three_features_meet_in_one_story():
-    stories = [set(run_crossed_seed(seed)) for seed in SEEDS]
-    assert set().union(*stories) >= RARE_EVENTS - {ALL_FEATURES}
-    for features in combinations(FEATURES, 3):
-        assert any(story.issuperset(features) for story in stories), features
+def test_every_seed_passes_and_in_one_story_every_feature_has_acted():
+    reached = sum(map(run_crossed_seed, SEEDS), Counter())
+    assert set(reached) >= RARE_EVENTS - {LEFT_FOR_FAULTS}  # that takes one story in about forty
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -124,16 +124,22 @@ class Worker:
     def has_features(self, features: tuple[str, ...]) -> bool:
         return all(feature in self.hello.features for feature in features)
 
-    def fits(self, seq: "Sequence") -> bool:
-        """Whether it could run the sequence to its end, however busy it is now."""
-        hello, record = self.hello, seq.record
+    def can_run(self, record: Record) -> bool:
+        """Whether it is ready, and has the context, features and adapter memory for the record."""
+        hello = self.hello
         return (
             self.ready
             and record.max_len <= hello.max_len
-            and (seq.fingerprint is None or seq.fingerprint == hello.fingerprint)
             and (not record.needs or self.has_features(record.needs))
             and (not record.adapter or record.adapter.num_values <= (hello.adapter_values or 0))
-            and hello.id not in seq.adapter_failed_on
+        )
+
+    def fits(self, seq: "Sequence") -> bool:
+        """Whether it could run the sequence to its end, however busy it is now."""
+        return (
+            self.can_run(seq.record)
+            and (seq.fingerprint is None or seq.fingerprint == self.hello.fingerprint)
+            and self.hello.id not in seq.adapter_failed_on
         )
 
     def accepts(self, seq: "Sequence") -> bool:

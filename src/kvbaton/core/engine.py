@@ -170,14 +170,15 @@ class Engine:
         self.fleet_cache.on_router_lost(router_id)
 
     def on_message(self, router_id: int, message: m.ToWorker | Unreadable) -> None:
+        if isinstance(message, FetchToWorker):
+            self.fleet_cache.on_message(router_id, message)
+            return
         match message:
             case m.Run() | m.Receive():
                 self._on_new_sequence(router_id, message)
             case m.About(epoch):
                 if seq := self.sequences.get((router_id, epoch)):
                     self._on_order(seq, message)
-            case _ if isinstance(message, FetchToWorker):
-                self.fleet_cache.on_message(router_id, message)
             case m.Distrust():
                 self._trust.add(message)
             case m.KnownAnswer(digest):

@@ -58,8 +58,4 @@ class StateCheckpoints:
         self._prefix_cache.add(group_number, blocks, seq.block_hashes, index, seq.origins)
 
     def _find(self, seq: Sequence, position: int) -> list[int]:
-        return self._prefix_cache.find_checkpoint(_hash_at(seq, position))
-
-
-def _hash_at(seq: Sequence, position: int) -> bytes:
-    return seq.block_hash(position // BLOCK_TOKENS - 1)
+        return self._prefix_cache.find_checkpoint(seq.block_hash(position // BLOCK_TOKENS - 1))

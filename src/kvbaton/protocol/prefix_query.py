@@ -59,10 +59,6 @@ class PrefixQuery(Struct, frozen=True):
                 places.append(EntryPlace(number, end - 1))
         return places
 
-    def num_blocks(self, places: list[EntryPlace]) -> int:
-        """Counts the asking worker's blocks that those entries fill."""
-        return sum(self.groups[place.group].state_blocks or 1 for place in places)
-
 
 def longest_hit(
     groups: CacheGroups, num_blocks: int, count_entries: CountEntries, start: int = 0

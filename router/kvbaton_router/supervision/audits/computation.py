@@ -40,14 +40,7 @@ class Computation:
     is_complete: bool = False  # it has ended with all of its scores
 
     def fits(self, worker: Worker) -> bool:
-        hello, adapter = worker.hello, self.record.adapter
-        return (
-            worker.ready
-            and hello.fingerprint == self.fingerprint
-            and self.record.max_len <= hello.max_len
-            and worker.has_features(self.record.needs)
-            and (not adapter or adapter.num_values <= (hello.adapter_values or 0))
-        )
+        return worker.can_run(self.record) and worker.hello.fingerprint == self.fingerprint
 
     def add_token(self, token: Token) -> None:
         is_last = token.position == len(self.record.tokens)

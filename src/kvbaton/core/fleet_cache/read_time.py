@@ -1,5 +1,6 @@
 """Measures how long this worker takes to read a prefix from a peer."""
 
+import statistics
 from collections import deque
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ class ReadTime:
     def token_s(self) -> float:
         if len(self._samples) < _MIN_SAMPLES:
             return 0.0
-        return sorted(self._samples)[(len(self._samples) - 1) // 2]
+        return statistics.median_low(self._samples)
 
     def on_start(self, read: Read, num_tokens: int) -> None:
         self._starting[read.id] = (read.source.name, num_tokens)
