@@ -2,7 +2,8 @@
 
 from collections import defaultdict, deque
 
-from kvbaton.core.engine import Engine, EngineConfig
+from kvbaton.core.config import EngineConfig
+from kvbaton.core.engine import Engine
 from kvbaton.protocol import messages as m
 from kvbaton.protocol.cache_groups import ONE_FULL_GROUP, longest_sequence
 from kvbaton.protocol.features import FEATURES, Feature

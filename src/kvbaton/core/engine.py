@@ -37,8 +37,6 @@ from kvbaton.protocol.origins import passed_on
 from kvbaton.protocol.prefix_query import Tier
 from kvbaton.protocol.record import BLOCK_TOKENS, Adapter
 
-__all__ = ["Engine", "EngineConfig"]
-
 
 class Engine:
     """Makes all of a worker's decisions, and carries out none of them.

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from kvbaton import __version__
 from kvbaton.core.budget import Policy
-from kvbaton.core.engine import Engine, EngineConfig
+from kvbaton.core.config import EngineConfig
+from kvbaton.core.engine import Engine
 from kvbaton.errors import SetupError, WorkerError
 from kvbaton.executor.loading import Model
 from kvbaton.net.http import serving
