@@ -9,7 +9,8 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.kernels.cuda.backend import CudaBackend
 from kvbaton.kernels.cuda.device import Device
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from tests.gpu import test_shapes
 from tests.gpu.items import FLAGSHIPS
 from tests.gpu.test_shapes import POOL_BLOCKS, POOL_STATES, PROMPT, logits_of, median_error

@@ -10,7 +10,9 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.executor.loading import load_model
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory, rounds_activations
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
+from kvbaton.models.precision import rounds_activations
 
 BOS, EOS = 0, 1
 TEMPLATE = (

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from kvbaton import host
-from kvbaton.models.memory_plan import ModelOptions
+from kvbaton.models.options import ModelOptions
 from kvbaton.targets import Targets
 from kvbaton.worker.settings import WorkerSettings
 from kvbaton_cli.commands.flag_kinds import (

@@ -12,12 +12,7 @@ from kvbaton.models.buffers import bytes_per_token
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph, num_keys_seen
 from kvbaton.models.options import ModelOptions
-from kvbaton.models.precision import (
-    VALUE_BYTES,
-    choose_precision,
-    rounds_activations,
-    uses_fp8_activations,
-)
+from kvbaton.models.precision import VALUE_BYTES, choose_precision
 from kvbaton.models.shard import WHOLE, Shard
 from kvbaton.models.step_costs import step_costs
 from kvbaton.models.symbols import Activation
@@ -35,13 +30,7 @@ from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from kvbaton.state_layout import page_bytes
 
-__all__ = [
-    "MemoryPlan",
-    "ModelOptions",
-    "plan_memory",
-    "rounds_activations",
-    "uses_fp8_activations",
-]
+__all__ = ["MemoryPlan", "ModelOptions", "adapter_capacity", "plan_memory"]
 
 log = logging.getLogger(__name__)
 

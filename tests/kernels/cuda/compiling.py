@@ -38,7 +38,8 @@ from kvbaton.kernels.interface import Batch, BatchLimits, SampleParams, Span
 from kvbaton.kernels.ops import SWIGLU
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import weight_of
-from kvbaton.models.memory_plan import ModelOptions, uses_fp8_activations
+from kvbaton.models.options import ModelOptions
+from kvbaton.models.precision import uses_fp8_activations
 from kvbaton.models.shard import Shard
 from kvbaton.models.weight_bytes import WeightBytes
 from tests.kernels.cuda.quantized import BF16, SCHEMES

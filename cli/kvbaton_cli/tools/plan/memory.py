@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from kvbaton.errors import NotEnoughMemory, SetupError
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import MemoryPlan, ModelOptions, plan_memory
+from kvbaton.models.memory_plan import MemoryPlan, plan_memory
+from kvbaton.models.options import ModelOptions
 
 # Each card's memory in MiB, as nvidia-smi shows it.
 CARDS = {
