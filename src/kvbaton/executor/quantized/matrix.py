@@ -60,13 +60,16 @@ def open_parts(
     opened: list[QuantizedPart | None] = []
     for index, part in enumerate(parts):
         name = module_of(part.name)
-        stored_name, sizes, first_row = name, sizes_by_module[name], part.rows_before
+        stored_name = name
+        sizes = sizes_by_module[name]
+        first_row = part.rows_before
         if weight_of(matrix).is_by_head:  # the matrix has only some of the module's rows
             sizes = [part.tensor_rows]
         gate_up = f"{module_of(name)}.gate_up_proj"
         if matrix.gated and gate_up != name and tensors.codes_of(gate_up):  # as in fused experts
-            is_up = index % 2 == 1
-            stored_name, sizes = gate_up, [part.outputs.size] * 2
+            stored_name = gate_up
+            sizes = [part.outputs.size] * 2
+            is_up = index % 2 == 1  # gates and ups take turns
             first_row = part.outputs.size if is_up else 0
         codes = tensors.codes_of(stored_name)
         if codes is None:
@@ -102,4 +105,6 @@ def shared_format(parts: Sequence[QuantizedPart | None], num_experts: int) -> We
 
 
 def _is_same_order(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is b if a is None or b is None else torch.equal(a, b)
+    if a is None or b is None:
+        return a is None and b is None
+    return torch.equal(a, b)

@@ -99,7 +99,8 @@ def _check_unpacked_shape(module: QuantizedModule) -> None:
     if not module.find("weight_shape"):
         return
     stored = module.open("weight_shape", [2], ["I64", "I32"])
-    stated, implied = stored.whole().tolist(), [module.num_rows, module.num_inputs]
+    stated = stored.whole().tolist()
+    implied = [module.num_rows, module.num_inputs]
     if stated != implied:
         raise SetupError(
             f"the tensor {stored.name} says {stated}, but config.json implies {implied}"

@@ -15,7 +15,7 @@ _SLICES_PER_PASS = 16
 def unpack_along_rows(packed: Tensor, bits: int, num_inputs: int) -> Tensor:
     """Each byte or word of `packed` has consecutive codes of one row."""
     codes = packed.flatten().view(torch.uint8)
-    if bits == 4:
+    if bits == 4:  # each byte becomes two, with its low half in the first
         pairs = codes.to(torch.int16)
         pairs |= pairs << 4
         pairs &= 0x0F0F
@@ -60,7 +60,6 @@ def transposed_slices(tensor: StoredTensor, slices: Sequence[range]) -> Iterator
         start = of_pass[0].start
         band = tensor.columns(range(start, of_pass[-1].stop))
         for columns in of_pass:
-            yield (
-                band[:, columns.start - start : columns.stop - start].contiguous().t().contiguous()
-            )
+            within_band = slice(columns.start - start, columns.stop - start)
+            yield band[:, within_band].contiguous().t().contiguous()
         del band  # before the next one is allocated

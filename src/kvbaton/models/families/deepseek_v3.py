@@ -33,9 +33,10 @@ def self_attention(layer: Builder, hidden: Activation, cos_sin: Activation) -> N
 
 
 def query_latent(layer: Builder, x: Normed) -> Normed:
-    sizes, bias = layer.architecture.latent, layer.architecture.qkv_bias
+    sizes = layer.architecture.latent
     assert sizes
     assert sizes.q_lora_rank
+    bias = layer.architecture.qkv_bias
     compressed = layer.down_linear(x, "self_attn.q_a_proj", size=sizes.q_lora_rank, bias=bias)
     return Normed(compressed, layer.latent_norm("self_attn.q_a_layernorm", sizes.q_lora_rank))
 
@@ -48,8 +49,9 @@ def attend(
     chosen: Activation | None = None,
 ) -> None:
     """`x` is the norm of the residual stream, to which the result is added."""
-    sizes, bias = layer.architecture.latent, layer.architecture.qkv_bias
+    sizes = layer.architecture.latent
     assert sizes
+    bias = layer.architecture.qkv_bias
     cached_size = sizes.kv_lora_rank + sizes.qk_rope_head_dim
     latent = layer.down_linear(x, "self_attn.kv_a_proj_with_mqa", size=cached_size, bias=bias)
     norm = layer.latent_norm("self_attn.kv_a_layernorm", sizes.kv_lora_rank)

@@ -30,7 +30,7 @@ def forward(model: Builder) -> None:
     for layer in model.layers("model.layers"):
         x = layer.rms_norm(hidden, "input_layernorm")
         query_latent = deepseek_v3.query_latent(layer, x)
-        if layer.index not in settings.shared_layers:
+        if layer.index not in settings.shared_layers:  # which the first layer never is
             chosen = layer.indexer(
                 x,
                 query_latent,

@@ -68,7 +68,8 @@ def normalize(settings: Settings) -> Settings:
     """transformers 5 has rope_parameters for each layer type. This returns to the older names."""
     period = field(settings, "sliding_window_pattern", Size)
     layers = range(1, field(settings, "num_hidden_layers", Size) + 1)
-    settings = {"layer_types": [_SLIDING if n % period else _FULL for n in layers]} | settings
+    layer_types = [_FULL if number % period == 0 else _SLIDING for number in layers]
+    settings = {"layer_types": layer_types} | settings
     by_type = without_nulls(field(settings, "rope_parameters", dict[str, Settings | None], {}))
     local = without_nulls(by_type.get(_SLIDING, {}))
     if "rope_theta" in local:

@@ -41,7 +41,8 @@ def self_attention(layer: Builder, hidden: Activation, cos_sin: Activation) -> N
 
 
 def sparse_moe(layer: Builder, hidden: Activation) -> None:
-    experts, settings = layer.architecture.experts, layer.family_settings(GptOssSettings)
+    settings = layer.family_settings(GptOssSettings)
+    experts = layer.architecture.experts
     assert experts
     x = layer.rms_norm(hidden, "post_attention_layernorm")
     router_logits = layer.router(x, "mlp.router", experts, bias=True)

@@ -108,7 +108,8 @@ def normalize(settings: Settings) -> Settings:
     """`layer_types` overrules `full_attention_interval`."""
     period = field(settings, "full_attention_interval", Size, 4)
     layers = range(1, field(settings, "num_hidden_layers", Size) + 1)
-    settings = {"layer_types": [RECURRENT if n % period else ATTENTION for n in layers]} | settings
+    layer_types = [ATTENTION if number % period == 0 else RECURRENT for number in layers]
+    settings = {"layer_types": layer_types} | settings
     if settings.get("output_gate_type") == "swish":  # another name for the same function
         settings["output_gate_type"] = "silu"
     return settings

@@ -55,7 +55,9 @@ class ExpertLayers(BasicLayers):
 
         Returns `add_to`, or without that the weighted sums themselves, which are as wide as `x`.
         """
-        x, norm = x if isinstance(x, Normed) else (x, None)
+        norm = None
+        if isinstance(x, Normed):
+            x, norm = x
         routing = _routing(router_logits, experts, correction_bias)
         squares = self._inner(experts)
         up_projection = self._projection([up], squares.width, x.width, experts, bias=False)

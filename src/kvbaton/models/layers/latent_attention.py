@@ -27,7 +27,8 @@ _EPSILON = 1e-6
 class LatentAttentionLayers(BasicLayers):
     def down_linear(self, x: Normed, name: str, *, size: int, bias: bool = False) -> Activation:
         """Projects to a latent. Every rank computes all of it."""
-        return self._project(x, [name], Activation(columns=(Outputs(size, Split.NONE),)), bias)
+        latent = Activation(columns=(Outputs(size, Split.NONE),))
+        return self._project(x, [name], latent, bias)
 
     def latent_norm(self, name: str, size: int) -> RmsNorm[Symbol]:
         return RmsNorm(self._weight([name], [Outputs(size, Split.NONE)]), _EPSILON)
@@ -35,7 +36,8 @@ class LatentAttentionLayers(BasicLayers):
     def query_linear(self, x: Normed, name: str) -> Activation:
         """Projects to the heads' queries. The last values of each are those that rope rotates."""
         columns = self._by_head(self._latent.qk_nope_head_dim + self._latent.qk_rope_head_dim)
-        return self._project(x, [name], Activation(columns=columns, stays_on_rank=True), False)
+        queries = Activation(columns=columns, stays_on_rank=True)
+        return self._project(x, [name], queries, bias=False)
 
     def latent_attention(
         self,

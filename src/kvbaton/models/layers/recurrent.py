@@ -69,11 +69,12 @@ class RecurrentLayers(BasicLayers):
     ) -> Activation:
         """The projection is `in_proj`, which has no bias."""
         channels = [head.num_values, head.key_dim, head.key_dim]
-        runs = map(self._by_state_head, [head.num_values, *channels, head.num_value_heads])
-        projected = Activation(columns=tuple(runs), stays_on_rank=True)
         conv = f"{name}.conv1d"
         conv_runs = [self._by_state_head(size) for size in channels]
         values = self._by_state_head(head.num_values)
+        gates = values  # there is one for each value
+        time_steps = self._by_state_head(head.num_value_heads)
+        projected = Activation(columns=(gates, *conv_runs, time_steps), stays_on_rank=True)
         heads = Activation(columns=(values,), is_operand=True)
         self.add(
             Mamba2(

@@ -1,6 +1,7 @@
 """Reads how a checkpoint is quantised, without torch. Each publisher has a file here."""
 
 import dataclasses
+from typing import NamedTuple
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
@@ -26,13 +27,23 @@ _OTHER_SPELLINGS = {
     "modelopt_mixed": "modelopt",
     "modelopt_mxfp8": "modelopt",
 }
-# Where the settings may be, in order: a file, a key in it, and the method if they name none.
+
+
+class _Place(NamedTuple):
+    """Where the settings may be."""
+
+    file: str
+    key: str | None = None  # a side file holds nothing else, and so has none
+    implied_method: str | None = None  # if the settings name none
+
+
+# The first that has settings is used.
 _PLACES = (
-    ("config.json", "quantization_config", None),
-    ("config.json", "compression_config", "compressed-tensors"),
-    (modelopt.SIDE_FILE, None, "modelopt"),
-    ("quantize_config.json", None, "gptq"),
-    ("quant_config.json", None, "awq"),
+    _Place("config.json", key="quantization_config"),
+    _Place("config.json", key="compression_config", implied_method="compressed-tensors"),
+    _Place(modelopt.SIDE_FILE, implied_method="modelopt"),
+    _Place("quantize_config.json", implied_method="gptq"),
+    _Place("quant_config.json", implied_method="awq"),
 )
 
 

@@ -22,7 +22,10 @@ from kvbaton.models.quantization.rules import (
 from kvbaton.models.quantization.scheme import MXFP8, Layout, Scheme, mxfp4, nvfp4
 
 _UNPACKED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
-_FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_FP4_FORMATS = {
+    "nvfp4-pack-quantized": nvfp4(Layout.PACKED_FP4),
+    "mxfp4-pack-quantized": mxfp4(Layout.PACKED_FP4),
+}
 _FORMATS = (*_UNPACKED_FORMATS, "pack-quantized", *_FP4_FORMATS)
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _EMBEDDING = within(["embed_tokens", "embeddings"])
@@ -108,7 +111,7 @@ def _read_scheme(weights: Settings, storage: str) -> Scheme:
     if number_type == "FP8" and storage in _UNPACKED_FORMATS:
         return Scheme(Layout.UNPACKED, Encoding.E4M3, size, rows_per_scale, needs_g_idx=needs_g_idx)
     if number_type == "FP4" and storage in _FP4_FORMATS:
-        scheme = (nvfp4 if storage.startswith("nv") else mxfp4)(Layout.PACKED_FP4)
+        scheme = _FP4_FORMATS[storage]
         if size != scheme.group_size:
             raise ValueError(f"group_size must be {scheme.group_size} for {scheme.label}")
         return scheme
@@ -133,13 +136,15 @@ def _read_scale_extent(weights: Settings) -> tuple[int | None, int | None]:
                 weights = weights | {"block_structure": sides}
             rows, inputs = field(weights, "block_structure", tuple[Size, Size])
             return rows, inputs
-    return 1, field(weights, "group_size", Size)
+        case _:
+            return 1, field(weights, "group_size", Size)
 
 
 def _number_type(arguments: Settings) -> str:
     """Returns a name such as FP8 or INT4."""
     kind = choice(arguments, "type", ["int", "float"], "int")
-    return f"{'FP' if kind == 'float' else 'INT'}{field(arguments, 'num_bits', int, 8)}"
+    bits = field(arguments, "num_bits", int, 8)
+    return f"FP{bits}" if kind == "float" else f"INT{bits}"
 
 
 def _kv_scales_for(scheme: Settings) -> str | None:

@@ -59,5 +59,10 @@ def _as_expression(entry: str) -> str:
     try:
         re.compile(entry)
     except re.error:
-        return re.escape(entry).replace(r"\*", ".*")
+        return from_wildcards(entry)
     return entry
+
+
+def from_wildcards(entry: str) -> str:
+    """Returns the regular expression for a name in which `*` stands for any text."""
+    return re.escape(entry).replace(r"\*", ".*")

@@ -10,7 +10,15 @@ from kvbaton.models.quantization.fields import (
     refuse_if_set,
     section,
 )
-from kvbaton.models.quantization.rules import ALL, LM_HEAD, Quantization, Rule, matching, within
+from kvbaton.models.quantization.rules import (
+    ALL,
+    LM_HEAD,
+    Modules,
+    Quantization,
+    Rule,
+    matching,
+    within,
+)
 from kvbaton.models.quantization.scheme import Layout, Scheme
 
 _LAYOUTS = {"gptq": Layout.GPTQ, "gptq_v2": Layout.GPTQ_V2}
@@ -21,10 +29,16 @@ def read(settings: Settings) -> Quantization:
     rules = [] if field(settings, "lm_head", bool, False) else [Rule(LM_HEAD, None)]
     rules += _dynamic_rules(settings)
     rules.append(Rule(LM_HEAD, scheme))
-    steps = field(settings, "modules_in_block_to_quantize", list[list[str] | str], [])
-    names = [name for step in steps for name in ([step] if isinstance(step, str) else step)]
-    rules.append(Rule(within(map(re.escape, names)) if names else ALL, scheme))
+    rules.append(Rule(_listed_modules(settings), scheme))
     return Quantization(tuple(rules))
+
+
+def _listed_modules(settings: Settings) -> Modules:
+    """The list names the modules of each step of quantising. Without it, all are quantised."""
+    names: list[str] = []
+    for step in field(settings, "modules_in_block_to_quantize", list[list[str] | str], []):
+        names += [step] if isinstance(step, str) else step
+    return within(map(re.escape, names)) if names else ALL
 
 
 def _dynamic_rules(settings: Settings) -> list[Rule]:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from kvbaton.models.fields import Settings, Size, field, refuse_other_values
-from kvbaton.models.quantization.fields import choice, section
+from kvbaton.models.quantization.fields import choice, from_wildcards, section
 from kvbaton.models.quantization.rules import ALL, Modules, Quantization, Rule, within
 from kvbaton.models.quantization.scheme import (
     FP8_PER_CHANNEL,
@@ -33,7 +33,9 @@ SIDE_FILE = "hf_quant_config.json"
 def with_layers_of(settings: Settings, side_file: Settings) -> Settings:
     """Older releases list the layers of a mixed checkpoint only in the side file."""
     layers = section(side_file, "quantization").get("quantized_layers")
-    return {"quantized_layers": layers} | settings if layers else settings
+    if not layers:
+        return settings
+    return {"quantized_layers": layers} | settings
 
 
 def read(settings: Settings) -> Quantization:
@@ -90,7 +92,7 @@ def _excluded_modules(settings: Settings) -> Modules:
     key = "exclude_modules" if "exclude_modules" in settings else "ignore"
     # A last `*` stands for the modules inside, so `model.layers.1*` does not mean layer 10.
     entries = [entry.removesuffix("*") for entry in field(settings, key, list[str], ["lm_head"])]
-    return within(re.escape(entry).replace(r"\*", ".*") for entry in entries)
+    return within(map(from_wildcards, entries))
 
 
 def _kv_cache_type(settings: Settings) -> str | None:

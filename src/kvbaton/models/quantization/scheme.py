@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from kvbaton.kernels.formats import GROUP_MULTIPLE, Encoding, WeightFormat
 
@@ -30,6 +31,11 @@ _NUMBER_TYPES = {
 }
 _METHODS = {Layout.AWQ: "AWQ ", Layout.GPTQ: "GPTQ ", Layout.GPTQ_V2: "GPTQ "}
 _SCALE_PREFIXES: dict[str | None, str] = {E4M3_SCALES: "NV", E8M0_SCALES: "MX"}
+
+
+class _Names(NamedTuple):
+    label: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -66,23 +72,23 @@ class Scheme:
     @property
     def label(self) -> str:
         """Names the scheme for people, such as "AWQ INT4 (groups of 128)"."""
-        return self._names()[0]
+        return self._names().label
 
     @property
     def name(self) -> str:
         """Names the scheme in one word, such as "awq-int4-group128". It enters the fingerprint."""
-        return self._names()[1]
+        return self._names().name
 
     def planned_format(self, model_dtype: str) -> WeightFormat:
         """Returns the format of a matrix whose tensors are as the publisher writes them."""
         scale_dtype = "float32" if self.is_per_tensor else self.scale_dtype or model_dtype
         return WeightFormat(self.encoding, self.group_size, scale_dtype, self.has_zero_points)
 
-    def _names(self) -> tuple[str, str]:
+    def _names(self) -> _Names:
         number_type = _NUMBER_TYPES[self.encoding]
         if self.scale_dtype in _SCALE_PREFIXES:  # these formats have one group size each
             kind = _SCALE_PREFIXES[self.scale_dtype] + number_type
-            return kind, kind.lower()
+            return _Names(label=kind, name=kind.lower())
         if self.is_per_tensor:
             phrase, word = "per tensor", "tensor"
         elif self.group_size is None:
@@ -93,7 +99,7 @@ class Scheme:
             block = f"{self.rows_per_scale}x{self.group_size}"
             phrase, word = f"{block} blocks", f"block{block}"
         kind = _METHODS.get(self.layout, "") + number_type
-        return f"{kind} ({phrase})", f"{kind} {word}".lower().replace(" ", "-")
+        return _Names(label=f"{kind} ({phrase})", name=f"{kind} {word}".lower().replace(" ", "-"))
 
 
 FP8_PER_TENSOR = Scheme(Layout.UNPACKED, Encoding.E4M3, rows_per_scale=None)
