@@ -35,7 +35,14 @@ def terminal(namespace, tmp_path):
     run("kubectl", "label", "namespace", "guide", "pod-security.kubernetes.io/enforce=restricted")
     claim("guide", "guide-cache", STATE / "hub-cache")
     config = shutil.copy(os.environ["KUBECONFIG"], tmp_path)
-    run("kubectl", f"--kubeconfig={config}", "config", "set-context", "--current", "-n", "guide")
+    run(
+        "kubectl",
+        f"--kubeconfig={config}",
+        "config",
+        "set-context",
+        "--current",
+        "--namespace=guide",
+    )
     for name in ("charts", ".git"):
         (tmp_path / name).symlink_to(ROOT / name)
     yield {"cwd": tmp_path, "env": os.environ | {"KUBECONFIG": config}, "text": True}
