@@ -107,9 +107,10 @@ BENCHMARKS = [
         "tenants",
         "benchmarks.tenants",
         minutes=6,
-        quick=f"{_TINY} --seconds=4 --settle-scale=0.01 --capacity=3",
+        quick=f"{_TINY} --seconds=4 --settle-scale=0.01 --capacity=3"
+        " --parts tenant priority two-routers",
     ),
-    Benchmark("neighbours", "benchmarks.neighbours", minutes=0.5, quick="--only=nothing"),
+    Benchmark("neighbours", "benchmarks.neighbours", minutes=0.5, quick=_TINY),
     Benchmark(
         "prefix-hits",
         "benchmarks.prefixes",

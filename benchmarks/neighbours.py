@@ -58,12 +58,11 @@ def _measure(server: Server, path: str, body: dict[str, Any]) -> tuple[int, floa
 
 def main() -> int:
     parser = new_parser(__doc__)
-    parser.add_argument("--only", choices=HEAVY)
     given, flags = parser.parse_known_args()
     table = Table(["Beside the stream", "That request takes", "The stream's longest gap"])
     with Server(given.model, *flags) as server:
-        for name in [given.only] if given.only else HEAVY:
-            status, took_s, gap_s = _measure(server, *HEAVY[name])
+        for name, (path, body) in HEAVY.items():
+            status, took_s, gap_s = _measure(server, path, body)
             if status >= 500:
                 raise RuntimeError(f"{name} got status {status}")
             refusal = "" if status == 200 else f", refused with {status}"
