@@ -105,8 +105,8 @@ def recurrent_contexts(model: Model, contexts: Sequence[int], rounds: int) -> Fi
     advance = model.backend.lower([recurrence])
     written_mib = []
     for sequence, context in enumerate(contexts):
-        timer(model, [recurrence], batch_at(model, 0, _CHUNK_TOKENS, sequence))()
         before = model.cache.clone()
+        timer(model, [recurrence], batch_at(model, 0, _CHUNK_TOKENS, sequence))()
         for start in range(0, context, _CHUNK_TOKENS):
             advance.run(batch_at(model, start, min(_CHUNK_TOKENS, context - start), sequence))
         written_mib.append(_num_changed_blocks(before, model.cache) * model.cache[0].nbytes / 2**20)
