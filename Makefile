@@ -50,7 +50,7 @@ lint: $(VENV)/.installed-dev
 
 # Rewrites the tables in docs/performance.md. It needs an idle machine.
 bench: test-model
-	HF_HUB_OFFLINE=1 $(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)
+	HF_HUB_OFFLINE=1 LIMIT=30000 $(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)
 
 # Tests and benchmarks have no network, so the model comes first.
 test-model: $(VENV)/.installed-dev

@@ -39,7 +39,8 @@ from kvbaton.core.plan import Chunk, ChunkState, NewSequence, Plan
 from kvbaton.executor.loading import Model, load_model
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.graph import Graph
-from kvbaton.models.memory_plan import MemoryPlan, ModelOptions, plan_memory
+from kvbaton.models.memory_plan import MemoryPlan, plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.protocol.record import BLOCK_TOKENS, Sampling, blocks_for
 from kvbaton_cli.tools.bench.load import Load
 from kvbaton_cli.tools.bench.workloads import FIXED, batch

@@ -27,7 +27,8 @@ from kvbaton.kernels.recurrent_ops import LinearAttention
 from kvbaton.kernels.select import load_cpu_backend
 from kvbaton.kernels.sparse_ops import Indexer, SparseLatentAttention
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.protocol.record import blocks_for
 
 # Each model, and its first recurrent layer in transformers.

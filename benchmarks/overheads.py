@@ -17,7 +17,8 @@ from kvbaton.core.plan import Chunk, NewSequence, Plan
 from kvbaton.executor.loading import load_model
 from kvbaton.kernels.cpu.backend import CpuBackend
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import ModelOptions, plan_memory
+from kvbaton.models.memory_plan import plan_memory
+from kvbaton.models.options import ModelOptions
 from kvbaton.protocol.record import Sampling
 from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.bench.load import Load, request

@@ -235,12 +235,6 @@ FEW_LAYERS: dict[str, dict[str, Any]] = {
         "indexer_types": ["full", "full", "shared"],  # as GLM-5.2 shares them
     },
 }
-GPU_FLAGSHIPS = [  # those in the GPU check
-    "DeepSeek-V3-2-layers",
-    "gpt-oss-20b-4-layers",
-    "Qwen3.5-35B-A3B-4-layers",
-    "GLM-5-3-layers",
-]
 # For benchmarks in which only the requests matter.
 _TINY: dict[str, Any] = {
     "model_type": "llama",

@@ -32,6 +32,7 @@ if ON_GPU:  # with a CPU's sizes, so that many workers fit on one card
         "KVBATON_MAX_BATCH_TOKENS": "512",
     }
 
+_START_S = 400 if ON_GPU else 120  # Triton may have to compile every kernel
 _READY = r" at http://[\d.]+:(\d+)/v1.* at http://[\d.]+:(\d+)/met"  # a router's two ports
 
 Found = TypeVar("Found")
@@ -102,7 +103,7 @@ class Process:
     def log(self) -> str:
         return self._log.read_text()
 
-    def expect(self, pattern: str, within_s: float = 120) -> re.Match[str]:
+    def expect(self, pattern: str, within_s: float = _START_S) -> re.Match[str]:
         def find() -> re.Match[str] | None:
             ended, match = self.popen.poll() is not None, re.search(pattern, self.log(), re.DOTALL)
             if ended and not match:

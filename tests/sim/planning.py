@@ -12,7 +12,8 @@ from typing import NamedTuple
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.core.plan import Chunk
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.memory_plan import MemoryPlan, ModelOptions
+from kvbaton.models.memory_plan import MemoryPlan
+from kvbaton.models.options import ModelOptions
 from kvbaton.targets import Targets
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
 from kvbaton_cli.tools.plan import goodput as estimates

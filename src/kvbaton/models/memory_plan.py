@@ -30,8 +30,6 @@ from kvbaton.protocol.messages import DEFAULT_MAX_RUNNING
 from kvbaton.protocol.record import BLOCK_TOKENS, blocks_for
 from kvbaton.state_layout import page_bytes
 
-__all__ = ["MemoryPlan", "ModelOptions", "adapter_capacity", "plan_memory"]
-
 log = logging.getLogger(__name__)
 
 _OVERHEAD_BYTES = 500 << 20  # the interpreter, torch, NIXL and the kernels' small scratch space
