@@ -31,6 +31,7 @@ from kvbaton_cli.processes.parent import Parent, Report
 from kvbaton_cli.processes.ranks import Processes
 from kvbaton_cli.ray.setup import require_ray
 from kvbaton_cli.runtime import logs
+from kvbaton_cli.runtime.imports import long_lived_imports
 from kvbaton_cli.runtime.ports import Sockets
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,8 @@ def router(
             store=store_settings(flags, parent.private_store if parent else None),
             on_ready=on_ready,
         )
-        from kvbaton_router.service import run_router
+        with long_lived_imports():
+            from kvbaton_router.service import run_router
 
         uvloop.run(run_router(settings))
 
@@ -120,7 +122,8 @@ def prefill(
     """
 
     def run(settings: WorkerSettings) -> Coroutine[Any, Any, None]:
-        from kvbaton_prefill.service import run_prefill
+        with long_lived_imports():
+            from kvbaton_prefill.service import run_prefill
 
         return run_prefill(settings)
 
@@ -145,7 +148,8 @@ def decode(
     """
 
     def run(settings: WorkerSettings) -> Coroutine[Any, Any, None]:
-        from kvbaton_decode.service import run_decode
+        with long_lived_imports():
+            from kvbaton_decode.service import run_decode
 
         return run_decode(settings, mixed=role == "mixed")
 

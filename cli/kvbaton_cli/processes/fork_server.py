@@ -6,7 +6,6 @@ process starts no other: it has no log, computes nothing with torch, and does no
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import os
 import select
@@ -21,6 +20,7 @@ from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
 from kvbaton_cli.processes import parent
 from kvbaton_cli.processes.forking import FORK_TIMEOUT_S, GO, MAX_MESSAGE_BYTES, ForkRequest
+from kvbaton_cli.runtime.imports import long_lived_imports
 
 _PR_SET_NAME = 15
 _ADOPTION_CHECK_PERIOD_S = 0.001
@@ -30,10 +30,10 @@ def main() -> None:
     serve_pid, descriptor, model_folder = sys.argv[1:]
     parent.die_with(int(serve_pid))
     _set_name("fork server")
-    _preload(Checkpoint(Path(model_folder)))
-    from kvbaton_cli.main import main as run_command
+    with long_lived_imports():
+        _preload(Checkpoint(Path(model_folder)))
+        from kvbaton_cli.main import main as run_command
 
-    gc.freeze()  # or a worker's collections would write to, and so copy, all of these pages
     with socket.socket(fileno=int(descriptor)) as requests:
         request = _fork_on_request(requests)
     _join_serve(request.parent)

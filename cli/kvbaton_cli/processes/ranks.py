@@ -16,6 +16,7 @@ from kvbaton.errors import SetupError, WorkerError
 from kvbaton.worker.ranks.launch import Invitation
 from kvbaton_cli.processes.parent import describe_exit, die_with
 from kvbaton_cli.runtime import logs
+from kvbaton_cli.runtime.imports import long_lived_imports
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ def follow(invitation: Invitation, log_settings: logs.Settings, leader_pid: int 
     `leader_pid` is None unless the leader is known to be on this host.
     """
     logs.configure(log_settings, f"rank {invitation.rank}")
-    from kvbaton.worker.ranks.follower import LeaderFrozen, run_follower
+    with long_lived_imports():
+        from kvbaton.worker.ranks.follower import LeaderFrozen, run_follower
 
     try:
         uvloop.run(run_follower(invitation))
