@@ -10,18 +10,32 @@ NODE := $(VENV)/node
 ISOLATE := tests/rigs/isolate.sh
 # An editable install does not notice changes to the C++ sources by itself.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find src/kvbaton/kernels/cpu/csrc)
+# Each job has a network of its own, since tests cut cables and take fixed ports.
+PYTEST = $(BIN)/pytest --tx '$(JOBS)*popen//python=$(ISOLATE) $(BIN)/python' --dist loadfile --no-loadscope-reorder
+# These only compute, and wait for nothing. So they get the time in which the others leave a core idle.
+BACKGROUND_TESTS := $(foreach name,compiling attention adapters model,tests/kernels/cuda/test_$(name).py) \
+	$(foreach name,chaos cache_stories crossed_stories crossed_features shares planning,tests/sim/test_$(name).py) \
+	tests/model/test_quantized_layouts.py
+PARTS ?= foreground background
 
+.PHONY: test-foreground test-background
 .PHONY: serve test test-rdma test-gpu test-cluster test-clients lint bench test-model test-releases
 
 serve: $(VENV)/.installed  ## ARGS are passed on, as in: make serve ARGS="--decode 2"
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
-# Each job has a network of its own, since tests cut cables and take fixed ports.
 # Tests start hundreds of processes, which PYTHONDONTWRITEBYTECODE would make compile the source.
 test: test-model test-releases
 	$(BIN)/python -m compileall -q src cli router services benchmarks
-	$(BIN)/pytest --tx '$(JOBS)*popen//python=$(ISOLATE) $(BIN)/python' \
-		--dist loadfile --no-loadscope-reorder $(ARGS)
+	$(if $(ARGS),$(PYTEST) $(ARGS),@$(MAKE) --no-print-directory --jobs=2 --keep-going $(PARTS:%=test-%))
+
+test-foreground:
+	$(PYTEST) $(BACKGROUND_TESTS:%=--ignore=%)
+
+# Its output is held back, so that it does not mix with the other part's.
+test-background:
+	@output=$$(nice -n 19 $(ISOLATE) $(BIN)/pytest --timeout=0 $(BACKGROUND_TESTS) 2>&1); \
+		status=$$?; printf '\n%s\n' "$$output"; exit $$status
 
 # Takes minutes, in an emulated machine. The first run needs root on Debian, to install qemu.
 test-rdma: $(VENV)/.installed-dev
