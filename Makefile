@@ -34,7 +34,7 @@ test-foreground:
 
 # Its output is held back, so that it does not mix with the other part's.
 test-background:
-	@output=$$(nice -n 19 $(ISOLATE) $(BIN)/pytest --timeout=0 $(BACKGROUND_TESTS) 2>&1); \
+	@output=$$(nice -n 19 $(PYTEST) --timeout=0 $(BACKGROUND_TESTS) 2>&1); \
 		status=$$?; printf '\n%s\n' "$$output"; exit $$status
 
 # Takes minutes, in an emulated machine. The first run needs root on Debian, to install qemu.

@@ -18,6 +18,15 @@ TENANTS = [
     {"name": "urgent", "keys": ["key-1"], "priority": -1, "models": ["sparse", "state-lora"]},
     {"name": "heavy", "keys": ["key-2"], "weight": 3, "models": ["state", "window", "sparse-lora"]},
 ]
+# The counts in the drill's report that show that a feature has run.
+PROOFS = [
+    r"KV moved +(\d+)",
+    r"(\d+) failovers",
+    r"streams resumed +(\d+)",
+    r"(\d+) from peers",
+    r"(\d+) from disk",
+    r"(\d+) matched",
+]
 
 
 def everything_on(folder):
@@ -74,15 +83,19 @@ def labels_counted(server, metric, label):
 
 def test_the_drill_uses_every_feature_and_finds_nothing_wrong(tmp_path):
     with Server(*everything_on(tmp_path)) as server:
-        output = drill(server, "--fault-kinds=drain,wave,router", "--faults=3")
-        assert "Using sparse, state-lora, state, window, sparse-lora\n" in output
-        assert "Leaving out" not in output
-        assert figure(r"KV moved +(\d+)", output) > 0
-        assert figure(r"(\d+) failovers", output) > 0
-        assert figure(r"streams resumed +(\d+)", output) > 0
-        assert figure(r"(\d+) from peers", output) > 0
-        assert figure(r"(\d+) from disk", output) > 0
-        assert figure(r"(\d+) matched", output) > 0
+        # These models' streams are so short that a kill may find none under way. Then it is
+        # repeated, and every drill must pass.
+        unseen = set(PROOFS)
+        for seed in range(4):
+            output = drill(
+                server, "--fault-kinds=drain,wave,router", "--faults=3", f"--seed={seed}"
+            )
+            assert "Using sparse, state-lora, state, window, sparse-lora\n" in output
+            assert "Leaving out" not in output
+            unseen = {proof for proof in unseen if figure(proof, output) == 0}
+            if not unseen:
+                break
+        assert not unseen, output
 
         # This fault ends no process, so the metrics of a whole drill remain.
         drill(server, "--fault-kinds=disconnect", "--faults=1")
