@@ -1,6 +1,5 @@
 """What the tests of the CPU's kernels share."""
 
-import atexit
 import functools
 
 import pytest
@@ -22,6 +21,3 @@ REFERENCE = ReferenceBackend()
 @functools.cache
 def cpu(isa, threads=1, narrow=False):
     return CpuBackend(threads, isa, narrow=narrow)
-
-
-atexit.register(cpu.cache_clear)  # or nanobind reports the back ends as leaked

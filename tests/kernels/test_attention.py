@@ -177,10 +177,9 @@ def test_a_block_outside_the_pool_is_refused():
         run(backend, [op], Batch([0], [Span(0, 1, [2])], []))
 
 
-@pytest.mark.parametrize("kernels", ["torch", "cpu"])
+@pytest.mark.parametrize("backend", [REFERENCE, cpu("portable")], ids=["torch", "cpu"])
 @pytest.mark.parametrize(("sink", "share"), [(0.0, 1 / 2), (200.0, 0), (-200.0, 1)])
-def test_a_sink_takes_its_share_of_the_softmax_and_has_no_value(kernels, sink, share):
-    backend = REFERENCE if kernels == "torch" else cpu("portable")
+def test_a_sink_takes_its_share_of_the_softmax_and_has_no_value(backend, sink, share):
     rows = torch.cat([torch.zeros(1, 16), torch.ones(1, 8)], dim=1)
     out, _ = attend(backend, [rows], (1, 1, 8), torch.float32, sinks=torch.tensor([sink]))
     torch.testing.assert_close(out, torch.full((1, 8), float(share)))
