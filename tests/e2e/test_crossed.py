@@ -74,6 +74,20 @@ def figure(pattern, output):
     return int(re.search(pattern, output)[1])
 
 
+def assert_drills_use_every_feature(server):
+    # These models' streams are so short that a kill may find none under way. Then it is
+    # repeated, and every drill must pass.
+    unseen = set(PROOFS)
+    for seed in range(4):
+        output = drill(server, "--fault-kinds=drain,wave,router", "--faults=3", f"--seed={seed}")
+        assert "Using sparse, state-lora, state, window, sparse-lora\n" in output
+        assert "Leaving out" not in output
+        unseen = {proof for proof in unseen if figure(proof, output) == 0}
+        if not unseen:
+            break
+    assert not unseen, output
+
+
 def labels_counted(server, metric, label):
     """Returns the values of a label for which the present router has counted something."""
     _, text = fetch(f"127.0.0.1:{server.admin_port}", "GET", "/metrics")
@@ -83,19 +97,7 @@ def labels_counted(server, metric, label):
 
 def test_the_drill_uses_every_feature_and_finds_nothing_wrong(tmp_path):
     with Server(*everything_on(tmp_path)) as server:
-        # These models' streams are so short that a kill may find none under way. Then it is
-        # repeated, and every drill must pass.
-        unseen = set(PROOFS)
-        for seed in range(4):
-            output = drill(
-                server, "--fault-kinds=drain,wave,router", "--faults=3", f"--seed={seed}"
-            )
-            assert "Using sparse, state-lora, state, window, sparse-lora\n" in output
-            assert "Leaving out" not in output
-            unseen = {proof for proof in unseen if figure(proof, output) == 0}
-            if not unseen:
-                break
-        assert not unseen, output
+        assert_drills_use_every_feature(server)
 
         # This fault ends no process, so the metrics of a whole drill remain.
         drill(server, "--fault-kinds=disconnect", "--faults=1")

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.server import Server
-from tests.e2e.test_crossed import drill, everything_on, figure
+from tests.e2e.test_crossed import assert_drills_use_every_feature, everything_on
 
 pytestmark = pytest.mark.gpu
 
@@ -13,9 +13,5 @@ OF_RANKS = ("--prefill-tp=2", "--enable-expert-parallel")
 def test_the_drill_uses_every_other_feature_and_finds_nothing_wrong(tmp_path):
     arguments = [each for each in everything_on(tmp_path) if each not in OF_RANKS]
     with Server(*arguments, "--device=cuda") as server:
-        output = drill(server, "--fault-kinds=drain,wave,router", "--faults=3")
-        assert "Leaving out" not in output
-        assert figure(r"KV moved +(\d+)", output) > 0
-        for what in ("failovers", "from peers", "from disk", "matched"):
-            assert figure(rf"(\d+) {what}", output) > 0, what
+        assert_drills_use_every_feature(server)
         assert "audit mismatch" not in server.process.log()
