@@ -166,11 +166,13 @@ class Front:
 class _OwnFront(Front):
     """A router that a command of ours has started. It ends with the `with` block."""
 
+    process_class = Process
+
     def __init__(
         self, command: Sequence[object], token: str, environment: Mapping[str, str]
     ) -> None:
         started = time.monotonic()
-        self.process = Process(command, {"KVBATON_CLUSTER_TOKEN": token, **environment})
+        self.process = self.process_class(command, {"KVBATON_CLUSTER_TOKEN": token, **environment})
         try:
             ports = self.process.expect(_READY)
         except BaseException:

@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.server import KVBATON, Server
+from benchmarks.server import KVBATON
 from kvbaton.errors import SetupError
 from kvbaton.targets import Targets
 from kvbaton_cli.completions import Completion
 from kvbaton_cli.tools.bench.load import Load, Outcome, Run
 from kvbaton_cli.tools.bench.traces import Entry, read_trace
 from kvbaton_cli.tools.bench.workloads import goodput
+from tests.support.forking import ForkedServer
 from tests.support.tiny_model import save_model
 
 AZURE = """\
@@ -140,7 +141,7 @@ def test_the_command_reports_what_a_real_server_did(tmp_path):
     (trace := tmp_path / "trace").write_text(MOONCAKE)
     outputs = [f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.svg"]
     outputs += ["--api-key=key\nanother\n"]  # as a router's KVBATON_API_KEY may be
-    with Server(save_model(tmp_path / "model", vocab_size=30000), "--api-key=key") as server:
+    with ForkedServer(save_model(tmp_path / "model", vocab_size=30000), "--api-key=key") as server:
         done = bench(
             "single", "prefill", "replay", "poisson", f"--trace={trace}", "--divide=4", *outputs
         )

@@ -2,14 +2,14 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.server import Server
+from tests.support.forking import ForkedServer
 from tests.support.live import assert_same
 from tests.support.pods import Pods
 
 
 @pytest.fixture(scope="package")
 def split(tiny):
-    with Server(tiny, "--served-model-name=tiny", "--max-batch-tokens=40") as server:
+    with ForkedServer(tiny, "--served-model-name=tiny", "--max-batch-tokens=40") as server:
         yield server
 
 
@@ -17,7 +17,7 @@ def split(tiny):
 def plain(tiny):
     """One worker, no overlap and no chunks, for one request at a time."""
     flags = ("--mixed=1", "--no-overlap", "--max-batch-tokens=8192", "--threads=1")
-    with Server(tiny, "--served-model-name=tiny", *flags) as server:
+    with ForkedServer(tiny, "--served-model-name=tiny", *flags) as server:
         yield server
 
 

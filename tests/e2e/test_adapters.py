@@ -8,8 +8,9 @@ import httpx
 import pytest
 import torch
 
-from benchmarks.server import Server, wait_for
+from benchmarks.server import wait_for
 from tests.support.adapters import save_adapter
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.tiny_model import save_model
 
@@ -37,7 +38,7 @@ def alone(tiny, adapters, tmp_path_factory):
     modules = [f"{name}={adapters[0] / name}" for name in NAMES]
     flags = ["--mixed=1", "--threads=1", "--served-model-name", "tiny", "other"]
     flags += [f"--tenants={folder}/tenants.yaml", "--lora-modules", *modules]
-    with Server(tiny, other, *flags) as server:
+    with ForkedServer(tiny, other, *flags) as server:
         server.client = dataclasses.replace(server.client, api_key="all")
         yield server
 

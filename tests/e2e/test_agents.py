@@ -11,9 +11,9 @@ import pytest
 import yaml
 from openai.types.responses import Response, ResponseStreamEvent
 
-from benchmarks.server import Server
 from tests.e2e.test_specification import modernise, validate
 from tests.support.agent_tools import ALL_TOOLS, HOSTED, KINDS, with_regex, without_ids
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, assert_clean
 from tests.support.tool_caller import ANSWER, LOST, THOUGHT, Errand, ask, save_tool_caller
 
@@ -30,7 +30,7 @@ RULES = [{"role": "developer", "content": text} for text in ("Be brief.", "Be ki
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     errands = {name: Errand(k.function, k.arguments, k.shown) for name, k in KINDS.items()}
-    with Server(save_tool_caller(tmp_path_factory.mktemp("caller"), errands)) as started:
+    with ForkedServer(save_tool_caller(tmp_path_factory.mktemp("caller"), errands)) as started:
         yield started
 
 

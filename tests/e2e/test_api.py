@@ -6,7 +6,7 @@ import subprocess
 
 import httpx
 
-from benchmarks.server import Server
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, assert_clean, request
 from tests.support.tiny_model import BOS, EOS, edit_json
 
@@ -119,7 +119,7 @@ def test_nulls_unknown_fields_and_encodings_change_nothing(http):
 def test_the_eos_of_each_file_ends_a_choice_and_generation_defaults_apply(tiny_copy):
     edit_json(tiny_copy / "config.json", eos_token_id=70)
     edit_json(tiny_copy / "generation_config.json", eos_token_id=[70, 71], top_k=1, do_sample=True)
-    with Server(tiny_copy) as server:
+    with ForkedServer(tiny_copy) as server:
 
         def choice(**fields):
             return server.client.complete({"prompt": [5], "max_tokens": 6, **fields}).choices[0]

@@ -8,7 +8,7 @@ import socket
 import httpx
 import pytest
 
-from benchmarks.server import Server
+from tests.support.forking import ForkedServer
 from tests.support.live import Stream, assert_clean, request
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -213,7 +213,7 @@ def test_no_text_of_a_user_reaches_a_log_a_metric_or_a_header(tiny):
         ("/tokenize", {"prompt": secret}),
         ("/detokenize", {"tokens": [], secret: 1}),
     ]
-    with Server(tiny, "--api-key=key", "--log-level=debug", "--mixed=1") as server:
+    with ForkedServer(tiny, "--api-key=key", "--log-level=debug", "--mixed=1") as server:
         seen = []
         for path, body in bodies:
             for key in ("s3cret", "key"):

@@ -5,7 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.server import ON_GPU, Server
+from benchmarks.server import ON_GPU
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, request
 
 
@@ -24,7 +25,7 @@ def test_prompt_logprobs_agree_with_transformers_cold_and_cached(http, tiny):
 @pytest.mark.skipif(ON_GPU, reason="a GPU computes in 16 bits")
 def test_with_float32_activations_they_agree_more_closely(tiny):
     with (
-        Server(tiny, "--activation-dtype=float32", "--max-batch-tokens=40") as server,
+        ForkedServer(tiny, "--activation-dtype=float32", "--max-batch-tokens=40") as server,
         httpx.Client(base_url=server.url, timeout=60) as http,
     ):
         check_against_transformers(http, tiny, has_bfloat16_operands=False)

@@ -5,7 +5,8 @@ import random
 import httpx
 import pytest
 
-from benchmarks.server import Server, wait_for
+from benchmarks.server import wait_for
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, post, request
 
 B = 16
@@ -61,7 +62,7 @@ def test_a_client_that_leaves_in_any_state_leaves_nothing_behind(pods, stream):
 
 
 def test_adaptive_placement_and_speculation_change_no_token(tiny, assert_exact):
-    with Server(tiny, "--placement=adaptive", "--speculative-tokens=4") as server:
+    with ForkedServer(tiny, "--placement=adaptive", "--speculative-tokens=4") as server:
         few = {"logit_bias": {"7": 30, "8": 30}, "frequency_penalty": 0}
         growth, streams = Growth(server), []
         for length in (20, 300):
@@ -88,7 +89,7 @@ def test_a_finished_request_is_released_without_more_traffic(split):
 def test_unfinished_chunks_beside_decodes_change_nothing(tiny, assert_exact, roles, overlap):
     c = 20
     lengths = random.Random(0).sample([c - 1, c, c + 1, 2 * c, 3 * c + 1] * 4, 20)
-    with Server(tiny, *roles, overlap, f"--max-batch-tokens={c}") as server:
+    with ForkedServer(tiny, *roles, overlap, f"--max-batch-tokens={c}") as server:
         growth = Growth(server)
         streams = [Stream(server, request(n, 60, seed)) for seed, n in enumerate(lengths)]
         post(server, request(3 * c + 1, 60, 99)).close()

@@ -2,8 +2,9 @@
 
 import pytest
 
-from benchmarks.server import Server, wait_for
+from benchmarks.server import wait_for
 from tests.support.families.nemotron import NEMOTRON_H
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.tap import Tap
 from tests.support.tiny_model import save_model
@@ -42,7 +43,7 @@ def test_prefill_fetches_the_reply_that_decode_generated(split):
 )
 def test_so_it_does_with_windows_and_states_and_other_ranks(tmp_path, variant, ranks):
     save_model(tmp_path, **variant)
-    with Server(tmp_path, ranks) as server:
+    with ForkedServer(tmp_path, ranks) as server:
         result, num_fetched = two_turns(server, 5 * B, 12 * B + 5)
     assert cached(result) >= 16 * B
     assert num_fetched >= 12 * B

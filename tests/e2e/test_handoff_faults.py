@@ -10,7 +10,8 @@ import time
 import psutil
 import pytest
 
-from benchmarks.server import Server, wait_for
+from benchmarks.server import wait_for
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, post, request
 from tests.support.pods import BY_TCP, HOST_A, HOST_B
 from tests.support.tap import Tap
@@ -178,7 +179,7 @@ def test_a_broken_connection_is_made_again(pods, assert_exact):
 def test_workers_restart_at_the_same_address_under_load(tiny, plain):
     body = request(5 * B, 30)
     expected = plain.client.complete(body).choices
-    with Server(tiny, UCX_TLS=BY_TCP) as server:
+    with ForkedServer(tiny, UCX_TLS=BY_TCP) as server:
         for index, role in enumerate(["prefill"] * 20 + ["decode"] * 2):
             (victim,), survivors = server.workers(role), {w["id"] for w in server.workers()}
             streams = [Stream(server, body | {"cache_salt": f"{index}-{i}"}) for i in range(6)]

@@ -17,7 +17,8 @@ import pytest
 import yaml
 from playwright.sync_api import Error, sync_playwright
 
-from benchmarks.server import Process, Server
+from benchmarks.server import Process
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth
 from tests.support.programs import program
 
@@ -107,7 +108,7 @@ def world(tiny, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         allowed, stranger = stack.enter_context(site()), stack.enter_context(site())
         flags = [f"--api-key={KEY}", f"--allowed-origins={allowed}", "--metrics-on-api-port"]
-        server = stack.enter_context(Server(tiny, "--served-model-name=tiny", *flags))
+        server = stack.enter_context(ForkedServer(tiny, "--served-model-name=tiny", *flags))
         url = stack.enter_context(nginx(folder, server.url))
         trust = ssl.create_default_context(cafile=folder / "tls.crt")
         client = httpx.Client(base_url=url, verify=trust, headers=AUTHORIZED, timeout=60)

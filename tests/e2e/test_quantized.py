@@ -12,9 +12,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.server import KVBATON, Server
+from benchmarks.server import KVBATON
 from kvbaton.checkpoint.files import Checkpoint
 from tests.model.quantized_models import editing_tensors
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, assert_clean, assert_same, request
 from tests.support.quantizing import DENSE_LAYOUTS, quantize
 from tests.support.real_model import REAL_MODEL
@@ -28,7 +29,7 @@ def errors_after_a_handoff(model, oracle):
     """Returns a logprob's mean distance from the oracle's, in the prompt and in the reply."""
     prompt = AutoTokenizer.from_pretrained(REAL_MODEL).encode(topics["assignment"])[:PROMPT_LEN]
     body = {"prompt": prompt, "max_tokens": REPLY_LEN, "ignore_eos": True, "seed": 0}
-    with Server(model, "--kv-cache-tokens=1024") as server:
+    with ForkedServer(model, "--kv-cache-tokens=1024") as server:
         growth = Growth(server)
         choice = server.client.complete(body | {"echo": True, "logprobs": 0}).choices[0]
         growth.assert_moved(1)
@@ -70,7 +71,7 @@ def test_fp8_kv_halves_the_pool_and_a_handoff_and_status_names_the_formats(quant
     sizes, replies = {}, {}
     for kv_dtype, ranks in (("float16", 1), ("fp8", 1), ("fp8", 3)):
         flags = (f"--kv-dtype={kv_dtype}", f"--prefill-tp={ranks}", "--kv-cache-tokens=1024")
-        with Server(folder, *flags) as server:
+        with ForkedServer(folder, *flags) as server:
             growth = Growth(server)
             replies[kv_dtype, ranks] = server.client.complete(body)
             growth.assert_moved(1)

@@ -155,10 +155,12 @@ def test_a_drain_moves_streams_from_three_ranks_to_two(pods, assert_exact):
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["leader", "follower"])
 def test_losing_any_rank_ends_its_group_and_changes_no_stream(pods, assert_exact, victim):
-    prefill, decode = pods.worker("prefill"), pods.worker("decode", "--decode-tp=2")
+    prefill = pods.worker("prefill")
+    decode = pods.worker("decode", "--decode-tp=2", NO_SPARES="1")
     router = pods.router([prefill], more=[decode])
     (ranks := ranks_of(decode, 2))[victim].kill()  # while it loads
     assert_all_end(ranks)
+    del decode.environment["NO_SPARES"]
     for seed, (signum, busy) in enumerate(
         [(signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGSTOP, True)]
     ):

@@ -15,7 +15,7 @@ import yaml
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from benchmarks.server import Server
+from tests.support.forking import ForkedServer
 from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, TOOLS, with_template
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -50,7 +50,7 @@ OTHERS = [
 @pytest.fixture(scope="module")
 def http(tiny, tmp_path_factory):
     folder = with_template(tiny, tmp_path_factory.mktemp("hermes") / "model", "hermes")
-    with Server(folder) as server, httpx.Client(base_url=server.url, timeout=60) as client:
+    with ForkedServer(folder) as server, httpx.Client(base_url=server.url, timeout=60) as client:
         yield client
 
 

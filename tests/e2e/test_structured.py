@@ -8,7 +8,7 @@ import jsonschema
 import openai
 import pytest
 
-from benchmarks.server import Server
+from tests.support.forking import ForkedServer
 from tests.support.hard_schemas import ENDLESS
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.templates import HELLO, JSON_FORMAT, SCHEMA, TOOLS, with_template
@@ -55,7 +55,7 @@ def test_it_is_the_same_when_its_worker_is_killed_or_drained(pods, plain, fault)
 def test_calls_are_the_same_streamed_or_not_and_can_be_answered(tiny, tmp_path, style):
     folder = with_template(tiny, tmp_path / "model", style)
     with (
-        Server(folder, "--served-model-name=tiny") as server,
+        ForkedServer(folder, "--served-model-name=tiny") as server,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as sdk,
     ):
         fields = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "tool_choice": "required"}

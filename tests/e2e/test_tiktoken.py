@@ -4,7 +4,7 @@ import re
 
 import httpx
 
-from benchmarks.server import Server
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth
 from tests.support.tiktoken_model import ordinary_tokens, save_tiktoken
 from tests.support.tiny_model import save_model
@@ -15,7 +15,7 @@ def test_a_reply_follows_its_grammar_across_a_handoff(tmp_path):
     save_model(tmp_path, vocab_size=first_reserved + 256, eos_token_id=first_reserved + 2)
     oracle = save_tiktoken(tmp_path)
     prompt, regex = "[BOS]" + "中文 a's 1290 😀\n" * 8, "[中文😀]{12}"
-    with Server(tmp_path) as server:
+    with ForkedServer(tmp_path) as server:
         ids = httpx.post(f"{server.url}/tokenize", json={"prompt": prompt}).json()["tokens"]
         assert ids == oracle.encode(prompt, allowed_special="all")
         growth = Growth(server)

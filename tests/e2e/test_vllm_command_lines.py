@@ -5,7 +5,8 @@ import shlex
 import httpx
 import pytest
 
-from benchmarks.server import KVBATON, Front, Process
+from benchmarks.server import KVBATON, Front
+from tests.support.forking import Forked
 from tests.support.tiny_model import save_model
 
 YARN = '{"factor": 4.0, "original_max_position_embeddings": 32768, "rope_theta": 1000000, "rope_type": "yarn"}'  # noqa: E501
@@ -58,7 +59,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize(("flags", "expected"), LINES.values(), ids=LINES)
 def test_it_starts_and_answers_through_a_handoff(model, flags, expected):
-    process = Process(
+    process = Forked(
         [*KVBATON, "serve", model, *shlex.split(flags)], {"KVBATON_CLUSTER_TOKEN": "t"}
     )
     try:

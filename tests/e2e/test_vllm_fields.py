@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.server import Server
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, request
 from tests.support.tiny_model import BOS, EOS
 
@@ -96,7 +96,7 @@ def test_a_filtered_stream_keeps_its_tokens_through_a_handoff_a_kill_and_specula
     tiny, ids, assert_exact
 ):
     body = request(100, 3000, allowed_token_ids=ids("ab"), bad_words=["aaa", "bab"])
-    with Server(tiny, "--prefill=1", "--decode=1", "--speculative-tokens=4") as server:
+    with ForkedServer(tiny, "--prefill=1", "--decode=1", "--speculative-tokens=4") as server:
         growth = Growth(server)
         stream = Stream(server, body).reach(50)
         growth.assert_moved(1)
@@ -263,7 +263,10 @@ def test_the_routers_flags_from_vllm_reach_its_requests(tiny, ids):
         "--default-chat-template-kwargs.mood=calm",
         "--hf-overrides.max_position_embeddings=9000",
     ]
-    with Server(tiny, *flags) as server, httpx.Client(base_url=server.url, timeout=60) as http:
+    with (
+        ForkedServer(tiny, *flags) as server,
+        httpx.Client(base_url=server.url, timeout=60) as http,
+    ):
         assert http.get("/llm/v1/models").json()["data"][0]["max_model_len"] == 9000
         long = {"prompt": "a" * 8500, "logprobs": 0, "ignore_eos": True}
         one, two = ask(http, **long), ask(http, f"/llm{COMPLETIONS}", **long, seed=2)

@@ -1,27 +1,44 @@
 """Starts `python -m MODULE` by a fork of a process that has done the slow imports.
 
-They take most of a worker's start, and the tests start hundreds.
+They take most of a worker's start, and the tests start hundreds. Use a plain `Process` or `Server`
+to test how a process starts, what it imports, or how much memory it takes.
 """
 
 import contextlib
 import multiprocessing
 import os
+import re
 import runpy
 import subprocess
 import sys
 
-from benchmarks.server import Process
+from benchmarks.server import ON_GPU, Process, Server
+from tests.support.spares import fork_spares
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", __name__, "kvbaton_cli.main", "kvbaton_router.service", "kvbaton.worker.service"]
+    [
+        "pytest",
+        __name__,
+        "kvbaton_cli.main",
+        "kvbaton_router.service",
+        "kvbaton_prefill.service",
+        "kvbaton_decode.service",
+        "kvbaton.worker.ranks.follower",
+    ]
 )
 
 
 class Forked(Process):
+    """Its first children are forks too, unless NO_SPARES is set."""
+
     def _start(self, command, environment, log):
         assert command[:2] == [sys.executable, "-m"]
         return _Handle(_context.Process(target=_run, args=(command[2:], environment, log)))
+
+
+class ForkedServer(Server):
+    process_class = Process if ON_GPU else Forked
 
 
 class _Handle:
@@ -50,10 +67,20 @@ class _Handle:
         self._process.kill()
 
 
+def _num_children(arguments):
+    """Counts the Python processes that a command starts at first."""
+    if arguments[1] == "serve":
+        return 2  # the router and the fork server
+    num_ranks = re.search(r" --(?:prefill|decode)-tp=(\d+)", " ".join(arguments))
+    return int(num_ranks[1]) - 1 if num_ranks else 0
+
+
 def _run(arguments, environment, log):
     with log.open("wb") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    if "NO_SPARES" not in environment and (order := fork_spares(_num_children(arguments))):
+        arguments, environment = order.arguments, order.environment
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = arguments

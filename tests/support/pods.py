@@ -38,13 +38,13 @@ class Pod:
         self.address, self.admin_url = f"{host}:{self.port}", f"http://{host}:{self.port + 1}"
         enter = ["ip", "netns", "exec", "b"] if host == HOST_B else []
         ports = [f"--host={host}", f"--port={self.port}", f"--admin-port={self.port + 1}"]
-        self._launch = ([*enter, *command, *ports], environment)
+        self._command, self.environment = [*enter, *command, *ports], environment
         self._kind = Process if enter or command[0] != sys.executable else Forked
-        self.process = self._kind(*self._launch)
+        self.process = self._kind(self._command, self.environment)
 
     def restart(self):
         self.process.close()
-        self.process = self._kind(*self._launch)
+        self.process = self._kind(self._command, self.environment)
 
     def kill(self):
         self.process.send(signal.SIGKILL)
