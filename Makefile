@@ -25,8 +25,8 @@ serve: $(VENV)/.installed  ## ARGS are passed on, as in: make serve ARGS="--deco
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
 # Tests start hundreds of processes, which PYTHONDONTWRITEBYTECODE would make compile the source.
+test: export PYTHONDONTWRITEBYTECODE =
 test: test-model test-releases
-	$(BIN)/python -m compileall -q src cli router services benchmarks tests/support
 	$(if $(ARGS),$(PYTEST) $(ARGS),@$(MAKE) --no-print-directory --jobs=2 --keep-going $(PARTS:%=test-%))
 
 test-foreground:

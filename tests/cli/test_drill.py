@@ -21,7 +21,6 @@ from kvbaton_cli.tools.drill.load import Load, Tally
 from kvbaton_cli.tools.drill.report import Report
 from tests.python_client.scripted import Answer, Scripted, refusal
 from tests.support import releases
-from tests.support.forking import ForkedServer
 from tests.support.pods import Pods
 
 
@@ -114,7 +113,7 @@ def test_an_unknown_kind_of_fault_is_named_before_anything_is_struck(kinds, name
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with ForkedServer(tiny, "--prefill=1", "--decode=3", "--threads=1") as started:
+    with Server(tiny, "--prefill=1", "--decode=3", "--threads=1") as started:
         yield started
 
 

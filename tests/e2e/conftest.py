@@ -2,6 +2,7 @@ import httpx
 import openai
 import pytest
 
+from benchmarks.server import Server
 from tests.support.forking import ForkedServer
 from tests.support.live import assert_same
 from tests.support.pods import Pods
@@ -9,7 +10,7 @@ from tests.support.pods import Pods
 
 @pytest.fixture(scope="package")
 def split(tiny):
-    with ForkedServer(tiny, "--served-model-name=tiny", "--max-batch-tokens=40") as server:
+    with Server(tiny, "--served-model-name=tiny", "--max-batch-tokens=40") as server:
         yield server
 
 

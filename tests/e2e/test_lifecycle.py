@@ -7,9 +7,8 @@ import time
 import httpx
 import pytest
 
-from benchmarks.server import KVBATON, wait_for
+from benchmarks.server import KVBATON, Server, wait_for
 from tests.support.faulty_worker import CRASH, CRAWL, HANG
-from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, request
 from tests.support.tap import Tap
 
@@ -269,7 +268,7 @@ def test_the_drill_injects_every_fault_and_finds_nothing_wrong(tiny, quantized, 
     model = quantized(layout, kv_scales="tensor")[0] if layout else tiny
     narrower = "--kv-dtype=fp8" if layout else "--quantization=int8"
     features = ("--prefill-tp=2", "--speculative-tokens=4", narrower)
-    with ForkedServer(model, "--prefill=1", "--decode=2", *features) as server:
+    with Server(model, "--prefill=1", "--decode=2", *features) as server:
         growth = Growth(server)
         assert server.client.complete(request(40, 8)).error is None
         growth.assert_moved(1)  # before the faults, which reset workers' counters

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.server import Server
 from kvbaton_cli.tools.admin_client import scrape
+from tests.support.forking import ForkedServer
 from tests.support.live import Growth, Stream, assert_clean, assert_same, request
 from tests.support.real_model import REAL_MODEL
 
@@ -28,7 +29,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def in_float32():
-    with Server(REAL_MODEL, "--activation-dtype=float32") as started:
+    with ForkedServer(REAL_MODEL, "--activation-dtype=float32") as started:
         yield started
 
 
@@ -116,7 +117,7 @@ def test_split_and_alone_equals_mixed_batched_chunked_cached_and_preempted(serve
     expected = [server.client.complete(body) for body in bodies]
     growth.assert_moved(5)
     flags = ("--max-batch-tokens=13", "--threads=3", "--no-overlap", "--kv-cache-tokens=256")
-    with Server(REAL_MODEL, "--mixed=1", *flags) as other:
+    with ForkedServer(REAL_MODEL, "--mixed=1", *flags) as other:
         streams = [Stream(other, body) for body in bodies]
         for stream, result in zip(streams, expected, strict=True):
             assert_same(stream.result(), result)

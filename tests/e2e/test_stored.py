@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from benchmarks.server import has_ended, wait_for
+from benchmarks.server import Server, has_ended, wait_for
 from tests.e2e.test_specification import modernise, validate
 from tests.support.forking import ForkedServer
 from tests.support.stored import Responses, code_of, in_general, sample, story
@@ -265,7 +265,7 @@ def test_background_responses_cannot_wedge_the_private_store(client):
 
 def test_the_private_store_outlives_the_router_has_quotas_and_ends_with_serve(tiny):
     others = private_folders()
-    with ForkedServer(tiny, "--mixed=1", "--store-max-tenant-mib=2") as server:
+    with Server(tiny, "--mixed=1", "--store-max-tenant-mib=2") as server:
         (folder,) = [each for each in private_folders() - others if is_used_by(server, each)]
         assert folder.stat().st_mode & 0o077 == 0
         client = Responses(server)
@@ -292,7 +292,7 @@ def test_the_private_store_outlives_the_router_has_quotas_and_ends_with_serve(ti
 def test_serve_gives_a_named_stores_password_to_its_router_alone(tiny):
     others = private_folders()
     url = "postgres://me:s3cret@127.0.0.1:1/db\n"  # nothing listens there
-    with ForkedServer(tiny, "--mixed=1", KVBATON_STORE=url) as server:
+    with Server(tiny, "--mixed=1", KVBATON_STORE=url) as server:
         assert code_of(Responses(server).post(story(1))) == (503, "store_unavailable")
         assert not any(is_used_by(server, each) for each in private_folders() - others)
         router = router_of(server)

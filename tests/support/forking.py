@@ -1,7 +1,8 @@
 """Starts `python -m MODULE` by a fork of a process that has done the slow imports.
 
-They take most of a worker's start, and the tests start hundreds. Use a plain `Process` or `Server`
-to test how a process starts, what it imports, or how much memory it takes.
+They take most of a worker's start, and the tests start hundreds. In /proc, a fork has the command
+line, environment and libraries of the process that it came from. So use a plain `Process` or
+`Server` to test those, memory, or how a process starts. The drill reads command lines too.
 """
 
 import contextlib

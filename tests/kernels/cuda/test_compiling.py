@@ -62,6 +62,7 @@ def job(model, row_counts, **options):
 
 def compiled(architecture, *jobs):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # only a profiler reads it, and it takes time
     command = [sys.executable, "-m", "tests.kernels.cuda.compiling", architecture, json.dumps(jobs)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
