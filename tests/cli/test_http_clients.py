@@ -1,7 +1,6 @@
 """The clients of the API and of the admin ports, against a small server on loopback."""
 
 import socket
-import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -12,6 +11,7 @@ from kvbaton_cli.completions import CompletionsClient
 from kvbaton_cli.tools.admin_client import fetch
 from kvbaton_controller import admin_client
 from kvbaton_controller.decisions import Replica
+from tests.support.http_server import serving
 
 REPORT = b'{"ranks": ["ready"], "load": 3, "leaving": false}'
 
@@ -32,11 +32,9 @@ class Recorder(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server():
-    with HTTPServer(("127.0.0.1", 0), Recorder) as started:
+    with serving(HTTPServer(("127.0.0.1", 0), Recorder)) as started:
         started.authorizations, started.reply = [], b""
-        threading.Thread(target=started.serve_forever, args=[0.01], daemon=True).start()
         yield started
-        started.shutdown()
 
 
 @pytest.mark.parametrize("key", ["clé", "ключ"])

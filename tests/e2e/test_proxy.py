@@ -7,7 +7,6 @@ import re
 import socket
 import ssl
 import subprocess
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +18,7 @@ from playwright.sync_api import Error, sync_playwright
 
 from benchmarks.server import Process
 from tests.support.forking import ForkedServer
+from tests.support.http_server import serving
 from tests.support.live import Growth
 from tests.support.programs import program
 
@@ -71,10 +71,8 @@ class Site(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def site():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Site)) as server:
         yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from safetensors.numpy import save
 
 from kvbaton.checkpoint.files import Checkpoint
 from kvbaton.errors import SetupError
+from tests.support.http_server import serving
 
 REPOSITORY = "somebody/tiny"
 ADAPTER = {"peft_type": "LORA", "base_model_name_or_path": "somebody/base"}
@@ -51,7 +52,7 @@ def sha(content):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)) as server:
         server.files = {"config.json": b"{}", "model.safetensors": b"weights"}
         server.commit, server.stalls_at, server.ended = "a" * 40, None, threading.Event()
         url = f"http://127.0.0.1:{server.server_port}"
@@ -63,10 +64,8 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.ended.set()
-        server.shutdown()
 
 
 def test_a_hub_that_answers_decides_the_commit(hub):

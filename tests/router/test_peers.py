@@ -14,6 +14,7 @@ from kvbaton.targets import Targets
 from kvbaton_router.api.status import peers
 from kvbaton_router.api.status.report import Answer, RouterIdentity, RouterReport, overview_of
 from kvbaton_router.telemetry.activity import Second
+from tests.support.http_server import serving
 
 
 def report(router_id, **second):
@@ -41,10 +42,8 @@ def site():
                         return
 
     def start(*pieces):
-        server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server = stack.enter_context(serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)))
         server.pieces, server.asked = pieces, 0
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        stack.callback(server.shutdown)
         return server
 
     with contextlib.ExitStack() as stack:
