@@ -156,8 +156,9 @@ BENCHMARKS = [
     Benchmark(
         "planner",
         "benchmarks.planning",
-        minutes=4.5,
-        flags="--parts memory goodput",
+        minutes=11,
+        # The plan is for a load that lasts, and a short trial ends before its queue has grown.
+        flags="--parts memory goodput --seconds=60",
         quick=f"{_TINY} --flag-sets=1 --layouts=split --step-seconds=0.1"
         " --first-token-target=0.3 --seconds=3 --precision=0.5",
     ),
