@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
@@ -16,6 +15,7 @@ from kvbaton_cli.commands.model_flags import parse_extra_model
 from kvbaton_cli.main import build_app
 from kvbaton_router.store.settings import DAY_S, StoreSettings
 from tests.cluster.release import CHART, pod_of, render
+from tests.support.http_server import serving
 
 pytestmark = pytest.mark.core
 
@@ -256,8 +256,7 @@ class KeyedApi(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def helm_test():
     """Runs the program of the chart's test pod, with the given content of the key's Secret."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), KeyedApi) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), KeyedApi)) as server:
         pod = render({"service": {"port": server.server_port}})["Pod", "demo-kvbaton-test"]
         program = pod["spec"]["containers"][0]["command"][-1].replace("demo-kvbaton", "127.0.0.1")
         yield lambda keys: subprocess.run(
@@ -267,7 +266,6 @@ def helm_test():
             stderr=subprocess.STDOUT,
             text=True,
         )
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

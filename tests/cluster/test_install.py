@@ -3,12 +3,12 @@
 import http.server
 import re
 import shlex
-import threading
 
 import httpx
 import pytest
 
 from tests.cluster.release import NODE, Release, run, until
+from tests.support.http_server import serving
 
 
 @pytest.mark.core
@@ -69,10 +69,8 @@ class EmptyMirror(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mirror():
-    with http.server.ThreadingHTTPServer((NODE, 0), EmptyMirror) as server:
-        threading.Thread(target=server.serve_forever).start()
+    with serving(http.server.ThreadingHTTPServer((NODE, 0), EmptyMirror)) as server:
         yield f"http://{NODE}:{server.server_port}"
-        server.shutdown()
 
 
 ERROR = '"level":"ERROR","logger":"kvbaton_cli.commands.services","message":"'  # pods log JSON
